@@ -1,0 +1,45 @@
+"""What a row is made of. Each module in `benchmarks.rows` defines one, named `row`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.targets import Target
+from benchmarks.venue import Venue
+
+Work = Callable[[], Any]
+Contender = Callable[[Venue], Work]
+
+
+@dataclass(frozen=True)
+class SelfTimed:
+    """The result of work that had to keep its own time, in another process for example."""
+
+    seconds: float
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    # Runs once, in the runner, before any contender.
+    prepare: Callable[[Venue], None]
+    # Whether a contender's result is right. Runs in its process, after the timer has stopped.
+    check: Callable[[Any, Venue], bool]
+    targets: Sequence[Target]
+    # Above 1, times are shown per operation.
+    operations: int = 1
+    uses_store: bool = True
+    contenders: dict[str, Contender] = field(default_factory=dict)
+
+    def contender(self, name: str) -> Callable[[Contender], Contender]:
+        """Adds a function that sets up in a fresh process, untimed, and returns the timed work.
+
+        Name a variant `library-variant`: the chart colours by library.
+        """
+
+        def register(set_up: Contender) -> Contender:
+            self.contenders[name] = set_up
+            return set_up
+
+        return register

@@ -1,0 +1,130 @@
+"""Many small files whose names are known, read in parallel and returned in order."""
+
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from benchmarks import clients, fixtures
+from benchmarks.clients import CONNECTIONS
+from benchmarks.floor import Floor
+from benchmarks.row import Row, Work
+from benchmarks.targets import AtMost, Faster, Within
+from benchmarks.venue import Venue
+
+FILE_BYTES = 32 * 2**10
+NAMES = [f"small/{index:04}.bin" for index in range(2000)]
+
+
+def content(name: str) -> bytes:
+    return random.Random(name).randbytes(FILE_BYTES)
+
+
+def on_threads(read: Callable[[str], Any]) -> Work:
+    pool = ThreadPoolExecutor(CONNECTIONS)
+    return lambda: list(pool.map(read, NAMES))
+
+
+row = Row(
+    title="2,000 files of 32 KiB",
+    prepare=lambda venue: fixtures.put_objects(venue, {name: content(name) for name in NAMES}),
+    check=lambda files, venue: list(map(bytes, files)) == list(map(content, NAMES)),
+    targets=[
+        Faster(4, ["s3fs"]),
+        Within(1.1, ["obstore", "obstore-async"]),
+        AtMost("requests", len(NAMES), "one request a file"),
+    ],
+)
+
+
+@row.contender("tffs")
+def with_tffs(venue: Venue) -> Work:
+    filesystem = clients.tffs_filesystem(venue)
+    return lambda: list(filesystem.read_many([venue.url(name) for name in NAMES]))
+
+
+def s3fs_cat(venue: Venue, filesystem: Any) -> Work:
+    def work() -> list[bytes]:
+        paths = [venue.path(name) for name in NAMES]
+        files = filesystem.cat(paths, batch_size=CONNECTIONS)
+        return [files[path] for path in paths]
+
+    return work
+
+
+@row.contender("s3fs")
+def with_s3fs(venue: Venue) -> Work:
+    return s3fs_cat(venue, clients.s3fs_filesystem(venue))
+
+
+@row.contender("s3fs-tuned")
+def with_s3fs_unsplit(venue: Venue) -> Work:
+    # With no parallel parts to plan, it need not ask for each file's size first.
+    return s3fs_cat(venue, clients.s3fs_filesystem(venue, max_concurrency=1))
+
+
+@row.contender("boto3")
+def with_boto3(venue: Venue) -> Work:
+    client = clients.boto3_client(venue)
+    return on_threads(
+        lambda name: client.get_object(Bucket=venue.bucket, Key=venue.key(name))["Body"].read()
+    )
+
+
+@row.contender("smart_open")
+def with_smart_open(venue: Venue) -> Work:
+    open_object = clients.smart_open_opener(venue)
+
+    def read(name: str) -> Any:
+        with open_object(name, "rb") as file:
+            return file.read()
+
+    return on_threads(read)
+
+
+@row.contender("obstore")
+def with_obstore(venue: Venue) -> Work:
+    store = clients.obstore_store(venue)
+    return on_threads(lambda name: store.get(venue.key(name)).bytes())
+
+
+@row.contender("obstore-async")
+def with_obstore_async(venue: Venue) -> Work:
+    import asyncio
+
+    store = clients.obstore_store(venue)
+    connections = asyncio.Semaphore(CONNECTIONS)
+
+    async def read(name: str) -> Any:
+        async with connections:
+            reply = await store.get_async(venue.key(name))
+            return await reply.bytes_async()
+
+    async def read_all() -> list[Any]:
+        return await asyncio.gather(*map(read, NAMES))
+
+    return lambda: asyncio.run(read_all())
+
+
+@row.contender("pyarrow")
+def with_pyarrow(venue: Venue) -> Work:
+    filesystem = clients.pyarrow_filesystem(venue)
+
+    def read(name: str) -> Any:
+        with filesystem.open_input_file(venue.path(name)) as file:
+            return file.read_buffer()
+
+    return on_threads(read)
+
+
+@row.contender("s3torchconnector")
+def with_s3torchconnector(venue: Venue) -> Work:
+    client = clients.s3torchconnector_client(venue)
+    return on_threads(lambda name: client.get_object(venue.bucket, venue.key(name)).read())
+
+
+@row.contender("floor")
+def with_bare_threads(venue: Venue) -> Work:
+    floor = Floor(venue, CONNECTIONS)
+    ranges = [(floor.sign(name), 0, FILE_BYTES) for name in NAMES]
+    return lambda: floor.receive(ranges)

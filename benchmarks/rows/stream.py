@@ -1,0 +1,74 @@
+"""GPT-2's file from start to end, through a file object, in small reads."""
+
+from benchmarks import clients, fixtures
+from benchmarks.fixtures import GPT2
+from benchmarks.row import Row, Work
+from benchmarks.scanning import scan
+from benchmarks.targets import AtMost, Faster, Within
+from benchmarks.venue import Venue
+
+PIECE_BYTES = 256 * 2**10
+DEFAULT_TFFS_BUDGET = 512 * 2**20
+
+row = Row(
+    title="GPT-2's file in 256 KiB reads",
+    prepare=fixtures.put_gpt2,
+    check=lambda result, venue: result.is_right(venue, GPT2),
+    targets=[
+        Faster(5, ["s3fs"]),
+        Within(1, ["s3torchconnector"]),
+        AtMost("memory_growth", DEFAULT_TFFS_BUDGET, "memory growth within its budget"),
+    ],
+)
+
+
+@row.contender("tffs")
+def with_tffs(venue: Venue) -> Work:
+    filesystem = clients.tffs_filesystem(venue)
+    return scan(lambda: filesystem.open(venue.url(GPT2), "rb"), PIECE_BYTES)
+
+
+@row.contender("s3fs")
+def with_s3fs(venue: Venue) -> Work:
+    filesystem = clients.s3fs_filesystem(venue)
+    return scan(lambda: filesystem.open(venue.path(GPT2)), PIECE_BYTES)
+
+
+@row.contender("s3fs-tuned")
+def with_s3fs_adaptive(venue: Venue) -> Work:
+    filesystem = clients.s3fs_filesystem(venue, default_cache_type="adaptive")
+    return scan(lambda: filesystem.open(venue.path(GPT2)), PIECE_BYTES)
+
+
+@row.contender("smart_open")
+def with_smart_open(venue: Venue) -> Work:
+    open_object = clients.smart_open_opener(venue, buffer_size=2**20)
+    return scan(lambda: open_object(GPT2, "rb"), PIECE_BYTES)
+
+
+@row.contender("boto3")
+def with_boto3(venue: Venue) -> Work:
+    client = clients.boto3_client(venue)
+    key = venue.key(GPT2)
+    return scan(lambda: client.get_object(Bucket=venue.bucket, Key=key)["Body"], PIECE_BYTES)
+
+
+@row.contender("obstore")
+def with_obstore(venue: Venue) -> Work:
+    from obstore import open_reader
+
+    store = clients.obstore_store(venue)
+    return scan(lambda: open_reader(store, venue.key(GPT2), buffer_size=64 * 2**20), PIECE_BYTES)
+
+
+@row.contender("pyarrow")
+def with_pyarrow(venue: Venue) -> Work:
+    filesystem = clients.pyarrow_filesystem(venue)
+    path = venue.path(GPT2)
+    return scan(lambda: filesystem.open_input_stream(path, buffer_size=64 * 2**20), PIECE_BYTES)
+
+
+@row.contender("s3torchconnector")
+def with_s3torchconnector(venue: Venue) -> Work:
+    client = clients.s3torchconnector_client(venue)
+    return scan(lambda: client.get_object(venue.bucket, venue.key(GPT2)), PIECE_BYTES)

@@ -1,0 +1,78 @@
+"""Runs a row: each contender in a fresh process, in turn, several times."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.row import Row
+from benchmarks.rows import load_row
+from benchmarks.samples import Sample
+from benchmarks.targets import Verdict
+from benchmarks.units import format_seconds
+from benchmarks.venue import Venue
+
+_CHECKOUT = Path(__file__).resolve().parent.parent
+_TIMEOUT_SECONDS = 600
+
+
+class ContenderError(Exception):
+    """A contender raised, hung or returned the wrong bytes."""
+
+
+@dataclass(frozen=True)
+class RowResult:
+    name: str
+    row: Row
+    samples: dict[str, list[Sample]]
+    failures: dict[str, str]
+    verdicts: list[Verdict]
+
+
+def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) -> RowResult:
+    row = load_row(name)
+    row.prepare(venue)
+    samples: dict[str, list[Sample]] = {contender: [] for contender in contenders}
+    failures = {}
+    # Taking turns spreads any drift in the machine's speed over all contenders.
+    for repeat in range(1, repeats + 1):
+        for contender in list(samples):
+            try:
+                samples[contender].append(_run_once(name, contender, venue))
+                outcome = format_seconds(samples[contender][-1].seconds / row.operations)
+            except ContenderError as error:
+                del samples[contender]
+                failures[contender] = str(error)
+                outcome = f"FAILED\n{error}"
+            print(f"{name} {repeat}/{repeats} {contender}: {outcome}", file=sys.stderr)
+    verdicts = [target.judge(samples, venue) for target in row.targets]
+    return RowResult(name, row, samples, failures, verdicts)
+
+
+def _run_once(row_name: str, contender: str, venue: Venue) -> Sample:
+    sample_file = venue.scratch / "sample.json"
+    sample_file.unlink(missing_ok=True)
+    environment = dict(os.environ)
+    if venue.endpoint:
+        environment["AWS_ENDPOINT_URL"] = venue.endpoint
+    if venue.ca_file:
+        environment["SSL_CERT_FILE"] = venue.ca_file  # For clients with no setting of their own.
+    try:
+        process = subprocess.run(
+            [sys.executable, "-m", "benchmarks.worker"],
+            input=pickle.dumps((row_name, contender, venue, sample_file)),
+            stderr=subprocess.PIPE,
+            cwd=_CHECKOUT,
+            env=environment,
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise ContenderError(f"no result after {_TIMEOUT_SECONDS} s") from None
+    if process.returncode:
+        message = process.stderr.decode(errors="replace").strip()
+        raise ContenderError(message or f"exit status {process.returncode}")
+    return Sample(**json.loads(sample_file.read_text()))

@@ -1,0 +1,31 @@
+"""What is measured in one run of a contender, and summaries over several."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Memory is in resident bytes. Traffic is None where no proxy counts it."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_memory: int
+    memory_growth: int
+    requests: int | None = None
+    bytes_down: int | None = None
+    bytes_up: int | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    median: float
+    low: float
+    high: float
+
+
+def summarize(samples: Sequence[Sample], metric: str) -> Summary | None:
+    """Summarizes one field of Sample, or returns None if it was not measured."""
+    values = [value for sample in samples if (value := getattr(sample, metric)) is not None]
+    return Summary(statistics.median(values), min(values), max(values)) if values else None

@@ -1,0 +1,69 @@
+"""One run of one contender, in a process of its own. The runner sends the job on standard input."""
+
+import gc
+import json
+import os
+import pickle
+import re
+import resource
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.row import SelfTimed, Work
+from benchmarks.rows import load_row
+from benchmarks.samples import Sample
+from benchmarks.venue import Venue
+
+
+def measure(work: Work, venue: Venue) -> tuple[Sample, Any]:
+    gc.collect()
+    traffic_before = venue.link.traffic() if venue.link else None
+    _reset_peak_memory()
+    memory_before = _peak_memory()
+    cpu_before = _cpu_seconds()
+    start = time.perf_counter()
+
+    result = work()
+
+    seconds = time.perf_counter() - start
+    cpu_seconds = _cpu_seconds() - cpu_before
+    peak = _peak_memory()
+    traffic = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
+    if isinstance(result, SelfTimed):
+        seconds, result = result.seconds, result.result
+    return Sample(seconds, cpu_seconds, peak, peak - memory_before, **traffic), result
+
+
+def _cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def _reset_peak_memory() -> None:
+    """Forgets the set-up's peak. Off Linux, growth is counted from that peak instead."""
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak_memory() -> int:
+    if sys.platform == "linux":
+        # Linux's ru_maxrss cannot be reset, and includes the parent's peak.
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def main() -> None:
+    row_name, contender, venue, sample_file = pickle.load(sys.stdin.buffer)
+    row = load_row(row_name)
+    sample, result = measure(row.contenders[contender](venue), venue)
+    if not row.check(result, venue):
+        sys.exit("wrong result: the bytes differ from the original")
+    sample_file.write_text(json.dumps(asdict(sample)))
+    os._exit(0)  # Some native clients take seconds to shut down.
+
+
+if __name__ == "__main__":
+    main()

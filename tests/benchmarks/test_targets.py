@@ -1,0 +1,44 @@
+"""Targets are judged on medians, and never pass for want of a measurement."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.rows import load_row, row_names
+from benchmarks.samples import Sample
+from benchmarks.targets import AtMost, Faster, Status, Within
+from benchmarks.venue import Venue
+
+VENUE = Venue(Path("unused"))
+
+
+def runs(*seconds, requests=None):
+    return [Sample(each, 0, 0, 0, requests) for each in seconds]
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "ratio"),
+    [
+        (Faster(5, ["slow"]), Status.MET, 5),
+        (Faster(5.1, ["slow"]), Status.MISSED, 5),
+        (Within(1, ["slow"]), Status.MET, 0.2),
+        (Within(1.1, ["slow", "fast", "absent"]), Status.MISSED, 2),
+        (AtMost("requests", 40, "few requests"), Status.MET, 1),
+        (AtMost("requests", lambda venue: 20, "fewer requests"), Status.MISSED, 2),
+        (AtMost("requests", 0, "no request"), Status.MISSED, None),
+        (Faster(1, ["absent"]), Status.NOT_MEASURED, None),
+        (Within(1, ["slow"], subject="absent"), Status.NOT_MEASURED, None),
+        (AtMost("bytes_down", 1, "uncounted"), Status.NOT_MEASURED, None),
+    ],
+)
+def test_verdict(target, status, ratio):
+    samples = {"tffs": runs(0.1, 2, 90, requests=40), "slow": runs(10), "fast": runs(1)}
+    verdict = target.judge(samples, VENUE)
+    assert (verdict.status, verdict.ratio) == (status, ratio)
+
+
+@pytest.mark.parametrize("name", row_names())
+def test_a_row_loads_without_the_peers_and_its_targets_name_its_contenders(name):
+    row = load_row(name)
+    for target in row.targets:
+        assert {target.subject, *getattr(target, "peers", ())} <= row.contenders.keys()
