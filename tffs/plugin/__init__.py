@@ -1,0 +1,28 @@
+"""What a backend implements, and how tffs finds it. See docs/plugins.md."""
+
+from tffs._forks import hold_forks
+from tffs.errors import path_error
+from tffs.plugin.attempts import Attempt, current_attempt, transient
+from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory
+from tffs.plugin.registry import register, schemes
+from tffs.plugin.transfers import Condition, Download, Upload
+from tffs.plugin.values import DIRECTORY, Page, Stat
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "DIRECTORY",
+    "Attempt",
+    "Condition",
+    "Download",
+    "Page",
+    "Plugin",
+    "Stat",
+    "Upload",
+    "as_directory",
+    "current_attempt",
+    "hold_forks",
+    "path_error",
+    "register",
+    "schemes",
+    "transient",
+]

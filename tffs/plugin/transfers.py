@@ -1,0 +1,93 @@
+"""The two stateful objects of the contract: a read and a write in progress."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Protocol
+
+from tffs.errors import FileChangedError, path_error
+from tffs.plugin.values import Stat
+
+
+class _Body(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Download:
+    """One ranged read: the stat of the whole file that is served, and the range's bytes.
+
+    `body` is anything with `readinto` and `close`, such as `io.BytesIO`. One thread uses a
+    download, except that any thread may call `interrupt`.
+    """
+
+    def __init__(self, stat: Stat, body: _Body) -> None:
+        self.stat = stat
+        self._body = body
+
+    def readinto(self, buffer: memoryview) -> int:
+        """Put the next bytes at the start of `buffer` and return how many; 0 at the end.
+
+        After an early end or a transient error, the core asks again for what is left.
+        """
+        return self._body.readinto(buffer)
+
+    def interrupt(self) -> None:
+        """Make a `readinto` that is blocked in another thread return or raise soon."""
+
+    def close(self) -> None:
+        """Release the download, whether or not all of it was read. Never raises."""
+        self._body.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """What a write requires of its target, at the moment that it is published."""
+
+    must_be_absent: bool = False
+    version: str | None = None
+
+    def check(self, path: str, current: Stat | None) -> None:
+        """Raise unless a target whose stat is `current` (None if missing) may be replaced."""
+        if self.must_be_absent and current is not None:
+            raise path_error(FileExistsError, path)
+        if self.version is not None and (current is None or current.version != self.version):
+            raise path_error(FileChangedError, path, "The file is not the required version")
+
+
+class Upload(ABC):
+    """One write. Nothing of it is visible before `commit` or `put` succeeds.
+
+    The core either calls `put` alone, or `write` for parts 0, 1, ... and then `commit`. It repeats
+    a call that raised a transient error, and calls `abort` after any other failure.
+    """
+
+    parallel: bool = False
+    """Whether `write` may be called from many threads, in any order. If not, it is in order."""
+
+    def part_size(self, index: int) -> int:
+        """How many bytes to gather for part `index`. Only the last part is shorter.
+
+        If the upload is not `parallel`, parts vary in size, and 0 passes each write straight on.
+        """
+        return 1 << 20
+
+    @abstractmethod
+    def write(self, index: int, data: memoryview) -> None:
+        """Store part `index`. `data` is valid only during the call."""
+
+    @abstractmethod
+    def commit(self) -> Stat:
+        """Publish all parts at once, and return the new file's stat.
+
+        Raises FileExistsError or FileChangedError if the write's condition does not hold.
+        """
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Throw away what was written. No `write` is running, and the target stays as it was."""
+
+    def put(self, data: memoryview) -> Stat:
+        """Write and publish a file of a single part."""
+        self.write(0, data)
+        return self.commit()
