@@ -1,0 +1,1 @@
+"""Caches of keys and bytes. They know nothing of URLs or plugins."""
