@@ -1,0 +1,262 @@
+"""Pooled HTTP/1.1 connections whose reply bodies are received straight into a caller's memory."""
+
+import contextlib
+import socket
+import ssl
+import time
+from collections import deque
+
+import httptools
+
+from tffs.plugin import hold_forks
+
+_LARGEST_HEAD = 256 << 10
+_LARGEST_DOCUMENT = 64 << 20
+_HEAD_READ = 64 << 10
+
+# S3 closes a connection that has been idle for about 20 s, and a NAT may drop one silently.
+_LONGEST_IDLE_SECONDS = 15.0
+_MOST_IDLE = 128
+
+# After a large body is sent, the store still has to take it in and store it.
+_SLOWEST_INGEST = 2 << 20
+
+
+class ConnectionPool:
+    """The connections to one host. Threads share it through atomic deque operations alone."""
+
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+        self._idle: deque[tuple[socket.socket, float]] = deque()
+        self._address = (host, port)
+        self._tls = tls
+        self._closed = False
+
+    def exchange(
+        self, head: bytes, body: memoryview | None, timeout: float, *, expects_body: bool
+    ) -> "Response":
+        """Send a request, and return once the reply's headers are in."""
+        connection = self._take_idle()
+        if connection is not None:
+            response = Response(self, connection)
+            try:
+                return response.start(head, body, timeout, expects_body)
+            except (ConnectionError, ssl.SSLError):
+                if response.has_begun:
+                    raise
+                # The store closed it while it was idle, which is no failure of the request.
+        return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
+
+    def give_back(self, connection: socket.socket) -> None:
+        if self._closed or len(self._idle) >= _MOST_IDLE:
+            connection.close()
+        else:
+            self._idle.append((connection, time.monotonic()))
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop()[0].close()
+
+    def __del__(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()
+
+    def _take_idle(self) -> socket.socket | None:
+        try:
+            while True:
+                connection, since = self._idle.pop()
+                if time.monotonic() - since < _LONGEST_IDLE_SECONDS:
+                    return connection
+                connection.close()
+        except IndexError:
+            return None
+
+    def _connect(self, timeout: float) -> socket.socket:
+        with hold_forks():  # The resolver and OpenSSL both have process-wide locks.
+            connection = socket.create_connection(self._address, timeout)
+            try:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._tls is None:
+                    return connection
+                return self._tls.wrap_socket(connection, server_hostname=self._address[0])
+            except BaseException:
+                connection.close()
+                raise
+
+
+class _Parsed:
+    """Collects what httptools finds."""
+
+    def __init__(self) -> None:
+        self.headers: dict[str, str] = {}
+        self.body = bytearray()
+        self.complete = False
+        self.in_trailers = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.in_trailers:
+            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").rstrip()
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+class Response:
+    """One exchange. Closing it returns the connection to the pool if the reply was read whole."""
+
+    status: int
+    headers: dict[str, str]
+
+    def __init__(self, pool: ConnectionPool, connection: socket.socket) -> None:
+        self._pool = pool
+        self._connection = connection
+        self._closed = False
+        self._reusable = False
+        self._interrupted = False
+        self._early = memoryview(b"")  # Body bytes that arrived with the headers.
+        self._left: int | None = None  # None for a body of unstated length.
+        self._chunks: tuple[httptools.HttpResponseParser, _Parsed] | None = None
+        self.has_begun = False
+
+    def start(
+        self, head: bytes, body: memoryview | None, timeout: float, expects_body: bool
+    ) -> "Response":
+        try:
+            sent_whole = self._send(head, body, timeout)
+            self._receive_head(timeout + len(body or b"") / _SLOWEST_INGEST, expects_body)
+            self._reusable &= sent_whole
+        except BaseException:
+            self._reusable = False
+            self.close()
+            raise
+        return self
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        if self._chunks is not None:
+            return self._read_chunked(buffer, *self._chunks)
+        left = self._left
+        if left is not None and left < len(buffer):
+            buffer = buffer[:left]
+        if self._early:
+            count = min(len(self._early), len(buffer))
+            buffer[:count] = self._early[:count]
+            self._early = self._early[count:]
+        else:
+            count = self._connection.recv_into(buffer) if buffer else 0
+        if left is not None:
+            self._left = left - count
+        return count
+
+    def read_all(self, timeout: float) -> bytes:
+        """Read a document, such as an error or a listing, and close."""
+        with contextlib.closing(self):
+            document = bytearray()
+            buffer = memoryview(bytearray(_HEAD_READ))
+            started = time.monotonic()
+            while count := self.readinto(buffer):
+                document += buffer[:count]
+                if len(document) > _LARGEST_DOCUMENT:
+                    raise ConnectionError("the reply is too long")
+                if time.monotonic() - started > timeout + len(document) / 1024:
+                    raise TimeoutError
+            if self._left:
+                raise ConnectionError("the reply ended early")
+            return bytes(document)
+
+    def interrupt(self) -> None:
+        # Flag first and check second; `close` does the opposite, so a pooled socket is never shut.
+        self._interrupted = True
+        if not self._closed:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._reusable and self._left == 0 and not self._early and not self._interrupted:
+            self._pool.give_back(self._connection)
+        else:
+            with contextlib.suppress(OSError):  # A forked child's copy would keep it open.
+                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+            self._connection.close()
+
+    def _send(self, head: bytes, body: memoryview | None, timeout: float) -> bool:
+        connection = self._connection
+        if connection.gettimeout() != timeout:
+            connection.settimeout(timeout)
+        if body is None or len(body) <= _HEAD_READ:
+            connection.sendall(head + body if body else head)
+            return True
+        connection.sendall(head)
+        try:
+            while body:  # `sendall` would put one timeout on the whole body.
+                body = body[connection.send(body[: 1 << 20]) :]
+        except (ConnectionError, ssl.SSLError):
+            return False  # The store may have refused early, and said why.
+        return True
+
+    def _receive_head(self, timeout: float, expects_body: bool) -> None:
+        connection = self._connection
+        if connection.gettimeout() != timeout:
+            connection.settimeout(timeout)
+        deadline = time.monotonic() + timeout
+        data = b""
+        while True:
+            while (end := data.find(b"\r\n\r\n") + 4) < 4:
+                more = connection.recv(_HEAD_READ)
+                if not more:
+                    raise ConnectionError("the store closed the connection without answering")
+                self.has_begun = True
+                data += more
+                if len(data) > _LARGEST_HEAD:
+                    raise ConnectionError("the reply's headers are too long")
+                if time.monotonic() > deadline + timeout:
+                    raise TimeoutError
+            parsed = _Parsed()
+            parser = httptools.HttpResponseParser(parsed)
+            _feed(parser, data[:end])
+            self.status = parser.get_status_code()
+            if self.status >= 200:
+                break
+            data = data[end:]
+        self.headers = headers = parsed.headers
+        self._reusable = data.startswith(b"HTTP/1.1") and (
+            "close" not in headers.get("connection", "").lower()
+        )
+        self._early = memoryview(data)[end:]
+        if not expects_body or self.status in (204, 304):
+            self._left = 0
+        elif "chunked" in headers.get("transfer-encoding", "").lower():
+            parsed.in_trailers = True
+            self._chunks = (parser, parsed)
+            _feed(parser, data[end:])
+            self._early = memoryview(b"")
+        elif "content-length" in headers:
+            self._left = int(headers["content-length"])
+
+    def _read_chunked(
+        self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _Parsed
+    ) -> int:
+        while not parsed.body and not parsed.complete:
+            data = self._connection.recv(_HEAD_READ)
+            if not data:
+                raise ConnectionError("the reply ended early")
+            _feed(parser, data)
+        count = min(len(buffer), len(parsed.body))
+        buffer[:count] = parsed.body[:count]
+        del parsed.body[:count]
+        if parsed.complete and not parsed.body:
+            self._left = 0
+        return count
+
+
+def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
+    try:
+        parser.feed_data(data)
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+        raise ConnectionError(f"the reply is not valid HTTP ({error})") from None

@@ -1,0 +1,182 @@
+"""The lean transport: the hot operations, signed here and sent on pooled sockets.
+
+It takes the same parameters as boto3's client, and answers in the same shape.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
+
+from tffs_s3 import signing
+from tffs_s3.connections import ConnectionPool
+from tffs_s3.replies import Refusal, Reply, bad_reply, network_error
+
+METHODS = {
+    "DeleteObject": "DELETE",
+    "GetObject": "GET",
+    "HeadObject": "HEAD",
+    "ListObjectsV2": "GET",
+    "PutObject": "PUT",
+    "UploadPart": "PUT",
+}
+
+_QUERY_NAMES = {
+    "ContinuationToken": "continuation-token",
+    "Delimiter": "delimiter",
+    "MaxKeys": "max-keys",
+    "PartNumber": "partNumber",
+    "Prefix": "prefix",
+    "UploadId": "uploadId",
+}
+
+_HEADER_NAMES = {
+    "ACL": "x-amz-acl",
+    "CacheControl": "cache-control",
+    "ChecksumCRC32C": "x-amz-checksum-crc32c",
+    "ContentType": "content-type",
+    "ExpectedBucketOwner": "x-amz-expected-bucket-owner",
+    "IfMatch": "if-match",
+    "IfNoneMatch": "if-none-match",
+    "Range": "range",
+    "RequestPayer": "x-amz-request-payer",
+    "SSECustomerAlgorithm": "x-amz-server-side-encryption-customer-algorithm",
+    "SSECustomerKey": "x-amz-server-side-encryption-customer-key",
+    "SSECustomerKeyMD5": "x-amz-server-side-encryption-customer-key-md5",
+    "SSEKMSEncryptionContext": "x-amz-server-side-encryption-context",
+    "SSEKMSKeyId": "x-amz-server-side-encryption-aws-kms-key-id",
+    "ServerSideEncryption": "x-amz-server-side-encryption",
+    "StorageClass": "x-amz-storage-class",
+    "Tagging": "x-amz-tagging",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Route:
+    """Where boto3 would send a bucket's requests, and how it would sign them."""
+
+    connections: ConnectionPool
+    host: str
+    root: str  # The path up to the key, ending in a slash.
+    region: str
+    credentials: Callable[[], signing.Credentials] | None
+
+
+def call(
+    route: Route, operation: str, url: str, parameters: Mapping[str, Any], timeout: float
+) -> Reply:
+    method = METHODS[operation]
+    body: memoryview | None = parameters.get("Body")
+    head = _request_head(route, operation, parameters)
+    if "\n" in "".join(head[1:]) or "\r" in "".join(head[1:]):
+        raise ValueError(f"A version or credential has a line break in it: {url!r}")
+    try:
+        response = route.connections.exchange(
+            "\r\n".join([*head, "", ""]).encode(), body, timeout, expects_body=method != "HEAD"
+        )
+        if operation == "GetObject" and response.status in (200, 206):
+            return Reply(response.status, response.headers, {"Body": response})
+        document = response.read_all(timeout)
+    except OSError as error:
+        raise network_error(error, url) from error
+    if response.status >= 300 or (method == "PUT" and b"<Error>" in document):
+        raise _refusal(response.status, response.headers, document)
+    fields = _parse_listing(url, document) if operation == "ListObjectsV2" else {}
+    return Reply(response.status, response.headers, fields)
+
+
+def _request_head(route: Route, operation: str, parameters: Mapping[str, Any]) -> list[str]:
+    headers = {"host": route.host}
+    query: dict[str, object] = {}
+    for name, value in parameters.items():
+        if name in _QUERY_NAMES:
+            query[_QUERY_NAMES[name]] = value
+        elif name == "Metadata":
+            headers.update({f"x-amz-meta-{key}": text for key, text in value.items()})
+        elif name not in ("Bucket", "Key", "Body"):
+            headers[_HEADER_NAMES[name]] = value
+    if operation == "ListObjectsV2":
+        query |= {"list-type": 2, "encoding-type": "url"}
+        path = route.root.removesuffix("/") or "/"
+    else:
+        path = route.root + signing.encode_path(parameters["Key"])
+    method, query_text = METHODS[operation], signing.encode_query(query)
+    body = parameters.get("Body")
+    if not body:
+        payload_hash = signing.EMPTY_PAYLOAD
+    elif "ChecksumCRC32C" in parameters:
+        payload_hash = "UNSIGNED-PAYLOAD"  # The checksum's header is signed instead.
+    else:
+        payload_hash = hashlib.sha256(body).hexdigest()
+    if route.credentials is not None:
+        signing.sign(
+            method,
+            path,
+            query_text,
+            headers,
+            payload_hash=payload_hash,
+            credentials=route.credentials(),
+            region=route.region,
+            now=time.time(),
+        )
+    elif body:
+        headers["x-amz-content-sha256"] = payload_hash
+    if body is not None:
+        headers["content-length"] = str(len(body))
+    target = f"{path}?{query_text}" if query_text else path
+    return [
+        f"{method} {target} HTTP/1.1",
+        "user-agent: tffs",
+        "accept-encoding: identity",
+        *[f"{name}: {value}" for name, value in headers.items()],
+    ]
+
+
+def _refusal(status: int, headers: Mapping[str, str], document: bytes) -> Refusal:
+    try:
+        root = ElementTree.fromstring(document.strip())
+    except ElementTree.ParseError:
+        root = ElementTree.Element("Error")
+    return Refusal(
+        500 if status < 300 else status,
+        root.findtext("{*}Code") or "",
+        root.findtext("{*}Message") or "",
+        headers.get("x-amz-bucket-region") or root.findtext("{*}Region"),
+    )
+
+
+def _parse_listing(url: str, document: bytes) -> dict[str, Any]:
+    try:
+        root = ElementTree.fromstring(document.strip())
+        space, _, tag = root.tag.rpartition("}")
+        if tag == "Error":
+            raise _refusal(200, {}, document)
+        space += "}" if space else ""
+        decode = unquote_plus if root.findtext(f"{space}EncodingType") == "url" else str
+        fields: dict[str, Any] = {
+            "NextContinuationToken": root.findtext(f"{space}NextContinuationToken"),
+            "CommonPrefixes": [
+                {"Prefix": decode(item.findtext(f"{space}Prefix", ""))}
+                for item in root.findall(f"{space}CommonPrefixes")
+            ],
+            "Contents": [
+                {
+                    "Key": decode(item.findtext(f"{space}Key", "")),
+                    "Size": int(item.findtext(f"{space}Size", "")),
+                    "ETag": item.findtext(f"{space}ETag", ""),
+                    "LastModified": datetime.fromisoformat(
+                        item.findtext(f"{space}LastModified", "")
+                    ),
+                }
+                for item in root.findall(f"{space}Contents")
+            ],
+        }
+    except (ElementTree.ParseError, ValueError) as error:
+        raise bad_reply(url, f"is not a whole listing ({error})") from None
+    if (truncated := root.findtext(f"{space}IsTruncated")) is not None:
+        fields["IsTruncated"] = truncated.strip().lower() == "true"
+    return fields

@@ -1,0 +1,131 @@
+"""`options={"s3": {...}}`, checked. Messages name options, and never their values."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+from urllib.parse import urlsplit
+
+SMALLEST_PART = 5 << 20
+LARGEST_PART = 5 << 30
+
+_CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
+_NEW_OBJECT = (
+    "ACL",
+    "CacheControl",
+    "ContentType",
+    "SSEKMSEncryptionContext",
+    "SSEKMSKeyId",
+    "ServerSideEncryption",
+    "StorageClass",
+    "Tagging",
+)
+_EVERY_REQUEST = ("ExpectedBucketOwner", "RequestPayer")
+_ARGUMENTS_BY_OPERATION = {
+    **dict.fromkeys(
+        ("PutObject", "CreateMultipartUpload", "CopyObject"), _NEW_OBJECT + _CUSTOMER_KEY
+    ),
+    **dict.fromkeys(("GetObject", "HeadObject", "UploadPart", "UploadPartCopy"), _CUSTOMER_KEY),
+    "CompleteMultipartUpload": _CUSTOMER_KEY,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class S3Options:
+    endpoint_url: str | None = None
+    region_name: str | None = None
+    profile_name: str | None = None
+    aws_access_key_id: str | None = None
+    aws_secret_access_key: str | None = None
+    aws_session_token: str | None = None
+    anonymous: bool = False
+    addressing_style: str | None = None
+    verify: bool | str | None = None
+    requester_pays: bool = False
+    extra_args: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    part_size: int = 8 << 20
+    transport: str = "auto"
+    session: Callable[[], Any] | None = None
+
+    def arguments_for(self, operation: str) -> dict[str, str]:
+        """The boto3 parameters that these options add to an operation."""
+        if not self.extra_args:
+            return {}
+        names = _EVERY_REQUEST + _ARGUMENTS_BY_OPERATION.get(operation, ())
+        arguments = {name: self.extra_args[name] for name in names if name in self.extra_args}
+        if operation in ("CopyObject", "UploadPartCopy"):
+            arguments |= {f"CopySource{n}": arguments[n] for n in _CUSTOMER_KEY if n in arguments}
+        return arguments
+
+
+def read_options(given: Mapping[str, Any]) -> S3Options:
+    known = [option.name for option in fields(S3Options)]
+    if unknown := sorted(set(given) - set(known)):
+        raise ValueError(f"Unknown S3 options {unknown}; the options are {', '.join(known)}")
+    values = {name: value for name, value in given.items() if value is not None}
+    if isinstance(values.get("verify"), os.PathLike):
+        values["verify"] = os.fspath(values["verify"])
+    for name, value in values.items():
+        is_valid, expected = _CHECKS.get(name, (_is_text, "a str"))
+        if not is_valid(value):
+            raise ValueError(f"The S3 option {name} must be {expected}")
+    if ("aws_access_key_id" in values) != ("aws_secret_access_key" in values):
+        raise ValueError("The S3 options aws_access_key_id and aws_secret_access_key go together")
+    values["extra_args"] = _read_extra_args(values)
+    return S3Options(**values)
+
+
+def _read_extra_args(values: Mapping[str, Any]) -> dict[str, str]:
+    arguments = dict(values.get("extra_args", {}))
+    allowed = sorted(_NEW_OBJECT + _CUSTOMER_KEY[:2] + _EVERY_REQUEST)
+    if unknown := sorted(set(arguments) - set(allowed)):
+        raise ValueError(f"Unknown S3 extra_args {unknown}; they are {', '.join(allowed)}")
+    if values.get("requester_pays"):
+        arguments["RequestPayer"] = "requester"
+    key = arguments.get("SSECustomerKey")
+    if isinstance(key, str | bytes):
+        raw = key.encode() if isinstance(key, str) else key
+        digest = hashlib.md5(raw, usedforsecurity=False).digest()
+        arguments.setdefault("SSECustomerAlgorithm", "AES256")
+        arguments["SSECustomerKey"] = base64.b64encode(raw).decode()
+        arguments["SSECustomerKeyMD5"] = base64.b64encode(digest).decode()
+    for name, value in arguments.items():
+        if not (_is_text(value) and value.isascii()):
+            raise ValueError(f"The S3 extra_args value {name} must be a line of ASCII text")
+    return arguments
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()
+
+
+def _is_endpoint(value: Any) -> bool:
+    if not _is_text(value):
+        return False
+    url = urlsplit(value)
+    return url.scheme in ("http", "https") and bool(url.hostname) and "@" not in url.netloc
+
+
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_TABLE = (lambda value: isinstance(value, Mapping), "a dict")
+_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "endpoint_url": (_is_endpoint, "an http:// or https:// URL with no password in it"),
+    "anonymous": _FLAG,
+    "addressing_style": (lambda value: value in ("auto", "path", "virtual"), "path or virtual"),
+    "verify": (
+        lambda value: isinstance(value, bool) or (_is_text(value) and os.path.exists(value)),
+        "True, False or the path of a CA bundle that exists",
+    ),
+    "requester_pays": _FLAG,
+    "extra_args": _TABLE,
+    "config": _TABLE,
+    "part_size": (
+        lambda value: isinstance(value, int) and SMALLEST_PART <= value <= LARGEST_PART,
+        "a number of bytes from 5 MiB to 5 GiB",
+    ),
+    "transport": (lambda value: value in ("auto", "boto3"), "'auto' or 'boto3'"),
+    "session": (callable, "a function that returns a boto3.Session"),
+}

@@ -1,0 +1,180 @@
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tffs.errors import UnsupportedError
+from tffs.plugin import (
+    DIRECTORY,
+    Condition,
+    Download,
+    Page,
+    Plugin,
+    Stat,
+    Upload,
+    as_directory,
+    path_error,
+)
+from tffs_s3.addresses import Address, is_directory_bucket, parse
+from tffs_s3.client import Client
+from tffs_s3.downloads import head, start_download
+from tffs_s3.options import read_options
+from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
+from tffs_s3.uploads import S3Copy, S3Upload
+
+# XML cannot carry control characters, and some stores trim the spaces around a name.
+_UNSAFE_IN_XML = re.compile(r"[\x00-\x1f\x85\u2028\ufffe\uffff]|^\s|\s$")
+
+# How a store that has no batch delete, or dislikes its checksum, may answer.
+_NO_BATCH_CODES = {"InvalidArgument", "InvalidRequest", "MalformedXML", "MissingContentMD5"}
+
+
+class S3Plugin(Plugin):
+    contract_version = 1
+
+    def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
+        self._client = Client(read_options(options))
+
+    def store_id(self) -> str:
+        return self._client.store_id()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def stat(self, path: str) -> Stat:
+        address = parse(path)
+        with refusals_as_errors(path):
+            if _could_be_file(address):
+                try:
+                    return head(self._client, address)
+                except Refusal as refusal:
+                    if refusal.status != 404:
+                        raise
+            if self._is_directory(address):
+                return DIRECTORY
+        raise path_error(FileNotFoundError, path)
+
+    def read(self, path: str, offset: int, length: int, version: str | None) -> Download:
+        address = parse(path)
+        try:
+            if _could_be_file(address):
+                return start_download(self._client, address, offset, length, version)
+        except Refusal as refusal:
+            if refusal.status != 404 or refusal.code == "NoSuchBucket" or version is not None:
+                raise refusal.as_error(path) from refusal.__cause__
+        try:
+            is_directory = self._is_directory(address)
+        except Refusal as refusal:
+            if refusal.status != 403 or not _could_be_file(address):
+                raise refusal.as_error(path) from refusal.__cause__
+            is_directory = False  # The store has said itself that there is no such file.
+        raise path_error(IsADirectoryError if is_directory else FileNotFoundError, path)
+
+    def write(self, path: str, condition: Condition, size: int | None) -> Upload:
+        return S3Upload(self._client, _object_address(path), condition, size)
+
+    def copy(
+        self, source: str, stat: Stat, target: str, condition: Condition
+    ) -> tuple[Upload, Sequence[Callable[[], None]]]:
+        upload = S3Copy(self._client, parse(source), stat, _object_address(target), condition)
+        return upload, upload.steps()
+
+    def list(self, path: str, prefix: str, token: str | None) -> Page:
+        return self._page(path, prefix, token, Delimiter="/")
+
+    def list_tree(self, path: str, prefix: str, token: str | None) -> Page:
+        return self._page(path, prefix, token)
+
+    def delete(self, path: str) -> None:
+        address = _object_address(path)
+        with refusals_as_errors(path):
+            self._client.call("DeleteObject", address, Key=address.key)
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        addresses = [_object_address(path) for path in paths]
+        first = addresses[0]
+        if "batch deletes" in self._client.lacks or any(
+            address.bucket != first.bucket or _UNSAFE_IN_XML.search(address.key)
+            for address in addresses
+        ):
+            raise path_error(UnsupportedError, first.url)
+        batch = {"Objects": [{"Key": address.key} for address in addresses], "Quiet": True}
+        try:
+            reply = self._client.call("DeleteObjects", first, Delete=batch)
+        except Refusal as refusal:
+            if not (refusal.is_unsupported or refusal.code in _NO_BATCH_CODES):
+                raise refusal.as_error(first.url) from refusal.__cause__
+            self._client.lacks.add("batch deletes")
+            raise path_error(UnsupportedError, first.url) from None
+        for failure in reply.fields.get("Errors", ()):
+            code = failure.get("Code", "")
+            if code != "NoSuchKey":
+                status = 403 if "Denied" in code else 400
+                url = first.url.removesuffix(first.key) + failure.get("Key", "")
+                raise Refusal(status, code, failure.get("Message", "")).as_error(url)
+
+    def make_directory(self, path: str) -> None:
+        if parse(path).key:
+            super().make_directory(path)
+        else:
+            self.stat(path)  # tffs neither makes nor removes buckets.
+
+    def remove_directory(self, path: str) -> None:
+        if parse(path).key:
+            super().remove_directory(path)
+
+    def _is_directory(self, address: Address) -> bool:
+        prefix = address.key and as_directory(address.key)
+        tokens: set[str | None] = set()
+        token = None
+        while token not in tokens:  # A page can be empty, and still have another after it.
+            tokens.add(token)
+            fields, token = self._list_objects(address, prefix, token, MaxKeys=1)
+            if fields.get("Contents") or not prefix:
+                return True
+            if token is None:
+                return False
+        raise path_error(OSError, address.url, "The store's listing repeats a page")
+
+    def _page(self, path: str, prefix: str, token: str | None, **parameters: Any) -> Page:
+        address = parse(as_directory(path))._replace(url=path)
+        start = address.key + ("" if is_directory_bucket(address.bucket) else prefix)
+        with refusals_as_errors(path):
+            fields, token = self._list_objects(address, start, token, **parameters)
+        found = [(item["Prefix"], DIRECTORY) for item in fields.get("CommonPrefixes", ())]
+        for item in fields.get("Contents", ()):
+            # Whole seconds, as in a HEAD's reply, so that a stat is the same from either.
+            mtime = int(item["LastModified"].timestamp()) * 10**9
+            stat = Stat(item["Size"], mtime, False, version_of(item.get("ETag", "")))
+            found.append((item["Key"], DIRECTORY if item["Key"].endswith("/") else stat))
+        skip = len(address.key)
+        entries = [
+            (key[skip:].removesuffix("/"), stat)
+            for key, stat in found
+            if key.startswith(address.key) and key != address.key
+        ]
+        return Page(entries, token)
+
+    def _list_objects(
+        self, address: Address, prefix: str, token: str | None, **parameters: Any
+    ) -> tuple[Mapping[str, Any], str | None]:
+        if token is not None:
+            parameters["ContinuationToken"] = token
+        fields = self._client.call("ListObjectsV2", address, Prefix=prefix, **parameters).fields
+        if "IsTruncated" not in fields:
+            raise bad_reply(address.url, "is not a listing")
+        if not fields["IsTruncated"]:
+            return fields, None
+        if not fields.get("NextContinuationToken"):
+            raise bad_reply(address.url, "is a listing that is cut short, with no way to go on")
+        return fields, fields["NextContinuationToken"]
+
+
+def _could_be_file(address: Address) -> bool:
+    return bool(address.key) and not address.key.endswith("/")
+
+
+def _object_address(path: str) -> Address:
+    address = parse(path)
+    if not address.key:
+        raise path_error(IsADirectoryError, path, "Is a bucket")
+    return address

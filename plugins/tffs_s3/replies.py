@@ -1,0 +1,124 @@
+"""What both transports return and raise, and what S3's refusals mean."""
+
+import contextlib
+import errno
+import functools
+import ssl
+from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, NamedTuple, Protocol
+
+from tffs.errors import UnsupportedError
+from tffs.plugin import Stat, path_error, transient
+
+_THROTTLING_CODES = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
+_TRANSIENT_CODES = {
+    "BadDigest",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "RequestTimeout",
+    "XAmzContentSHA256Mismatch",
+}
+EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+
+
+class Body(Protocol):
+    """A reply's body. Raises plain OSErrors that name no path."""
+
+    def readinto(self, buffer: memoryview, /) -> int: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]  # With lower-case names.
+    fields: Mapping[str, Any]  # As boto3 parses them. A GET's "Body" is a `Body`.
+
+
+class Refusal(Exception):
+    """S3 answered with an error. Only this package sees one."""
+
+    def __init__(self, status: int, code: str, message: str, region: str | None = None) -> None:
+        super().__init__(status, code, message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.region = region
+
+    @property
+    def is_unsupported(self) -> bool:
+        """Whether the store lacks the operation, or a header that was sent."""
+        return self.status in (405, 501) or self.code in ("NotImplemented", "UnsupportedHeader")
+
+    def as_error(self, url: str) -> OSError:
+        cause = f"S3 answered {self.status} {self.code}".rstrip()
+        cause += f": {self.message}" if self.message else ""
+        if self.code == "NoSuchBucket":
+            return path_error(FileNotFoundError, url, "The bucket does not exist")
+        if self.status == 404 and self.code != "NoSuchUpload":
+            return path_error(FileNotFoundError, url)
+        if self.code in EXPIRED_CODES:
+            return transient(path_error(PermissionError, url, cause))
+        if self.code == "RequestTimeTooSkewed":
+            return path_error(PermissionError, url, f"This machine's clock is wrong. {cause}")
+        if self.status in (401, 403):
+            return path_error(PermissionError, url, cause)
+        if self.is_unsupported:
+            return path_error(UnsupportedError, url, cause)
+        if self.status == 507:
+            return OSError(errno.ENOSPC, cause, url)
+        error = path_error(OSError, url, cause)
+        if self.status in (429, 503) or self.code in _THROTTLING_CODES:
+            return transient(error, throttled=True)
+        if self.status >= 500 or self.status == 408 or self.code in _TRANSIENT_CODES:
+            return transient(error)
+        return error
+
+
+@contextlib.contextmanager
+def refusals_as_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.as_error(url) from refusal.__cause__
+
+
+def network_error(error: BaseException, url: str) -> OSError:
+    """Name the path in a socket's error, and mark it as transient unless trust is the cause."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        cause = getattr(error, "verify_message", error)
+        return path_error(ConnectionError, url, f"The store's certificate is not trusted: {cause}")
+    if isinstance(error, TimeoutError):
+        return transient(path_error(TimeoutError, url, "The store stopped answering"))
+    if isinstance(error, ConnectionRefusedError):
+        return transient(path_error(ConnectionRefusedError, url, "The store refused to connect"))
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return transient(OSError(error.errno, error.strerror, url))
+    cause = f"The connection to the store failed: {error or type(error).__name__}"
+    return transient(path_error(ConnectionError, url, cause))
+
+
+def bad_reply(url: str, fault: str) -> OSError:
+    return transient(path_error(OSError, url, f"The store's reply {fault}"))
+
+
+def version_of(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')
+
+
+def stat_of(url: str, headers: Mapping[str, str], size: int) -> Stat:
+    version = version_of(headers.get("etag", ""))
+    if not version:
+        raise path_error(OSError, url, "The reply has no ETag: is the endpoint an S3 store?")
+    return Stat(size, parse_time(headers.get("last-modified", "")), is_dir=False, version=version)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_time(http_date: str) -> int:
+    """Nanoseconds since 1970, or 0 if the date makes no sense."""
+    parsed = parsedate_tz(http_date)
+    return 0 if parsed is None else mktime_tz(parsed) * 10**9

@@ -1,0 +1,307 @@
+"""Writes and server-side copies: one request for a small object, a multipart upload otherwise."""
+
+import base64
+import contextlib
+import errno
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import google_crc32c
+
+from tffs.errors import FileChangedError
+from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
+from tffs_s3.addresses import Address
+from tffs_s3.client import Client
+from tffs_s3.downloads import head
+from tffs_s3.options import LARGEST_PART
+from tffs_s3.replies import (
+    Refusal,
+    Reply,
+    bad_reply,
+    parse_time,
+    refusals_as_errors,
+    stat_of,
+    version_of,
+)
+
+MOST_PARTS = 10_000
+
+# A stream of unknown size keeps equal parts, which R2 requires, up to part 9,000 (70 GiB by
+# default). These (first index, size) steps then take it past 1 TiB.
+_LATE_PART_SIZES = ((9400, 1600 << 20), (9200, 256 << 20), (9000, 64 << 20))
+
+# Copies above this size go in parallel parts of this size.
+_COPY_PART = 128 << 20
+
+# Object metadata by which a writer whose reply was lost knows its own object.
+_MARK = "tffs-write"
+
+_COPIED_HEADERS = {
+    "cache-control": "CacheControl",
+    "content-disposition": "ContentDisposition",
+    "content-encoding": "ContentEncoding",
+    "content-language": "ContentLanguage",
+    "content-type": "ContentType",
+}
+
+
+class S3Upload(Upload):
+    """`_lock` guards the start of the multipart upload, which the first part to come makes."""
+
+    parallel = True
+    _checksummed = True
+
+    def __init__(
+        self, client: Client, address: Address, condition: Condition, size: int | None
+    ) -> None:
+        self._client = client
+        self._address = address
+        self._condition = condition
+        self._size = size
+        self._part_size = _equal_parts(address, size or 0, client.options.part_size)
+        self._mark = os.urandom(16).hex()
+        self._lock = threading.Lock()
+        self._upload_id: str | None = None
+        self._uses_crc = False
+        self._aborted = False
+        self._parts: dict[int, tuple[dict[str, Any], int]] = {}
+
+    def part_size(self, index: int) -> int:
+        if self._size is None:
+            for first, size in _LATE_PART_SIZES:
+                if index >= first:
+                    return max(size, self._part_size)
+        return self._part_size
+
+    def put(self, data: memoryview) -> Stat:
+        marked = {} if self._condition == Condition() else {"Metadata": {_MARK: self._mark}}
+        return self._publish("PutObject", len(data), Body=data, **marked)
+
+    def write(self, index: int, data: memoryview) -> None:
+        if index >= MOST_PARTS:
+            cause = f"An upload has at most {MOST_PARTS} parts: raise the S3 option part_size"
+            raise OSError(errno.EFBIG, cause, self._address.url)
+        with refusals_as_errors(self._address.url):
+            part: dict[str, Any] = {"PartNumber": index + 1}
+            upload_id = self._begin()
+            if self._uses_crc:
+                part["ChecksumCRC32C"] = _crc32c(data)
+            reply = self._call("UploadPart", UploadId=upload_id, Body=data, **part)
+            self._parts[index] = ({**part, "ETag": self._etag(reply)}, len(data))
+
+    def commit(self) -> Stat:
+        parts = [self._parts[index] for index in range(len(self._parts))]
+        return self._publish(
+            "CompleteMultipartUpload",
+            sum(size for _, size in parts),
+            UploadId=self._upload_id,
+            MultipartUpload={"Parts": [part for part, _ in parts]},
+        )
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self._upload_id is not None:
+            try:
+                self._call("AbortMultipartUpload", UploadId=self._upload_id)
+            except Refusal as refusal:
+                if refusal.status != 404:
+                    raise refusal.as_error(self._address.url) from refusal.__cause__
+
+    def _begin(self) -> str:
+        if not self._lock.acquire(timeout=current_attempt().timeout * 2):
+            raise transient(path_error(TimeoutError, self._address.url, "The upload did not start"))
+        try:
+            if self._upload_id is None and not self._aborted:
+                self._upload_id = self._create()
+                if self._aborted:  # While the request was under way.
+                    self.abort()
+        finally:
+            self._lock.release()
+        if self._upload_id is None or self._aborted:
+            raise path_error(OSError, self._address.url, "The upload was aborted")
+        return self._upload_id
+
+    def _create(self) -> str:
+        """Offer CRC32C, which is far cheaper than a signed payload, and use it if accepted."""
+        offer = self._checksummed and "checksums" not in self._client.lacks
+        parameters = self._new_object() | ({"ChecksumAlgorithm": "CRC32C"} if offer else {})
+        try:
+            reply = self._call("CreateMultipartUpload", **parameters)
+        except Refusal as refusal:
+            if not offer or not (refusal.is_unsupported or refusal.code.startswith("Invalid")):
+                raise
+            self._client.lacks.add("checksums")
+            return self._create()
+        if not reply.fields.get("UploadId"):
+            raise bad_reply(self._address.url, "names no upload")
+        self._uses_crc = reply.headers.get("x-amz-checksum-algorithm", "").upper() == "CRC32C"
+        return str(reply.fields["UploadId"])
+
+    def _new_object(self) -> dict[str, Any]:
+        return {"Metadata": {_MARK: self._mark}}
+
+    def _publish(self, operation: str, size: int, **parameters: Any) -> Stat:
+        url = self._address.url
+        with refusals_as_errors(url):
+            conditions = self._conditions()
+            try:
+                reply = self._call(operation, **parameters, **conditions)
+            except Refusal as refusal:
+                if conditions and refusal.is_unsupported:
+                    self._stop_sending_conditions()
+                    return self._publish(operation, size, **parameters)
+                if refusal.status in (404, 409, 412) and refusal.code != "NoSuchBucket":
+                    return self._after_conflict(operation, refusal)
+                raise
+        mtime = parse_time(reply.headers.get("date", ""))
+        return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
+
+    def _conditions(self) -> dict[str, str]:
+        condition = self._condition
+        if condition == Condition():
+            return {}
+        if "conditional writes" in self._client.lacks:
+            stat, is_ours = self._look()
+            if not is_ours:
+                condition.check(self._address.url, stat)
+            return {}
+        if condition.must_be_absent:
+            return {"IfNoneMatch": "*"}
+        return {"IfMatch": f'"{condition.version}"'}
+
+    def _stop_sending_conditions(self) -> None:
+        self._client.lacks.add("conditional writes")
+        logging.getLogger("tffs").warning(
+            "The store of %s has no conditional writes: tffs checks first and then writes, "
+            "so two racing writers may both succeed",
+            self._address.url,
+        )
+
+    def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
+        """An earlier try may have landed and lost its reply, so look before reporting failure."""
+        url, condition = self._address.url, self._condition
+        with contextlib.suppress(PermissionError):
+            stat, is_ours = self._look()
+            if stat is not None and is_ours:
+                return stat
+            condition.check(url, stat)
+        if refusal.status == 409 and operation != "CompleteMultipartUpload":
+            raise transient(refusal.as_error(url))
+        if condition == Condition() or refusal.code == "NoSuchUpload":
+            raise refusal
+        if condition.must_be_absent:
+            raise path_error(FileExistsError, url)
+        raise path_error(FileChangedError, url, "The file is not the required version")
+
+    def _look(self) -> tuple[Stat | None, bool]:
+        """The target's stat now, and whether this upload wrote it."""
+        try:
+            headers = self._call("HeadObject").headers
+        except Refusal as refusal:
+            if refusal.status == 404:
+                return None, False
+            raise refusal.as_error(self._address.url) from refusal.__cause__
+        stat = stat_of(self._address.url, headers, int(headers.get("content-length", 0)))
+        return stat, headers.get(f"x-amz-meta-{_MARK}") == self._mark
+
+    def _call(self, operation: str, **parameters: Any) -> Reply:
+        return self._client.call(operation, self._address, Key=self._address.key, **parameters)
+
+    def _etag(self, reply: Reply) -> str:
+        fields = reply.fields
+        result = fields.get("CopyObjectResult") or fields.get("CopyPartResult") or fields
+        etag = result.get("ETag") or reply.headers.get("etag")
+        if not etag:
+            raise bad_reply(self._address.url, "has no ETag")
+        return str(etag)
+
+
+class S3Copy(S3Upload):
+    """An upload whose bytes the store takes from one version of another object."""
+
+    _checksummed = False
+
+    def __init__(
+        self, client: Client, source: Address, stat: Stat, target: Address, condition: Condition
+    ) -> None:
+        super().__init__(client, target, condition, stat.size)
+        self._source = source
+        self._stat = stat
+        self._part_size = _equal_parts(target, stat.size, _COPY_PART)
+        self._from_source = {
+            "CopySource": {"Bucket": source.bucket, "Key": source.key},
+            "CopySourceIfMatch": f'"{stat.version}"',
+        }
+
+    def steps(self) -> list[Callable[[], None]]:
+        count = -(-self._stat.size // self._part_size)
+        return [partial(self._copy_part, index) for index in range(count)] if count > 1 else []
+
+    def commit(self) -> Stat:
+        if self._parts:
+            return super().commit()
+        # The copy gets the source's metadata, said aloud only where it must also carry our mark.
+        if self._condition == Condition():
+            return self._publish("CopyObject", self._stat.size, **self._from_source)
+        with refusals_as_errors(self._source.url):
+            metadata = {"MetadataDirective": "REPLACE", **self._new_object()}
+        return self._publish("CopyObject", self._stat.size, **self._from_source, **metadata)
+
+    def _copy_part(self, index: int) -> None:
+        start = index * self._part_size
+        end = min(start + self._part_size, self._stat.size)
+        with refusals_as_errors(self._address.url):
+            upload_id = self._begin()
+            try:
+                reply = self._call(
+                    "UploadPartCopy",
+                    UploadId=upload_id,
+                    PartNumber=index + 1,
+                    CopySourceRange=f"bytes={start}-{end - 1}",
+                    **self._from_source,
+                )
+            except Refusal as refusal:
+                if refusal.status in (400, 404, 412, 416):
+                    self._check_source()
+                raise
+        self._parts[index] = ({"PartNumber": index + 1, "ETag": self._etag(reply)}, end - start)
+
+    def _new_object(self) -> dict[str, Any]:
+        with refusals_as_errors(self._source.url):
+            headers = self._client.call("HeadObject", self._source, Key=self._source.key).headers
+        metadata = {
+            name.removeprefix("x-amz-meta-"): value
+            for name, value in headers.items()
+            if name.startswith("x-amz-meta-")
+        }
+        kept = {name: headers[key] for key, name in _COPIED_HEADERS.items() if key in headers}
+        return {**kept, "Metadata": {**metadata, _MARK: self._mark}}
+
+    def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
+        if operation == "CopyObject" and not self._look()[1]:
+            self._check_source()
+        return super()._after_conflict(operation, refusal)
+
+    def _check_source(self) -> None:
+        with refusals_as_errors(self._source.url):
+            current = head(self._client, self._source)
+        if current.version != self._stat.version:
+            raise path_error(FileChangedError, self._source.url, "The file changed during the copy")
+
+
+def _equal_parts(address: Address, size: int, least: int) -> int:
+    part_size = max(least, -(-size // MOST_PARTS))
+    if part_size > LARGEST_PART:
+        raise OSError(errno.EFBIG, "The file is larger than an S3 object can be", address.url)
+    return part_size
+
+
+def _crc32c(data: memoryview) -> str:
+    value = 0
+    for start in range(0, len(data), 256 << 10):  # The library takes only bytes; keep copies small.
+        value = google_crc32c.extend(value, bytes(data[start : start + (256 << 10)]))
+    return base64.b64encode(value.to_bytes(4, "big")).decode()
