@@ -1,0 +1,1 @@
+"""Everything between the file API and the plugins."""

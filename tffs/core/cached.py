@@ -1,0 +1,273 @@
+"""Snapshots of remote files, read through the block cache."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tffs.cache.blocks import Arrival, FileKey
+from tffs.core import planner
+from tffs.core.buffers import NewBytes
+from tffs.core.cancellation import Cancelled, Scope
+from tffs.core.planner import Piece
+from tffs.core.pool import Task
+from tffs.core.snapshot import Progress, Snapshot
+from tffs.core.stores import Location
+from tffs.core.streams import RangeStream
+from tffs.errors import FileChangedError
+from tffs.plugin import Stat
+
+if TYPE_CHECKING:
+    from tffs.core.engine import Engine
+
+# A file object's own buffer, outside the budget. Large enough that lines are cheap to read.
+_BUFFER_SIZE = 16 << 10
+
+_Slots = list[bytes | Arrival]
+
+
+class CachedSnapshot(Snapshot):
+    def __init__(self, engine: Engine, location: Location, file: FileKey, stat: Stat) -> None:
+        self.path = location.path
+        self.stat = stat
+        self.file = file
+        self.blocks = engine.blocks
+        self._engine = engine
+        self.location = location
+        self._counters = engine.counters
+        self._block_size = block_size = engine.blocks.block_size
+        self.keeps_blocks = engine.blocks.capacity >= block_size
+        self.buffer_size = min(block_size, _BUFFER_SIZE) if self.keeps_blocks else block_size
+        self._bulk_size = max(engine.blocks.capacity // 4, block_size) if self.keeps_blocks else 0
+        self._background: list[tuple[Task[None], list[Arrival]]] = []
+        self._process = 0
+
+        self.just_confirmed = False
+        """Whether the store, and not the stat cache, named this version."""
+
+        self.first_blocks: dict[int, bytes] = {}
+        """Blocks that came with the stat. They serve the first read even if the cache lost them."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.file.size)
+        if end <= offset:
+            return b""
+        if end - offset > self._bulk_size:
+            result = NewBytes(end - offset)
+            self.scatter([(offset, result.view)])
+            return result.finish()
+        return self._read_through_cache([(offset, end)])[0]
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        end = min(offset + len(buffer), self.file.size)
+        if end <= offset:
+            return 0
+        if end - offset > self._bulk_size:
+            self.scatter([(offset, buffer[: end - offset])])
+        else:
+            done = 0
+            for part in self._parts(offset, end, self._request([(offset, end)])[0]):
+                buffer[done : done + len(part)] = part
+                done += len(part)
+        return end - offset
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        size, block_size = self.file.size, self._block_size
+        spans = [(min(offset, size), min(offset + length, size)) for offset, length in ranges]
+        touched = {edge // block_size for start, end in spans for edge in (start, end - 1)}
+        wanted = max(sum(end - start for start, end in spans), len(touched) * block_size)
+        if min(wanted, size) <= self._bulk_size:
+            return self._read_through_cache(spans)
+        results = [NewBytes(end - start) for start, end in spans]
+        self.scatter([(span[0], new.view) for span, new in zip(spans, results, strict=True)])
+        return [result.finish() for result in results]
+
+    def scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
+        if any(offset < 0 or offset + len(view) > self.file.size for offset, view in pieces):
+            raise ValueError(f"A piece lies outside the file: {self.path!r}")
+        missing = list(self._fill_from_memory(pieces, progress))
+        limit = planner.part_size(sum(len(view) for _, view in missing))
+        scope = Scope()
+        receive = partial(self._receive_pieces, scope, progress)
+        requests = list(planner.plan_pieces(missing, limit))
+        try:
+            if len(requests) == 1:
+                receive(requests[0])
+            else:
+                for _ in self._engine.pool.map(receive, requests, ahead=len(requests)):
+                    pass
+        except BaseException:
+            scope.cancel()
+            raise
+        served = sum(len(view) for _, view in pieces)
+        self._counters.bytes_served += served
+
+    def start_fetching(self, offset: int, length: int, request_size: int | None = None) -> None:
+        end = min(offset + length, offset + self._bulk_size, self.file.size)
+        if end > offset:
+            _, claimed = self.blocks.claim(self.file, offset, end, reading=False)
+            started = self._fetch(claimed, request_size, background=True)
+            self._background = [*self._unfinished_background(), *started]
+            self._process = os.getpid()
+
+    def stop_fetching(self) -> None:
+        unfinished, self._background = self._unfinished_background(), []
+        for task, run in unfinished:
+            if task.cancel():
+                for arrival in run:
+                    self.blocks.fail(arrival, None)
+
+    def close(self) -> None:
+        self.first_blocks = {}
+        if self._background:
+            self.stop_fetching()
+
+    def _unfinished_background(self) -> list[tuple[Task[None], list[Arrival]]]:
+        if self._process != os.getpid():
+            return []  # They are the parent's.
+        return [entry for entry in self._background if not entry[0].done]
+
+    # Reads that go through the memory tier.
+
+    def _read_through_cache(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        return [
+            b"".join(self._parts(offset, end, slots))
+            for (offset, end), slots in zip(spans, self._request(spans), strict=True)
+        ]
+
+    def _request(self, spans: Sequence[tuple[int, int]]) -> list[_Slots]:
+        """Find each span's blocks, and start to fetch those that nobody has."""
+        first_blocks, self.first_blocks = self.first_blocks, {}
+        found: list[_Slots] = []
+        claimed: list[Arrival] = []
+        for offset, end in spans:
+            slots, new = (
+                self.blocks.claim(self.file, offset, end, reading=True)
+                if end > offset
+                else ([], [])
+            )
+            found.append(slots)
+            for arrival in new:
+                if arrival.index in first_blocks:
+                    self.blocks.fill(arrival, first_blocks[arrival.index])
+                else:
+                    claimed.append(arrival)
+        if claimed:
+            self._fetch(sorted(claimed, key=lambda arrival: arrival.index), None, background=False)
+        return found
+
+    def _parts(self, offset: int, end: int, slots: _Slots) -> Iterator[bytes | memoryview]:
+        start = offset - offset % self._block_size
+        for slot in slots:
+            block = slot if isinstance(slot, bytes) else self._await(slot)
+            if offset <= start and start + len(block) <= end:
+                yield block
+            else:
+                yield memoryview(block)[max(offset - start, 0) : end - start]
+            start += self._block_size
+        self._counters.bytes_served += end - offset
+
+    def _await(self, arrival: Arrival) -> bytes:
+        """The block, fetched again if its fetch was cancelled or its fetcher interrupted."""
+        while True:
+            arrival.wait()
+            if arrival.data is not None:
+                return arrival.data
+            if arrival.error is not None:
+                # Each waiter raises its own copy, since a traceback belongs to one thread.
+                raise copy.copy(arrival.error) from arrival.error.__cause__
+            self.blocks.fail(arrival, None)
+            start = arrival.index * self._block_size
+            [slot], claimed = self.blocks.claim(self.file, start, start + 1, reading=False)
+            if isinstance(slot, bytes):
+                return slot
+            self._fetch(claimed, None, background=False)
+            arrival = slot
+
+    def _fetch(
+        self, claimed: list[Arrival], request_size: int | None, *, background: bool
+    ) -> list[tuple[Task[None], list[Arrival]]]:
+        request_size = request_size or planner.part_size(len(claimed) * self._block_size)
+        indices = [arrival.index for arrival in claimed]
+        fetches = []
+        for part in planner.plan_blocks(indices, max(request_size // self._block_size, 1)):
+            run = claimed[part]
+            task = Task(partial(self._receive_blocks, run))
+            for arrival in run:
+                arrival.fetcher = task
+            fetches.append((task, run))
+        for task, _ in fetches if background else fetches[1:]:
+            self._engine.pool.start(task)
+        if fetches and not background:
+            fetches[0][0].run()
+        return fetches
+
+    def _receive_blocks(self, run: list[Arrival]) -> None:
+        block_size = self._block_size
+        offset = run[0].index * block_size
+        end = min(offset + len(run) * block_size, self.file.size)
+        failure = None
+        try:
+            with self._stream(offset, end, self._engine.background) as stream:
+                for arrival in run:
+                    self.blocks.fill(arrival, stream.read(min(block_size, end - stream.position)))
+        except Cancelled:
+            pass
+        except Exception as error:
+            self._note(error)
+            failure = error
+        finally:
+            for arrival in run:
+                if not arrival.done:
+                    self.blocks.fail(arrival, failure)
+
+    # Bulk reads.
+
+    def _fill_from_memory(
+        self, pieces: Sequence[Piece], progress: Progress | None
+    ) -> Iterator[Piece]:
+        """Copy in what the memory tier has, and yield the rest."""
+        held = self.blocks.peek(self.file) | self.first_blocks
+        self.first_blocks = {}
+        if not held:
+            yield from pieces
+            return
+        block_size = self._block_size
+        for offset, view in pieces:
+            end, filled = offset + len(view), offset
+            for index in range(offset // block_size, (end - 1) // block_size + 1):
+                if index in held:
+                    base = index * block_size
+                    start, stop = max(base, offset), min(base + block_size, end)
+                    if filled < start:
+                        yield filled, view[filled - offset : start - offset]
+                    part = memoryview(held[index])[start - base : stop - base]
+                    view[start - offset : stop - offset] = part
+                    filled = stop
+                    if progress is not None:
+                        progress(stop - start)
+            if filled < end:
+                yield filled, view[filled - offset :]
+
+    def _receive_pieces(self, scope: Scope, progress: Progress | None, pieces: list[Piece]) -> None:
+        last_offset, last_view = pieces[-1]
+        try:
+            with self._stream(pieces[0][0], last_offset + len(last_view), scope) as stream:
+                for offset, view in pieces:
+                    stream.skip_to(offset)
+                    stream.fill(view)
+        except Exception as error:
+            self._note(error)
+            raise
+        if progress is not None:
+            progress(sum(len(view) for _, view in pieces))
+
+    def _stream(self, offset: int, end: int, scope: Scope) -> RangeStream:
+        return RangeStream(self.location, self.stat, offset, end, scope)
+
+    def _note(self, error: Exception) -> None:
+        if isinstance(error, FileChangedError):
+            self._engine.stats.invalidate(self.file.name)

@@ -1,0 +1,225 @@
+"""Copying and renaming files and trees, inside a store or between two."""
+
+import errno
+from collections.abc import Iterator
+
+from tffs.core import directories, listing
+from tffs.core.engine import RESTARTS, Engine
+from tffs.core.snapshot import Progress
+from tffs.core.stores import Location
+from tffs.core.uploads import UploadSession, start_upload
+from tffs.errors import FileChangedError, UnsupportedError, path_error
+from tffs.plugin import Condition, Stat, as_directory
+
+# Files of a tree up to this size are copied many at a time. Larger ones are parallel inside, and
+# go two at a time, which bounds the memory of a copy between stores.
+_SMALL_FILE = 4 << 20
+_SMALL_AT_ONCE = 32
+_LARGE_AT_ONCE = 2
+
+
+def copy(
+    engine: Engine,
+    source: Location,
+    target: Location,
+    *,
+    overwrite: bool,
+    progress: Progress | None = None,
+) -> None:
+    stat = engine.stat(source, fresh=True)
+    if _check_target(engine, source, stat, target, overwrite=overwrite):
+        if stat.is_dir:
+            _copy_tree(engine, source, target, progress)
+        else:
+            copy_file(engine, source, stat, target, Condition(not overwrite), progress)
+
+
+def rename(
+    engine: Engine,
+    source: Location,
+    target: Location,
+    *,
+    overwrite: bool,
+    progress: Progress | None = None,
+) -> None:
+    store = source.store
+    is_link = store.plugin.is_link(source.path)
+    stat = engine.find(source, fresh=True) if is_link else engine.stat(source, fresh=True)
+    if stat is not None and not _check_target(engine, source, stat, target, overwrite=overwrite):
+        return
+    condition = Condition(must_be_absent=not overwrite)
+    if store is target.store and _rename_in_one_step(engine, source, target, condition):
+        return
+    stat = stat or engine.stat(source)
+    if stat.is_dir:
+        copied = _copy_tree(engine, source, target, progress)
+        if not is_link:
+            directories.remove_listed(engine, source, _unchanged(engine, source, copied))
+            return
+    else:
+        copied_stat = copy_file(engine, source, stat, target, condition, progress)
+        if engine.stat(source, fresh=True).version != copied_stat.version:
+            cause = "The file was replaced while it was being moved, so it was not deleted"
+            raise path_error(FileChangedError, source.path, cause)
+    try:
+        store.call(store.plugin.delete, source.path.removesuffix("/"))
+    finally:
+        engine.invalidate(source)
+
+
+def copy_file(
+    engine: Engine,
+    source: Location,
+    stat: Stat,
+    target: Location,
+    condition: Condition,
+    progress: Progress | None = None,
+) -> Stat:
+    """Copy the version in `stat`, or a later one if it has gone, and return its stat."""
+    restarts = 0
+    while True:
+        try:
+            if source.store is target.store and _copy_in_store(
+                engine, source, stat, target, condition
+            ):
+                if progress is not None:
+                    progress(stat.size)
+            else:
+                with engine.snapshot(source, stat=stat) as snapshot:
+                    session = start_upload(engine, target, condition, stat.size)
+                    session.write_file(snapshot, progress)
+                    session.commit()
+            return stat
+        except FileChangedError as error:
+            restarts += 1
+            if restarts == RESTARTS or error.filename != source.path:
+                raise
+            stat = engine.stat(source, fresh=True)
+
+
+def _copy_in_store(
+    engine: Engine, source: Location, stat: Stat, target: Location, condition: Condition
+) -> bool:
+    store = source.store
+    try:
+        upload, steps = store.call(
+            store.plugin.copy, source.path, stat, target.path, condition, requests=0
+        )
+        session = UploadSession(engine, target, upload)
+        session.run_steps(steps)
+        session.commit()
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _rename_in_one_step(
+    engine: Engine, source: Location, target: Location, condition: Condition
+) -> bool:
+    store = source.store
+    try:
+        store.call(store.plugin.rename, source.path, target.path, condition, requests=0)
+    except UnsupportedError:
+        return False
+    engine.invalidate_tree(source)
+    engine.invalidate_tree(target)
+    return True
+
+
+def _check_target(
+    engine: Engine, source: Location, stat: Stat, target: Location, *, overwrite: bool
+) -> bool:
+    """Raise if `source` may not go to `target`. Returns False if it is there already."""
+    (source_store, source_path), (target_store, target_path) = source.name, target.name
+    if source.store is target.store and source_store == target_store:
+        if source_path.removesuffix("/") == target_path.removesuffix("/"):
+            if overwrite:
+                return False
+            raise path_error(FileExistsError, target.path)
+        if stat.is_dir and target_path.startswith(as_directory(source_path)):
+            cause = "Cannot copy or move a directory into itself"
+            raise OSError(errno.EINVAL, cause, source.path, None, target.path)
+    if not stat.is_dir and target.path.endswith("/"):
+        raise path_error(IsADirectoryError, target.path, "A file's name cannot end in '/'")
+    try:
+        existing = engine.find(target, fresh=True)
+    except PermissionError:
+        if stat.is_dir:
+            raise
+        return True  # Missing, to one who may not list. The write's own condition decides.
+    if existing is None:
+        return True
+    if not overwrite:
+        raise path_error(FileExistsError, target.path)
+    if existing.is_dir != stat.is_dir:
+        raise path_error(IsADirectoryError if existing.is_dir else NotADirectoryError, target.path)
+    if existing.is_dir and next(listing.children(engine, target), None) is not None:
+        raise path_error(
+            FileExistsError, target.path, "The directory is not empty: trees never merge"
+        )
+    return True
+
+
+def _copy_tree(
+    engine: Engine, source: Location, target: Location, progress: Progress | None
+) -> dict[str, Stat]:
+    """Returns the stat of each file as it was copied, by relative name."""
+    entries = listing.descendants(engine, source, follow_links=True)
+    if target.store.plugin.real_directories:
+        _check_names_fit_a_disk(source, entries)
+    store = target.store
+    occupied = {above for name, _ in entries for above in _ancestors(name)}
+    empty = [name + "/" for name, stat in entries if stat.is_dir and name not in occupied]
+    engine.pool.run_all(
+        lambda name: store.call(store.plugin.make_directory, target.child(name).path),
+        empty if entries else [""],
+    )
+    copied = {}
+
+    def copy_one(entry: listing.Entry) -> None:
+        name, stat = entry
+        copied[name] = copy_file(
+            engine, source.child(name), stat, target.child(name), Condition(), progress
+        )
+
+    files = [entry for entry in entries if not entry[1].is_dir]
+    small = [entry for entry in files if entry[1].size <= _SMALL_FILE]
+    large = [entry for entry in files if entry[1].size > _SMALL_FILE]
+    engine.pool.run_all(copy_one, small, ahead=_SMALL_AT_ONCE)
+    engine.pool.run_all(copy_one, large, ahead=_LARGE_AT_ONCE)
+    return copied
+
+
+def _unchanged(engine: Engine, source: Location, copied: dict[str, Stat]) -> list[listing.Entry]:
+    """List a copied tree, to delete it. Raises if it holds anything that was not copied."""
+    entries = listing.descendants(engine, source)
+    for name, stat in entries:
+        if not stat.is_dir and (name not in copied or copied[name].version != stat.version):
+            cause = "The file changed while its tree was being moved, so the tree was not deleted"
+            raise path_error(FileChangedError, source.child(name).path, cause)
+    return entries
+
+
+def _check_names_fit_a_disk(source: Location, entries: list[listing.Entry]) -> None:
+    """Refuse, before anything is written, keys that would leave the target or overwrite another."""
+    files: dict[tuple[str, ...], str] = {}
+    needed_as_directories: set[tuple[str, ...]] = set()
+    for name, stat in entries:
+        parts = tuple(part for part in name.split("/") if part not in ("", "."))
+        if ".." in parts or "\0" in name:
+            cause = "The name would lead outside the target directory"
+            raise path_error(UnsupportedError, source.child(name).path, cause)
+        needed_as_directories.update(parts[:end] for end in range(len(parts) + stat.is_dir))
+        if not stat.is_dir and files.setdefault(parts, name) != name:
+            cause = f"On a disk, the name is the same as {files[parts]!r}"
+            raise path_error(UnsupportedError, source.child(name).path, cause)
+    for parts, name in files.items():
+        if parts in needed_as_directories or name.rpartition("/")[2] == ".":
+            cause = "On a disk, one name cannot be both a file and a directory"
+            raise path_error(UnsupportedError, source.child(name).path, cause)
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while "/" in name:
+        name = name.rpartition("/")[0]
+        yield name

@@ -1,0 +1,181 @@
+"""Listings: one directory, a whole tree, and `walk`."""
+
+from collections.abc import Callable, Iterator
+
+from tffs.core.engine import Engine
+from tffs.core.stores import Location, join
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Page, Stat, as_directory
+
+Entry = tuple[str, Stat]
+Step = tuple[str, list[str], list[str]]
+
+
+def children(engine: Engine, directory: Location, prefix: str = "") -> Iterator[Entry]:
+    """What is directly in a directory. Empty, or an error, if there is no such directory."""
+    for entries in pages(engine, directory, directory.store.plugin.list, prefix):
+        yield from entries
+
+
+def list_directory(engine: Engine, directory: Location) -> dict[str, Stat]:
+    """A directory's children, sorted. A file wins over a directory of the same name."""
+    found: dict[str, Stat] = {}
+    for name, stat in children(engine, directory):
+        if name not in found or not stat.is_dir:
+            found[name] = stat
+    if not found:
+        require_directory(engine, directory)
+    found.pop("", None)  # What `d//x` makes of `d`. Joined to `d`, the name would lead back to it.
+    return dict(sorted(found.items()))
+
+
+def require_directory(engine: Engine, location: Location) -> None:
+    if engine.find(Location(location.store, as_directory(location.path))) is None:
+        bare = Location(location.store, location.path.removesuffix("/"))
+        missing = engine.find(bare, fresh=True) is None
+        raise path_error(FileNotFoundError if missing else NotADirectoryError, location.path)
+
+
+def flat_listing(engine: Engine, directory: Location, prefix: str = "") -> list[Entry] | None:
+    """A whole tree in few requests, or None if the store cannot list that way."""
+    listing = pages(engine, directory, directory.store.plugin.list_tree, prefix)
+    try:
+        return [entry for entries in listing for entry in entries]
+    except UnsupportedError:
+        return None
+
+
+def descendants(
+    engine: Engine, directory: Location, prefix: str = "", *, follow_links: bool = False
+) -> list[Entry]:
+    """Every file below a directory, and at least its empty directories, by relative name."""
+    found = flat_listing(engine, directory, prefix)
+    if found is not None:
+        return found
+    found = []
+    is_link = directory.store.plugin.is_link
+    pending = [""]
+    while pending:
+        above = pending.pop()
+        for name, stat in children(engine, directory.child(above), "" if above else prefix):
+            found.append((above + name, stat))
+            if stat.is_dir and (follow_links or not is_link(join(directory.path, above + name))):
+                pending.append(f"{above}{name}/")
+    return found
+
+
+def pages(
+    engine: Engine,
+    directory: Location,
+    operation: Callable[[str, str, str | None], Page],
+    prefix: str,
+) -> Iterator[list[Entry]]:
+    """Run one of a plugin's listings to its end, and keep the stats that it brings."""
+    store, path = directory
+    plugin = store.plugin
+    cached = not plugin.uses_descriptors
+    token = None
+    tokens = set()
+    while True:
+        ticket = engine.stats.ticket()
+        store_id = plugin.store_id()
+        page = store.call(operation, path, prefix, token, requests=int(cached))
+        entries = [entry for entry in page.entries if entry[0].startswith(prefix)]
+        if cached:
+            stats = (
+                ((store_id, plugin.real_path(join(path, name))), stat)
+                for name, stat in entries
+                if stat.version
+            )
+            engine.stats.store(stats, ticket)
+        yield entries
+        token = page.next_token
+        if token is None:
+            return
+        if token in tokens:
+            raise path_error(OSError, path, "The store's listing repeats a page")
+        tokens.add(token)
+
+
+def walk(
+    engine: Engine,
+    top: str,
+    *,
+    topdown: bool,
+    onerror: Callable[[OSError], object] | None,
+    followlinks: bool,
+) -> Iterator[Step]:
+    root = engine.locate(top)
+    is_link = root.store.plugin.is_link
+
+    def report(error: OSError) -> None:
+        # A store that cannot be reached must not pass for an empty one.
+        skippable = (FileNotFoundError, NotADirectoryError)
+        if onerror is not None:
+            onerror(error)
+        elif not (isinstance(error, skippable) or root.store.plugin.real_directories):
+            raise error
+
+    def look(inside: str) -> tuple[list[str], list[str]]:
+        if levels is not None:
+            directories, files = levels.get(inside, (set(), []))
+        else:
+            entries = list(children(engine, root.child(inside) if inside else root))
+            directories = {name for name, stat in entries if stat.is_dir}
+            files = [name for name, stat in entries if not stat.is_dir]
+        if not (inside or directories or files):
+            require_directory(engine, root)
+        return sorted(directories), sorted(files)
+
+    try:
+        flat = flat_listing(engine, root)
+    except OSError as error:
+        report(error)
+        return
+    levels = None if flat is None else _by_directory(flat)
+    pending: list[str | Step] = [""]
+    while pending:
+        inside = pending.pop()
+        if not isinstance(inside, str):
+            yield inside
+            continue
+        try:
+            directories, files = look(inside)
+        except OSError as error:
+            report(error)
+            continue
+        # The directory with no name that `d//x` implies is walked, but not named.
+        unnamed = [""] if "" in directories else []
+        step = (_shown(top, inside), directories := directories[len(unnamed) :], files)
+        if topdown:
+            yield step
+        else:
+            pending.append(step)
+        for name in reversed(unnamed + directories):
+            if followlinks or not is_link(join(root.path, inside + name)):
+                pending.append(f"{inside}{name}/")
+
+
+def _shown(top: str, inside: str) -> str:
+    """The path of a directory in a walk, such that joining a name to it gives that name's path."""
+    if not inside:
+        return top
+    path = join(top, inside)
+    return path if path.endswith("//") else path[:-1]
+
+
+def _by_directory(entries: list[Entry]) -> dict[str, tuple[set[str], list[str]]]:
+    """The directories and files of each directory, keyed "" for the top and "a/b/" below it."""
+    levels: dict[str, tuple[set[str], list[str]]] = {"": (set(), [])}
+    for name, stat in entries:
+        above, slash, leaf = (name + "/" if stat.is_dir else name).rpartition("/")
+        inside = above + slash
+        if inside not in levels:
+            parent = ""
+            for part in above.split("/"):
+                levels[parent][0].add(part)
+                parent += part + "/"
+                levels.setdefault(parent, (set(), []))
+        if not stat.is_dir:
+            levels[inside][1].append(leaf)
+    return levels

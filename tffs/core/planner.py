@@ -1,0 +1,52 @@
+"""Turns wanted byte ranges into requests: nearby ones merged, long ones split."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+Piece = tuple[int, memoryview]
+"""An offset in a file, and the memory that the bytes there go to."""
+
+# Skipping a gap this long takes about as much CPU as one more request, and a tenth of the time.
+MAX_GAP = 128 << 10
+
+# One connection moves 1 MiB in about half a round trip, so smaller parts gain nothing.
+_SMALLEST_PART = 1 << 20
+
+# AWS advises ranges of 8 to 16 MB.
+_LARGEST_PART = 8 << 20
+
+_PARTS_WANTED = 32
+
+
+def part_size(total: int) -> int:
+    """How much one request should carry, when `total` bytes are wanted at once."""
+    return max(_SMALLEST_PART, min(total // _PARTS_WANTED, _LARGEST_PART))
+
+
+def plan_pieces(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
+    """Group pieces into requests that span at most `limit` bytes, each in order without overlap."""
+    request: list[Piece] = []
+    end = 0
+    for offset, view in sorted(pieces, key=lambda piece: piece[0]):
+        while view:
+            if request and not (end <= offset <= end + MAX_GAP and offset < request[0][0] + limit):
+                yield request
+                request = []
+            room = (request[0][0] if request else offset) + limit - offset
+            head, view = view[:room], view[room:]
+            request.append((offset, head))
+            end = offset = offset + len(head)
+    if request:
+        yield request
+
+
+def plan_blocks(indices: Sequence[int], limit: int) -> Iterator[slice]:
+    """Cut ascending block indices into unbroken runs of at most `limit`, as slices of `indices`."""
+    first = 0
+    for position in range(1, len(indices) + 1):
+        if (
+            position == len(indices)
+            or position - first >= limit
+            or indices[position] != indices[position - 1] + 1
+        ):
+            yield slice(first, position)
+            first = position

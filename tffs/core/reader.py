@@ -1,0 +1,310 @@
+"""Binary file objects for reading."""
+
+from __future__ import annotations
+
+import io
+import operator
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tffs._forks import repair_after_fork
+from tffs.core.buffers import byte_view
+from tffs.core.cached import CachedSnapshot
+from tffs.core.descriptors import DescriptorSnapshot
+from tffs.core.engine import RESTARTS, Engine
+from tffs.core.readahead import ReadAhead
+from tffs.core.snapshot import Snapshot
+from tffs.core.stores import Location
+from tffs.errors import FileChangedError, UnsupportedError, path_error
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+Result = TypeVar("Result")
+
+# Reads of this size skip the file object's own buffer.
+_DIRECT_SIZE = 2048
+
+
+class Reader(io.BufferedIOBase):
+    """A position and a small buffer over a snapshot. Threads and forked children may share it."""
+
+    mode = "rb"
+
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self.name = name
+        self.snapshot = snapshot
+        self._lock = threading.RLock()
+        self._position = 0
+        self._buffer = b""
+        self._buffer_start = 0
+        self._direct_size = _DIRECT_SIZE
+        self._open = True
+        repair_after_fork(self)
+
+    def readable(self) -> bool:
+        self._check_open()
+        return True
+
+    seekable = readable
+
+    def tell(self) -> int:
+        self._check_open()
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if whence == 0 and type(offset) is int and offset >= 0 and self._open:
+            self._position = offset
+            return offset
+        offset = operator.index(offset)
+        with self._lock:
+            self._check_open()
+            if whence == os.SEEK_CUR:
+                offset += self._position
+            elif whence == os.SEEK_END:
+                offset += self._size()
+            elif whence != os.SEEK_SET:
+                raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}: {self.name!r}")
+            if offset < 0:
+                raise path_error(UnsupportedError, self.name, "Cannot seek before the start")
+            self._position = offset
+            return offset
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        size = _as_limit(size)
+        with self._lock:
+            start = self._position - self._buffer_start
+            if start >= 0 and start + size <= len(self._buffer) and self._open:
+                self._position += size
+                return self._buffer[start : start + size]
+            self._check_open()
+            data = self._buffer[start:] if start >= 0 else b""
+            position = self._position + len(data)
+            while len(data) < size:
+                left = size - len(data)
+                if left >= self._direct_size:
+                    data += self._read_at(position, left)
+                    break
+                more = self._refill(position)[:left]
+                if not more:
+                    break
+                data += more
+                position += len(more)
+            self._position += len(data)
+            return data
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        size = _as_limit(size)
+        with self._lock:
+            if size < sys.maxsize and size >= self.snapshot.buffer_size:
+                return self.read(size)
+            start = self._buffered()
+            data = self._buffer[start : start + size]
+            self._position += len(data)
+            return data
+
+    def peek(self, size: int = 0, /) -> bytes:
+        with self._lock:
+            start = self._buffered()
+            return self._buffer[start:]
+
+    def readinto(self, buffer: Any, /) -> int:
+        view = byte_view(buffer, writable=True)
+        with self._lock:
+            if len(view) < self._direct_size:
+                data = self.read(len(view))
+                view[: len(data)] = data
+                return len(data)
+            self._check_open()
+            count = self._read_into_at(self._position, view)
+            self._position += count
+            return count
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        left = _as_limit(size)
+        with self._lock:
+            origin = self._position
+            parts = []
+            try:
+                while True:
+                    start = self._buffered()
+                    end = self._buffer.find(b"\n", start) + 1
+                    part = self._buffer[start : min(end or len(self._buffer), start + left)]
+                    self._position += len(part)
+                    left -= len(part)
+                    parts.append(part)
+                    if end or not part or not left:
+                        return b"".join(parts)
+            except BaseException:
+                self._position = origin  # So that another try gets the whole line.
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False
+            self._buffer = b""
+            self.snapshot.close()
+            super().close()
+
+    def __del__(self) -> None:
+        """Take no locks during garbage collection: a descriptor closes by itself."""
+
+    def __repr__(self) -> str:
+        return f"<tffs file {self.name!r}, mode 'rb'>"
+
+    def _buffered(self) -> int:
+        """Where the position is in the buffer, which is first refilled if need be."""
+        start = self._position - self._buffer_start
+        if 0 <= start < len(self._buffer):
+            return start
+        self._check_open()
+        self._refill(self._position)
+        return 0
+
+    def _refill(self, position: int) -> bytes:
+        # Ending on a multiple of the buffer's size keeps a small read within one block.
+        size = self.snapshot.buffer_size
+        data = self._read_at(position, size - position % size)
+        self._buffer, self._buffer_start = data, position
+        return data
+
+    def _read_at(self, position: int, size: int) -> bytes:
+        return self.snapshot.read(position, size)
+
+    def _read_into_at(self, position: int, view: memoryview) -> int:
+        return self.snapshot.read_into(position, view)
+
+    def _size(self) -> int:
+        return self.snapshot.stat.size
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise ValueError(f"I/O operation on closed file: {self.name!r}")
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+
+class LocalReader(Reader):
+    snapshot: DescriptorSnapshot
+
+    def fileno(self) -> int:
+        self._check_open()
+        return self.snapshot.descriptor
+
+    def _size(self) -> int:
+        return self.snapshot.current_size()
+
+
+class RemoteReader(Reader):
+    """Reads ahead. Until it has handed out a byte, it moves on unseen if the file changes."""
+
+    snapshot: CachedSnapshot
+
+    def __init__(
+        self, engine: Engine, snapshot: CachedSnapshot, name: str, *, pinned: bool, eager: bool
+    ) -> None:
+        super().__init__(snapshot, name)
+        self._engine = engine
+        self._eager = eager
+        self._pinned = pinned
+        self._size_was_told = False
+        self._block_size = engine.blocks.block_size
+        self._adopt(snapshot)
+        if not snapshot.keeps_blocks:
+            self._direct_size = snapshot.buffer_size
+
+    def fileno(self) -> int:
+        raise path_error(UnsupportedError, self.name, "A remote file has no descriptor")
+
+    def close(self) -> None:
+        with self._lock:
+            self._ahead.stop()
+            super().close()
+
+    def _adopt(self, snapshot: CachedSnapshot) -> None:
+        if snapshot.keeps_blocks:
+            snapshot.first_blocks = {}  # An idle file must hold no block outside the budget.
+        self.snapshot = snapshot
+        self._ahead = ReadAhead(snapshot, self._engine.streams, eager=self._eager)
+
+    def _read_at(self, position: int, size: int) -> bytes:
+        if not self._pinned:
+            return self._first_read(lambda: self._read_at(position, size))
+        snapshot = self.snapshot
+        index, start = divmod(position, self._block_size)
+        self._announce(position, size)
+        if start + size <= self._block_size:
+            data = snapshot.blocks.read(snapshot.file, index, start, start + size)
+            if data is not None:
+                count = len(data)
+                self._engine.counters.bytes_served += count
+                return data
+        return snapshot.read(position, size)
+
+    def _read_into_at(self, position: int, view: memoryview) -> int:
+        if not self._pinned:
+            return self._first_read(lambda: self._read_into_at(position, view))
+        self._announce(position, len(view))
+        return self.snapshot.read_into(position, view)
+
+    def _announce(self, position: int, size: int) -> None:
+        end = min(position + size, self.snapshot.file.size)
+        if end > position and (last := (end - 1) // self._block_size) != self._ahead.last:
+            self._ahead.advance(position // self._block_size, last)
+
+    def _size(self) -> int:
+        # A size cannot be taken back, so check a remembered one first, with the block that a
+        # reader who seeks to the end nearly always wants.
+        if not self._pinned and not self._size_was_told:
+            if not self.snapshot.just_confirmed:
+                self._first_read(lambda: self.snapshot.read(max(self.snapshot.stat.size - 1, 0), 1))
+                self._pinned = False
+            self._size_was_told = True
+        return self.snapshot.stat.size
+
+    def _first_read(self, read: Callable[[], Result]) -> Result:
+        restarts = 0
+        while True:
+            self._pinned = True
+            try:
+                return read()
+            except FileChangedError:
+                self._pinned = False
+                restarts += 1
+                self._ahead.stop()
+                current = self._engine.snapshot(self.snapshot.location, wanted=(self._position, 1))
+                resized = current.stat.size != self.snapshot.stat.size
+                if restarts == RESTARTS or (resized and self._size_was_told):
+                    raise
+                assert isinstance(current, CachedSnapshot)
+                self._adopt(current)
+            except BaseException:
+                self._pinned = False
+                raise
+
+
+def open_reader(engine: Engine, location: Location, name: str) -> Reader:
+    """Open a file as `FileSystem.open` does."""
+    snapshot = engine.snapshot(location)
+    if isinstance(snapshot, CachedSnapshot):
+        return RemoteReader(engine, snapshot, name, pinned=False, eager=False)
+    assert isinstance(snapshot, DescriptorSnapshot)
+    snapshot.strict = False
+    return LocalReader(snapshot, name)
+
+
+def read_snapshot(engine: Engine, snapshot: Snapshot, *, eager: bool = False) -> Reader:
+    """A file object over exactly this version, which closes the snapshot with itself.
+
+    `eager` is for a reader that will go from start to end: read-ahead begins at full size.
+    """
+    if isinstance(snapshot, CachedSnapshot):
+        return RemoteReader(engine, snapshot, snapshot.path, pinned=True, eager=eager)
+    return LocalReader(snapshot, snapshot.path)
+
+
+def _as_limit(size: int | None) -> int:
+    return sys.maxsize if size is None or size < 0 else operator.index(size)

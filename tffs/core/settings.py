@@ -1,0 +1,117 @@
+"""A FileSystem's settings: their defaults, their variables and their checks."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
+    f"{letter}i": 1024**power for power, letter in enumerate("kmgt", start=1)
+}
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+UNSET: Any = _Unset()
+"""An argument that was left out, so its variable or its default applies."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    memory_cache_size: int = 512 << 20
+    block_size: int = 256 << 10
+    max_block_age: float | None = None
+    stat_ttl: float = 5.0
+    disk_cache_dir: str | None = None
+    disk_cache_size: int = 20 << 30
+    options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+
+
+def read_settings(options: Mapping[str, Mapping[str, Any]] | None, **arguments: Any) -> Settings:
+    """Take each setting from its argument, else its TFFS_ variable, else its default."""
+    values = {}
+    for name, value in arguments.items():
+        variable = f"TFFS_{name.upper()}"
+        if value is not UNSET:
+            values[name] = _PARSERS[name](value, name)
+        elif text := os.environ.get(variable, "").strip():
+            values[name] = _PARSERS[name](text, variable)
+    return Settings(options=_parse_options(options), **values)
+
+
+def parse_size(value: object, name: str) -> int:
+    """A number of bytes, from a number or text such as "512MiB" or "1.5 GB"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", value.lower())
+        if match and (match[2] or float(match[1]).is_integer()):
+            return round(float(match[1]) * _UNITS[match[2]])
+    elif not isinstance(value, bool):
+        number = _as_float(value)
+        if number >= 0 and number.is_integer():
+            return int(number)
+    raise ValueError(f"{name} must be a number of bytes or a size such as '512MiB', not {value!r}")
+
+
+def _parse_block_size(value: object, name: str) -> int:
+    size = parse_size(value, name)
+    if not 0 < size <= 1 << 30:
+        raise ValueError(f"{name} must be from 1 byte to 1GiB, not {value!r}")
+    return size
+
+
+def _parse_seconds(value: object, name: str) -> float:
+    seconds = _as_float(value)
+    if isinstance(value, bool) or not seconds >= 0:
+        raise ValueError(f"{name} must be 0 or more seconds, not {value!r}")
+    return seconds
+
+
+def _parse_age(value: object, name: str) -> float | None:
+    if value is None or str(value).lower() == "none":
+        return None
+    seconds = _parse_seconds(value, name)
+    if not seconds:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit")
+    return None if math.isinf(seconds) else seconds
+
+
+def _parse_local_path(value: object, name: str) -> str | None:
+    if value is None:
+        return None
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path or "://" in path:
+        raise ValueError(f"{name} must be a local path, not {value!r}")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _parse_options(options: object) -> dict[str, dict[str, Any]]:
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping) or not all(
+        isinstance(scheme, str) and isinstance(values, Mapping)
+        for scheme, values in options.items()
+    ):
+        raise ValueError('options must map a scheme to its options: {"s3": {"endpoint_url": ...}}')
+    return {scheme.lower(): dict(values) for scheme, values in options.items()}
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+_PARSERS: dict[str, Callable[[object, str], Any]] = {
+    "memory_cache_size": parse_size,
+    "block_size": _parse_block_size,
+    "max_block_age": _parse_age,
+    "stat_ttl": _parse_seconds,
+    "disk_cache_dir": _parse_local_path,
+    "disk_cache_size": parse_size,
+}

@@ -1,0 +1,173 @@
+"""File objects for writing. Only `close()`, or a clean exit from `with`, publishes."""
+
+import io
+import threading
+from types import TracebackType
+from typing import Any
+
+from tffs._forks import repair_after_fork
+from tffs.core.buffers import byte_view
+from tffs.core.engine import Engine
+from tffs.core.snapshot import Snapshot
+from tffs.core.stores import Location
+from tffs.core.uploads import UploadSession, start_upload
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Condition, Stat
+
+
+class Writer(io.BufferedIOBase):
+    def __init__(self, session: UploadSession, name: str, mode: str, position: int = 0) -> None:
+        self.name = name
+        self.mode = mode
+        self._session = session
+        self._position = position
+        self._lock = threading.RLock()
+        self._inherited = False
+        self._claims_to_seek = False
+        self.published: Stat | None = None
+        repair_after_fork(self)
+
+    def writable(self) -> bool:
+        self._check_open()
+        return True
+
+    def seekable(self) -> bool:
+        return self._claims_to_seek
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        raise path_error(UnsupportedError, self.name, "A file that is being written cannot seek")
+
+    def tell(self) -> int:
+        self._check_open()
+        return self._position
+
+    def write(self, data: Any, /) -> int:
+        view = byte_view(data)
+        with self._lock:
+            self._check_open()
+            if self._inherited:
+                self._session.check_usable()
+            self._session.write(view)
+            self._position += len(view)
+        return len(view)
+
+    def close(self) -> None:
+        """Publish the file."""
+        with self._lock:
+            if not self.closed:
+                try:
+                    self.published = self._session.commit()
+                finally:
+                    super().close()
+
+    def discard(self) -> None:
+        """Close the file, and leave the target as it was."""
+        self._discard(hurry=False)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._discard(hurry=not issubclass(kind, Exception))
+
+    def __del__(self) -> None:
+        if not self.closed:
+            super().close()
+            self._session.abort_from_finalizer()
+
+    def __repr__(self) -> str:
+        return f"<tffs file {self.name!r}, mode {self.mode!r}>"
+
+    def _discard(self, *, hurry: bool) -> None:
+        with self._lock:
+            super().close()
+            self._session.abort(hurry=hurry)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError(f"I/O operation on closed file: {self.name!r}")
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._inherited = True
+
+
+class TextWriter(io.TextIOWrapper):
+    """`io.TextIOWrapper` alone would publish after an exception, and when it is collected."""
+
+    def __init__(
+        self, writer: Writer, encoding: str | None, errors: str | None, newline: str | None
+    ) -> None:
+        self._writer = writer
+        # The wrapper decides on a byte order mark from the position, but only if it can seek.
+        writer._claims_to_seek = True
+        try:
+            # Writing through leaves nothing behind in the wrapper, for a fork or a discard.
+            super().__init__(writer, encoding, errors, newline, write_through=True)
+        finally:
+            writer._claims_to_seek = False
+
+    def discard(self) -> None:
+        """Close the file, and leave the target as it was."""
+        self._writer.discard()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._writer.__exit__(kind, error, traceback)
+
+    def __del__(self) -> None:
+        """The binary writer's own finalizer discards."""
+
+
+def open_writer(engine: Engine, location: Location, name: str, kind: str) -> Writer:
+    """Open a file in mode `kind`, which is "w", "x" or "a"."""
+    if kind == "a":
+        session, size = _start_append(engine, location)
+        return Writer(session, name, "ab", size)
+    if kind == "x":
+        refuse_existing(engine, location)
+    session = start_upload(engine, location, Condition(must_be_absent=kind == "x"))
+    return Writer(session, name, kind + "b")
+
+
+def refuse_existing(engine: Engine, location: Location) -> None:
+    """Fail before the bytes are sent. The commit checks again, and it alone decides a race."""
+    try:
+        existing = engine.find(location, fresh=True)
+    except PermissionError:  # What S3 says of a missing key, to those who may not list.
+        return
+    if existing is not None:
+        raise path_error(FileExistsError, location.path)
+
+
+def _start_append(engine: Engine, location: Location) -> tuple[UploadSession, int]:
+    store, path = location
+    try:
+        upload, size = store.call(store.plugin.append, path, requests=0)
+    except UnsupportedError:
+        return _start_rewrite(engine, location)
+    return UploadSession(engine, location, upload), size
+
+
+def _start_rewrite(engine: Engine, location: Location) -> tuple[UploadSession, int]:
+    """Append by writing the old bytes again, on condition that nobody else replaces them."""
+
+    def rewrite(old: Snapshot) -> tuple[UploadSession, int]:
+        session = start_upload(engine, location, Condition(version=old.stat.version))
+        session.write_file(old)
+        return session, old.stat.size
+
+    engine.invalidate(location)
+    try:
+        return engine.read_one_version(location, rewrite, wanted=(0, None))
+    except FileNotFoundError:
+        return start_upload(engine, location, Condition(must_be_absent=True)), 0

@@ -1,0 +1,1 @@
+"""fsspec and PyTorch."""
