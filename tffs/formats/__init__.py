@@ -1,0 +1,1 @@
+"""One module per byte format: bytes in, descriptions out, no I/O policy."""
