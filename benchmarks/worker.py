@@ -34,7 +34,7 @@ def measure(work: Work, venue: Venue) -> tuple[Sample, Any]:
     traffic = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
     if isinstance(result, SelfTimed):
         seconds, result = result.seconds, result.result
-    return Sample(seconds, cpu_seconds, peak, peak - memory_before, **traffic), result
+    return Sample(seconds, cpu_seconds, peak, max(0, peak - memory_before), **traffic), result
 
 
 def _cpu_seconds() -> float:

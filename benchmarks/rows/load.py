@@ -1,5 +1,6 @@
 """A cold load of GPT-2's weights. Peers with no tensor loader only have to deliver the bytes."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -39,7 +40,7 @@ row = Row(
     check=check,
     targets=[
         Faster(5, ["s3fs"]),
-        Faster(2.5, ["runai"]),
+        Faster(2.5, ["runai", "runai-tuned"]),
         Within(1, ["obstore"]),
         AtMost(
             "peak_memory",
@@ -143,6 +144,13 @@ def with_runai(venue: Venue) -> Work:
         return dict(streamer.get_tensors())
 
     return work
+
+
+@row.contender("runai-tuned")
+def with_runai_per_core(venue: Venue) -> Work:
+    # On a machine with few cores, its default concurrency can be too high.
+    os.environ["RUNAI_STREAMER_OBJ_CONCURRENCY"] = str(os.cpu_count())
+    return with_runai(venue)
 
 
 @row.contender("floor")
