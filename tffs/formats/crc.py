@@ -4,18 +4,13 @@ from typing import Any
 
 import google_crc32c
 
-# The library takes only `bytes` and arrays. Other buffers are copied in pieces that stay in cache.
-_PIECE = 256 << 10
-
 
 def crc32c(data: Any, running: int = 0) -> int:
-    """The CRC of bytes, a flat byte view or a contiguous array, continued from `running`."""
-    if not isinstance(data, memoryview | bytearray):
+    """The CRC of any contiguous bytes-like object, continued from `running`."""
+    try:
         return int(google_crc32c.extend(running, data))
-    view = memoryview(data)
-    for start in range(0, len(view), _PIECE):
-        running = google_crc32c.extend(running, bytes(view[start : start + _PIECE]))
-    return running
+    except TypeError:  # Older releases take `bytes` and arrays, but no memoryview or bytearray.
+        return int(google_crc32c.extend(running, bytes(data)))
 
 
 def mask(crc: int) -> int:

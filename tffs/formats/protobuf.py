@@ -1,7 +1,9 @@
-"""The protobuf wire format. Bad bytes raise ValueError, to which the caller adds the path."""
+"""The protobuf wire format. Bad bytes raise Damaged, which is a ValueError."""
 
 from collections.abc import Iterator
 from typing import Any
+
+from tffs.formats.errors import Damaged
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 
@@ -17,8 +19,8 @@ def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
             if byte < 0x80:
                 return value & 0xFFFF_FFFF_FFFF_FFFF, position
     except IndexError:
-        raise ValueError("A number is cut short") from None
-    raise ValueError("A number is longer than 10 bytes")
+        raise Damaged("A number is cut short") from None
+    raise Damaged("A number is longer than 10 bytes")
 
 
 def signed(value: int) -> int:
@@ -37,7 +39,7 @@ def fields(data: bytes | memoryview) -> Iterator[tuple[int, int, Any]]:
             tag, position = read_varint(data, position)
         number, wire_type = tag >> 3, tag & 7
         if not number:
-            raise ValueError("A field has the number 0")
+            raise Damaged("A field has the number 0")
         if wire_type in (VARINT, BYTES):
             if position < end and (size := data[position]) < 0x80:
                 position += 1
@@ -49,9 +51,9 @@ def fields(data: bytes | memoryview) -> Iterator[tuple[int, int, Any]]:
         elif wire_type in (FIXED32, FIXED64):
             size = 4 if wire_type == FIXED32 else 8
         else:
-            raise ValueError(f"Field {number} has the unknown wire type {wire_type}")
+            raise Damaged(f"Field {number} has the unknown wire type {wire_type}")
         if position + size > end:
-            raise ValueError(f"Field {number} is cut short")
+            raise Damaged(f"Field {number} is cut short")
         value = data[position : position + size]
         position += size
         yield number, wire_type, value if wire_type == BYTES else int.from_bytes(value, "little")

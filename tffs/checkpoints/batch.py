@@ -1,0 +1,100 @@
+"""Gathers the reads of many tensors, so that each file gets one bulk read."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+
+from tffs.core.buffers import new_memory
+from tffs.core.planner import Piece
+from tffs.core.pool import Pool
+from tffs.core.snapshot import Progress, Snapshot
+from tffs.errors import CorruptFileError, UnsupportedError, path_error
+from tffs.formats.arrays import Array
+from tffs.formats.errors import Damaged, Refused
+
+_HUGE_PAGE = 2 << 20
+
+# One file's bulk read can fill the pool alone. A few at once hide the slow end of each.
+_FILES_AT_ONCE = 16
+
+# An inflating member holds a few MiB of its own.
+_FOLLOW_UPS_AT_ONCE = 12
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Turn a parser's complaint into the public error that names the file."""
+    try:
+        yield
+    except Damaged as error:
+        raise path_error(CorruptFileError, path, str(error)) from None
+    except Refused as error:
+        raise path_error(UnsupportedError, path, str(error)) from None
+
+
+def allocate(size: int) -> Array:
+    """Aligned bytes that belong to one tensor, so that keeping it keeps no other."""
+    if size < _HUGE_PAGE:
+        return numpy.empty(size, numpy.uint8)
+    return numpy.frombuffer(new_memory(size), numpy.uint8)
+
+
+def view_of(memory: Array) -> memoryview:
+    data: Any = memory.data
+    return memoryview(data)
+
+
+class Region:
+    """A run of bytes in a file, which offsets count from."""
+
+    is_seekable = True
+
+    def __init__(self, file: Snapshot, start: int = 0, *, may_share: bool = False) -> None:
+        self.may_share = may_share  # Whether several tensors can be views of the same bytes.
+        self.file = file
+        self.start = start
+
+    def request(self, pieces: list[Piece], batch: "Batch") -> None:
+        """Arrange for `batch` to fill the pieces."""
+        batch.file_pieces[self.file] += [(self.start + offset, view) for offset, view in pieces]
+
+
+class Batch:
+    """Add what is wanted, then `run`. Belongs to one thread."""
+
+    def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
+        self.pool = pool
+        self.progress = progress
+        self.file_pieces: defaultdict[Snapshot, list[Piece]] = defaultdict(list)
+        self.follow_ups: list[Callable[[], object]] = []
+        """Slow work for after the bulk reads, which runs in parallel."""
+        self.last_steps: list[Callable[[], object]] = []
+        """Work for when all bytes are in."""
+        self._wanted: defaultdict[Region, list[Piece]] = defaultdict(list)
+
+    def want(self, region: Region, offset: int, memory: Array) -> None:
+        if len(memory):
+            self._wanted[region].append((offset, view_of(memory)))
+
+    def want_pieces(self, region: Region, pieces: list[Piece]) -> None:
+        self._wanted[region] += pieces
+
+    def run(self) -> None:
+        for region, pieces in self._wanted.items():
+            region.request(pieces, self)
+        if len(self.file_pieces) == 1:
+            self._scatter(*self.file_pieces)
+        else:
+            self.pool.run_all(self._scatter, self.file_pieces, ahead=_FILES_AT_ONCE)
+        self.pool.run_all(lambda work: work(), self.follow_ups, ahead=_FOLLOW_UPS_AT_ONCE)
+        while self.last_steps:
+            self.last_steps.pop()()
+        self._wanted.clear()
+        self.file_pieces.clear()
+        self.follow_ups.clear()
+
+    def _scatter(self, file: Snapshot) -> None:
+        file.scatter(self.file_pieces[file], self.progress)

@@ -1,0 +1,167 @@
+"""The named values of an open checkpoint, and how each is read."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy
+
+from tffs.checkpoints.batch import Batch, Region, allocate
+from tffs.checkpoints.strided import Finish, plan_strided, to_native, view_in
+from tffs.core.pool import Pool
+from tffs.core.snapshot import Progress
+from tffs.formats.arrays import Array, Box, Layout, Shape, Undecodable
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What a checkpoint says of one value. `problem` is why it cannot be loaded, if it cannot."""
+
+    dtype: str
+    shape: Shape
+    nbytes: int
+    problem: str | None = None
+
+
+class Entry(ABC):
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def info(self) -> TensorInfo: ...
+
+    @abstractmethod
+    def plan(self, batch: Batch) -> Finish:
+        """Ask `batch` for the bytes of the whole value."""
+
+    def plan_part(self, batch: Batch, box: Box) -> Finish:
+        finish = self.plan(batch)
+        return lambda: numpy.array(finish()[(*as_slices(box), ...)])
+
+
+@dataclass(frozen=True, slots=True)
+class Stored(Entry):
+    """An array in a region. Equal entries are one tensor under several names."""
+
+    region: Region
+    layout: Layout
+    verify: Callable[[Array], None] | None = field(default=None, compare=False)
+    """Checks the bytes of a whole read, as stored."""
+
+    @property
+    def info(self) -> TensorInfo:
+        return describe(self.layout)
+
+    def plan(self, batch: Batch) -> Finish:
+        layout = self.layout
+        if not layout.is_dense:
+            return plan_strided(batch, self.region, layout)
+        memory = allocate(layout.nbytes)
+        batch.want(self.region, layout.offset, memory)
+
+        def finish() -> Array:
+            if self.verify is not None:
+                self.verify(memory)
+            to_native(memory, layout)
+            return view_in(memory, replace(layout, offset=0))
+
+        return finish
+
+    def plan_part(self, batch: Batch, box: Box) -> Finish:
+        return plan_strided(batch, self.region, self.layout.part(box))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class InMemory(Entry):
+    """An array that came with the header."""
+
+    array: Array
+
+    @property
+    def info(self) -> TensorInfo:
+        return describe(Layout.packed(self.array.dtype, self.array.shape))
+
+    def plan(self, batch: Batch) -> Finish:
+        return lambda: self.array.copy("K")
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable(Entry):
+    value: Undecodable
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.value.dtype, self.value.shape, self.value.nbytes, self.value.reason)
+
+    def plan(self, batch: Batch) -> Finish:
+        raise AssertionError("Callers look at `info.problem` first")
+
+
+def describe(layout: Layout) -> TensorInfo:
+    return TensorInfo(dtype_name(layout.dtype), layout.shape, layout.nbytes)
+
+
+_dtype_names: dict[object, str] = {}
+
+
+def dtype_name(dtype: numpy.dtype[Any]) -> str:
+    if dtype.kind in "SUMm" or dtype.type is numpy.void:
+        return str(dtype)
+    return _dtype_names.get(dtype.type) or _dtype_names.setdefault(dtype.type, dtype.name)
+
+
+def entry_for(region: Region, value: Layout | Undecodable) -> Entry:
+    return Stored(region, value) if isinstance(value, Layout) else Unreadable(value)
+
+
+def as_slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop, axis.step) for axis in box)
+
+
+def read_entries(pool: Pool, entries: Sequence[Entry], progress: Progress | None) -> list[Array]:
+    """Read distinct entries at once. Those that share bytes in the file share them in memory."""
+    batch = Batch(pool, progress)
+    finishers: dict[int, Finish] = {}
+    for group in overlapping(entries):
+        memory = _plan_shared(batch, group)
+        start = group[0].layout.offset
+        for entry in group:
+            layout = replace(entry.layout, offset=entry.layout.offset - start)
+            finishers[id(entry)] = partial(view_in, memory, layout)
+    for entry in entries:
+        if id(entry) not in finishers:
+            finishers[id(entry)] = entry.plan(batch)
+    batch.run()
+    return [finishers.pop(id(entry))() for entry in entries]
+
+
+def overlapping(entries: Sequence[Entry]) -> Iterator[list[Stored]]:
+    """The groups of two or more entries whose spans overlap, each sorted by offset."""
+    by_region: defaultdict[Region, list[Stored]] = defaultdict(list)
+    for entry in entries:
+        if isinstance(entry, Stored) and entry.region.may_share and entry.layout.nbytes:
+            by_region[entry.region].append(entry)
+    for neighbours in by_region.values():
+        groups: list[list[Stored]] = []
+        end = 0
+        for entry in sorted(neighbours, key=lambda entry: entry.layout.offset):
+            if entry.layout.offset >= end:
+                groups.append([])
+            groups[-1].append(entry)
+            end = max(end, entry.layout.offset + entry.layout.span)
+        yield from (group for group in groups if len(group) > 1)
+
+
+def _plan_shared(batch: Batch, group: list[Stored]) -> Array:
+    first = group[0].layout
+    end = max(entry.layout.offset + entry.layout.span for entry in group)
+    # Views of several dtypes stay aligned if the memory starts as the region does.
+    padding = first.offset % 16
+    memory = allocate(padding + end - first.offset)[padding:]
+    batch.want(group[0].region, first.offset, memory)
+    if first.swapped:
+        batch.last_steps.append(partial(to_native, memory, first))
+    return memory

@@ -1,0 +1,139 @@
+"""Hands loaded arrays over as NumPy arrays or torch tensors, on the device asked for."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy
+
+from tffs._forks import hold_forks
+from tffs.checkpoints.entries import Entry, dtype_name, read_entries
+from tffs.checkpoints.staging import Staging
+from tffs.core.pool import Pool
+from tffs.core.snapshot import Progress
+from tffs.formats.arrays import Array
+
+Item = TypeVar("Item")
+
+# Tensors bound for an accelerator are read this much at a time, two such groups at once.
+_GROUP_BYTES = 256 << 20
+
+
+def import_torch() -> Any:
+    try:
+        with hold_forks():
+            import torch
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        message = "framework='torch' and device= need PyTorch, which is not installed"
+        raise ModuleNotFoundError(message, name="torch") from None
+    return torch
+
+
+class Destination:
+    """Checked `framework=` and `device=` arguments. No framework means "as it was saved"."""
+
+    def __init__(self, framework: str | None, device: Any) -> None:
+        if framework not in (None, "numpy", "torch"):
+            raise ValueError(f"framework must be 'numpy' or 'torch', not {framework!r}")
+        self._framework = framework
+        self._device = None
+        if framework == "torch":
+            import_torch()
+        if device is not None and str(device) != "cpu":
+            if framework == "numpy":
+                raise ValueError(f"device={device!r} needs framework='torch'")
+            self._device = _checked_device(device)
+
+    def load(
+        self, pool: Pool, wanted: Sequence[tuple[Entry, bool]], progress: Progress | None = None
+    ) -> list[Any]:
+        """Read each (entry, whether torch saved it). Equal entries give one object."""
+        saved_by_torch = dict(wanted)
+        entries = list(saved_by_torch)
+        groups = [entries]
+        if self._device is not None:
+            groups = list(in_groups(entries, lambda entry: entry.info.nbytes, _GROUP_BYTES))
+        arrays = (
+            read_entries(pool, entries, progress)
+            if len(groups) == 1
+            else _drain(
+                pool.map(lambda group: read_entries(pool, group, progress), groups, ahead=2)
+            )
+        )
+        values = self.deliver(zip(arrays, saved_by_torch.values(), strict=True))
+        loaded = dict(zip(entries, values, strict=True))
+        return [loaded[entry] for entry, _ in wanted]
+
+    def deliver(self, arrays: Iterable[tuple[Array, bool]]) -> list[Any]:
+        torch = None if self._framework == "numpy" else ...
+        staging = None
+        values = []
+        for value, saved_by_torch in arrays:
+            if torch is ... and (self._framework or saved_by_torch):
+                torch = _torch_if_installed()
+            if torch is not None and (self._framework or saved_by_torch):
+                value = _as_tensor(torch, value)
+                if self._device is not None and not isinstance(value, numpy.ndarray):
+                    staging = staging or Staging(torch, self._device)
+                    value = staging.move(value)
+            values.append(value)
+        if staging is not None:
+            staging.finish()
+        return values
+
+
+def in_groups(
+    items: Iterable[Item], size_of: Callable[[Item], int], limit: int
+) -> Iterator[list[Item]]:
+    """Runs of items that add up to at most `limit`. A larger item is alone in its run."""
+    group: list[Item] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if group and total + size > limit:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size
+    if group:
+        yield group
+
+
+def _drain(groups: Iterable[list[Array]]) -> Iterator[Array]:
+    """Yield each array, and let go of it."""
+    for group in groups:
+        group.reverse()
+        while group:
+            yield group.pop()
+
+
+def _torch_if_installed() -> Any:
+    try:
+        return import_torch()
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        return None
+
+
+def _checked_device(device: Any) -> Any:
+    torch = import_torch()
+    try:
+        checked = torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise RuntimeError(f"The device {device!r} is not available: {reason}") from error
+    return None if checked.type == "cpu" else checked
+
+
+def _as_tensor(torch: Any, array: Array) -> Any:
+    """A tensor on the array's own memory, or the array itself if torch has no such dtype."""
+    dtype = getattr(torch, dtype_name(array.dtype), None)
+    if not isinstance(dtype, torch.dtype) or array.dtype.kind == "O":
+        return array
+    if array.dtype.type.__module__ == "numpy":
+        return torch.from_numpy(array)
+    if "int" in dtype_name(array.dtype):  # torch's int4 and its kin are names with no operations.
+        return array
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)

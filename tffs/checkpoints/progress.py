@@ -1,0 +1,39 @@
+"""The `progress=` option: True for a bar on stderr, or a function of the bytes just moved."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from tffs._forks import hold_forks
+from tffs.core.snapshot import Progress
+
+ProgressOption = bool | Progress | None
+
+
+@contextlib.contextmanager
+def reporting(option: ProgressOption, path: str, total: int) -> Iterator[Progress | None]:
+    """Yields a function that threads may share. Its reports add up to exactly `total`."""
+    if not option:
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        if callable(option):
+            report = option
+        else:
+            with hold_forks():
+                from tqdm import tqdm
+            name = path.rstrip("/").rpartition("/")[2]
+            report = stack.enter_context(
+                tqdm(desc=name, total=total, unit="B", unit_scale=True)
+            ).update
+        lock, left = threading.Lock(), total
+
+        def advance(count: int) -> None:
+            nonlocal left
+            with lock:
+                if count := min(count, left):
+                    left -= count
+                    report(count)
+
+        yield advance
+        advance(total)  # Compressed and shared tensors take fewer bytes to read than they hold.
