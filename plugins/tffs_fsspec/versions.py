@@ -1,0 +1,23 @@
+"""Stats for stores that may or may not say which version of a file they hold."""
+
+import os
+
+from tffs.plugin import Stat
+
+_UNKNOWN = "unknown:"
+
+
+def file_stat(size: int, mtime_ns: int, mark: object, expected: str | None = None) -> Stat:
+    """`mark` is whatever the store changes with the content, or None.
+
+    With no mark, each look at the file invents a new version, so that cached blocks are never
+    trusted for longer than a stat. A read of such a version accepts any file of the same size.
+    """
+    unknown = f"{_UNKNOWN}{size}:"
+    if expected is not None and expected.startswith(unknown):
+        version = expected
+    elif mark is None:
+        version = unknown + os.urandom(8).hex()
+    else:
+        version = f"{size}:{mark}"
+    return Stat(size, mtime_ns, is_dir=False, version=version)
