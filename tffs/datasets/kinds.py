@@ -1,0 +1,53 @@
+"""The iterable datasets, one for each format."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any, TypedDict, Unpack
+
+from tffs.core.filesystem import FileSystem
+from tffs.datasets.finding import Paths
+from tffs.datasets.iterable import StreamedDataset
+from tffs.formats import lines, tar, tfrecord
+
+
+class _Options(TypedDict, total=False):
+    fs: FileSystem | None
+    shuffle: bool
+    seed: int
+    shuffle_buffer: int
+    rank: int | None
+    world_size: int | None
+    samples_per_rank: int | None
+
+
+class TFRecordDataset(StreamedDataset[bytes]):
+    """Yields each record's bytes, with its CRCs checked. Files may be GZIP or ZLIB."""
+
+    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[bytes]:
+        return tfrecord.read_records(chunks)
+
+
+class TarDataset(StreamedDataset[dict[str, Any]]):
+    """Yields WebDataset samples, `{"__key__": str, extension: bytes}`. Files may be gzipped."""
+
+    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[dict[str, Any]]:
+        return tar.read_samples(
+            chunks, lambda cause: warnings.warn(f"{cause}: {path!r}", stacklevel=1)
+        )
+
+
+class LineDataset(StreamedDataset[str]):
+    """Yields each line without its ending. Files may be gzipped."""
+
+    def __init__(
+        self, paths: Paths, *, encoding: str | None = None, **options: Unpack[_Options]
+    ) -> None:
+        """Takes TFRecordDataset's arguments, and `encoding` (None: as a BOM says, else UTF-8)."""
+        if encoding is not None:
+            io.TextIOWrapper(io.BytesIO(), encoding)  # Raises unless it is a text encoding.
+        self._encoding = encoding
+        super().__init__(paths, **options)
+
+    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[str]:
+        return lines.read_lines(chunks, self._encoding)

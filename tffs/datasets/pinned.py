@@ -1,0 +1,56 @@
+"""The files of a dataset, each fixed at the version that it had when the dataset was made."""
+
+import hashlib
+import os
+from array import array
+from functools import cached_property
+
+from tffs.core.default import engine_of, filesystem_or_default
+from tffs.core.engine import Engine
+from tffs.core.filesystem import FileSystem
+from tffs.core.snapshot import Snapshot
+from tffs.core.stores import Location
+from tffs.datasets.finding import Paths, find_files
+from tffs.errors import FileChangedError, path_error
+from tffs.plugin import Stat
+
+
+class PinnedFiles:
+    """Kept as columns, which pickle quickly and stay small with millions of files."""
+
+    def __init__(self, paths: Paths, fs: FileSystem | None) -> None:
+        # The default is settled here, so that its settings travel to spawned workers.
+        self._fs = filesystem_or_default(fs)
+        found = find_files(self.engine, paths)
+        self.paths = tuple(found)
+        self.sizes = array("q", (stat.size for stat in found.values()))
+        self._versions = tuple(stat.version for stat in found.values())
+        is_relative = any(not path.startswith("/") and ":/" not in path for path in found)
+        self._directory = os.getcwd() if is_relative else ""
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self._fs)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the base names and sizes, so that it survives a copy of the data to another place."""
+        digest = hashlib.sha256()
+        for path, size in zip(self.paths, self.sizes, strict=True):
+            digest.update(f"{size}/{path.rpartition('/')[2]}/".encode(errors="surrogatepass"))
+        return digest.hexdigest()[:16]
+
+    def locate(self, index: int) -> Location:
+        store, path = self.engine.locate(self.paths[index])
+        return Location(
+            store, os.path.join(self._directory, path) if store.scheme == "file" else path
+        )
+
+    def open(self, index: int) -> Snapshot:
+        """Makes no request."""
+        location = self.locate(index)
+        stat = Stat(self.sizes[index], 0, is_dir=False, version=self._versions[index])
+        try:
+            return self.engine.snapshot(location, stat=stat)
+        except FileNotFoundError:
+            raise path_error(FileChangedError, location.path, "The file was deleted") from None

@@ -1,0 +1,66 @@
+"""Text, as lines without their endings."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from tffs.formats.chunks import Damage, parse_maybe_compressed, peek
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+
+def read_lines(chunks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
+    """Lines end at LF, CRLF or CR. With no `encoding`, a byte order mark or else UTF-8 applies."""
+    return chain.from_iterable(
+        parse_maybe_compressed(chunks, lambda plain: _split(_decode(plain, encoding)))
+    )
+
+
+def _split(texts: Iterator[str]) -> Iterator[list[str]]:
+    unfinished: list[str] = []
+    for text in texts:
+        *lines, rest = text.split("\n")
+        if lines:
+            lines[0] = "".join([*unfinished, lines[0]])
+            unfinished.clear()
+            yield lines
+        unfinished.append(rest)
+    if last := "".join(unfinished):
+        yield [last]
+
+
+def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+    head, chunks = peek(chunks)
+    encoding = encoding or _encoding_of(head)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    end = 0
+    started = False
+    for chunk in chain(filter(None, chunks), [b""]):
+        end += len(chunk)
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            cause = f"Not {encoding} text: {error.reason}. Pass the file's encoding="
+            raise Damage(cause, end - len(error.object) + error.start) from None
+        except UnicodeError as error:
+            raise Damage(f"Not {encoding} text: {error}", end - len(chunk)) from None
+        yield text if started else text.removeprefix("\ufeff")
+        started = started or bool(text)
+
+
+def _encoding_of(head: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if 0 in head[:4]:  # UTF-16 would pass for UTF-8, with a NUL after each letter.
+        cause = "A NUL byte: this is binary, or needs an encoding= such as 'utf-16-le'"
+        raise Damage(cause, head.index(0))
+    return "utf-8"

@@ -1,0 +1,45 @@
+"""TFRecord: a run of `length | CRC of the length | payload | CRC of the payload`."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+from tffs.formats.chunks import ChunkReader, Damage, parse_maybe_compressed
+from tffs.formats.crc import masked_crc32c
+
+_HEADER = struct.Struct("<QI")
+_CRC_SIZE = 4
+
+
+def read_records(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Each payload, once its CRC has been checked. GZIP and ZLIB are told from the content."""
+    return parse_maybe_compressed(chunks, _records, is_plain=_starts_a_record, may_be_zlib=True)
+
+
+def frame(payload: bytes) -> tuple[bytes, bytes]:
+    """What goes before and after a payload."""
+    header = _HEADER.pack(len(payload), masked_crc32c(len(payload).to_bytes(8, "little")))
+    return header, masked_crc32c(payload).to_bytes(_CRC_SIZE, "little")
+
+
+def _starts_a_record(head: bytes) -> bool:
+    return len(head) >= _HEADER.size and masked_crc32c(head[:8]) == _HEADER.unpack_from(head)[1]
+
+
+def _records(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    read = ChunkReader(chunks).read
+    offset = 0
+    while header := read(_HEADER.size):
+        if len(header) < _HEADER.size:
+            raise Damage("The file ends inside a record's header", offset)
+        length, length_crc = _HEADER.unpack(header)
+        if masked_crc32c(header[:8]) != length_crc:
+            hint = "" if offset else ", so this may not be a TFRecord file"
+            raise Damage(f"A record's length fails its CRC{hint}", offset)
+        payload = read(length)
+        crc = read(_CRC_SIZE)
+        if len(crc) < _CRC_SIZE:
+            raise Damage(f"The file ends inside a record of {length} bytes", offset)
+        if masked_crc32c(payload) != int.from_bytes(crc, "little"):
+            raise Damage("A record fails its CRC", offset)
+        yield payload
+        offset += _HEADER.size + length + _CRC_SIZE
