@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from tffs.cache.blocks import Arrival, FileKey
-from tffs.core import planner
+from tffs.core import bulk, planner
 from tffs.core.buffers import NewBytes
-from tffs.core.cancellation import Cancelled, Scope
+from tffs.core.cancellation import Cancelled
 from tffs.core.planner import Piece
 from tffs.core.pool import Task
 from tffs.core.snapshot import Progress, Snapshot
+from tffs.core.sources import BlockSource
 from tffs.core.stores import Location
-from tffs.core.streams import RangeStream
-from tffs.errors import FileChangedError
 from tffs.plugin import Stat
 
 if TYPE_CHECKING:
@@ -36,8 +36,9 @@ class CachedSnapshot(Snapshot):
         self.file = file
         self.blocks = engine.blocks
         self._engine = engine
-        self.location = location
+        self.source = BlockSource(engine, location, file, stat)
         self._counters = engine.counters
+        self._trace = engine.trace
         self._block_size = block_size = engine.blocks.block_size
         self.keeps_blocks = engine.blocks.capacity >= block_size
         self.buffer_size = min(block_size, _BUFFER_SIZE) if self.keeps_blocks else block_size
@@ -52,21 +53,23 @@ class CachedSnapshot(Snapshot):
         """Blocks that came with the stat. They serve the first read even if the cache lost them."""
 
     def read(self, offset: int, length: int) -> bytes:
+        self._record([(offset, length)])
         end = min(offset + length, self.file.size)
         if end <= offset:
             return b""
         if end - offset > self._bulk_size:
             result = NewBytes(end - offset)
-            self.scatter([(offset, result.view)])
+            self._scatter([(offset, result.view)])
             return result.finish()
         return self._read_through_cache([(offset, end)])[0]
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
+        self._record([(offset, len(buffer))])
         end = min(offset + len(buffer), self.file.size)
         if end <= offset:
             return 0
         if end - offset > self._bulk_size:
-            self.scatter([(offset, buffer[: end - offset])])
+            self._scatter([(offset, buffer[: end - offset])])
         else:
             done = 0
             for part in self._parts(offset, end, self._request([(offset, end)])[0]):
@@ -75,6 +78,7 @@ class CachedSnapshot(Snapshot):
         return end - offset
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        self._record(ranges)
         size, block_size = self.file.size, self._block_size
         spans = [(min(offset, size), min(offset + length, size)) for offset, length in ranges]
         touched = {edge // block_size for start, end in spans for edge in (start, end - 1)}
@@ -82,26 +86,18 @@ class CachedSnapshot(Snapshot):
         if min(wanted, size) <= self._bulk_size:
             return self._read_through_cache(spans)
         results = [NewBytes(end - start) for start, end in spans]
-        self.scatter([(span[0], new.view) for span, new in zip(spans, results, strict=True)])
+        self._scatter([(span[0], new.view) for span, new in zip(spans, results, strict=True)])
         return [result.finish() for result in results]
 
     def scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
         if any(offset < 0 or offset + len(view) > self.file.size for offset, view in pieces):
             raise ValueError(f"A piece lies outside the file: {self.path!r}")
-        missing = list(self._fill_from_memory(pieces, progress))
-        limit = planner.part_size(sum(len(view) for _, view in missing))
-        scope = Scope()
-        receive = partial(self._receive_pieces, scope, progress)
-        requests = list(planner.plan_pieces(missing, limit))
-        try:
-            if len(requests) == 1:
-                receive(requests[0])
-            else:
-                for _ in self._engine.pool.map(receive, requests, ahead=len(requests)):
-                    pass
-        except BaseException:
-            scope.cancel()
-            raise
+        self._record(((offset, len(view)) for offset, view in pieces), bulk=True)
+        self._scatter(pieces, progress)
+
+    def _scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
+        held, self.first_blocks = self.blocks.peek(self.file) | self.first_blocks, {}
+        bulk.scatter(self.source, pieces, held, progress)
         served = sum(len(view) for _, view in pieces)
         self._counters.bytes_served += served
 
@@ -112,6 +108,14 @@ class CachedSnapshot(Snapshot):
             started = self._fetch(claimed, request_size, background=True)
             self._background = [*self._unfinished_background(), *started]
             self._process = os.getpid()
+
+    def fetch(self, offset: int, end: int) -> None:
+        """Bring a range into the memory tier, and wait for it."""
+        slots, claimed = self.blocks.claim(self.file, offset, end, reading=False)
+        self._fetch(claimed, None, background=False)
+        for slot in slots:
+            if isinstance(slot, Arrival):
+                self._await(slot)
 
     def stop_fetching(self) -> None:
         unfinished, self._background = self._unfinished_background(), []
@@ -125,12 +129,14 @@ class CachedSnapshot(Snapshot):
         if self._background:
             self.stop_fetching()
 
+    def _record(self, ranges: Iterable[tuple[int, int]], *, bulk: bool = False) -> None:
+        if self._trace is not None:
+            self._trace.record(self.file, ranges, bulk=bulk)
+
     def _unfinished_background(self) -> list[tuple[Task[None], list[Arrival]]]:
         if self._process != os.getpid():
             return []  # They are the parent's.
         return [entry for entry in self._background if not entry[0].done]
-
-    # Reads that go through the memory tier.
 
     def _read_through_cache(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         return [
@@ -141,22 +147,19 @@ class CachedSnapshot(Snapshot):
     def _request(self, spans: Sequence[tuple[int, int]]) -> list[_Slots]:
         """Find each span's blocks, and start to fetch those that nobody has."""
         first_blocks, self.first_blocks = self.first_blocks, {}
-        found: list[_Slots] = []
-        claimed: list[Arrival] = []
-        for offset, end in spans:
-            slots, new = (
-                self.blocks.claim(self.file, offset, end, reading=True)
-                if end > offset
-                else ([], [])
-            )
-            found.append(slots)
+        found: list[_Slots] = [[] for _ in spans]
+        claimed: dict[int, Arrival] = {}
+        for slots, (offset, end) in zip(found, spans, strict=True):
+            if end <= offset:
+                continue
+            slots[:], new = self.blocks.claim(self.file, offset, end, reading=True)
             for arrival in new:
                 if arrival.index in first_blocks:
                     self.blocks.fill(arrival, first_blocks[arrival.index])
-                else:
-                    claimed.append(arrival)
+                elif claimed.setdefault(arrival.index, arrival) is not arrival:
+                    self.blocks.fail(arrival, None)  # Evicted since an earlier span claimed it.
         if claimed:
-            self._fetch(sorted(claimed, key=lambda arrival: arrival.index), None, background=False)
+            self._fetch(list(claimed.values()), None, background=False)
         return found
 
     def _parts(self, offset: int, end: int, slots: _Slots) -> Iterator[bytes | memoryview]:
@@ -191,11 +194,13 @@ class CachedSnapshot(Snapshot):
         self, claimed: list[Arrival], request_size: int | None, *, background: bool
     ) -> list[tuple[Task[None], list[Arrival]]]:
         request_size = request_size or planner.part_size(len(claimed) * self._block_size)
-        indices = [arrival.index for arrival in claimed]
+        by_index = {arrival.index: arrival for arrival in claimed}
         fetches = []
-        for part in planner.plan_blocks(indices, max(request_size // self._block_size, 1)):
-            run = claimed[part]
-            task = Task(partial(self._receive_blocks, run))
+        for indices in planner.plan_runs(
+            sorted(by_index), max(request_size // self._block_size, 1)
+        ):
+            run = [by_index[index] for index in indices]
+            task = Task(partial(self._receive, indices, run))
             for arrival in run:
                 arrival.fetcher = task
             fetches.append((task, run))
@@ -205,69 +210,20 @@ class CachedSnapshot(Snapshot):
             fetches[0][0].run()
         return fetches
 
-    def _receive_blocks(self, run: list[Arrival]) -> None:
-        block_size = self._block_size
-        offset = run[0].index * block_size
-        end = min(offset + len(run) * block_size, self.file.size)
+    def _receive(self, indices: range, run: list[Arrival]) -> None:
+        waiting = deque(run)
+        run.clear()  # A delivered block is the cache's alone to keep or drop.
         failure = None
         try:
-            with self._stream(offset, end, self._engine.background) as stream:
-                for arrival in run:
-                    self.blocks.fill(arrival, stream.read(min(block_size, end - stream.position)))
+            self.source.fetch(
+                indices,
+                self._engine.background,
+                lambda index, data: self.blocks.fill(waiting.popleft(), data),
+            )
         except Cancelled:
             pass
         except Exception as error:
-            self._note(error)
             failure = error
         finally:
-            for arrival in run:
-                if not arrival.done:
-                    self.blocks.fail(arrival, failure)
-
-    # Bulk reads.
-
-    def _fill_from_memory(
-        self, pieces: Sequence[Piece], progress: Progress | None
-    ) -> Iterator[Piece]:
-        """Copy in what the memory tier has, and yield the rest."""
-        held = self.blocks.peek(self.file) | self.first_blocks
-        self.first_blocks = {}
-        if not held:
-            yield from pieces
-            return
-        block_size = self._block_size
-        for offset, view in pieces:
-            end, filled = offset + len(view), offset
-            for index in range(offset // block_size, (end - 1) // block_size + 1):
-                if index in held:
-                    base = index * block_size
-                    start, stop = max(base, offset), min(base + block_size, end)
-                    if filled < start:
-                        yield filled, view[filled - offset : start - offset]
-                    part = memoryview(held[index])[start - base : stop - base]
-                    view[start - offset : stop - offset] = part
-                    filled = stop
-                    if progress is not None:
-                        progress(stop - start)
-            if filled < end:
-                yield filled, view[filled - offset :]
-
-    def _receive_pieces(self, scope: Scope, progress: Progress | None, pieces: list[Piece]) -> None:
-        last_offset, last_view = pieces[-1]
-        try:
-            with self._stream(pieces[0][0], last_offset + len(last_view), scope) as stream:
-                for offset, view in pieces:
-                    stream.skip_to(offset)
-                    stream.fill(view)
-        except Exception as error:
-            self._note(error)
-            raise
-        if progress is not None:
-            progress(sum(len(view) for _, view in pieces))
-
-    def _stream(self, offset: int, end: int, scope: Scope) -> RangeStream:
-        return RangeStream(self.location, self.stat, offset, end, scope)
-
-    def _note(self, error: Exception) -> None:
-        if isinstance(error, FileChangedError):
-            self._engine.stats.invalidate(self.file.name)
+            for arrival in waiting:
+                self.blocks.fail(arrival, failure)

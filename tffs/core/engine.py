@@ -7,9 +7,9 @@ import time
 import weakref
 from collections.abc import Callable
 from stat import S_ISREG
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from tffs._forks import repair_after_fork
+from tffs._forks import hold_forks, repair_after_fork
 from tffs.cache.blocks import BlockCache, FileKey, Name
 from tffs.cache.stats import StatCache
 from tffs.core.cached import CachedSnapshot
@@ -25,6 +25,10 @@ from tffs.core.stores import Location, Stores
 from tffs.core.streams import RangeStream
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Stat, as_directory
+
+if TYPE_CHECKING:
+    from tffs.cache.disk import DiskCache
+    from tffs.core.tracing import Trace
 
 Result = TypeVar("Result")
 
@@ -64,11 +68,13 @@ class Engine:
             settings.stat_ttl, clock, keep=lambda stat: not stat.is_dir
         )
         self.blocks = BlockCache(
-            settings.memory_cache_size,
+            _room_for_blocks(settings.memory_cache_size),
             settings.block_size,
             max_age=settings.max_block_age,
             clock=clock,
         )
+        self.disk = _open_disk_tier(settings)
+        self.trace = _open_trace(settings)
         self.streams = Streams(settings.memory_cache_size, clock)
         self._after_fork()
         repair_after_fork(self)
@@ -116,7 +122,8 @@ class Engine:
         def ask_store() -> Stat:
             nonlocal asked
             asked = True
-            if self.blocks.holds(name) or wanted[1] == 0:
+            # Where a tier may have the bytes already, ask only which version is current.
+            if self.disk is not None or self.blocks.holds(name) or wanted[1] == 0:
                 return store.call(store.plugin.stat, path)
             return self._probe(location, name, *wanted, first_blocks)
 
@@ -181,6 +188,10 @@ class Engine:
         self.pool.close()
         self.invalidate_tree(None)
         self._closed.set()
+        if self.disk is not None:
+            self.disk.close()
+        if self.trace is not None:
+            self.trace.close()
 
     def _probe(
         self,
@@ -226,6 +237,27 @@ class Engine:
         self.upload_bytes = 0  # In parts that are on their way, over all writers.
         self._closed = threading.Event()
         self._pruner = threading.Lock()  # Taken for good by whoever starts the thread.
+
+
+def _room_for_blocks(budget: int) -> int:
+    """A large budget also pays for the threads, and for what the allocator adds to each block."""
+    return budget - max(budget - (128 << 20), 0) // 20
+
+
+def _open_disk_tier(settings: Settings) -> "DiskCache | None":
+    if settings.disk_cache_dir is None or not settings.disk_cache_size:
+        return None
+    with hold_forks():
+        from tffs.cache.disk import DiskCache  # Few need SQLite, and it is slow to import.
+    return DiskCache(settings.disk_cache_dir, settings.disk_cache_size)
+
+
+def _open_trace(settings: Settings) -> "Trace | None":
+    if settings.trace_file is None:
+        return None
+    with hold_forks():
+        from tffs.core.tracing import Trace
+    return Trace(settings.trace_file)
 
 
 def _prune(cache: "weakref.ref[BlockCache]", closed: threading.Event) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, Self
@@ -15,6 +15,8 @@ from tffs.core.settings import UNSET, Settings, read_settings
 from tffs.core.stores import PathLike, as_text
 from tffs.core.uploads import start_upload
 from tffs.plugin import Condition, Stat
+
+_ONE_PATH = (str, os.PathLike)
 
 
 class FileSystem:
@@ -30,6 +32,7 @@ class FileSystem:
         stat_ttl: Seconds for which someone else's change may go unseen (5.0).
         disk_cache_dir: A directory for the disk tier, which processes share (None: no such tier).
         disk_cache_size: The most that the disk tier holds ("20GiB").
+        trace_file: A local file to which remote reads are logged, to size a cache by (None).
         options: Each backend's options by scheme, such as `{"s3": {"endpoint_url": ...}}`.
     """
 
@@ -42,6 +45,7 @@ class FileSystem:
         stat_ttl: float = UNSET,
         disk_cache_dir: PathLike | None = UNSET,
         disk_cache_size: int | str = UNSET,
+        trace_file: PathLike | None = UNSET,
         options: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         settings = read_settings(
@@ -52,6 +56,7 @@ class FileSystem:
             stat_ttl=stat_ttl,
             disk_cache_dir=disk_cache_dir,
             disk_cache_size=disk_cache_size,
+            trace_file=trace_file,
         )
         self._engine = Engine(settings)
 
@@ -87,7 +92,9 @@ class FileSystem:
 
     def read_many(self, paths: Iterable[PathLike]) -> Iterator[bytes]:
         """Yield each file's bytes in order, while later files are fetched in parallel."""
-        return reads.read_many(self._engine, _many(paths))
+        if isinstance(paths, _ONE_PATH):
+            raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
+        return reads.read_many(self._engine, paths)
 
     def write_bytes(
         self, path: PathLike, data: Any, *, overwrite: bool = True, if_version: str | None = None
@@ -193,10 +200,9 @@ class FileSystem:
 
     # The caches.
 
-    def prefetch(self, paths: Iterable[PathLike]) -> None:
+    def prefetch(self, paths: PathLike | Iterable[PathLike]) -> None:
         """Return once the files are in the disk tier, or without one, in memory, as far as fits."""
-        one = isinstance(paths, str) or hasattr(paths, "__fspath__")
-        prefetching.prefetch(self._engine, [paths] if one else paths)  # type: ignore[list-item]
+        prefetching.prefetch(self._engine, [paths] if isinstance(paths, _ONE_PATH) else paths)
 
     def invalidate(self, path: PathLike | None = None) -> None:
         """Forget a file, a tree or everything, so that its next use asks the store."""
@@ -260,13 +266,9 @@ def _fingerprint(value: object) -> object:
         return frozenset((key, _fingerprint(item)) for key, item in value.items())
     if value is None or isinstance(value, str | bytes | int | float):
         return value
+    import pickle
+
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         return id(value)  # The shared instance keeps the object, so no other gets its id.
-
-
-def _many(paths: Iterable[PathLike]) -> Iterable[PathLike]:
-    if isinstance(paths, str) or hasattr(paths, "__fspath__"):
-        raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
-    return paths

@@ -14,5 +14,6 @@ class Counters:
         self.requests = 0
         self.retries = 0
         self.bytes_fetched = 0
+        self.bytes_from_disk = 0
         self.bytes_served = 0
         self.bytes_written = 0

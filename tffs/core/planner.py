@@ -1,6 +1,6 @@
 """Turns wanted byte ranges into requests: nearby ones merged, long ones split."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 Piece = tuple[int, memoryview]
 """An offset in a file, and the memory that the bytes there go to."""
@@ -39,14 +39,14 @@ def plan_pieces(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
         yield request
 
 
-def plan_blocks(indices: Sequence[int], limit: int) -> Iterator[slice]:
-    """Cut ascending block indices into unbroken runs of at most `limit`, as slices of `indices`."""
-    first = 0
-    for position in range(1, len(indices) + 1):
-        if (
-            position == len(indices)
-            or position - first >= limit
-            or indices[position] != indices[position - 1] + 1
-        ):
-            yield slice(first, position)
-            first = position
+def plan_runs(indices: Iterable[int], limit: int) -> Iterator[range]:
+    """Cut ascending block indices into unbroken runs of at most `limit`."""
+    start = stop = -1
+    for index in indices:
+        if index != stop or stop - start >= limit:
+            if start >= 0:
+                yield range(start, stop)
+            start = index
+        stop = index + 1
+    if start >= 0:
+        yield range(start, stop)

@@ -55,23 +55,23 @@ class ReadAhead:
         self._block_size = snapshot.blocks.block_size
         self._ceiling = math.inf
         self._fetched_to = 0
-        self._streak = _LARGEST_WINDOW if eager else 0
+        self.streak = _LARGEST_WINDOW if eager else 0
         self.last = -1 if eager else -2
 
     def advance(self, first: int, last: int) -> None:
         """Note a read of blocks `first` to `last`, before it is made."""
         previous, self.last = self.last, last
         if previous <= first <= previous + 1:
-            self._streak += last - previous
+            self.streak += last - previous
         elif not previous < first < self._fetched_to:  # A short skip stays inside the window.
-            if self._streak:
+            if self.streak:
                 self.stop()
             return
         if last > previous:
             self._top_up(last + 1)
 
     def stop(self) -> None:
-        self._streak = self._fetched_to = 0
+        self.streak = self._fetched_to = 0
         self._streams.leave(id(self))
         self._snapshot.stop_fetching()
 
@@ -82,7 +82,7 @@ class ReadAhead:
             self._fetched_to = following
         self._ceiling += 0.125
         share = self._streams.share(id(self)) // block_size
-        window = int(min(self._streak * _GROWTH, share, self._ceiling))
+        window = int(min(self.streak * _GROWTH, share, self._ceiling))
         request = max(
             window // _REQUESTS_PER_WINDOW, min(window // 2, _SMALLEST_REQUEST // block_size), 1
         )

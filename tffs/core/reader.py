@@ -27,6 +27,9 @@ Result = TypeVar("Result")
 # Reads of this size skip the file object's own buffer.
 _DIRECT_SIZE = 2048
 
+# A read above this size asks again for what the buffer holds, to save copying all the rest.
+_LARGEST_JOIN = 4 << 20
+
 
 class Reader(io.BufferedIOBase):
     """A position and a small buffer over a snapshot. Threads and forked children may share it."""
@@ -80,7 +83,7 @@ class Reader(io.BufferedIOBase):
                 self._position += size
                 return self._buffer[start : start + size]
             self._check_open()
-            data = self._buffer[start:] if start >= 0 else b""
+            data = self._buffer[start:] if start >= 0 and size <= _LARGEST_JOIN else b""
             position = self._position + len(data)
             while len(data) < size:
                 left = size - len(data)
@@ -212,15 +215,44 @@ class RemoteReader(Reader):
         self._pinned = pinned
         self._size_was_told = False
         self._block_size = engine.blocks.block_size
+        self._counters = engine.counters
+        self._read_block = engine.blocks.read
+        # How far into a block a read may go without the snapshot, which is what keeps the trace.
+        self._hit_limit = self._block_size if engine.trace is None else 0
         self._adopt(snapshot)
         if not snapshot.keeps_blocks:
             self._direct_size = snapshot.buffer_size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        # A read inside one cached block has to keep up with built-in `open`, so `_announce` and
+        # `_hit` are spelled out for it. Anything else takes the general way.
+        if type(size) is int and size >= _DIRECT_SIZE and self._pinned:
+            with self._lock:
+                position = self._position
+                index = position // self._block_size
+                start = position % self._block_size
+                if (
+                    start + size <= self._hit_limit
+                    and not 0 <= position - self._buffer_start < len(self._buffer)
+                    and (data := self._read_block(self._file, index, start, start + size))
+                ):
+                    ahead = self._ahead
+                    if ahead.streak or index == ahead.last + 1:
+                        ahead.advance(index, index)
+                    else:
+                        ahead.last = index
+                    count = len(data)
+                    self._position = position + count
+                    self._counters.bytes_served += count
+                    return data
+        return super().read(size)
 
     def fileno(self) -> int:
         raise path_error(UnsupportedError, self.name, "A remote file has no descriptor")
 
     def close(self) -> None:
         with self._lock:
+            self._hit_limit = 0
             self._ahead.stop()
             super().close()
 
@@ -228,21 +260,23 @@ class RemoteReader(Reader):
         if snapshot.keeps_blocks:
             snapshot.first_blocks = {}  # An idle file must hold no block outside the budget.
         self.snapshot = snapshot
+        self._file = snapshot.file
         self._ahead = ReadAhead(snapshot, self._engine.streams, eager=self._eager)
 
     def _read_at(self, position: int, size: int) -> bytes:
         if not self._pinned:
             return self._first_read(lambda: self._read_at(position, size))
-        snapshot = self.snapshot
-        index, start = divmod(position, self._block_size)
         self._announce(position, size)
-        if start + size <= self._block_size:
-            data = snapshot.blocks.read(snapshot.file, index, start, start + size)
-            if data is not None:
-                count = len(data)
-                self._engine.counters.bytes_served += count
-                return data
-        return snapshot.read(position, size)
+        return self._hit(position, size) or self.snapshot.read(position, size)
+
+    def _hit(self, position: int, size: int) -> bytes | None:
+        index, start = divmod(position, self._block_size)
+        if start + size > self._hit_limit:
+            return None
+        data = self._read_block(self._file, index, start, start + size)
+        count = len(data or b"")
+        self._counters.bytes_served += count
+        return data
 
     def _read_into_at(self, position: int, view: memoryview) -> int:
         if not self._pinned:
@@ -275,7 +309,9 @@ class RemoteReader(Reader):
                 self._pinned = False
                 restarts += 1
                 self._ahead.stop()
-                current = self._engine.snapshot(self.snapshot.location, wanted=(self._position, 1))
+                current = self._engine.snapshot(
+                    self.snapshot.source.location, wanted=(self._position, 1)
+                )
                 resized = current.stat.size != self.snapshot.stat.size
                 if restarts == RESTARTS or (resized and self._size_was_told):
                     raise

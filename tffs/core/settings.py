@@ -29,6 +29,7 @@ class Settings:
     stat_ttl: float = 5.0
     disk_cache_dir: str | None = None
     disk_cache_size: int = 20 << 30
+    trace_file: str | None = None
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
 
 
@@ -114,4 +115,5 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "stat_ttl": _parse_seconds,
     "disk_cache_dir": _parse_local_path,
     "disk_cache_size": parse_size,
+    "trace_file": _parse_local_path,
 }

@@ -24,6 +24,9 @@ class Plugin(ABC):
     Errors are built-in `OSError`s or those of `tffs.errors`, and name the path. Denied access is
     a PermissionError, never FileNotFoundError. A plugin does not cache or retry: it marks an
     error with `transient`, and the core tries again.
+
+    A later contract may add public names to this class, `Upload` and `Download`, so a plugin's own
+    names start with an underscore.
     """
 
     contract_version: ClassVar[int]
@@ -31,6 +34,9 @@ class Plugin(ABC):
 
     real_directories: ClassVar[bool] = False
     """True if directories exist by themselves, as on a disk, and not only through their files."""
+
+    read_only: bool = False
+    """True if nothing can be written or deleted, so that such calls are refused before any work."""
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         """Take the user's `options[scheme]`, and raise ValueError for any that is unknown."""
@@ -41,12 +47,16 @@ class Plugin(ABC):
 
     @abstractmethod
     def stat(self, path: str) -> Stat:
-        """Describe the file at `path`, or else the directory. Raises FileNotFoundError."""
+        """Describe the file at `path`, or else the directory. A path that ends in `/` is no file.
+
+        Raises FileNotFoundError, or NotADirectoryError if a file is in the way.
+        """
 
     @abstractmethod
     def read(self, path: str, offset: int, length: int, version: str | None) -> Download:
-        """Start to read `length` bytes at `offset`. A range past the end is cut short, or empty.
+        """Start to read `length` bytes, at least 1, at `offset`.
 
+        A range past the end is cut short, or empty.
         The download's stat describes the version that is served. If `version` is given and the
         file has another, the plugin may raise FileChangedError; the core compares them as well.
         Raises FileNotFoundError, or IsADirectoryError.
@@ -76,7 +86,10 @@ class Plugin(ABC):
     # Optional, with a default here.
 
     def make_directory(self, path: str) -> None:
-        """Make `path` a directory, with its parents. The default writes the empty file `path/`."""
+        """Make `path` a directory, with its parents.
+
+        The default writes the empty file `path/`, which `list` must not show as its own child.
+        """
         self.write(as_directory(path), Condition(), 0).put(memoryview(b""))
 
     def remove_directory(self, path: str) -> None:

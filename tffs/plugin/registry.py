@@ -49,14 +49,19 @@ def find(scheme: str, path: str) -> tuple[str, type[Plugin]]:
             raise path_error(UnsupportedError, path, f"Unknown scheme {scheme!r} (known: {known})")
         if not isinstance(found, str):
             return scheme, found
-        scheme = found
+        scheme = found.lower()
     raise ValueError(f"The aliases {' -> '.join(seen)} form a loop: {path!r}")
 
 
 def _load(name: str) -> type[Plugin] | str | None:
     if name not in _registered and name in _entry_points():
-        with hold_forks():
-            plugin = _entry_points()[name].load()
+        entry = _entry_points()[name]
+        try:
+            with hold_forks():
+                plugin = entry.load()
+        except (ImportError, AttributeError) as error:
+            message = f"Cannot load {entry.value}, the plugin for {name}://: {error}"
+            raise ImportError(message) from error
         _check(name, plugin)
         _registered.setdefault(name, plugin)
     return _registered.get(name)
@@ -74,7 +79,7 @@ def _entry_points() -> dict[str, "EntryPoint"]:
     with hold_forks():
         from importlib.metadata import entry_points  # Slow to import, and needed only now.
 
-        return {entry.name: entry for entry in entry_points(group="tffs.plugins")}
+        return {entry.name.lower(): entry for entry in entry_points(group="tffs.plugins")}
 
 
 def _check(scheme: str, plugin: object) -> None:

@@ -74,7 +74,7 @@ class Upload(ABC):
 
     @abstractmethod
     def write(self, index: int, data: memoryview) -> None:
-        """Store part `index`. `data` is valid only during the call."""
+        """Store part `index`, in place of an earlier try at it. `data` lasts only for the call."""
 
     @abstractmethod
     def commit(self) -> Stat:
@@ -85,7 +85,10 @@ class Upload(ABC):
 
     @abstractmethod
     def abort(self) -> None:
-        """Throw away what was written. No `write` is running, and the target stays as it was."""
+        """Throw away what was written, and leave the target as it was.
+
+        May follow a failed `commit`, come twice, or after Ctrl-C meet a `write` that still runs.
+        """
 
     def put(self, data: memoryview) -> Stat:
         """Write and publish a file of a single part."""

@@ -9,7 +9,7 @@ class Stat:
     """A file or directory at one moment.
 
     `version` is opaque. It changes whenever the content does, and is the same whether it came
-    from a stat, a listing, a read or the write that made the file.
+    from a stat, a listing, a read or the write that made the file. A directory's is empty.
     """
 
     size: int

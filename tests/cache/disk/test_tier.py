@@ -1,0 +1,262 @@
+"""The disk tier, as a FileSystem uses it. A new FileSystem stands for a new process."""
+
+import itertools
+import os
+import random
+import resource
+import shutil
+import signal
+import sqlite3
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support.filesystems import noise
+from tests.support.invariants import bytes_on_disk, entry_files
+from tests.support.waiting import Child, until
+from tffs.cache.blocks import FileKey
+from tffs.cache.disk import Entries, tier
+from tffs.core import sources
+
+BLOCK = 3900  # With its header, an entry is one page.
+PAGE = 4096
+DATA = noise(10 * BLOCK + 7)
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def process(make_fs, directory):
+    ticks = itertools.count(1_700_000_000 * 10**9, 1000)
+
+    def start(pages=1000, **settings):
+        settings = {"memory_cache_size": 0, "block_size": BLOCK, **settings}
+        fs = make_fs(disk_cache_dir=directory, disk_cache_size=pages * PAGE, **settings)
+        fs._engine.disk.clock = ticks.__next__
+        return fs
+
+    return start
+
+
+def fetched_by(fs, *paths, expected=None):
+    before = fs.metrics()["bytes_fetched"]
+    for path in paths:
+        data = fs.read_bytes(path)
+        assert expected is None or data == expected
+    return fs.metrics()["bytes_fetched"] - before
+
+
+@pytest.mark.parametrize("first", [0, "1MiB"])
+@pytest.mark.parametrize("second", [0, "1MiB"])
+def test_a_later_process_fetches_nothing(process, spy, first, second):
+    path = spy.put("f", DATA)
+    assert fetched_by(process(memory_cache_size=first), path, expected=DATA) == len(DATA)
+    later = process(memory_cache_size=second)
+    assert fetched_by(later, path, expected=DATA) == 0
+    assert later.read_ranges(path, [(5, BLOCK), (9, 3)]) == [DATA[5 : 5 + BLOCK], DATA[9:12]]
+
+
+def test_only_the_missing_blocks_are_fetched(process, spy):
+    path = spy.put("f", DATA)
+    process().read_bytes(path, 3 * BLOCK + 1, BLOCK)
+    assert fetched_by(process(), path, expected=DATA) == len(DATA) - 2 * BLOCK
+
+
+def test_a_new_version_never_gets_the_old_blocks(process, spy):
+    path = spy.put("f", DATA)
+    process().read_bytes(path)
+    spy.put("f", DATA[::-1])
+    assert process().read_bytes(path) == DATA[::-1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data, other: data[:-1] + bytes([data[-1] ^ 1]),
+        lambda data, other: data[:-100] + bytes(100),
+        lambda data, other: data[: len(data) // 2],
+        lambda data, other: b"",
+        lambda data, other: data[:7] + b"\x02" + data[8:],
+        lambda data, other: other,
+    ],
+    ids=["flipped bit", "zeroed tail", "torn", "empty", "newer format", "another block"],
+)
+def test_a_bad_entry_is_a_miss_and_is_mended(process, spy, directory, damage):
+    path = spy.put("f", DATA)
+    process().read_bytes(path)
+    victim, other = [file for file in entry_files(directory) if file.stat().st_size > BLOCK][:2]
+    victim.write_bytes(damage(victim.read_bytes(), other.read_bytes()))
+    assert [fetched_by(process(), path, expected=DATA) for _ in range(2)] == [BLOCK, 0]
+
+
+def test_an_entry_of_format_1_still_reads(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "disk-tier-v1", tmp_path / "root")
+    entries = Entries(str(tmp_path / "root"), FileKey(("store", "s3://b/é"), "etag", 12), 8)
+    block = memoryview(bytearray(4))
+    assert entries.read_into(1, block, now=1)
+    assert block == b"89ab"
+
+
+def test_a_damaged_or_deleted_index_is_rebuilt_from_the_files(process, spy, directory):
+    path = spy.put("f", DATA)
+    process().read_bytes(path)
+    [index] = directory.rglob("index.sqlite")
+    index.write_bytes(noise(9000))
+    assert process()._engine.disk.usage()[:2] == (11, 11 * PAGE)
+    index.unlink()
+    assert process()._engine.disk.usage()[:2] == (11, 11 * PAGE)
+
+
+def test_the_directory_may_be_deleted_while_in_use(process, spy, directory, caplog):
+    path, fs = spy.put("f", DATA), process()
+    fs.read_bytes(path)
+    shutil.rmtree(directory)
+    assert [fetched_by(fs, path, expected=DATA) for _ in range(2)] == [len(DATA), 0]
+    assert not caplog.records
+
+
+def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
+    fs = process(pages=8)
+    fs.read_bytes(spy.put("f", DATA))
+    [root] = directory.iterdir()
+    assert not any(path.stat().st_mode & 0o077 for path in [root, *entry_files(directory)])
+    folder = entry_files(directory)[0].parent
+    foreign = [directory / "notes", root / "notes", folder / f"{folder.name:0>16}.block"]
+    for path in foreign:
+        path.write_text("mine")
+    (root / "index.sqlite").unlink()
+    fs.read_bytes(spy.put("g", DATA))
+    fs._engine.disk.clear()
+    assert [path.read_text() for path in foreign] == ["mine"] * 3
+    assert entry_files(directory) == foreign[2:]
+    assert fs._engine.disk.usage()[:2] == (0, 0)
+
+
+def test_a_planted_link_in_place_of_its_folder_is_not_used(process, spy, directory, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    directory.mkdir()
+    (directory / f"tffs-v1-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
+    assert process().read_bytes(spy.put("f", DATA)) == DATA
+    assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_an_unusable_directory_costs_one_warning(process, spy, directory, caplog):
+    directory.write_text("a file")
+    assert fetched_by(process(), *[spy.put("f", DATA)] * 3, expected=DATA) == 3 * len(DATA)
+    [warning] = caplog.records
+    assert str(directory) in warning.getMessage()
+
+
+def test_a_full_disk_costs_one_warning_and_what_is_there_still_serves(process, spy, caplog):
+    old, new = spy.put("old", DATA), spy.put("new", DATA)
+    process().read_bytes(old)
+
+    def on_a_full_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        fs = process()
+        return [fetched_by(fs, path, expected=DATA) for path in (new, new, old)], len(
+            caplog.records
+        )
+
+    assert Child(on_a_full_disk).result() == ([len(DATA), len(DATA), 0], 1)
+
+
+def test_processes_that_start_together_share_one_download(process, spy):
+    data = noise(300 * BLOCK)
+    path = spy.put("f", data)
+    children = [Child(lambda: fetched_by(process(), path, expected=data)) for _ in range(4)]
+    assert sum(child.result() for child in children) == len(data)
+
+
+def test_it_keeps_to_its_size_with_many_writers(process, spy, directory):
+    paths = [spy.put(str(n), DATA) for n in range(24)]
+    children = [
+        Child(lambda n=n: fetched_by(process(pages=40), *paths[n::4] * 2, expected=DATA))
+        for n in range(4)
+    ]
+    assert all(child.result() for child in children)
+    assert 30 * PAGE < bytes_on_disk(directory) == process()._engine.disk.usage().size <= 40 * PAGE
+
+
+@pytest.mark.parametrize("fate", ["killed", "stopped"])
+def test_a_dead_or_stopped_downloader_blocks_nobody(process, spy, tmp_path, monkeypatch, fate):
+    path = spy.put("f", DATA)
+
+    def stall_in_the_download():
+        def before(operation, path):
+            if operation == "read":
+                (tmp_path / "stalled").touch()
+                threading.Event().wait()
+
+        spy.before = before
+        process().read_bytes(path)
+
+    child = Child(stall_in_the_download)
+    until((tmp_path / "stalled").exists)
+    # A killed holder's locks go at once: nobody needs to lose patience.
+    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 1e9 if fate == "killed" else 0.05)
+    os.kill(child.pid, signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
+    try:
+        assert fetched_by(process(), path, expected=DATA) == len(DATA)
+    finally:
+        child.kill()
+
+
+def test_a_process_stopped_inside_the_index_blocks_nobody(process, spy, directory, monkeypatch):
+    fs, path = process(), spy.put("f", DATA)
+    fs._engine.disk.usage()
+    monkeypatch.setattr(tier, "_INDEX_WAIT_SECONDS", 0.02)
+    holder = sqlite3.connect(next(directory.rglob("index.sqlite")), isolation_level=None)
+    holder.execute("BEGIN EXCLUSIVE")
+    assert fetched_by(fs, path, expected=DATA) == len(DATA)
+    holder.close()
+    assert [fetched_by(fs, path) for _ in range(2)] == [len(DATA), 0]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_epochs_over_more_than_fits_still_hit(process, spy, shuffled):
+    fs = process(pages=200)
+    paths = [spy.put(str(n), DATA[: 5 * BLOCK]) for n in range(120)]
+    hit_ratios = []
+    for epoch in range(5):
+        if shuffled:
+            random.Random(epoch).shuffle(paths)
+        hit_ratios.append(1 - fetched_by(fs, *paths) / (600 * BLOCK))
+    assert min(hit_ratios[1:]) >= 0.9 * 200 / 600
+
+
+def test_a_new_working_set_displaces_an_abandoned_one_and_so_does_a_returning_one(process, spy):
+    fs = process(pages=100)
+    first, second = ([spy.put(f"{name}{n}", DATA) for n in range(8)] for name in "ab")
+    fetched_by(fs, *first * 2)
+    assert [bool(fetched_by(fs, *second)) for _ in range(2)] == [True, False]
+    fetched_by(fs, *first * 3)
+    assert fetched_by(fs, *first) == 0
+
+
+def test_a_tier_whose_every_entry_was_hit_still_admits_a_new_file(process, spy):
+    fs, old, new = process(pages=400), spy.put("old", noise(390 * BLOCK)), spy.put("new", DATA * 9)
+    fetched_by(fs, old, old, new)
+    assert fetched_by(fs, new) == 0
+
+
+def test_an_entry_in_use_outlasts_a_scan(process, spy):
+    fs, hot = process(pages=60), spy.put("hot", DATA)
+    fs.read_bytes(hot)
+    for n in range(20):
+        fs.read_bytes(spy.put(str(n), DATA))
+        assert fetched_by(fs, hot) == 0
+
+
+def test_prefetch_returns_with_the_files_on_disk_whatever_the_policy(process, spy):
+    fs = process(pages=30, memory_cache_size="1MiB")
+    paths = [spy.put(str(n), DATA) for n in range(6)]
+    fetched_by(process(pages=30), *paths)
+    fs.prefetch(paths[:2])
+    assert fs.metrics()["bytes_cached"] == 0
+    assert fetched_by(process(pages=30), *paths[:2], expected=DATA) == 0

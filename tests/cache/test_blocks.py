@@ -1,0 +1,153 @@
+import pytest
+
+from tests.support.invariants import check_memory_tier
+from tffs.cache.blocks import Arrival, BlockCache, FileKey
+
+SIZE = 16
+
+
+def key(path="a", version="1", size=1000 * SIZE):
+    return FileKey(("store", path), version, size)
+
+
+@pytest.fixture
+def make_cache(clock):
+    made = []
+
+    def make(blocks, max_age=None):
+        made.append(BlockCache(blocks * SIZE, SIZE, max_age=max_age, clock=clock))
+        return made[-1]
+
+    yield make
+    for cache in made:
+        check_memory_tier(cache)
+
+
+def fetches(cache, file, index, start=0, end=SIZE):
+    """Read part of a block, and say whether it had to be fetched."""
+    _, claimed = cache.claim(file, index * SIZE + start, index * SIZE + end, reading=True)
+    for arrival in claimed:
+        cache.fill(arrival, bytes(SIZE))
+    return bool(claimed)
+
+
+def test_blocks_that_fit_are_fetched_once(make_cache):
+    cache = make_cache(256)
+    assert [sum(fetches(cache, key(), n) for n in range(256)) for _ in range(3)] == [256, 0, 0]
+    assert (cache.hits, cache.misses, cache.evictions) == (512, 256, 0)
+
+
+def test_the_least_recently_used_block_makes_room(make_cache):
+    cache = make_cache(2)
+    assert "".join(name for name in "AABBCCACBA" if fetches(cache, key(name), 0)) == "ABCABA"
+
+
+@pytest.mark.parametrize("step", [SIZE, 4])
+def test_a_scan_leaves_the_hot_set_however_small_its_reads(make_cache, step):
+    cache = make_cache(10)
+    for index in [*range(5), *range(5)]:
+        fetches(cache, key("hot"), index)
+    for index in range(200):
+        for start in range(0, SIZE, step):
+            fetches(cache, key("scanned"), index, start, start + step)
+    assert not any(fetches(cache, key("hot"), index) for index in range(5))
+
+
+def test_another_version_shares_no_block(make_cache):
+    cache = make_cache(4)
+    assert [fetches(cache, key(version=version), 0) for version in "1212"] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("capacity", [0, SIZE - 1])
+def test_a_block_that_cannot_fit_still_reaches_its_reader(clock, capacity):
+    cache = BlockCache(capacity, SIZE, max_age=None, clock=clock)
+    [slot], [arrival] = cache.claim(key(), 0, SIZE, reading=True)
+    cache.fill(arrival, b"x" * SIZE)
+    assert (slot.data, cache.used, cache.read(key(), 0, 0, 1)) == (b"x" * SIZE, 0, None)
+
+
+def test_a_second_miss_waits_for_the_first_fetch(make_cache):
+    cache = make_cache(4)
+    _, [arrival] = cache.claim(key(), 0, 8, reading=True)
+    assert cache.claim(key(), 8, SIZE, reading=True) == ([arrival], [])
+
+
+def test_blocks_in_flight_count_and_can_be_evicted_without_losing_their_waiters(make_cache):
+    cache = make_cache(2)
+    _, claimed = cache.claim(key(), 0, 3 * SIZE, reading=False)
+    assert cache.used == 2 * SIZE
+    for arrival in claimed:
+        cache.fill(arrival, bytes([arrival.index]) * SIZE)
+    assert [arrival.data[0] for arrival in claimed] == [0, 1, 2]
+    assert list(cache.peek(key())) == [1, 2]
+
+
+def test_a_failed_fetch_gives_its_room_back_and_can_be_tried_again(make_cache):
+    cache = make_cache(2)
+    _, [arrival] = cache.claim(key(), 0, 1, reading=True)
+    cache.fail(arrival, OSError())
+    assert cache.used == 0
+    assert fetches(cache, key(), 0)
+
+
+def test_a_fetch_that_outlives_a_drop_does_not_disturb_its_successor(make_cache):
+    cache = make_cache(2)
+    _, [first] = cache.claim(key(), 0, 1, reading=True)
+    cache.drop_where(lambda name: True)
+    _, [second] = cache.claim(key(), 0, 1, reading=True)
+    cache.fail(first, OSError())
+    cache.fill(second, b"y" * SIZE)
+    assert cache.read(key(), 0, 2, 5) == b"yyy"
+
+
+def test_a_waiter_is_not_left_waiting_for_a_claim_that_nobody_fetches(make_cache):
+    [slot], _ = make_cache(2).claim(key(), 0, 1, reading=True)
+    assert isinstance(slot, Arrival)
+    slot.wait()
+    assert slot.data is None
+
+
+def test_dropping_one_file_leaves_the_others(make_cache):
+    cache = make_cache(4)
+    reads = [(key(name), index) for name in "ab" for index in (0, 1)]
+    for read in reads:
+        fetches(cache, *read)
+    cache.drop(key("a").name)
+    assert [fetches(cache, *read) for read in reads] == [True, True, False, False]
+
+
+def test_age_counts_from_the_fetch_and_not_from_the_last_hit(make_cache, clock):
+    cache = make_cache(2, max_age=2)
+    fetched = []
+    for _ in range(7):
+        fetched.append(fetches(cache, key(), 0))
+        clock.tick(1)
+    assert fetched == [1, 0, 0, 1, 0, 0, 1]
+
+
+def test_with_no_age_limit_a_block_is_good_a_year_later(make_cache, clock):
+    cache = make_cache(2)
+    fetches(cache, key(), 0)
+    clock.tick(365 * 86400)
+    assert not fetches(cache, key(), 0)
+
+
+def test_pruning_drops_whole_files_least_recently_added_first(make_cache, clock):
+    cache = make_cache(4, max_age=1)
+    fetches(cache, key("a"), 0)
+    clock.tick(1)
+    fetches(cache, key("b"), 0)
+    fetches(cache, key("a"), 1)
+    left = []
+    for _ in range(3):
+        cache.prune()
+        left.append(cache.used // SIZE)
+        clock.tick(1)
+    assert left == [3, 1, 0]
+
+
+def test_tiny_files_are_charged_for_their_bookkeeping(clock):
+    cache = BlockCache(1 << 20, 1 << 18, max_age=None, clock=clock)
+    for name in range(5000):
+        cache.put(key(str(name), size=1), 0, b"x")
+    assert len(cache._files) == 1024

@@ -1,0 +1,38 @@
+import threading
+
+import pytest
+
+from tffs.core.pool import Pool
+
+
+def test_nested_work_cannot_deadlock_a_full_pool():
+    pool = Pool(max_threads=2)
+    rows = pool.map(lambda n: sum(pool.map(lambda m: n * m, range(10))), range(20))
+    assert list(rows) == [45 * n for n in range(20)]
+
+
+def test_work_finishes_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert list(Pool().map(str, range(3))) == ["0", "1", "2"]
+
+
+def test_an_error_keeps_later_work_from_starting():
+    started = []
+    with pytest.raises(ZeroDivisionError):
+        Pool(max_threads=0).run_all(lambda n: started.append(n) or 1 / (n - 2), range(10))
+    assert started == [0, 1, 2]
+
+
+def test_closing_ends_the_threads():
+    pool = Pool()
+    together = threading.Barrier(5, timeout=30)
+    tasks = [pool.submit(lambda: (together.wait(), threading.current_thread())) for _ in range(4)]
+    together.wait()
+    threads = [task.result()[1] for task in tasks]
+    pool.close()
+    for thread in threads:
+        thread.join(5)
+    assert not any(thread.is_alive() for thread in threads)

@@ -1,0 +1,26 @@
+"""The caches' books, checked against what they really hold."""
+
+import os
+
+
+def check_memory_tier(cache):
+    with cache._lock:
+        blocks = [block for file in cache._files.values() for block in file.values()]
+        assert all(cache._files.values())
+        assert len(blocks) == len(cache._probation) + len(cache._protected)
+        assert all(b in (cache._protected if b.protected else cache._probation) for b in blocks)
+        assert all((block.data is None) != (block.arrival is None) for block in blocks)
+        assert all(len(block.data or b"") <= block.charge for block in blocks)
+        assert cache.used == sum(block.charge for block in blocks) <= cache.capacity
+        assert cache._protected_used == sum(block.charge for block in cache._protected)
+        filled = {block for block in blocks if block.data is not None}
+        assert set(cache._added) == (filled if cache.max_age else set())
+
+
+def entry_files(directory):
+    return sorted(directory.rglob("*.block"))
+
+
+def bytes_on_disk(directory):
+    """The entries' sizes, each rounded up to a page as a disk does."""
+    return sum(-(-os.path.getsize(path) // 4096) * 4096 for path in entry_files(directory))

@@ -1,0 +1,219 @@
+"""What the disk tier holds, and what it gives up to make room. Kept in SQLite.
+
+A row is committed before its file is written, and deleted after its file is, so a process that is
+killed at any moment leaves no file uncounted. Hits never come here: they set the file's time,
+which is looked at when the entry is about to be evicted.
+
+The policy: a block that was never seen evicts the least recently used, so a new working set
+displaces an old one at once. A block that was evicted before is a sign of repeated passes over
+more than fits, where LRU would never hit. It displaces only an entry that has gone unused for its
+own last two visits; failing that, it passes through a small window, long enough for processes
+that are reading it together.
+"""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+
+from tffs.cache.disk import entries
+from tffs.cache.disk.locks import KeyLocks
+
+_WINDOW_SHARE = 0.03
+
+# Left for the index itself. A ghost takes about 40 bytes of it.
+_INDEX_SHARE = 0.01
+_BYTES_PER_GHOST = 4096
+
+# The most entries that one block's admission looks at, which keeps the index's lock brief.
+_MOST_STEPS = 128
+
+# How many of those may be spared for having been hit. After an epoch, all of them have been.
+_SECOND_CHANCES = 32
+
+_MAIN, _WINDOW = 0, 1
+
+_SCHEMA = (
+    "CREATE TABLE entries (key INTEGER PRIMARY KEY, charge, queue, used, used_before)",
+    "CREATE INDEX by_age ON entries (queue, used)",
+    "CREATE TABLE ghosts (key INTEGER PRIMARY KEY, used, used_before)",
+    "CREATE TABLE totals (main, window, entries, ghosts)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0)",
+    "PRAGMA user_version = 1",
+)
+
+
+class Index:
+    """One connection, for one thread at a time. The other methods run inside `transaction`."""
+
+    def __init__(self, root: str, capacity: int, locks: KeyLocks) -> None:
+        self._root = root
+        self._locks = locks
+        self._capacity = int(capacity * (1 - _INDEX_SHARE))
+        self._window_capacity = int(capacity * _WINDOW_SHARE)
+        self._most_ghosts = max(capacity // _BYTES_PER_GHOST, 1024)
+        self._path = os.path.join(root, "index.sqlite")
+        self._database = sqlite3.connect(
+            self._path, timeout=0, isolation_level=None, check_same_thread=False
+        )
+        self._inode = os.stat(self._path).st_ino
+        self._is_set_up = False
+        self._sizes = [0, 0]
+        self._ghosts = 0
+        self.count = 0
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    def is_current(self) -> bool:
+        try:
+            return os.stat(self._path).st_ino == self._inode
+        except FileNotFoundError:
+            return False
+
+    def close(self) -> None:
+        self._database.close()
+
+    def destroy(self) -> None:
+        """Delete a damaged index. The next one is built from the files."""
+        self.close()
+        for path in (self._path + "-journal", self._path):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Raises sqlite3.OperationalError at once if another process is in one."""
+        execute = self._database.execute
+        if not self._is_set_up:
+            execute("PRAGMA synchronous = OFF")  # A power cut may cost the index, never a byte.
+            execute("PRAGMA journal_mode = TRUNCATE")
+        execute("BEGIN EXCLUSIVE")
+        try:
+            if not self._is_set_up and not execute("PRAGMA user_version").fetchone()[0]:
+                self._build()
+            *self._sizes, self.count, self._ghosts = execute("SELECT * FROM totals").fetchone()
+            yield
+            execute(
+                "UPDATE totals SET main = ?, window = ?, entries = ?, ghosts = ?",
+                (*self._sizes, self.count, self._ghosts),
+            )
+            execute("COMMIT")
+            self._is_set_up = True
+        finally:
+            if self._database.in_transaction:
+                execute("ROLLBACK")
+
+    def admit(self, first: int, charges: Sequence[int], now: int, *, insist: bool) -> int:
+        """Make room for consecutive keys. Returns how many of them may now be written."""
+        execute = self._database.execute
+        span = (first, first + len(charges) - 1)
+        between = "WHERE key BETWEEN ? AND ?"
+        counted = dict(execute(f"SELECT key, charge FROM entries {between}", span))
+        ghosts = {row[0]: row[1:] for row in execute(f"SELECT * FROM ghosts {between}", span)}
+        rows = []
+        admitted = 0
+        for key, charge in enumerate(charges, first):
+            if key in counted:  # Its file was damaged, or never written.
+                if counted[key] < charge:
+                    break
+            else:
+                used, used_before = ghosts.get(key, (0, None))
+                queue = self._make_room(charge, None if insist else used_before)
+                if queue is None:
+                    break
+                rows.append((key, charge, queue, now, used))
+                self._sizes[queue] += charge
+            admitted += 1
+        self._database.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", rows)
+        self.count += len(rows)
+        if ghosts:
+            self._ghosts -= execute(
+                f"DELETE FROM ghosts {between}", (first, first + admitted - 1)
+            ).rowcount
+        if self._ghosts > self._most_ghosts:
+            self._forget_ghosts(first)
+        return admitted
+
+    def clear_some(self, after: int, limit: int) -> int | None:
+        """Remove entries with keys above `after`. Returns the last key, or None at the end."""
+        query = "SELECT key, charge, queue FROM entries WHERE key > ? ORDER BY key LIMIT ?"
+        rows = self._database.execute(query, (after, limit)).fetchall()
+        for row in rows:
+            self._remove(*row)
+        if rows:
+            return int(rows[-1][0])
+        self._database.execute("DELETE FROM ghosts")
+        self._ghosts = 0
+        return None
+
+    def _make_room(self, charge: int, idle_since: int | None) -> int | None:
+        """Evict until `charge` fits, and return its queue.
+
+        With `idle_since`, an entry of the main queue gives way only if unused since then.
+        """
+        if charge > self._capacity:
+            return None
+        queue = _MAIN
+        for step in range(_MOST_STEPS):
+            if self.size + charge <= self._capacity:
+                return queue
+            incoming = charge if queue == _WINDOW else 0
+            window_is_full = self._sizes[_WINDOW] + incoming > self._window_capacity
+            source = _WINDOW if self._sizes[_WINDOW] and window_is_full else _MAIN
+            oldest = self._oldest(source) or self._oldest(source := 1 - source)
+            if oldest is None:
+                return None
+            key, size, recorded, used_before = oldest
+            used = max(entries.last_used(self._root, key), recorded)
+            if used > recorded:
+                self._database.execute("UPDATE entries SET used = ? WHERE key = ?", (used, key))
+            if queue == _MAIN and idle_since is not None and used >= idle_since:
+                queue = _WINDOW
+            elif used == recorded or source == _WINDOW or step >= _SECOND_CHANCES:
+                self._evict(key, size, source, used, used_before)
+        return None
+
+    def _oldest(self, queue: int) -> tuple[int, int, int, int] | None:
+        query = "SELECT key, charge, used, used_before FROM entries WHERE queue = ? ORDER BY used"
+        return next(self._database.execute(query + " LIMIT 1", (queue,)), None)
+
+    def _evict(self, key: int, charge: int, queue: int, used: int, used_before: int) -> None:
+        execute = self._database.execute
+        if self._remove(key, charge, queue):
+            execute("INSERT OR REPLACE INTO ghosts VALUES (?, ?, ?)", (key, used, used_before))
+            self._ghosts += 1
+        else:  # It is being written, so it goes to the back.
+            newest = "SELECT max(used) + 1 FROM entries WHERE queue = ?"
+            execute(f"UPDATE entries SET used = ({newest}) WHERE key = ?", (queue, key))
+
+    def _remove(self, key: int, charge: int, queue: int) -> bool:
+        if not self._locks.acquire(key):
+            return False
+        try:
+            entries.remove(self._root, key)
+        finally:
+            self._locks.release(key)
+        self._database.execute("DELETE FROM entries WHERE key = ?", (key,))
+        self._sizes[queue] -= charge
+        self.count -= 1
+        return True
+
+    def _forget_ghosts(self, start: int) -> None:
+        """Forget arbitrary ones. The oldest are the very ones that a long pass will meet next."""
+        some = "SELECT key FROM ghosts WHERE key >= ? LIMIT ?"
+        for low in (start, 0):
+            excess = max(self._ghosts - self._most_ghosts, 0)
+            query = f"DELETE FROM ghosts WHERE key IN ({some})"
+            self._ghosts -= self._database.execute(query, (low, excess)).rowcount
+
+    def _build(self) -> None:
+        for statement in _SCHEMA:
+            self._database.execute(statement)
+        insert = f"INSERT INTO entries VALUES (?, ?, {_MAIN}, ?, 0)"
+        self._database.executemany(insert, entries.scan(self._root))
+        self._database.execute(
+            "UPDATE totals SET (main, entries) ="
+            " (SELECT coalesce(sum(charge), 0), count(*) FROM entries)"
+        )

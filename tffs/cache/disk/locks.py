@@ -1,0 +1,71 @@
+"""Who is writing or evicting which entries, among threads and processes.
+
+Entry `key` is byte `key` of an empty file, locked with POSIX record locks: the kernel releases
+those of a killed process, and a forked child inherits none. They belong to a whole process, which
+loses them all if it closes any descriptor of the file. So a process has one `KeyLocks` for each
+directory, and `_held` settles matters between its threads.
+"""
+
+import errno
+import fcntl
+import os
+import threading
+
+from tffs._forks import repair_after_fork
+
+_instances: dict[str, "KeyLocks"] = {}
+
+
+class KeyLocks:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = -1
+        self._after_fork()
+        repair_after_fork(self)
+
+    def reopen_if_replaced(self) -> None:
+        """Open the file, or open it anew if the directory was deleted while in use."""
+        with self._opening:
+            if self._descriptor < 0 or not os.fstat(self._descriptor).st_nlink:
+                fresh = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                stale, self._descriptor = self._descriptor, fresh
+                if stale >= 0:
+                    os.close(stale)
+
+    def acquire(self, key: int, count: int = 1) -> bool:
+        """Take `count` consecutive keys, all or none, without waiting."""
+        owner = object()
+        taken = 0
+        try:
+            while taken < count and self._held.setdefault(key + taken, owner) is owner:
+                taken += 1
+            if taken == count:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, count, key)
+                taken = 0
+                return True
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                raise
+        finally:
+            for offset in range(taken):
+                self._held.pop(key + offset, None)
+        return False
+
+    def release(self, key: int, count: int = 1) -> None:
+        if count > 0:
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, key)
+            except OSError:
+                pass  # The file was replaced, and the lock went with it.
+            finally:
+                for offset in range(count):
+                    self._held.pop(key + offset, None)
+
+    def _after_fork(self) -> None:
+        self._held: dict[int, object] = {}
+        self._opening = threading.Lock()
+
+
+def locks_for(root: str) -> KeyLocks:
+    path = os.path.join(os.path.realpath(root), "locks")
+    return _instances.get(path) or _instances.setdefault(path, KeyLocks(path))

@@ -1,0 +1,217 @@
+"""The disk tier as the rest of tffs sees it. A fault in it costs speed, and never fails a read."""
+
+import contextlib
+import errno
+import logging
+import os
+import sqlite3
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from tffs._forks import abandon, hold_forks, repair_after_fork
+from tffs.cache.blocks import FileKey
+from tffs.cache.disk.entries import FORMAT_VERSION, Entries
+from tffs.cache.disk.index import Index
+from tffs.cache.disk.locks import locks_for
+
+Result = TypeVar("Result")
+
+# The index is held for a millisecond or so. Whoever has it for this long is stopped.
+_INDEX_WAIT_SECONDS = 2.0
+
+# After a failure to write, such as a full disk, the tier only reads for this long.
+_REST_NANOSECONDS = 30 * 10**9
+
+_CLEAR_BATCH = 500
+
+
+class Usage(NamedTuple):
+    entries: int
+    size: int
+    capacity: int
+
+
+class Claim:
+    """The next `count` blocks are the holder's to fetch. Others wait for those it will store."""
+
+    def __init__(self, tier: "DiskCache", entries: Entries, index: int, count: int) -> None:
+        self.count = count
+        self._tier = tier
+        self._entries = entries
+        self._index = index
+        self._locked = 0
+
+    def store(self, data: bytes) -> None:
+        """Write the next block, if there is room for it."""
+        if self._locked:
+            try:
+                self._entries.write(self._index, data, self._tier.clock())
+            except OSError as error:
+                self._tier.rest(error)
+                self.keep_first(0)
+                return
+            self._index += 1
+            self._locked -= 1
+            self._tier.locks.release(self._entries.first_key + self._index - 1)
+
+    def keep_first(self, count: int) -> None:
+        """Unlock all but the next `count` blocks."""
+        extra, self._locked = self._locked - count, min(self._locked, count)
+        self._tier.locks.release(self._entries.first_key + self._index + count, extra)
+
+
+class DiskCache:
+    """`_lock` guards the connection to the index."""
+
+    def __init__(
+        self, directory: str, capacity: int, *, clock: Callable[[], int] = time.time_ns
+    ) -> None:
+        self.capacity = capacity
+        self.clock = clock
+        # A folder of its own: the user's directory may hold other things, and other users' tiers.
+        self._root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
+        self.locks = locks_for(self._root)
+        self._index: Index | None = None
+        self._is_private = False
+        self._index_is_stuck = False
+        self._resting_until = 0
+        self._has_warned = False
+        self._after_fork()
+        repair_after_fork(self)
+
+    def entries(self, file: FileKey, block_size: int) -> Entries | None:
+        """The entries of a file version, or None if the directory cannot be used or trusted."""
+        if not self._is_private and self.clock() >= self._resting_until:
+            try:
+                self._prepare_directory()
+            except OSError as error:
+                self.rest(error)
+        return Entries(self._root, file, block_size) if self._is_private else None
+
+    @contextlib.contextmanager
+    def claim(
+        self, entries: Entries, index: int, most: int, *, insist: bool
+    ) -> Iterator[Claim | None]:
+        """Claim up to `most` missing blocks from `index` on. None if another has the first.
+
+        A `count` of 0 means that the first has just arrived. `insist` overrides the policy.
+        """
+        claim = Claim(self, entries, index, most)
+        try:
+            is_ours = True
+            try:
+                if self.clock() >= self._resting_until:
+                    is_ours = self._lock_and_admit(claim, entries, index, insist)
+            except TimeoutError:
+                claim.keep_first(0)
+            except (OSError, sqlite3.Error) as error:
+                claim.keep_first(0)
+                self.rest(error)
+            yield claim if is_ours else None
+        finally:
+            claim.keep_first(0)
+
+    def usage(self) -> Usage:
+        return self._for_user(lambda index: Usage(index.count, index.size, self.capacity))
+
+    def clear(self) -> None:
+        """Remove every entry but those that are being written."""
+        last: int | None = -1
+        while (after := last) is not None:
+            last = self._for_user(lambda index: index.clear_some(after, _CLEAR_BATCH))
+
+    def rest(self, error: Exception) -> None:
+        self._resting_until = self.clock() + _REST_NANOSECONDS
+        if not self._has_warned:
+            self._has_warned = True
+            message = "Cannot write to the disk cache in %s, so reads go on without it: %s"
+            logging.getLogger("tffs").warning(message, self._root, error)
+
+    def close(self) -> None:
+        with self._lock:
+            index, self._index = self._index, None
+            if index is not None:
+                index.close()
+
+    def _lock_and_admit(self, claim: Claim, entries: Entries, index: int, insist: bool) -> bool:
+        if self._index is None:
+            self._in_index(lambda index: None)  # Opens the locks too.
+        key, count = entries.first_key + index, claim.count
+        while count and not self.locks.acquire(key, count):
+            count //= 2
+        if not count:
+            return False
+        claim._locked = count
+        if entries.exists(index):
+            scratch = memoryview(bytearray(entries.length(index)))
+            if entries.read_into(index, scratch, self.clock()):
+                claim.count = 0
+                return True
+        claim.count = next((n for n in range(1, count) if entries.exists(index + n)), count)
+        claim.keep_first(claim.count)
+        charges = [entries.charge(index + n) for n in range(claim.count)]
+        claim.keep_first(
+            self._in_index(lambda table: table.admit(key, charges, self.clock(), insist=insist))
+        )
+        return True
+
+    def _for_user(self, work: Callable[[Index], Result]) -> Result:
+        try:
+            return self._in_index(work)
+        except sqlite3.Error as error:
+            raise OSError(errno.EIO, f"Cannot use the index: {error}", self._root) from error
+
+    def _in_index(self, work: Callable[[Index], Result]) -> Result:
+        deadline = None
+        was_damaged = False
+        while True:
+            # With no transaction open at a fork, a child inherits no lock of SQLite's.
+            with self._lock, hold_forks():
+                index = self._open_index()
+                try:
+                    with index.transaction():
+                        result = work(index)
+                    self._index_is_stuck = False
+                    return result
+                except sqlite3.DatabaseError as error:
+                    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) and not was_damaged:
+                        was_damaged, self._index = True, None
+                        index.destroy()
+                        continue
+                    if code != sqlite3.SQLITE_BUSY:
+                        raise
+            deadline = deadline or time.monotonic() + _INDEX_WAIT_SECONDS
+            if self._index_is_stuck or time.monotonic() > deadline:
+                self._index_is_stuck = True  # So that only the first few reads wait for it.
+                raise TimeoutError(errno.ETIMEDOUT, "Another process holds the index", self._root)
+            time.sleep(0.002)
+
+    def _open_index(self) -> Index:
+        if self._index is not None and not self._index.is_current():
+            self._index.close()
+            self._index = None
+        if self._index is None:
+            self._prepare_directory()
+            self.locks.reopen_if_replaced()
+            self._index = Index(self._root, self.capacity, self.locks)
+        return self._index
+
+    def _prepare_directory(self) -> None:
+        self._is_private = False
+        os.makedirs(self._root, 0o700, exist_ok=True)
+        status = os.lstat(self._root)
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, "Not a directory of this user's own", self._root)
+        if status.st_mode & 0o077:
+            os.chmod(self._root, 0o700)
+        self._is_private = True
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        if self._index is not None:
+            abandon(self._index)
+        self._index = None

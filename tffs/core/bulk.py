@@ -1,0 +1,127 @@
+"""Bulk reads: straight into the destination, past the memory tier but through the disk tier."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from tffs.core import planner
+from tffs.core.cancellation import Scope
+from tffs.core.planner import Piece
+from tffs.core.snapshot import Progress
+from tffs.core.sources import BlockSource
+from tffs.core.streams import RangeStream
+
+Request = TypeVar("Request")
+
+# More at once gain nothing on one machine, and only compete for the interpreter.
+_REQUESTS_AT_ONCE = 64
+
+
+def scatter(
+    source: BlockSource,
+    pieces: Sequence[Piece],
+    held: Mapping[int, bytes],
+    progress: Progress | None,
+) -> None:
+    """Fill each piece: from the `held` blocks where they reach, and otherwise in parallel."""
+    report = progress or (lambda count: None)
+    missing = list(_fill_from(held, source.block_size, pieces, report)) if held else pieces
+    limit = planner.part_size(sum(len(view) for _, view in missing))
+    if source.engine.disk is None:
+        requests = list(planner.plan_pieces(missing, limit))
+        run_requests(source, partial(_receive_pieces, source, report), requests)
+        return
+    by_block = _cut_into_blocks(missing, source.block_size)
+    runs = planner.plan_runs(sorted(by_block), max(limit // source.block_size, 1))
+    run_requests(source, partial(_receive_blocks, source, report, by_block), list(runs))
+
+
+def run_requests(
+    source: BlockSource, receive: Callable[[Scope, Request], None], requests: Sequence[Request]
+) -> None:
+    """Run all in parallel. If this raises, none of them touches its destination again."""
+    scope = Scope()
+    try:
+        if len(requests) == 1:
+            receive(scope, requests[0])
+            return
+        remaining = iter(requests)  # Shared: taking the next item is atomic.
+        failures: list[Exception] = []
+
+        def work(_: int) -> None:
+            try:
+                for request in remaining:
+                    receive(scope, request)
+            except Exception as error:
+                failures.append(error)
+                scope.cancel()
+
+        for _ in source.engine.pool.map(work, range(min(len(requests), _REQUESTS_AT_ONCE))):
+            if failures:
+                raise failures[0]
+    except BaseException:
+        scope.cancel()
+        raise
+
+
+def _receive_pieces(
+    source: BlockSource, report: Progress, scope: Scope, pieces: list[Piece]
+) -> None:
+    def use(stream: RangeStream) -> None:
+        for offset, view in pieces:
+            stream.skip_to(offset)
+            stream.fill(view)
+
+    last_offset, last_view = pieces[-1]
+    source.receive(pieces[0][0], last_offset + len(last_view), scope, use)
+    report(sum(len(view) for _, view in pieces))
+
+
+def _receive_blocks(
+    source: BlockSource,
+    report: Progress,
+    by_block: Mapping[int, list[Piece]],
+    scope: Scope,
+    run: range,
+) -> None:
+    def deliver(index: int, data: bytes) -> None:
+        for start, view in by_block[index]:
+            scope.copy(memoryview(data)[start : start + len(view)], view)
+
+    def destination(index: int) -> memoryview | None:
+        (_, view), *others = by_block[index]
+        return view if not others and len(view) == source.block_length(index) else None
+
+    source.fetch(run, scope, deliver, destination=destination)
+    report(sum(len(view) for index in run for _, view in by_block[index]))
+
+
+def _cut_into_blocks(pieces: Sequence[Piece], block_size: int) -> dict[int, list[Piece]]:
+    """Each block's share of the pieces, with offsets from the block's start."""
+    by_block: dict[int, list[Piece]] = {}
+    for offset, view in pieces:
+        index, start = divmod(offset, block_size)
+        while view:
+            by_block.setdefault(index, []).append((start, view[: block_size - start]))
+            index, start, view = index + 1, 0, view[block_size - start :]
+    return by_block
+
+
+def _fill_from(
+    held: Mapping[int, bytes], block_size: int, pieces: Sequence[Piece], report: Progress
+) -> Iterator[Piece]:
+    """Copy in what the held blocks have, and yield the rest."""
+    for offset, view in pieces:
+        end, filled = offset + len(view), offset
+        for index in range(offset // block_size, (end - 1) // block_size + 1):
+            if index in held:
+                base = index * block_size
+                start, stop = max(base, offset), min(base + block_size, end)
+                if filled < start:
+                    yield filled, view[filled - offset : start - offset]
+                part = memoryview(held[index])[start - base : stop - base]
+                view[start - offset : stop - offset] = part
+                filled = stop
+                report(stop - start)
+        if filled < end:
+            yield filled, view[filled - offset :]

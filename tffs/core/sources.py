@@ -1,0 +1,132 @@
+"""Where blocks come from when memory lacks them: the disk tier, and then the store."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tffs.cache.blocks import FileKey
+from tffs.core.buffers import NewBytes
+from tffs.core.cancellation import Scope
+from tffs.core.stores import Location
+from tffs.core.streams import RangeStream
+from tffs.errors import FileChangedError, path_error
+from tffs.plugin import Download, Stat
+
+if TYPE_CHECKING:
+    from tffs.cache.disk import Entries
+    from tffs.core.engine import Engine
+
+# Another process's download that brings no block for this long is stopped or stalled.
+PATIENCE_SECONDS = 3.0
+
+Deliver = Callable[[int, bytes], object]
+
+
+class BlockSource:
+    """One version of one file, below the memory tier."""
+
+    def __init__(self, engine: Engine, location: Location, file: FileKey, stat: Stat) -> None:
+        self.engine = engine
+        self.location = location
+        self.file = file
+        self.stat = stat
+        self.block_size = engine.blocks.block_size
+
+    def block_length(self, index: int) -> int:
+        return min(self.block_size, self.file.size - index * self.block_size)
+
+    def receive(
+        self, offset: int, end: int, scope: Scope, use: Callable[[RangeStream], None]
+    ) -> None:
+        """Have `use` consume a range, straight from the store."""
+        # Read-ahead that outlives a test's `mock_aws` must not go on to the real store.
+        if self.location.store.plugin.store_id() != self.file.name[0]:
+            raise path_error(FileChangedError, self.location.path, "The store is another one now")
+        try:
+            with RangeStream(self.location, self.stat, offset, end, scope) as stream:
+                use(stream)
+        except FileChangedError:
+            self.engine.stats.invalidate(self.file.name)
+            raise
+
+    def fetch(
+        self,
+        indices: range,
+        scope: Scope,
+        deliver: Deliver,
+        *,
+        destination: Callable[[int], memoryview | None] = lambda index: None,
+        insist: bool = False,
+    ) -> None:
+        """Deliver each block in order. One from disk goes to its `destination`, if it has one."""
+        disk = self.engine.disk
+        entries = None if disk is None else disk.entries(self.file, self.block_size)
+        if disk is None or entries is None:
+            self._download(indices, scope, deliver)
+            return
+        index, waited = indices.start, 0.0
+        while index < indices.stop:
+            if self._read_from_disk(entries, index, scope, deliver, destination(index)):
+                index, waited = index + 1, 0.0
+                continue
+            with disk.claim(entries, index, indices.stop - index, insist=insist) as claim:
+                if claim is not None:
+                    run = range(index, index + claim.count)
+                    self._download(run, scope, deliver, claim.store)
+                    index = run.stop
+                elif waited >= PATIENCE_SECONDS:
+                    self._download(range(index, indices.stop), scope, deliver)
+                    return
+                else:
+                    pause = min(0.002 + waited / 4, 0.02)
+                    time.sleep(pause)
+                    waited += pause
+
+    def _download(
+        self,
+        indices: range,
+        scope: Scope,
+        deliver: Deliver,
+        store: Callable[[bytes], None] | None = None,
+    ) -> None:
+        def use(stream: RangeStream) -> None:
+            for index in indices:
+                data = stream.read(self.block_length(index))
+                if store is not None:
+                    store(data)  # First, since a worker may exit as soon as it has its last block.
+                deliver(index, data)
+
+        end = min(indices.stop * self.block_size, self.file.size)
+        self.receive(indices.start * self.block_size, end, scope, use)
+
+    def _read_from_disk(
+        self, entries: Entries, index: int, scope: Scope, deliver: Deliver, view: memoryview | None
+    ) -> bool:
+        assert self.engine.disk is not None
+        entry = Download(self.stat, _EntryBody(entries, index, self.engine.disk.clock()))
+        block = None
+        if view is None:
+            block = NewBytes(self.block_length(index))
+            view = block.view
+        count = scope.receive(entry, view)
+        self.engine.counters.bytes_from_disk += count
+        if count and block is not None:
+            deliver(index, block.finish())
+        return bool(count)
+
+
+class _EntryBody:
+    """An entry as a download's body, so that a cancelled scope waits for its read too."""
+
+    def __init__(self, entries: Entries, index: int, now: int) -> None:
+        self._entries = entries
+        self._index = index
+        self._now = now
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        return len(buffer) if self._entries.read_into(self._index, buffer, self._now) else 0
+
+    def close(self) -> None:
+        """It holds nothing open."""
