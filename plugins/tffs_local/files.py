@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from stat import S_ISDIR
+from stat import S_ISDIR, S_ISREG
 
 from tffs.plugin import Stat, path_error
 
@@ -11,6 +11,8 @@ from tffs.plugin import Stat, path_error
 def describe(status: os.stat_result) -> Stat:
     if S_ISDIR(status.st_mode):
         return Stat(0, status.st_mtime_ns, is_dir=True, version="")
+    if not S_ISREG(status.st_mode):  # A pipe, a device or a link: its bytes have no version.
+        return Stat(status.st_size, status.st_mtime_ns, is_dir=False, version="")
     version = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
     return Stat(status.st_size, status.st_mtime_ns, is_dir=False, version=version)
 

@@ -1,7 +1,9 @@
+import contextlib
 import errno
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from stat import S_ISREG
 from typing import Any
 
@@ -13,6 +15,10 @@ from tffs_local.uploads import AtomicUpload, DirectUpload
 
 # These stand for something that is open already, so renaming over their target would miss it.
 _KERNEL_PATHS = ("/dev/fd/", "/dev/std", "/proc/", "/sys/")
+
+# A copy reports progress and can be stopped after each step.
+_COPY_STEP = 32 << 20
+_COPY_BUFFER = 1 << 20
 
 
 class LocalPlugin(Plugin):
@@ -41,22 +47,32 @@ class LocalPlugin(Plugin):
     def read(self, path: str, offset: int, length: int, version: str | None) -> Download:
         descriptor, stat = self.open_descriptor(path)
         file = io.FileIO(descriptor)
-        if not S_ISREG(os.fstat(descriptor).st_mode):
+        if not stat.version:
             file.close()
             raise path_error(UnsupportedError, path, "Only regular files can be cached")
         file.seek(min(offset, stat.size))
         return Download(stat, _UnchangedRange(path, file, stat, length))
 
     def write(self, path: str, condition: Condition, size: int | None) -> Upload:
-        with errors_name(path):
-            try:
-                existing = os.stat(path)
-            except FileNotFoundError:
-                return AtomicUpload(path, condition, None)
-            if S_ISREG(existing.st_mode) and not os.path.abspath(path).startswith(_KERNEL_PATHS):
-                return AtomicUpload(path, condition, existing)
-            condition.check(path, describe(existing))
-            return DirectUpload(path, os.open(path, os.O_WRONLY | os.O_TRUNC))
+        return _start_upload(path, condition, 0o666)
+
+    def copy(
+        self, source: str, stat: Stat, target: str, condition: Condition
+    ) -> tuple[Upload, Sequence[Callable[[], None]]]:
+        """Unlike a read and a write, this gives a new file its source's permissions."""
+        if _is_kernel_path(source):
+            raise path_error(UnsupportedError, source)
+        upload = _start_upload(target, condition, os.stat(source).st_mode & 0o777)
+
+        def copy_range(offset: int) -> None:
+            buffer = memoryview(bytearray(min(_COPY_BUFFER, stat.size)))
+            with contextlib.closing(self.read(source, offset, _COPY_STEP, None)) as download:
+                if download.stat.version != stat.version:
+                    raise path_error(FileChangedError, source, "The file changed during the copy")
+                while count := download.readinto(buffer):
+                    upload.write(0, buffer[:count])
+
+        return upload, [partial(copy_range, at) for at in range(0, stat.size or 1, _COPY_STEP)]
 
     def append(self, path: str) -> tuple[Upload, int]:
         with errors_name(path):
@@ -95,6 +111,27 @@ class LocalPlugin(Plugin):
 
     def is_link(self, path: str) -> bool:
         return os.path.islink(path.rstrip("/"))
+
+
+def _start_upload(path: str, condition: Condition, mode: int) -> Upload:
+    with errors_name(path):
+        if condition.must_be_absent and os.path.lexists(path):
+            raise path_error(FileExistsError, path)
+        try:
+            existing = os.stat(path)
+        except FileNotFoundError:
+            if os.path.basename(path) in ("", ".", ".."):
+                raise
+            condition.check(path, None)
+            return AtomicUpload(path, condition, None, mode)
+        condition.check(path, describe(existing))
+        if S_ISREG(existing.st_mode) and not _is_kernel_path(path):
+            return AtomicUpload(path, condition, existing, 0o600)
+        return DirectUpload(path, os.open(path, os.O_WRONLY | os.O_TRUNC))
+
+
+def _is_kernel_path(path: str) -> bool:
+    return os.path.abspath(path).startswith(_KERNEL_PATHS)
 
 
 def _describe_child(child: os.DirEntry[str]) -> Stat | None:

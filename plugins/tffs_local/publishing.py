@@ -1,6 +1,7 @@
 """Renames that honour a write's condition, even against other processes."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -12,14 +13,19 @@ from tffs_local.files import describe
 
 _LOCK_WAIT_SECONDS = 30.0
 
+# Linux can rename on condition that the target is absent, but `os` does not offer it.
+_renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+_AT_FDCWD = -100
+_RENAME_NOREPLACE = 1
+
 
 def publish(source: str, target: str, condition: Condition) -> None:
     """Rename `source` to `target` if `condition` holds."""
     if condition == Condition():
         os.replace(source, target)
-    elif condition.version is None and _link(source, target):
-        os.unlink(source)
-    else:
+    elif condition.version is not None or not (
+        _rename_if_absent(source, target) or _move_by_link(source, target)
+    ):
         with _directory_lock(target):
             try:
                 current = describe(os.lstat(target))
@@ -29,7 +35,15 @@ def publish(source: str, target: str, condition: Condition) -> None:
             os.replace(source, target)
 
 
-def _link(source: str, target: str) -> bool:
+def _rename_if_absent(source: str, target: str) -> bool:
+    """False for any failure: the slower ways then succeed, or find the cause."""
+    if _renameat2 is None or "\0" in source + target:
+        return False
+    old, new = os.fsencode(source), os.fsencode(target)
+    return not _renameat2(_AT_FDCWD, old, _AT_FDCWD, new, _RENAME_NOREPLACE)
+
+
+def _move_by_link(source: str, target: str) -> bool:
     """A new link fails if its name is taken. Directories and some mounts can have none."""
     try:
         os.link(source, target, follow_symlinks=False)
@@ -37,6 +51,11 @@ def _link(source: str, target: str) -> bool:
         raise path_error(FileExistsError, target) from None
     except (OSError, NotImplementedError):
         return False
+    try:
+        os.unlink(source)
+    except PermissionError:
+        os.unlink(target)
+        raise
     return True
 
 

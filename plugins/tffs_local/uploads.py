@@ -1,7 +1,9 @@
 """Local writes: atomic for regular files, direct for appends, pipes and devices."""
 
 import contextlib
+import errno
 import os
+import sys
 import time
 from stat import S_IMODE, S_ISREG
 
@@ -10,6 +12,10 @@ from tffs_local.files import describe, errors_name, make_parents
 from tffs_local.publishing import publish
 
 _OWN_DESCRIPTORS = "/proc/self/fd"
+_ACCESS_LIST = "system.posix_acl_access"
+
+# How a mount says that it has nothing to sync. Any other error means that bytes may be lost.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class DirectUpload(Upload):
@@ -31,7 +37,7 @@ class DirectUpload(Upload):
         with errors_name(self._path):
             status = os.fstat(self._descriptor)
             if S_ISREG(status.st_mode):
-                _sync_if_possible(self._descriptor)
+                _sync(self._descriptor)
             self._close()
         return describe(status)
 
@@ -47,47 +53,39 @@ class DirectUpload(Upload):
 class AtomicUpload(DirectUpload):
     """Writes a temporary file beside the target, syncs it, and renames it into place."""
 
-    def __init__(self, path: str, condition: Condition, existing: os.stat_result | None) -> None:
-        if not path:
-            raise path_error(FileNotFoundError, path)
-        if existing is not None and not condition.must_be_absent and not os.access(path, os.W_OK):
+    def __init__(
+        self, path: str, condition: Condition, existing: os.stat_result | None, mode: int
+    ) -> None:
+        if existing is not None and not os.access(path, os.W_OK):
             raise path_error(PermissionError, path)
         self._condition = condition
+        self._existing = existing
+        self._mode = mode
         self._target = os.path.realpath(path)  # Replace what a link leads to, not the link.
         self._directory = os.path.dirname(self._target)
         self._temporary = os.path.join(self._directory, f".tffs-{os.urandom(8).hex()}.tmp")
         make_parents(self._target)
-        mode = 0o666 if existing is None else 0o600
         descriptor = _open_unnamed(self._directory, mode)
-        self._named = descriptor is None
-        if descriptor is None:
-            descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        super().__init__(path, descriptor)
-        if existing is not None:
-            _copy_access(existing, descriptor)
+        self._named = False
+        super().__init__(path, self._open_named() if descriptor is None else descriptor)
 
     def part_size(self, index: int) -> int:
         return 256 << 10
 
     def commit(self) -> Stat:
         with errors_name(self._path):
-            # The kernel's file clock is coarse and inodes are reused, which could repeat a version.
-            with contextlib.suppress(OSError):
-                now = time.time_ns()
-                os.utime(self._descriptor, ns=(now, now))
-            os.fsync(self._descriptor)
-            stat = describe(os.fstat(self._descriptor))
-            if not self._named:
-                self._named = True
-                # Naming a directory descriptor makes Python use the call that follows the link.
-                source = f"{_OWN_DESCRIPTORS}/{self._descriptor}"
-                os.link(source, self._temporary, src_dir_fd=self._descriptor)
+            stat = self._finish()
+            if not self._named and not self._give_name():
+                self._copy_to_named()
+                stat = self._finish()
             self._close()
             publish(self._temporary, self._target, self._condition)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The file is published, so this is no failure.
             directory = os.open(self._directory, os.O_RDONLY)
-            _sync_if_possible(directory)
-            os.close(directory)
+            try:
+                os.fsync(directory)
+            finally:
+                os.close(directory)
         return stat
 
     def abort(self) -> None:
@@ -98,6 +96,38 @@ class AtomicUpload(DirectUpload):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self._temporary)
 
+    def _open_named(self) -> int:
+        self._named = True
+        return os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode)
+
+    def _finish(self) -> Stat:
+        if self._existing is not None:
+            _copy_access(self._target, self._existing, self._descriptor)
+        # The kernel's file clock is coarse and inodes are reused, which could repeat a version.
+        with contextlib.suppress(OSError):
+            now = time.time_ns()
+            os.utime(self._descriptor, ns=(now, now))
+        _sync(self._descriptor)
+        return describe(os.fstat(self._descriptor))
+
+    def _give_name(self) -> bool:
+        self._named = True
+        try:
+            # Naming a directory descriptor makes Python use the call that follows the link.
+            source = f"{_OWN_DESCRIPTORS}/{self._descriptor}"
+            os.link(source, self._temporary, src_dir_fd=self._descriptor)
+        except OSError:
+            return False
+        return True
+
+    def _copy_to_named(self) -> None:
+        """Some sandboxes make nameless files, and then refuse to name them."""
+        unnamed, self._descriptor = self._descriptor, self._open_named()
+        with open(unnamed, "rb") as source:
+            source.seek(0)
+            while data := source.read(1 << 20):
+                self.write(0, memoryview(data))
+
 
 def _open_unnamed(directory: str, mode: int) -> int | None:
     """A file with no name yet, so that a killed process leaves nothing behind. Linux only."""
@@ -105,20 +135,26 @@ def _open_unnamed(directory: str, mode: int) -> int | None:
     if flag is None or not os.path.isdir(_OWN_DESCRIPTORS):
         return None
     try:
-        return os.open(directory, os.O_WRONLY | flag, mode)
+        return os.open(directory, os.O_RDWR | flag, mode)
     except OSError:
         return None
 
 
-def _copy_access(existing: os.stat_result, descriptor: int) -> None:
+def _copy_access(path: str, existing: os.stat_result, descriptor: int) -> None:
     # Only root may give a file away, and some mounts have no owners or modes.
     for owner, group in ((-1, existing.st_gid), (existing.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.fchown(descriptor, owner, group)
     with contextlib.suppress(OSError):
         os.fchmod(descriptor, S_IMODE(existing.st_mode))
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(path, _ACCESS_LIST))
 
 
-def _sync_if_possible(descriptor: int) -> None:
-    with contextlib.suppress(OSError):
+def _sync(descriptor: int) -> None:
+    try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

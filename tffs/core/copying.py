@@ -1,15 +1,20 @@
 """Copying and renaming files and trees, inside a store or between two."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 from tffs.core import directories, listing
+from tffs.core.cancellation import Scope
 from tffs.core.engine import RESTARTS, Engine
 from tffs.core.snapshot import Progress
 from tffs.core.stores import Location
-from tffs.core.uploads import UploadSession, start_upload
+from tffs.core.uploads import UploadSession, refuse_directory_name, start_upload
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Condition, Stat, as_directory
+
+Item = TypeVar("Item")
 
 # Files of a tree up to this size are copied many at a time. Larger ones are parallel inside, and
 # go two at a time, which bounds the memory of a copy between stores.
@@ -24,12 +29,14 @@ def copy(
     target: Location,
     *,
     overwrite: bool,
+    merge: bool = False,
     progress: Progress | None = None,
 ) -> None:
+    """With `overwrite` and `merge`, a tree may go into a directory and replace files in it."""
     stat = engine.stat(source, fresh=True)
-    if _check_target(engine, source, stat, target, overwrite=overwrite):
+    if _check_target(engine, source, stat, target, overwrite=overwrite, merge=merge):
         if stat.is_dir:
-            _copy_tree(engine, source, target, progress)
+            _copy_tree(engine, source, target, progress, merge=overwrite and merge)
         else:
             copy_file(engine, source, stat, target, Condition(not overwrite), progress)
 
@@ -44,13 +51,18 @@ def rename(
 ) -> None:
     store = source.store
     is_link = store.plugin.is_link(source.path)
-    stat = engine.find(source, fresh=True) if is_link else engine.stat(source, fresh=True)
-    if stat is not None and not _check_target(engine, source, stat, target, overwrite=overwrite):
-        return
     condition = Condition(must_be_absent=not overwrite)
-    if store is target.store and _rename_in_one_step(engine, source, target, condition):
+    # One link replaces another, or leads nowhere: what either leads to has no say.
+    only_links = is_link and (
+        engine.find(source, fresh=True) is None or target.store.plugin.is_link(target.path)
+    )
+    if only_links and _rename_in_one_step(engine, source, target, condition):
         return
-    stat = stat or engine.stat(source)
+    stat = engine.stat(source, fresh=True)
+    if not _check_target(engine, source, stat, target, overwrite=overwrite):
+        return
+    if _rename_in_one_step(engine, source, target, condition):
+        return
     if stat.is_dir:
         copied = _copy_tree(engine, source, target, progress)
         if not is_link:
@@ -78,13 +90,9 @@ def copy_file(
     """Copy the version in `stat`, or a later one if it has gone, and return its stat."""
     restarts = 0
     while True:
+        _refuse_special_file(source, stat)
         try:
-            if source.store is target.store and _copy_in_store(
-                engine, source, stat, target, condition
-            ):
-                if progress is not None:
-                    progress(stat.size)
-            else:
+            if not _copy_in_store(engine, source, stat, target, condition, progress):
                 with engine.snapshot(source, stat=stat) as snapshot:
                     session = start_upload(engine, target, condition, stat.size)
                     session.write_file(snapshot, progress)
@@ -97,19 +105,46 @@ def copy_file(
             stat = engine.stat(source, fresh=True)
 
 
+def run_by_size(
+    engine: Engine, work: Callable[[Item], object], items: Iterable[tuple[Item, int]]
+) -> None:
+    """Do `work` for each (item, size in bytes): many small ones at once, and few large ones."""
+    sized = list(items)
+    small = [item for item, size in sized if size <= _SMALL_FILE]
+    large = [item for item, size in sized if size > _SMALL_FILE]
+    engine.pool.run_all(work, small, ahead=_SMALL_AT_ONCE)
+    engine.pool.run_all(work, large, ahead=_LARGE_AT_ONCE)
+
+
 def _copy_in_store(
-    engine: Engine, source: Location, stat: Stat, target: Location, condition: Condition
+    engine: Engine,
+    source: Location,
+    stat: Stat,
+    target: Location,
+    condition: Condition,
+    progress: Progress | None,
 ) -> bool:
     store = source.store
+    if store is not target.store:
+        return False
+
+    def run_and_report(step: Callable[[], None], share: int) -> None:
+        step()
+        if progress is not None:
+            progress(share)
+
     try:
         upload, steps = store.call(
             store.plugin.copy, source.path, stat, target.path, condition, requests=0
         )
+        share, rest = divmod(stat.size, len(steps)) if steps else (0, stat.size)
         session = UploadSession(engine, target, upload)
-        session.run_steps(steps)
+        session.run_steps([partial(run_and_report, step, share) for step in steps])
         session.commit()
     except UnsupportedError:
         return False
+    if progress is not None and rest:
+        progress(rest)
     return True
 
 
@@ -117,6 +152,8 @@ def _rename_in_one_step(
     engine: Engine, source: Location, target: Location, condition: Condition
 ) -> bool:
     store = source.store
+    if store is not target.store:
+        return False
     try:
         store.call(store.plugin.rename, source.path, target.path, condition, requests=0)
     except UnsupportedError:
@@ -127,7 +164,13 @@ def _rename_in_one_step(
 
 
 def _check_target(
-    engine: Engine, source: Location, stat: Stat, target: Location, *, overwrite: bool
+    engine: Engine,
+    source: Location,
+    stat: Stat,
+    target: Location,
+    *,
+    overwrite: bool,
+    merge: bool = False,
 ) -> bool:
     """Raise if `source` may not go to `target`. Returns False if it is there already."""
     (source_store, source_path), (target_store, target_path) = source.name, target.name
@@ -139,8 +182,8 @@ def _check_target(
         if stat.is_dir and target_path.startswith(as_directory(source_path)):
             cause = "Cannot copy or move a directory into itself"
             raise OSError(errno.EINVAL, cause, source.path, None, target.path)
-    if not stat.is_dir and target.path.endswith("/"):
-        raise path_error(IsADirectoryError, target.path, "A file's name cannot end in '/'")
+    if not stat.is_dir:
+        refuse_directory_name(target)
     try:
         existing = engine.find(target, fresh=True)
     except PermissionError:
@@ -153,7 +196,7 @@ def _check_target(
         raise path_error(FileExistsError, target.path)
     if existing.is_dir != stat.is_dir:
         raise path_error(IsADirectoryError if existing.is_dir else NotADirectoryError, target.path)
-    if existing.is_dir and next(listing.children(engine, target), None) is not None:
+    if existing.is_dir and not merge and next(listing.children(engine, target), None) is not None:
         raise path_error(
             FileExistsError, target.path, "The directory is not empty: trees never merge"
         )
@@ -161,33 +204,66 @@ def _check_target(
 
 
 def _copy_tree(
-    engine: Engine, source: Location, target: Location, progress: Progress | None
+    engine: Engine,
+    source: Location,
+    target: Location,
+    progress: Progress | None,
+    *,
+    merge: bool = False,
 ) -> dict[str, Stat]:
     """Returns the stat of each file as it was copied, by relative name."""
     entries = listing.descendants(engine, source, follow_links=True)
-    if target.store.plugin.real_directories:
-        _check_names_fit_a_disk(source, entries)
     store = target.store
+    if store.plugin.real_directories:
+        _check_names_fit_a_disk(source, entries)
+    files = [entry for entry in entries if not entry[1].is_dir]
+    for name, stat in files:
+        _refuse_special_file(source.child(name), stat)
+    if merge and source.store is store:
+        _refuse_overlap(source, target, files)
     occupied = {above for name, _ in entries for above in _ancestors(name)}
     empty = [name + "/" for name, stat in entries if stat.is_dir and name not in occupied]
     engine.pool.run_all(
         lambda name: store.call(store.plugin.make_directory, target.child(name).path),
         empty if entries else [""],
     )
+    # A disk may take two names for one, by case or Unicode form. The second must not win.
+    condition = Condition(must_be_absent=store.plugin.real_directories and not merge)
+    scope = Scope()
     copied = {}
+
+    def report(count: int) -> None:
+        scope.check()
+        if progress is not None:
+            progress(count)
 
     def copy_one(entry: listing.Entry) -> None:
         name, stat = entry
         copied[name] = copy_file(
-            engine, source.child(name), stat, target.child(name), Condition(), progress
+            engine, source.child(name), stat, target.child(name), condition, report
         )
 
-    files = [entry for entry in entries if not entry[1].is_dir]
-    small = [entry for entry in files if entry[1].size <= _SMALL_FILE]
-    large = [entry for entry in files if entry[1].size > _SMALL_FILE]
-    engine.pool.run_all(copy_one, small, ahead=_SMALL_AT_ONCE)
-    engine.pool.run_all(copy_one, large, ahead=_LARGE_AT_ONCE)
+    try:
+        run_by_size(engine, copy_one, ((entry, entry[1].size) for entry in files))
+    finally:
+        scope.cancelled = True  # After Ctrl-C, copies in other threads stop too.
     return copied
+
+
+def _refuse_overlap(source: Location, target: Location, files: list[listing.Entry]) -> None:
+    """Merging `d/a` into `d` would put `d/a/a/f` over `d/a/f`, which is itself to be copied."""
+    inside = as_directory(source.name[1])
+    for name, _ in files:
+        if target.child(name).name[1].startswith(inside):
+            cause = "Cannot copy a directory over its own files"
+            raise OSError(errno.EINVAL, cause, source.path, None, target.path)
+
+
+def _refuse_special_file(source: Location, stat: Stat) -> None:
+    """Opening a pipe would wait for a writer, perhaps for ever."""
+    if source.store.plugin.real_directories and not stat.version:
+        cause = "Cannot copy a pipe, socket or device, or a link that leads nowhere"
+        raise path_error(UnsupportedError, source.path, cause)
 
 
 def _unchanged(engine: Engine, source: Location, copied: dict[str, Stat]) -> list[listing.Entry]:

@@ -3,13 +3,12 @@
 import contextlib
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tffs.core import listing
 from tffs.core.engine import Engine
-from tffs.core.stores import Location
+from tffs.core.stores import Location, Store
 from tffs.errors import UnsupportedError, path_error
-from tffs.plugin import as_directory
 
 _DELETE_BATCH = 1000
 
@@ -24,18 +23,16 @@ def make_directory(engine: Engine, location: Location, *, parents: bool, exist_o
         if existing.is_dir and exist_ok:
             return
         raise path_error(FileExistsError, path)
-    parent = location.parent()
-    while parent is not None:
-        above = engine.find(_without_slash(parent), fresh=True)
+    parent = nearest = location.parent()
+    while nearest is not None:
+        above = engine.find(_without_slash(nearest), fresh=True)
         if above is not None:
-            if above.is_dir or engine.find(parent) is not None:
+            if above.is_dir or engine.find(nearest) is not None:  # It may be a file and a prefix.
                 break
             raise path_error(NotADirectoryError, path)
-        if not parents and not store.plugin.real_directories:
-            raise path_error(FileNotFoundError, path, "The parent directory does not exist")
-        if not parents:
-            engine.stat(Location(store, os.path.join(path, ".")))  # The system knows the cause.
-        parent = parent.parent()
+        nearest = nearest.parent()
+    if not parents and nearest != parent:
+        raise path_error(FileNotFoundError, path, "The parent directory does not exist")
     store.call(store.plugin.make_directory, path)
 
 
@@ -51,6 +48,7 @@ def remove_file(engine: Engine, location: Location) -> None:
 
 def remove_directory(engine: Engine, location: Location) -> None:
     store, path = location
+    _refuse_link(location)
     if next(listing.children(engine, location), None) is not None:
         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
     listing.require_directory(engine, location)
@@ -58,9 +56,7 @@ def remove_directory(engine: Engine, location: Location) -> None:
 
 
 def remove_tree(engine: Engine, location: Location) -> None:
-    plugin = location.store.plugin
-    if plugin.is_link(location.path):
-        raise path_error(NotADirectoryError, location.path, "Is a symbolic link")
+    _refuse_link(location)
     entries = listing.descendants(engine, location)
     if not entries:
         listing.require_directory(engine, location)
@@ -71,7 +67,7 @@ def remove_listed(engine: Engine, top: Location, entries: Sequence[listing.Entry
     """Remove a directory and the listed things in it, and nothing that has come since."""
     store = top.store
     plugin = store.plugin
-    files, directories = [], [top.path]
+    files, directories = [], []
     for name, stat in entries:
         path = top.child(name).path
         if stat.is_dir and not plugin.is_link(path):
@@ -80,33 +76,47 @@ def remove_listed(engine: Engine, top: Location, entries: Sequence[listing.Entry
             files.append(path)
     try:
         remove_files(engine, top, files)
-        directories.sort(key=lambda path: len(as_directory(path)), reverse=True)
-        if plugin.real_directories:  # Children must go before their parents.
-            for path in directories:
-                with contextlib.suppress(FileNotFoundError):
-                    store.call(plugin.remove_directory, path)
+        if plugin.real_directories:
+            for path in sorted(directories, reverse=True):  # Children go before their parents.
+                _remove_if_there(store, plugin.remove_directory, path)
         else:
-            engine.pool.run_all(lambda path: store.call(plugin.remove_directory, path), directories)
+            _remove_in_batches(engine, store, plugin.remove_directory, directories)
+        _remove_if_there(store, plugin.remove_directory, top.path)
     finally:
         engine.invalidate_tree(top)
 
 
 def remove_files(engine: Engine, top: Location, paths: Sequence[str]) -> None:
     """Delete files of `top`'s store in batches. The caller invalidates."""
-    store = top.store
+    _remove_in_batches(engine, top.store, top.store.plugin.delete, paths)
 
-    def remove_one(path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            store.call(store.plugin.delete, path)
 
+def _remove_in_batches(
+    engine: Engine, store: Store, remove_one: Callable[[str], None], paths: Sequence[str]
+) -> None:
     def remove_batch(start: int) -> None:
         batch = paths[start : start + _DELETE_BATCH]
         try:
             store.call(store.plugin.delete_many, batch, requests=0)
         except UnsupportedError:
-            engine.pool.run_all(remove_one, batch)
+            engine.pool.run_all(lambda path: _remove_if_there(store, remove_one, path), batch)
 
-    engine.pool.run_all(remove_batch, range(0, len(paths), _DELETE_BATCH), ahead=_BATCHES_AT_ONCE)
+    if store.plugin.uses_descriptors:  # Threads only slow a local disk.
+        for path in paths:
+            _remove_if_there(store, remove_one, path)
+    else:
+        starts = range(0, len(paths), _DELETE_BATCH)
+        engine.pool.run_all(remove_batch, starts, ahead=_BATCHES_AT_ONCE)
+
+
+def _remove_if_there(store: Store, remove: Callable[[str], None], path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        store.call(remove, path, requests=int(not store.plugin.uses_descriptors))
+
+
+def _refuse_link(location: Location) -> None:
+    if location.store.plugin.is_link(location.path):
+        raise path_error(NotADirectoryError, location.path, "Is a symbolic link")
 
 
 def _without_slash(location: Location) -> Location:

@@ -1,12 +1,15 @@
 """Listings: one directory, a whole tree, and `walk`."""
 
-from collections.abc import Callable, Iterator
+import errno
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from tffs.core.engine import Engine
-from tffs.core.stores import Location, join
+from tffs.core.stores import Location, Store, join
 from tffs.errors import UnsupportedError, path_error
-from tffs.plugin import Page, Stat, as_directory
+from tffs.plugin import DIRECTORY, Page, Stat, as_directory
 
+Item = TypeVar("Item")
 Entry = tuple[str, Stat]
 Step = tuple[str, list[str], list[str]]
 
@@ -52,16 +55,39 @@ def descendants(
     found = flat_listing(engine, directory, prefix)
     if found is not None:
         return found
+    plugin = directory.store.plugin
+
+    def look(item: tuple[str, tuple[str, ...]]) -> list[Entry]:
+        above = item[0]
+        entries = children(engine, directory.child(above), "" if above else prefix)
+        return [(above + name, stat) for name, stat in entries]
+
     found = []
-    is_link = directory.store.plugin.is_link
-    pending = [""]
-    while pending:
-        above = pending.pop()
-        for name, stat in children(engine, directory.child(above), "" if above else prefix):
-            found.append((above + name, stat))
-            if stat.is_dir and (follow_links or not is_link(join(directory.path, above + name))):
-                pending.append(f"{above}{name}/")
+    # Each directory of one depth, with the real paths of those that lead to it.
+    level: list[tuple[str, tuple[str, ...]]] = [("", (plugin.real_path(directory.path),))]
+    while level:
+        below = []
+        listed = look_at_each(engine, directory.store, look, level)
+        for (_, route), entries in zip(level, listed, strict=True):
+            found += entries
+            for name in (name for name, stat in entries if stat.is_dir):
+                path = join(directory.path, name)
+                if follow_links:
+                    real = plugin.real_path(path + "/")
+                    if real in route:
+                        raise OSError(errno.ELOOP, "A symbolic link leads round in a loop", path)
+                    below.append((name + "/", (*route, real)))
+                elif not plugin.is_link(path):
+                    below.append((name + "/", ()))
+        level = below
     return found
+
+
+def look_at_each(
+    engine: Engine, store: Store, look: Callable[[Item], list[Entry]], items: Iterable[Item]
+) -> Iterator[list[Entry]]:
+    """Listings in order: in parallel, except on a local disk, where threads only slow them."""
+    return map(look, items) if store.plugin.uses_descriptors else engine.pool.map(look, items)
 
 
 def pages(
@@ -118,21 +144,20 @@ def walk(
 
     def look(inside: str) -> tuple[list[str], list[str]]:
         if levels is not None:
-            directories, files = levels.get(inside, (set(), []))
+            entries = levels.get(inside, [])
         else:
             entries = list(children(engine, root.child(inside) if inside else root))
-            directories = {name for name, stat in entries if stat.is_dir}
-            files = [name for name, stat in entries if not stat.is_dir]
-        if not (inside or directories or files):
+        if not (inside or entries):
             require_directory(engine, root)
-        return sorted(directories), sorted(files)
+        directories = {name for name, stat in entries if stat.is_dir}
+        return sorted(directories), sorted(name for name, stat in entries if not stat.is_dir)
 
     try:
         flat = flat_listing(engine, root)
     except OSError as error:
         report(error)
         return
-    levels = None if flat is None else _by_directory(flat)
+    levels = None if flat is None else by_directory(flat)
     pending: list[str | Step] = [""]
     while pending:
         inside = pending.pop()
@@ -164,18 +189,19 @@ def _shown(top: str, inside: str) -> str:
     return path if path.endswith("//") else path[:-1]
 
 
-def _by_directory(entries: list[Entry]) -> dict[str, tuple[set[str], list[str]]]:
-    """The directories and files of each directory, keyed "" for the top and "a/b/" below it."""
-    levels: dict[str, tuple[set[str], list[str]]] = {"": (set(), [])}
-    for name, stat in entries:
+def by_directory(flat: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """The children of each directory of a flat listing, keyed "" for the top and "a/b/" below."""
+    levels: dict[str, list[Entry]] = {"": []}
+    for name, stat in flat:
         above, slash, leaf = (name + "/" if stat.is_dir else name).rpartition("/")
         inside = above + slash
         if inside not in levels:
             parent = ""
             for part in above.split("/"):
-                levels[parent][0].add(part)
-                parent += part + "/"
-                levels.setdefault(parent, (set(), []))
+                if (child := f"{parent}{part}/") not in levels:
+                    levels[parent].append((part, DIRECTORY))
+                    levels[child] = []
+                parent = child
         if not stat.is_dir:
-            levels[inside][1].append(leaf)
+            levels[inside].append((leaf, stat))
     return levels

@@ -11,27 +11,33 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from tffs.core import parts
 from tffs.core.buffers import new_memory
-from tffs.core.cancellation import Scope
+from tffs.core.cancellation import Cancelled, Scope
 from tffs.core.engine import Engine
 from tffs.core.pool import Task
 from tffs.core.snapshot import Progress, Snapshot
-from tffs.core.stores import Location
+from tffs.core.stores import Location, Store
 from tffs.errors import UnsupportedError, path_error
-from tffs.plugin import Condition, Stat, Upload
+from tffs.plugin import Attempt, Condition, Stat, Upload
+from tffs.plugin.attempts import running
 
 Result = TypeVar("Result")
 
-# Parts in flight over all writers. Past it, each writer sends one part while it fills the next.
-_IN_FLIGHT_BYTES = 128 << 20
-
-# A copy between stores holds this many stretches of this size, each fetched in parallel.
+# A copy between stores fetches this many stretches of this size ahead, each in parallel.
 _COPY_BYTES = 32 << 20
 _COPIES_AHEAD = 3
 
-# An abort lets running parts end first, as they could outlive it. Ctrl-C waits the shorter time.
+_STEPS_AT_ONCE = 32
+
+# An abort lets running parts end first, as they could outlive it.
 _DRAIN_SECONDS = 30.0
-_HURRIED_DRAIN_SECONDS = 0.5
+
+# Ctrl-C waits this long for an abort, which then goes on in the background.
+_HURRIED_SECONDS = 0.3
+
+# Exit waits this long for running parts, and as long again for a store that does not answer.
+_EXIT_SECONDS = 2.0
 
 _unfinished: set["UploadSession"] = set()
 
@@ -47,16 +53,21 @@ class UploadSession:
         self._scope = Scope()
         self._process = os.getpid()
         self._index = 0
-        self._part = bytearray()
-        self._part_size = upload.part_size(0)
-        self._sending: deque[tuple[Task[None], int]] = deque()
+        self._part = parts.Part(upload.part_size(0))
+        self._sending: deque[Task[None]] = deque()
         self._ended = False
+        self.writes_in_place = not self._part.capacity
         _unfinished.add(self)
 
     def write(self, data: memoryview, *, borrow: bool = False) -> None:
         """Add bytes. With `borrow`, the caller leaves them alone until the session has ended."""
-        if len(self._part) + len(data) < self._part_size and not self._ended:
-            self._part += data
+        part = self._part
+        if part.size + len(data) < part.capacity and not self._ended:
+            try:
+                part.add(data)
+            except BaseException:
+                self.abort(hurry=True)
+                raise
             return
         with self._aborting_on_error():
             if not self._upload.parallel:
@@ -64,13 +75,13 @@ class UploadSession:
                 return
             while data:
                 # A full part waits for one more byte, so that a file of one part is one request.
-                if len(self._part) == self._part_size:
-                    self._send_gathered()
-                room = self._part_size - len(self._part)
-                if borrow and not self._part and len(data) > room:
+                if self._part.size == self._part.capacity:
+                    self._send(self._part.take())
+                room = self._part.capacity - self._part.size
+                if borrow and not self._part.size and len(data) > room:
                     self._send(data[:room])
                 else:
-                    self._part += data[:room]
+                    self._part.add(data[:room])
                 data = data[room:]
 
     def write_file(self, source: Snapshot, progress: Progress | None = None) -> None:
@@ -91,67 +102,68 @@ class UploadSession:
     def run_steps(self, steps: Sequence[Callable[[], None]]) -> None:
         """Fill the upload with a plugin's own steps, in place of `write`."""
         with self._aborting_on_error():
-            for step in steps:
-                self._start(step, 0)
             self._index = max(len(steps), 1)
+            for step in steps:
+                if not self._upload.parallel:
+                    self._call(step)
+                    continue
+                if len(self._sending) == _STEPS_AT_ONCE:
+                    self._finish_oldest()
+                self._sending.append(Task(partial(self._call, step)))
+                self._engine.pool.start(self._sending[-1])
 
     def commit(self, last: memoryview | None = None) -> Stat:
         """Publish the file, after adding the bytes `last`."""
-        if last is not None and (self._index or self._part or len(last) > self._part_size):
-            self.write(last, borrow=True)
-            last = None
         with self._aborting_on_error():
+            part = self._part
+            if last is not None and (self._index or part.size or len(last) > part.capacity):
+                self.write(last, borrow=True)
+                last = None
             try:
                 if not self._index:
-                    whole = memoryview(self._part) if last is None else last
+                    whole = self._part.take() if last is None else last
                     stat = self._call(self._upload.put, whole)
                     self._count(whole)
                 else:
-                    if self._part:
-                        self._send_gathered()
+                    if self._part.size:
+                        self._send(self._part.take())
                     while self._sending:
                         self._finish_oldest()
                     stat = self._call(self._upload.commit)
             finally:
-                self._invalidate()  # Even a commit that raised may have landed.
-        self._end()
+                if self._name is not None:
+                    self._engine.forget(self._name)  # Even a commit that raised may have landed.
+        self._ended = True
+        _unfinished.discard(self)
         return stat
 
     def abort(self, *, hurry: bool = False) -> None:
         """Publish nothing. Does nothing in a forked child, whose parent owns the upload."""
-        if not self._end() or self._process != os.getpid():
+        if not self._stop():
             return
-        self._scope.cancelled = True
-        running = [task for task, _ in self._sending if not task.cancel()]
-        released = sum(size for _, size in self._sending)
-        self._engine.upload_bytes -= released
-        self._sending.clear()
-        deadline = time.monotonic() + (_HURRIED_DRAIN_SECONDS if hurry else _DRAIN_SECONDS)
-        for task in running:
-            task.wait(max(deadline - time.monotonic(), 0))
-        try:
-            if hurry:
-                self._upload.abort()
-            else:
-                self._location.store.call(self._upload.abort, requests=0)
-        except (OSError, ValueError) as error:
-            logging.getLogger("tffs").warning("Could not clean up an unfinished write: %s", error)
+        if hurry and self._upload.parallel:
+            self._clean_up_in_background().wait(_HURRIED_SECONDS)
+        else:
+            self._clean_up()
 
     def abort_from_finalizer(self) -> None:
-        """Garbage collection may run under any lock, so waiting on the network needs a thread."""
-        if self._index and self._upload.parallel:
-            with contextlib.suppress(RuntimeError):  # Exiting, and the exit handler has it.
-                _thread.start_new_thread(self.abort, ())
+        """Garbage collection may run under any lock, so whatever could wait needs a thread."""
+        if not self._stop():
+            return
+        if self._upload.parallel or self._name is not None or self._part.is_counted:
+            self._clean_up_in_background()
         else:
-            self.abort(hurry=True)
+            self._clean_up()
 
     def check_usable(self) -> None:
-        path = self._location.path
         if self._process != os.getpid():
             cause = "A file that is open for writing cannot be used in a forked child"
-            raise path_error(UnsupportedError, path, cause)
+            raise path_error(UnsupportedError, self._location.path, cause)
         if self._ended:
-            raise path_error(OSError, path, "The write was given up earlier, and is not published")
+            cause = "The write was given up earlier, and is not published"
+            raise path_error(OSError, self._location.path, cause)
+
+    # Sending.
 
     @contextlib.contextmanager
     def _aborting_on_error(self) -> Iterator[None]:
@@ -159,80 +171,119 @@ class UploadSession:
         try:
             yield
         except BaseException as error:
+            if isinstance(error, Cancelled):
+                self.check_usable()  # Another thread gave the write up.
             self.abort(hurry=not isinstance(error, Exception))
             raise
 
     def _write_in_order(self, data: memoryview) -> None:
-        if self._part:
-            self._send_gathered()
-        if len(data) < self._part_size:
-            self._part += data
+        if self._part.size:
+            self._send(self._part.take())
+        if len(data) < self._part.capacity:
+            self._part.add(data)
         elif data:
             self._send(data)
 
-    def _send_gathered(self) -> None:
-        part, self._part = self._part, bytearray()
-        self._send(memoryview(part))
-
-    def _send(self, part: memoryview) -> None:
-        send = partial(self._upload.write, self._index, part)
+    def _send(self, data: memoryview) -> None:
+        send = partial(self._call, self._upload.write, self._index, data)
         self._index += 1
+        self._part = parts.Part(self._upload.part_size(self._index))
         if self._upload.parallel:
-            self._start(send, len(part))
+            self._start(Task(send), len(data))
         else:
-            self._call(send)
-        self._count(part)
-        self._part_size = self._upload.part_size(self._index)
+            send()
+        self._count(data)
 
-    def _start(self, send: Callable[[], None], size: int) -> None:
-        engine = self._engine
-        while self._sending and (
-            self._sending[0][0].done or engine.upload_bytes + size > _IN_FLIGHT_BYTES
-        ):
+    def _start(self, task: Task[None], size: int) -> None:
+        while self._sending and self._sending[0].done:
             self._finish_oldest()
-        task = Task(lambda: self._call(send))
-        self._sending.append((task, size))
-        engine.upload_bytes += size
-        engine.pool.start(task)
+        self._sending.append(task)
+        while not parts.ledger.admit(task, size):
+            # In the end this sends the new part from this thread, so no writer waits on another.
+            self._finish_oldest()
+            if not self._sending:
+                return
+        self._engine.pool.start(task)
 
     def _finish_oldest(self) -> None:
-        task, size = self._sending[0]
-        task.result()
-        self._sending.popleft()
-        self._engine.upload_bytes -= size
+        sending = self._sending
+        sending[0].result()
+        sending.popleft()
 
     def _call(self, operation: Callable[..., Result], *args: object) -> Result:
-        requests = int(self._name is not None)
         retrier = self._location.store.retrier(self._scope)
-        return retrier.call(operation, *args, requests=requests)
+        return retrier.call(operation, *args, requests=int(self._name is not None))
 
-    def _count(self, part: memoryview) -> None:
-        size = len(part)
+    def _count(self, data: memoryview) -> None:
+        size = len(data)
         self._engine.counters.bytes_written += size
 
-    def _invalidate(self) -> None:
-        if self._name is not None:
-            self._engine.forget(self._name)
+    # Giving up.
 
-    def _end(self) -> bool:
-        """Returns False if the session had ended already."""
-        was_open, self._ended = not self._ended, True
-        self._part = bytearray()
+    def _stop(self) -> bool:
+        """Start no more requests. Returns whether it falls to the caller to clean up."""
+        if self._ended or self._process != os.getpid():
+            return False
+        self._ended = self._scope.cancelled = True
+        for task in self._sending.copy():
+            task.cancel()
+        return True
+
+    def _drain(self, deadline: float) -> None:
+        for task in self._sending.copy():
+            task.wait(max(deadline - time.monotonic(), 0))
+
+    def _clean_up(self) -> None:
+        self._part.discard()
+        self._drain(time.monotonic() + _DRAIN_SECONDS)
+        self._sending = deque()
+        try:
+            self._location.store.call(self._upload.abort, requests=0)
+        except (OSError, ValueError) as error:
+            _report_leftover(error)
         _unfinished.discard(self)
-        return was_open
+
+    def _clean_up_in_background(self) -> Task[None]:
+        task = Task(self._clean_up)
+        # `threading` takes locks. If no thread can start, the exit handler does the work.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(task.run, ())
+        return task
 
 
 def start_upload(
     engine: Engine, location: Location, condition: Condition, size: int | None = None
 ) -> UploadSession:
+    refuse_directory_name(location)
     store, path = location
-    if path.endswith("/"):
-        raise path_error(IsADirectoryError, path, "A file's name cannot end in '/'")
     upload = store.call(store.plugin.write, path, condition, size, requests=0)
     return UploadSession(engine, location, upload)
 
 
+def refuse_directory_name(location: Location) -> None:
+    if location.path.endswith("/"):
+        raise path_error(IsADirectoryError, location.path, "A file's name cannot end in '/'")
+
+
+def _report_leftover(error: Exception) -> None:
+    logging.getLogger("tffs").warning("Could not clean up an unfinished write: %s", str(error))
+
+
 @atexit.register
 def _abort_at_exit() -> None:
-    for session in _unfinished.copy():
-        session.abort(hurry=True)
+    sessions = [session for session in _unfinished.copy() if session._process == os.getpid()]
+    for session in sessions:
+        session._stop()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    unreachable: set[Store] = set()
+    running.attempt = Attempt(_EXIT_SECONDS)
+    for session in sessions:
+        session._drain(deadline)
+        if session._location.store not in unreachable:
+            try:
+                session._upload.abort()
+            except (OSError, ValueError) as error:
+                _report_leftover(error)
+                if isinstance(error, TimeoutError):
+                    unreachable.add(session._location.store)
+    running.attempt = None

@@ -1,6 +1,7 @@
 """File objects for writing. Only `close()`, or a clean exit from `with`, publishes."""
 
 import io
+import logging
 import threading
 from types import TracebackType
 from typing import Any
@@ -10,17 +11,19 @@ from tffs.core.buffers import byte_view
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
-from tffs.core.uploads import UploadSession, start_upload
+from tffs.core.uploads import UploadSession, refuse_directory_name, start_upload
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
 
 
 class Writer(io.BufferedIOBase):
+    """Threads may share it, and each `write` stays in one piece. In a forked child it raises."""
+
     def __init__(self, session: UploadSession, name: str, mode: str, position: int = 0) -> None:
         self.name = name
         self.mode = mode
         self._session = session
-        self._position = position
+        self._start = self._position = position
         self._lock = threading.RLock()
         self._inherited = False
         self._claims_to_seek = False
@@ -35,7 +38,12 @@ class Writer(io.BufferedIOBase):
         return self._claims_to_seek
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
+        # Not even to where it is: zipfile tries that to learn whether it may go back later.
         raise path_error(UnsupportedError, self.name, "A file that is being written cannot seek")
+
+    def fileno(self) -> int:
+        cause = "A file that is being written has no descriptor"
+        raise path_error(UnsupportedError, self.name, cause)
 
     def tell(self) -> int:
         self._check_open()
@@ -79,6 +87,10 @@ class Writer(io.BufferedIOBase):
         if not self.closed:
             super().close()
             self._session.abort_from_finalizer()
+            written = self._position > self._start
+            if written and not (self._inherited or self._session.writes_in_place):
+                message = "%r was never closed, so what was written to it is discarded"
+                logging.getLogger("tffs").warning(message, self.name)
 
     def __repr__(self) -> str:
         return f"<tffs file {self.name!r}, mode {self.mode!r}>"
@@ -122,7 +134,10 @@ class TextWriter(io.TextIOWrapper):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._writer.__exit__(kind, error, traceback)
+        if kind is None:
+            self.close()  # `reconfigure` may have left text waiting in the wrapper.
+        else:
+            self._writer.__exit__(kind, error, traceback)
 
     def __del__(self) -> None:
         """The binary writer's own finalizer discards."""
@@ -130,6 +145,7 @@ class TextWriter(io.TextIOWrapper):
 
 def open_writer(engine: Engine, location: Location, name: str, kind: str) -> Writer:
     """Open a file in mode `kind`, which is "w", "x" or "a"."""
+    refuse_directory_name(location)
     if kind == "a":
         session, size = _start_append(engine, location)
         return Writer(session, name, "ab", size)
