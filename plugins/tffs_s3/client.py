@@ -1,29 +1,29 @@
 """Sends an operation by the right session, region and transport."""
 
-import encodings.idna  # noqa: F401 (a first connection would import it, perhaps during a fork)
-import sys
+import re
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tffs.plugin import current_attempt, hold_forks
-from tffs_s3 import lean
+from tffs.plugin import hold_forks
 from tffs_s3.addresses import Address
+from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
 from tffs_s3.replies import EXPIRED_CODES, Refusal, Reply
 
 if TYPE_CHECKING:
     from tffs_s3.sessions import Session
 
-# The store works on these for a long time, and not every store sends blanks meanwhile.
-_SLOW_OPERATIONS = {"CompleteMultipartUpload", "CopyObject", "DeleteObjects", "UploadPartCopy"}
-_SLOW_FACTOR = 4
+_REGION = re.compile(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", re.IGNORECASE | re.ASCII)
 
 
 class Client:
+    """`_lock` guards the making and dropping of the session."""
+
     def __init__(self, options: S3Options) -> None:
         self.options = options
         self._lock = threading.Lock()
         self._session: Session | None = None
+        self._endpoint: str | None = None
         self._regions: dict[str, str] = {}
         self._mocked_store: object = None
         self._mocks_seen = 0
@@ -32,29 +32,30 @@ class Client:
         """The features that this store has refused, which are not tried again."""
 
     def store_id(self) -> str:
-        mock = self._follow_mock()
-        try:
-            return self._current_session("s3://").endpoint + mock
-        except (OSError, Refusal):
-            return mock  # The request that follows meets the same error, and names its path.
+        mock = self.follow_mock()
+        if self._endpoint is None:
+            try:
+                self._endpoint = self._current_session("s3://").endpoint("s3://")
+            except OSError:
+                return mock  # The request that follows meets the same error, and names its path.
+        return f"{self._endpoint}{mock}"
 
     def call(self, operation: str, address: Address, **parameters: Any) -> Reply:
         """Make one try. Raises Refusal for an error that S3 itself answers with."""
         parameters |= self.options.arguments_for(operation)
         parameters["Bucket"] = address.bucket
-        self._follow_mock()
+        self.follow_mock()
         session = self._current_session(address.url)
         region = self._regions.get(address.bucket)
         try:
             try:
-                return self._send(session, region, operation, address, parameters)
+                return session.send(region, operation, address, parameters)
             except Refusal as refusal:
-                # Only the region's name is taken from a redirect: no other host gets a request.
-                if refusal.status not in (301, 307, 400) or refusal.region in (None, region):
+                other = _region_after(refusal, session, region, address)
+                if other in (None, region):
                     raise
-                assert refusal.region is not None
-                region = self._regions[address.bucket] = refusal.region
-                return self._send(session, region, operation, address, parameters)
+            self._regions[address.bucket] = str(other)
+            return session.send(other, operation, address, parameters)
         except Refusal as refusal:
             if refusal.code in EXPIRED_CODES:
                 self._retire(session)
@@ -63,43 +64,35 @@ class Client:
             self._retire(session)
             raise
 
+    def follow_mock(self) -> str:
+        """Start afresh whenever moto's `mock_aws` begins, ends or is reset. Returns which it is.
+
+        Under it every request goes through boto3, which moto intercepts, and a session that is
+        older than moto's import would not be intercepted.
+        """
+        store = mocked_store()
+        if store is not self._mocked_store:
+            with self._lock:
+                if store is not self._mocked_store:
+                    self._session = self._endpoint = None
+                    self._regions = {}
+                    self._mocks_seen += 1
+                    self._mocked_store = store
+        return "" if store is None else f" (mock {self._mocks_seen})"
+
     def close(self) -> None:
-        if self._session is not None:
-            self._session.close()
-
-    def _send(
-        self,
-        session: "Session",
-        region: str | None,
-        operation: str,
-        address: Address,
-        parameters: dict[str, Any],
-    ) -> Reply:
-        attempt = current_attempt()
-        route = None
-        if operation in lean.METHODS:
-            route = session.route(address.bucket, region, address.url)
-        attempt.requests += 1
-        if route is not None:
-            return lean.call(route, operation, address.url, parameters, attempt.timeout)
-        from tffs_s3 import sdk
-
-        timeout = attempt.timeout * (_SLOW_FACTOR if operation in _SLOW_OPERATIONS else 1)
-        with sdk.botocore_errors(address.url):
-            client = session.client(region, timeout)
-        return sdk.call(client, operation, address.url, parameters)
+        if session := self._session:
+            session.close()
 
     def _current_session(self, url: str) -> "Session":
         session = self._session
         if session is None:
-            with hold_forks(), self._lock:
-                from tffs_s3.sdk import botocore_errors  # boto3 is slow to import.
-                from tffs_s3.sessions import Session
+            with self._lock:
+                with hold_forks():
+                    from tffs_s3.sessions import Session  # boto3 is slow to import.
 
-                with botocore_errors(url):
-                    session = self._session = self._session or Session(
-                        self.options, lean=self._mocked_store is None
-                    )
+                mocked = self._mocked_store is not None
+                session = self._session = self._session or Session(self.options, url, mocked=mocked)
         return session
 
     def _retire(self, session: "Session") -> None:
@@ -108,27 +101,17 @@ class Client:
             if self._session is session:
                 self._session = None
 
-    def _follow_mock(self) -> str:
-        """Start afresh whenever moto's in-process `mock_aws` begins, ends or is reset.
 
-        Under it every request goes through boto3, which moto intercepts, and a session that is
-        older than moto's import would not be intercepted.
-        """
-        store = _mocked_store()
-        if store is not self._mocked_store:
-            with self._lock:
-                if store is not self._mocked_store:
-                    self._session = None
-                    self._regions = {}
-                    self._mocks_seen += 1
-                    self._mocked_store = store
-        return "" if store is None else f" (mock {self._mocks_seen})"
-
-
-def _mocked_store() -> object:
-    """None outside `mock_aws`. Inside it, an object that is another one in the next test."""
-    stubber = getattr(sys.modules.get("moto.core.models"), "botocore_stubber", None)
-    if not getattr(stubber, "enabled", False):
-        return None
-    accounts = getattr(sys.modules.get("moto.s3.models"), "s3_backends", {})
-    return next(iter(dict(accounts).values()), stubber)
+def _region_after(
+    refusal: Refusal, session: "Session", region: str | None, address: Address
+) -> str | None:
+    """Where a refusal says the bucket is. Only a region's name is ever taken, and never a host."""
+    moved = refusal.status in (301, 302, 307) or refusal.code.startswith("IllegalLocation")
+    other = refusal.region if moved or refusal.status == 400 else None
+    if moved and other is None:
+        try:
+            reply = session.send(region, "HeadBucket", address, {"Bucket": address.bucket})
+            other = reply.headers.get("x-amz-bucket-region")
+        except Refusal as second:
+            other = second.region
+    return other if other and _REGION.fullmatch(other) else None

@@ -8,7 +8,8 @@ from collections import deque
 
 import httptools
 
-from tffs.plugin import hold_forks
+from tffs_s3.replies import parse_size
+from tffs_s3.sockets import Pace, connect
 
 _LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
@@ -73,16 +74,12 @@ class ConnectionPool:
             return None
 
     def _connect(self, timeout: float) -> socket.socket:
-        with hold_forks():  # The resolver and OpenSSL both have process-wide locks.
-            connection = socket.create_connection(self._address, timeout)
-            try:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if self._tls is None:
-                    return connection
-                return self._tls.wrap_socket(connection, server_hostname=self._address[0])
-            except BaseException:
-                connection.close()
-                raise
+        host, port = self._address
+        connection = connect(host, port, timeout)
+        if self._tls is None:
+            return connection
+        with connection:  # Wrapping takes the descriptor over, unless it fails first.
+            return self._tls.wrap_socket(connection, server_hostname=host)
 
 
 class _Parsed:
@@ -99,7 +96,8 @@ class _Parsed:
             self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").rstrip()
 
     def on_body(self, data: bytes) -> None:
-        self.body += data
+        if not self.complete:
+            self.body += data
 
     def on_message_complete(self) -> None:
         self.complete = True
@@ -110,6 +108,7 @@ class Response:
 
     status: int
     headers: dict[str, str]
+    _pace: Pace
 
     def __init__(self, pool: ConnectionPool, connection: socket.socket) -> None:
         self._pool = pool
@@ -125,6 +124,7 @@ class Response:
     def start(
         self, head: bytes, body: memoryview | None, timeout: float, expects_body: bool
     ) -> "Response":
+        self._pace = Pace(timeout)
         try:
             sent_whole = self._send(head, body, timeout)
             self._receive_head(timeout + len(body or b"") / _SLOWEST_INGEST, expects_body)
@@ -145,24 +145,24 @@ class Response:
             count = min(len(self._early), len(buffer))
             buffer[:count] = self._early[:count]
             self._early = self._early[count:]
+        elif buffer:
+            count = self._connection.recv_into(buffer)
+            self._pace.note(count, len(buffer))
         else:
-            count = self._connection.recv_into(buffer) if buffer else 0
+            count = 0
         if left is not None:
             self._left = left - count
         return count
 
-    def read_all(self, timeout: float) -> bytes:
+    def read_all(self) -> bytes:
         """Read a document, such as an error or a listing, and close."""
         with contextlib.closing(self):
             document = bytearray()
-            buffer = memoryview(bytearray(_HEAD_READ))
-            started = time.monotonic()
+            buffer = memoryview(bytearray(0 if self._left == 0 else _HEAD_READ))
             while count := self.readinto(buffer):
                 document += buffer[:count]
                 if len(document) > _LARGEST_DOCUMENT:
                     raise ConnectionError("the reply is too long")
-                if time.monotonic() - started > timeout + len(document) / 1024:
-                    raise TimeoutError
             if self._left:
                 raise ConnectionError("the reply ended early")
             return bytes(document)
@@ -204,10 +204,9 @@ class Response:
         connection = self._connection
         if connection.gettimeout() != timeout:
             connection.settimeout(timeout)
-        deadline = time.monotonic() + timeout
-        data = b""
+        data, start = b"", 0
         while True:
-            while (end := data.find(b"\r\n\r\n") + 4) < 4:
+            while (end := data.find(b"\r\n\r\n", start) + 4) < 4:
                 more = connection.recv(_HEAD_READ)
                 if not more:
                     raise ConnectionError("the store closed the connection without answering")
@@ -215,17 +214,16 @@ class Response:
                 data += more
                 if len(data) > _LARGEST_HEAD:
                     raise ConnectionError("the reply's headers are too long")
-                if time.monotonic() > deadline + timeout:
-                    raise TimeoutError
+                self._pace.note(len(more), _HEAD_READ)
             parsed = _Parsed()
             parser = httptools.HttpResponseParser(parsed)
-            _feed(parser, data[:end])
+            _feed(parser, data[start:end])
             self.status = parser.get_status_code()
             if self.status >= 200:
                 break
-            data = data[end:]
+            start = end  # Interim replies count towards the limit on headers.
         self.headers = headers = parsed.headers
-        self._reusable = data.startswith(b"HTTP/1.1") and (
+        self._reusable = data.startswith(b"HTTP/1.1", start) and (
             "close" not in headers.get("connection", "").lower()
         )
         self._early = memoryview(data)[end:]
@@ -237,7 +235,9 @@ class Response:
             _feed(parser, data[end:])
             self._early = memoryview(b"")
         elif "content-length" in headers:
-            self._left = int(headers["content-length"])
+            self._left = parse_size(headers["content-length"])
+            if self._left is None:
+                raise ConnectionError("the reply's length is not a number")
 
     def _read_chunked(
         self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _Parsed
@@ -247,6 +247,7 @@ class Response:
             if not data:
                 raise ConnectionError("the reply ended early")
             _feed(parser, data)
+            self._pace.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
         count = min(len(buffer), len(parsed.body))
         buffer[:count] = parsed.body[:count]
         del parsed.body[:count]

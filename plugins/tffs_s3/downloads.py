@@ -2,44 +2,49 @@
 
 import io
 import re
-import time
+from collections.abc import Mapping
 
 from tffs.errors import FileChangedError
-from tffs.plugin import Download, Stat, current_attempt, path_error
+from tffs.plugin import Download, Stat, path_error
 from tffs_s3.addresses import Address
 from tffs_s3.client import Client
-from tffs_s3.replies import Body, Refusal, Reply, bad_reply, network_error, stat_of
+from tffs_s3.replies import (
+    Body,
+    Refusal,
+    Reply,
+    bad_reply,
+    etag_of,
+    network_error,
+    parse_size,
+    stat_of,
+)
 
-_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
 
-# A body that comes more slowly than this many bytes a second is treated as stalled.
-_SLOWEST_RATE = 256
+# Past the end of any object, and still a number that every store can read.
+_FARTHEST = 1 << 62
 
 
 def start_download(
     client: Client, address: Address, offset: int, length: int, version: str | None
 ) -> Download:
-    wanted = {"Key": address.key, "Range": f"bytes={offset}-{offset + length - 1}"}
-    if version is not None and "conditional reads" not in client.lacks:
-        wanted["IfMatch"] = f'"{version}"'
+    offset = min(offset, _FARTHEST)
+    last = min(offset + max(length, 1) - 1, _FARTHEST)
     try:
-        reply = client.call("GetObject", address, **wanted)
+        reply = _get(client, address, f"bytes={offset}-{last}", version)
     except Refusal as refusal:
         if refusal.status == 412:
             raise path_error(FileChangedError, address.url, "The file was replaced") from None
-        if refusal.status == 416:
-            stat = _plain_head(client, address)
-            if stat.size > offset and version in (None, stat.version):
-                raise bad_reply(address.url, "refuses a range that the file has") from None
-            return Download(stat, io.BytesIO())
-        if "IfMatch" not in wanted or not refusal.is_unsupported:
+        if refusal.status != 416:
             raise
-        client.lacks.add("conditional reads")  # The core still compares each reply's version.
-        return start_download(client, address, offset, length, version)
+        stat = stat_from_head(address, _plain_head(client, address))
+        if stat.size > offset and version in (None, stat.version):
+            raise bad_reply(address.url, "refuses a range that the file has") from None
+        return Download(stat, io.BytesIO())
     body: Body = reply.fields["Body"]
     try:
-        start, end, stat = _served_range(client, address, reply)
-        if start > offset or end <= offset < stat.size:
+        start, end, stat = _served_range(client, address, reply, offset, length)
+        if start > offset or end > stat.size or end <= offset < stat.size:
             raise bad_reply(address.url, "holds another range than was asked for")
         return _Range(address.url, stat, body, offset - start, min(end - offset, length))
     except BaseException:
@@ -47,42 +52,78 @@ def start_download(
         raise
 
 
-def head(client: Client, address: Address) -> Stat:
+def head(client: Client, address: Address) -> Mapping[str, str]:
+    """An object's headers."""
     try:
         return _plain_head(client, address)
     except Refusal as refusal:
         if refusal.status not in (400, 403):
             raise
     # A HEAD's refusal has no body. A GET's says why, and may be one that a new try can cure.
-    download = start_download(client, address, 0, 1, None)
-    download.close()
-    return download.stat
+    try:
+        _get(client, address, "bytes=0-0", None).fields["Body"].close()
+    except Refusal as refusal:
+        if refusal.status != 416:
+            raise
+    return _plain_head(client, address)
 
 
-def _plain_head(client: Client, address: Address) -> Stat:
-    headers = client.call("HeadObject", address, Key=address.key).headers
-    if not headers.get("content-length", "").isdecimal():
+def stat_from_head(address: Address, headers: Mapping[str, str]) -> Stat:
+    size = parse_size(headers.get("content-length", ""))
+    if size is None:
         raise bad_reply(address.url, "states no size")
-    return stat_of(address.url, headers, int(headers["content-length"]))
+    return stat_of(address.url, headers, size)
 
 
-def _served_range(client: Client, address: Address, reply: Reply) -> tuple[int, int, Stat]:
+def _plain_head(client: Client, address: Address) -> Mapping[str, str]:
+    return client.call("HeadObject", address, Key=address.key).headers
+
+
+def _get(client: Client, address: Address, span: str, version: str | None) -> Reply:
+    if version is None or "conditional reads" in client.lacks:
+        return client.call("GetObject", address, Key=address.key, Range=span)
+    etag = etag_of(address.url, version)
+    try:
+        return client.call("GetObject", address, Key=address.key, Range=span, IfMatch=etag)
+    except Refusal as refusal:
+        if not refusal.may_dislike_header:
+            raise
+    reply = _get(client, address, span, None)  # The core still compares each reply's version.
+    client.lacks.add("conditional reads")
+    return reply
+
+
+def _served_range(
+    client: Client, address: Address, reply: Reply, offset: int, asked: int
+) -> tuple[int, int, Stat]:
     """The start and end of what a reply holds, and the whole file's stat."""
-    headers = reply.headers
-    length = headers.get("content-length")
-    start, end, size = 0, None, length
+    url, headers = address.url, reply.headers
+    if headers.get("transfer-encoding", "chunked").lower() != "chunked":
+        raise bad_reply(url, "has an unknown transfer encoding")
+    length = parse_size(headers.get("content-length", ""))
     if reply.status == 206 or "content-range" in headers:
         match = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
-        if match is None or length not in (None, str(int(match[2]) + 1 - int(match[1]))):
-            raise bad_reply(address.url, "has a range and a length that disagree")
-        start, end, size = int(match[1]), int(match[2]) + 1, match[3]
-    if size is not None and size.isdecimal():
-        stat = stat_of(address.url, headers, int(size))
-    else:
-        stat = _plain_head(client, address)
-        if stat.version != stat_of(address.url, headers, 0).version:
-            raise path_error(FileChangedError, address.url, "The file was replaced")
-    return start, stat.size if end is None else end, stat
+        start, end = (int(match[1]), int(match[2]) + 1) if match else (0, 0)
+        if match is None or end <= start or length not in (None, end - start):
+            raise bad_reply(url, "has a range and a length that disagree")
+        if match[3] == "*":
+            return start, end, _confirmed_stat(client, address, headers)
+        return start, end, stat_of(url, headers, int(match[3]))
+    # The whole file, unless the store sent the range and did not say so.
+    if length is not None and (length > asked or (length < asked and not offset)):
+        return 0, length, stat_of(url, headers, length)
+    stat = _confirmed_stat(client, address, headers)
+    if length not in (None, stat.size):
+        raise bad_reply(url, "does not say which range it holds")
+    return 0, stat.size, stat
+
+
+def _confirmed_stat(client: Client, address: Address, headers: Mapping[str, str]) -> Stat:
+    version = stat_of(address.url, headers, 0).version
+    stat = stat_from_head(address, _plain_head(client, address))
+    if stat.version != version:
+        raise path_error(FileChangedError, address.url, "The file was replaced")
+    return stat
 
 
 class _Range(Download):
@@ -94,20 +135,18 @@ class _Range(Download):
         self._reply_body = body
         self._skip = skip
         self._left = max(length, 0)
-        self._patience = current_attempt().timeout
-        self._owed = 0
-        self._due = 0.0
 
     def readinto(self, buffer: memoryview) -> int:
         if not self._left:
             return 0
+        body = self._reply_body
         try:
             while self._skip:
-                count = self._receive(memoryview(bytearray(min(self._skip, 64 << 10))))
+                count = body.readinto(memoryview(bytearray(min(self._skip, 64 << 10))))
                 if not count:
                     return 0
                 self._skip -= count
-            count = self._receive(buffer[: self._left])
+            count = body.readinto(buffer[: self._left])
         except OSError as error:
             raise network_error(error, self._url) from error
         self._left -= count
@@ -115,13 +154,3 @@ class _Range(Download):
 
     def interrupt(self) -> None:
         self._reply_body.interrupt()
-
-    def _receive(self, buffer: memoryview) -> int:
-        if self._owed <= 0:
-            self._owed = int(_SLOWEST_RATE * self._patience)
-            self._due = time.monotonic() + self._patience
-        count = self._reply_body.readinto(buffer)
-        self._owed -= count
-        if self._owed > 0 and count < len(buffer) and time.monotonic() > self._due:
-            raise TimeoutError
-        return count

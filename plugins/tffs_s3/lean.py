@@ -5,7 +5,7 @@ It takes the same parameters as boto3's client, and answers in the same shape.
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -25,6 +25,11 @@ METHODS = {
     "UploadPart": "PUT",
 }
 
+_COMMON_HEADERS = "user-agent: tffs\r\naccept-encoding: identity\r\n"
+
+# The last two come from a document that declares an encoding which Python or expat lacks.
+_XML_ERRORS = (ElementTree.ParseError, LookupError, ValueError)
+
 _QUERY_NAMES = {
     "ContinuationToken": "continuation-token",
     "Delimiter": "delimiter",
@@ -38,6 +43,7 @@ _HEADER_NAMES = {
     "ACL": "x-amz-acl",
     "CacheControl": "cache-control",
     "ChecksumCRC32C": "x-amz-checksum-crc32c",
+    "ContentMD5": "content-md5",
     "ContentType": "content-type",
     "ExpectedBucketOwner": "x-amz-expected-bucket-owner",
     "IfMatch": "if-match",
@@ -55,7 +61,7 @@ _HEADER_NAMES = {
 }
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Route:
     """Where boto3 would send a bucket's requests, and how it would sign them."""
 
@@ -63,33 +69,38 @@ class Route:
     host: str
     root: str  # The path up to the key, ending in a slash.
     region: str
-    credentials: Callable[[], signing.Credentials] | None
 
 
 def call(
-    route: Route, operation: str, url: str, parameters: Mapping[str, Any], timeout: float
+    route: Route,
+    credentials: signing.Credentials | None,
+    operation: str,
+    url: str,
+    parameters: Mapping[str, Any],
+    timeout: float,
 ) -> Reply:
     method = METHODS[operation]
     body: memoryview | None = parameters.get("Body")
-    head = _request_head(route, operation, parameters)
-    if "\n" in "".join(head[1:]) or "\r" in "".join(head[1:]):
-        raise ValueError(f"A version or credential has a line break in it: {url!r}")
+    head = _request_head(route, credentials, operation, parameters)
     try:
-        response = route.connections.exchange(
-            "\r\n".join([*head, "", ""]).encode(), body, timeout, expects_body=method != "HEAD"
-        )
+        response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
         if operation == "GetObject" and response.status in (200, 206):
             return Reply(response.status, response.headers, {"Body": response})
-        document = response.read_all(timeout)
+        document = response.read_all()
     except OSError as error:
         raise network_error(error, url) from error
-    if response.status >= 300 or (method == "PUT" and b"<Error>" in document):
+    if response.status >= 300 or (method != "GET" and b"<Error" in document):
         raise _refusal(response.status, response.headers, document)
     fields = _parse_listing(url, document) if operation == "ListObjectsV2" else {}
     return Reply(response.status, response.headers, fields)
 
 
-def _request_head(route: Route, operation: str, parameters: Mapping[str, Any]) -> list[str]:
+def _request_head(
+    route: Route,
+    credentials: signing.Credentials | None,
+    operation: str,
+    parameters: Mapping[str, Any],
+) -> bytes:
     headers = {"host": route.host}
     query: dict[str, object] = {}
     for name, value in parameters.items():
@@ -112,14 +123,14 @@ def _request_head(route: Route, operation: str, parameters: Mapping[str, Any]) -
         payload_hash = "UNSIGNED-PAYLOAD"  # The checksum's header is signed instead.
     else:
         payload_hash = hashlib.sha256(body).hexdigest()
-    if route.credentials is not None:
+    if credentials is not None:
         signing.sign(
             method,
             path,
             query_text,
             headers,
             payload_hash=payload_hash,
-            credentials=route.credentials(),
+            credentials=credentials,
             region=route.region,
             now=time.time(),
         )
@@ -128,18 +139,14 @@ def _request_head(route: Route, operation: str, parameters: Mapping[str, Any]) -
     if body is not None:
         headers["content-length"] = str(len(body))
     target = f"{path}?{query_text}" if query_text else path
-    return [
-        f"{method} {target} HTTP/1.1",
-        "user-agent: tffs",
-        "accept-encoding: identity",
-        *[f"{name}: {value}" for name, value in headers.items()],
-    ]
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    return f"{method} {target} HTTP/1.1\r\n{_COMMON_HEADERS}{lines}\r\n".encode()
 
 
 def _refusal(status: int, headers: Mapping[str, str], document: bytes) -> Refusal:
     try:
         root = ElementTree.fromstring(document.strip())
-    except ElementTree.ParseError:
+    except _XML_ERRORS:
         root = ElementTree.Element("Error")
     return Refusal(
         500 if status < 300 else status,
@@ -175,7 +182,7 @@ def _parse_listing(url: str, document: bytes) -> dict[str, Any]:
                 for item in root.findall(f"{space}Contents")
             ],
         }
-    except (ElementTree.ParseError, ValueError) as error:
+    except _XML_ERRORS as error:
         raise bad_reply(url, f"is not a whole listing ({error})") from None
     if (truncated := root.findtext(f"{space}IsTruncated")) is not None:
         fields["IsTruncated"] = truncated.strip().lower() == "true"

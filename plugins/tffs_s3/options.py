@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
+from tffs.plugin import hold_forks
+
 SMALLEST_PART = 5 << 20
 LARGEST_PART = 5 << 30
 
@@ -22,6 +24,7 @@ _NEW_OBJECT = (
     "StorageClass",
     "Tagging",
 )
+_SESSION_OPTIONS = {"aws_access_key_id", "aws_secret_access_key", "profile_name"}
 _EVERY_REQUEST = ("ExpectedBucketOwner", "RequestPayer")
 _ARGUMENTS_BY_OPERATION = {
     **dict.fromkeys(
@@ -69,13 +72,27 @@ def read_options(given: Mapping[str, Any]) -> S3Options:
     if isinstance(values.get("verify"), os.PathLike):
         values["verify"] = os.fspath(values["verify"])
     for name, value in values.items():
-        is_valid, expected = _CHECKS.get(name, (_is_text, "a str"))
+        is_valid, expected = _CHECKS.get(name, (_is_text, "a str of one line"))
         if not is_valid(value):
             raise ValueError(f"The S3 option {name} must be {expected}")
     if ("aws_access_key_id" in values) != ("aws_secret_access_key" in values):
         raise ValueError("The S3 options aws_access_key_id and aws_secret_access_key go together")
+    if "aws_session_token" in values and "aws_access_key_id" not in values:
+        raise ValueError("The S3 option aws_session_token needs aws_access_key_id")
+    if "session" in values and (ignored := sorted(set(values) & _SESSION_OPTIONS)):
+        raise ValueError(f"The S3 option session replaces {ignored}: give them to the session")
+    if values.get("config"):
+        _check_config(values["config"])
     values["extra_args"] = _read_extra_args(values)
     return S3Options(**values)
+
+
+def _check_config(config: Mapping[str, Any]) -> None:
+    with hold_forks():
+        from botocore.config import Config
+
+    if unknown := sorted(set(config) - set(Config.OPTION_DEFAULTS)):
+        raise ValueError(f"Unknown names {unknown} in the S3 option config: see botocore's Config")
 
 
 def _read_extra_args(values: Mapping[str, Any]) -> dict[str, str]:
@@ -105,8 +122,12 @@ def _is_text(value: object) -> bool:
 def _is_endpoint(value: Any) -> bool:
     if not _is_text(value):
         return False
-    url = urlsplit(value)
-    return url.scheme in ("http", "https") and bool(url.hostname) and "@" not in url.netloc
+    try:
+        url = urlsplit(value)
+        has_place = bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and has_place and "@" not in url.netloc
 
 
 _FLAG = (lambda value: isinstance(value, bool), "True or False")

@@ -1,3 +1,6 @@
+"""The contract's operations, as S3 requests."""
+
+import calendar
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,7 +19,7 @@ from tffs.plugin import (
 )
 from tffs_s3.addresses import Address, is_directory_bucket, parse
 from tffs_s3.client import Client
-from tffs_s3.downloads import head, start_download
+from tffs_s3.downloads import head, start_download, stat_from_head
 from tffs_s3.options import read_options
 from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
 from tffs_s3.uploads import S3Copy, S3Upload
@@ -45,7 +48,7 @@ class S3Plugin(Plugin):
         with refusals_as_errors(path):
             if _could_be_file(address):
                 try:
-                    return head(self._client, address)
+                    return stat_from_head(address, head(self._client, address))
                 except Refusal as refusal:
                     if refusal.status != 404:
                         raise
@@ -60,12 +63,12 @@ class S3Plugin(Plugin):
                 return start_download(self._client, address, offset, length, version)
         except Refusal as refusal:
             if refusal.status != 404 or refusal.code == "NoSuchBucket" or version is not None:
-                raise refusal.as_error(path) from refusal.__cause__
+                raise refusal.as_error(path) from None
         try:
             is_directory = self._is_directory(address)
         except Refusal as refusal:
             if refusal.status != 403 or not _could_be_file(address):
-                raise refusal.as_error(path) from refusal.__cause__
+                raise refusal.as_error(path) from None
             is_directory = False  # The store has said itself that there is no such file.
         raise path_error(IsADirectoryError if is_directory else FileNotFoundError, path)
 
@@ -102,7 +105,7 @@ class S3Plugin(Plugin):
             reply = self._client.call("DeleteObjects", first, Delete=batch)
         except Refusal as refusal:
             if not (refusal.is_unsupported or refusal.code in _NO_BATCH_CODES):
-                raise refusal.as_error(first.url) from refusal.__cause__
+                raise refusal.as_error(first.url) from None
             self._client.lacks.add("batch deletes")
             raise path_error(UnsupportedError, first.url) from None
         for failure in reply.fields.get("Errors", ()):
@@ -140,12 +143,11 @@ class S3Plugin(Plugin):
         start = address.key + ("" if is_directory_bucket(address.bucket) else prefix)
         with refusals_as_errors(path):
             fields, token = self._list_objects(address, start, token, **parameters)
-        found = [(item["Prefix"], DIRECTORY) for item in fields.get("CommonPrefixes", ())]
-        for item in fields.get("Contents", ()):
-            # Whole seconds, as in a HEAD's reply, so that a stat is the same from either.
-            mtime = int(item["LastModified"].timestamp()) * 10**9
-            stat = Stat(item["Size"], mtime, False, version_of(item.get("ETag", "")))
-            found.append((item["Key"], DIRECTORY if item["Key"].endswith("/") else stat))
+        try:
+            found = [(item["Prefix"], DIRECTORY) for item in fields.get("CommonPrefixes", ())]
+            found += [(item["Key"], _listed_stat(item)) for item in fields.get("Contents", ())]
+        except (KeyError, OverflowError, ValueError):
+            raise bad_reply(path, "lists a file without a valid name, size and time") from None
         skip = len(address.key)
         entries = [
             (key[skip:].removesuffix("/"), stat)
@@ -167,6 +169,16 @@ class S3Plugin(Plugin):
         if not fields.get("NextContinuationToken"):
             raise bad_reply(address.url, "is a listing that is cut short, with no way to go on")
         return fields, fields["NextContinuationToken"]
+
+
+def _listed_stat(item: Mapping[str, Any]) -> Stat:
+    if item["Key"].endswith("/"):
+        return DIRECTORY
+    if not item["Key"] or item["Size"] < 0:
+        raise ValueError
+    # Whole seconds, as in a HEAD's reply, so that a stat is the same from either.
+    mtime = calendar.timegm(item["LastModified"].utctimetuple()) * 10**9
+    return Stat(item["Size"], mtime, False, version_of(item.get("ETag", "")))
 
 
 def _could_be_file(address: Address) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, Protocol
 
-from tffs.errors import UnsupportedError
+from tffs.errors import FileChangedError, UnsupportedError
 from tffs.plugin import Stat, path_error, transient
 
 _THROTTLING_CODES = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
@@ -18,9 +18,11 @@ _TRANSIENT_CODES = {
     "InternalError",
     "OperationAborted",
     "RequestTimeout",
+    "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 }
 EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Body(Protocol):
@@ -43,7 +45,7 @@ class Refusal(Exception):
     """S3 answered with an error. Only this package sees one."""
 
     def __init__(self, status: int, code: str, message: str, region: str | None = None) -> None:
-        super().__init__(status, code, message)
+        super().__init__(status, code)
         self.status = status
         self.code = code
         self.message = message
@@ -53,6 +55,11 @@ class Refusal(Exception):
     def is_unsupported(self) -> bool:
         """Whether the store lacks the operation, or a header that was sent."""
         return self.status in (405, 501) or self.code in ("NotImplemented", "UnsupportedHeader")
+
+    @property
+    def may_dislike_header(self) -> bool:
+        """Whether the same request is worth a try without its optional header."""
+        return self.is_unsupported or self.code in ("InvalidArgument", "InvalidRequest")
 
     def as_error(self, url: str) -> OSError:
         cause = f"S3 answered {self.status} {self.code}".rstrip()
@@ -69,6 +76,8 @@ class Refusal(Exception):
             return path_error(PermissionError, url, cause)
         if self.is_unsupported:
             return path_error(UnsupportedError, url, cause)
+        if 300 <= self.status < 400:
+            return path_error(OSError, url, f"tffs follows no redirect to another host. {cause}")
         if self.status == 507:
             return OSError(errno.ENOSPC, cause, url)
         error = path_error(OSError, url, cause)
@@ -84,21 +93,23 @@ def refusals_as_errors(url: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        raise refusal.as_error(url) from refusal.__cause__
+        raise refusal.as_error(url) from None
 
 
 def network_error(error: BaseException, url: str) -> OSError:
     """Name the path in a socket's error, and mark it as transient unless trust is the cause."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        cause = getattr(error, "verify_message", error)
+        cause = getattr(error, "verify_message", None) or error.args[-1]
         return path_error(ConnectionError, url, f"The store's certificate is not trusted: {cause}")
     if isinstance(error, TimeoutError):
         return transient(path_error(TimeoutError, url, "The store stopped answering"))
     if isinstance(error, ConnectionRefusedError):
-        return transient(path_error(ConnectionRefusedError, url, "The store refused to connect"))
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-        return transient(OSError(error.errno, error.strerror, url))
-    cause = f"The connection to the store failed: {error or type(error).__name__}"
+        return transient(path_error(ConnectionRefusedError, url, error.strerror))
+    if isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS:
+        # Slowing the other threads down leaves their connections idle, for this one to use.
+        return transient(OSError(error.errno, error.strerror, url), throttled=True)
+    detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    cause = f"The connection to the store failed: {detail}"
     return transient(path_error(ConnectionError, url, cause))
 
 
@@ -110,15 +121,28 @@ def version_of(etag: str) -> str:
     return etag.removeprefix("W/").strip('"')
 
 
+def etag_of(url: str, version: str) -> str:
+    if not (version.isascii() and version.isprintable()):  # It would break the request's head.
+        raise path_error(FileChangedError, url, "The file is not the required version")
+    return f'"{version}"'
+
+
+def parse_size(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 20 else None
+
+
 def stat_of(url: str, headers: Mapping[str, str], size: int) -> Stat:
     version = version_of(headers.get("etag", ""))
     if not version:
-        raise path_error(OSError, url, "The reply has no ETag: is the endpoint an S3 store?")
+        raise bad_reply(url, "has no ETag: is the endpoint an S3 store?")
     return Stat(size, parse_time(headers.get("last-modified", "")), is_dir=False, version=version)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_time(http_date: str) -> int:
     """Nanoseconds since 1970, or 0 if the date makes no sense."""
-    parsed = parsedate_tz(http_date)
-    return 0 if parsed is None else mktime_tz(parsed) * 10**9
+    try:
+        parsed = parsedate_tz(http_date)
+        return 0 if parsed is None else mktime_tz(parsed) * 10**9
+    except (IndexError, OverflowError, ValueError):
+        return 0

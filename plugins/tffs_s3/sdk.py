@@ -3,64 +3,76 @@
 import contextlib
 import http.client
 import io
-from collections.abc import Iterator, Mapping
+import ssl
+from collections.abc import Mapping
 from typing import Any
 
 import urllib3.exceptions
 from botocore import exceptions, parsers, xform_name
+from urllib3.util.ssl_match_hostname import CertificateError
 
 from tffs.plugin import path_error
+from tffs_s3.mocks import mock_ended
 from tffs_s3.replies import Refusal, Reply, bad_reply, network_error
 
 _STREAM_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException)
-_CREDENTIAL_ERRORS = (
-    exceptions.CredentialRetrievalError,
-    exceptions.PartialCredentialsError,
-    exceptions.SSOError,
-    exceptions.TokenRetrievalError,
+
+# botocore lets through whatever a garbled number or date in a reply causes.
+_PARSING_ERRORS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
 )
 
 
+class MockEnded(Exception):
+    """Stops a request that was prepared under `mock_aws` and would be sent after it."""
+
+
 def call(client: Any, operation: str, url: str, parameters: Mapping[str, Any]) -> Reply:
+    """Lets no exception of botocore's out, except as a cause."""
     if "Body" in parameters:
         parameters = {**parameters, "Body": _ViewReader(parameters["Body"])}
-    with botocore_errors(url):
-        fields = getattr(client, xform_name(operation))(**parameters)
-    if operation == "GetObject":
-        fields["Body"] = _Body(fields["Body"])
-    metadata = fields["ResponseMetadata"]
-    return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], fields)
-
-
-@contextlib.contextmanager
-def botocore_errors(url: str) -> Iterator[None]:
-    """Let no exception of botocore's out, except as a cause."""
     try:
-        yield
+        fields = getattr(client, xform_name(operation))(**parameters)
     except exceptions.ClientError as error:
-        metadata = error.response.get("ResponseMetadata", {})
-        details = error.response.get("Error", {})
-        status = metadata.get("HTTPStatusCode", 500)
-        code, message = str(details.get("Code") or ""), details.get("Message") or ""
-        if error.operation_name.startswith(("AssumeRole", "GetRoleCredentials")) and status < 500:
-            cause = f"Could not get AWS credentials: {code} {message}"
-            raise path_error(PermissionError, url, cause) from error
-        region = metadata.get("HTTPHeaders", {}).get("x-amz-bucket-region") or details.get("Region")
-        code = "" if code.isdigit() else code
-        raise Refusal(500 if status < 300 else status, code, message, region) from error
-    except exceptions.NoCredentialsError as error:
-        cause = "No AWS credentials were found. For a public bucket, set the S3 option anonymous"
-        raise path_error(PermissionError, url, cause) from error
-    except _CREDENTIAL_ERRORS as error:
-        raise path_error(PermissionError, url, f"Could not get AWS credentials: {error}") from error
+        response = error.response  # It can quote a session token, so it stays out of the chain.
+    except MockEnded:
+        raise mock_ended(url) from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError, *_STREAM_ERRORS) as error:
         raise network_error(_socket_error(error), url) from error
+    except exceptions.ParamValidationError as error:
+        raise path_error(OSError, url, "botocore refused the request's parameters") from error
     except (parsers.ResponseParserError, exceptions.IncompleteReadError) as error:
         raise bad_reply(url, "is cut short or garbled") from error
-    except exceptions.ParamValidationError as error:
-        raise ValueError(f"botocore refused the request's parameters: {url!r}") from error
     except exceptions.BotoCoreError as error:
         raise path_error(OSError, url, f"Bad AWS configuration: {error}") from error
+    except OSError as error:
+        raise network_error(error, url) from error
+    except _PARSING_ERRORS as error:
+        raise bad_reply(url, f"could not be read ({type(error).__name__})") from error
+    else:
+        if operation == "GetObject":
+            fields["Body"] = _Body(fields["Body"])
+        metadata = fields["ResponseMetadata"]
+        return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], fields)
+    raise _refusal(response)
+
+
+def _refusal(response: Mapping[str, Any]) -> Refusal:
+    metadata, details = response.get("ResponseMetadata", {}), response.get("Error", {})
+    status = metadata.get("HTTPStatusCode", 500)
+    code = str(details.get("Code") or "")
+    region = metadata.get("HTTPHeaders", {}).get("x-amz-bucket-region") or details.get("Region")
+    return Refusal(
+        500 if status < 300 else status,
+        "" if code.isdigit() else code,
+        str(details.get("Message") or ""),
+        region if isinstance(region, str) else None,
+    )
 
 
 def _socket_error(error: BaseException) -> BaseException:
@@ -71,6 +83,8 @@ def _socket_error(error: BaseException) -> BaseException:
             break
         if isinstance(inner, OSError) and not isinstance(inner, exceptions.BotoCoreError):
             return inner
+        if isinstance(inner, CertificateError):  # urllib3 checks the host's name itself.
+            return ssl.SSLCertVerificationError(1, str(inner))
         inner = inner.__cause__ or inner.__context__
     timeouts = (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError)
     return TimeoutError() if isinstance(error, timeouts) else ConnectionError(str(error))
@@ -98,6 +112,7 @@ class _Body:
         with contextlib.suppress(OSError, *_STREAM_ERRORS):
             if getattr(self._stream, "length_remaining", None) == 0:
                 self._stream.read()  # Seeing the end returns the connection to its pool.
+        with contextlib.suppress(OSError, *_STREAM_ERRORS):
             self._stream.close()
 
 

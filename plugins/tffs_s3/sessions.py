@@ -1,11 +1,13 @@
-"""One boto3 session: its credentials, its clients, and what it says about reaching a bucket."""
+"""One boto3 session: its clients, and what it says about reaching a bucket."""
 
 import base64
+import contextlib
 import hashlib
 import os
 import re
 import ssl
 import threading
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,15 +18,25 @@ from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from tffs.plugin import hold_forks, path_error
-from tffs_s3.addresses import is_ordinary_bucket
+from tffs.plugin import current_attempt, hold_forks, path_error
+from tffs_s3 import lean, sdk, sdk_connections
+from tffs_s3.addresses import Address, is_ordinary_bucket
 from tffs_s3.connections import ConnectionPool
-from tffs_s3.lean import Route
+from tffs_s3.credentials import CredentialSource, hide
+from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
-from tffs_s3.sdk import botocore_errors
-from tffs_s3.signing import Credentials
+from tffs_s3.replies import OUT_OF_DESCRIPTORS, Refusal, Reply, network_error
+from tffs_s3.sockets import TLSContext
 
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=.+/\d{8}/([^/]+)/s3/aws4_request,")
+
+# The store works on these for a long time, and not every store sends blanks meanwhile.
+_SLOW_OPERATIONS = {"CompleteMultipartUpload", "CopyObject", "DeleteObjects", "UploadPartCopy"}
+_SLOW_FACTOR = 4
+
+# botocore's one try of a second fails when many workers start together. More than this would
+# make a machine that has no credentials at all wait too long to be told so.
+_METADATA_TRIES = 3
 
 # botocore's parsed service models. Sharing them makes a forked child's session ten times quicker.
 _loaders: list[Any] = []
@@ -37,35 +49,50 @@ class _Intercepted(Exception):
 class Session:
     """`_lock` guards the making of clients, which boto3 does not allow from two threads at once."""
 
-    def __init__(self, options: S3Options, *, lean: bool) -> None:
+    def __init__(self, options: S3Options, url: str, *, mocked: bool) -> None:
         self._options = options
-        self._lean = lean and options.transport == "auto" and options.session is None
+        self._mocked = mocked
+        self._lean = (
+            not mocked
+            and options.transport == "auto"
+            and options.session is None
+            and not set(options.config) - {"s3"}
+        )
         self._lock = threading.RLock()
         self._clients: dict[tuple[str | None, float | None], Any] = {}
-        self._routes: dict[tuple[str, str | None], Route | None] = {}
+        self._routes: dict[tuple[str, str | None], lean.Route | None] = {}
         self._pools: dict[tuple[str, str], ConnectionPool] = {}
         self._tls: ssl.SSLContext | None = None
-        self._boto3 = options.session() if options.session else _new_boto3_session(options)
-        endpoint = urlsplit(self.client(None, None).meta.endpoint_url)
-        self.endpoint: str = endpoint.netloc.rpartition("@")[2] + endpoint.path.rstrip("/")
+        with self._setting_up(url):
+            self._boto3 = options.session() if options.session else _new_boto3_session(options)
+        unsigned = options.anonymous or options.config.get("signature_version") is UNSIGNED
+        self._credentials = None if unsigned else CredentialSource(self._boto3)
 
-    def client(self, region: str | None, timeout: float | None) -> Any:
-        """A client that makes one try. With no `timeout`, one that only prepares requests."""
-        key = (region, timeout)
-        if key not in self._clients:
-            with hold_forks(), self._lock:
-                if key not in self._clients:
-                    self._clients[key] = self._new_client(region, timeout)
-        return self._clients[key]
+    def endpoint(self, url: str) -> str:
+        with self._setting_up(url):  # An unsigned client is made with no search for credentials.
+            client = self._new_client(None, None, unsigned=True)
+        endpoint = urlsplit(client.meta.endpoint_url)
+        return str(endpoint.netloc + endpoint.path.rstrip("/"))
 
-    def route(self, bucket: str, region: str | None, url: str) -> Route | None:
-        """How the lean transport reaches a bucket, or None if only boto3 should."""
-        key = (bucket, region)
-        if key not in self._routes:
-            with hold_forks(), self._lock, botocore_errors(url):
-                if key not in self._routes:
-                    self._routes[key] = self._find_route(bucket, region, url)
-        return self._routes[key]
+    def send(
+        self, region: str | None, operation: str, address: Address, parameters: dict[str, Any]
+    ) -> Reply:
+        url = address.url
+        # First, as this may wait on the network, and setting up a client holds off forks.
+        credentials = self._credentials.current(url) if self._credentials else None
+        route = self._route(address, region) if self._lean and operation in lean.METHODS else None
+        attempt = current_attempt()
+        attempt.requests += 1
+        try:
+            if route is not None:
+                return lean.call(route, credentials, operation, url, parameters, attempt.timeout)
+            timeout = attempt.timeout * (_SLOW_FACTOR if operation in _SLOW_OPERATIONS else 1)
+            return sdk.call(self._client(region, timeout, url), operation, url, parameters)
+        except Refusal as refusal:
+            refusal.message = hide(parameters.get("SSECustomerKey"), refusal.message)
+            if self._credentials:
+                refusal.message = self._credentials.hide_in(refusal.message)
+            raise
 
     def close(self) -> None:
         for pool in list(self._pools.values()):
@@ -73,7 +100,41 @@ class Session:
         for client in list(self._clients.values()):
             client.close()
 
-    def _new_client(self, region: str | None, timeout: float | None) -> Any:
+    @contextlib.contextmanager
+    def _setting_up(self, url: str) -> Iterator[None]:
+        """For work that imports modules and reads the user's AWS files, but sends nothing."""
+        try:
+            with self._lock, hold_forks():
+                yield
+        except Exception as error:
+            if isinstance(error, OSError) and error.filename == url:
+                raise
+            if isinstance(error, ssl.SSLError) or getattr(error, "errno", 0) in OUT_OF_DESCRIPTORS:
+                raise network_error(error, url) from error
+            # No cause, as a parser's error quotes the line that it could not read.
+            cause = re.sub(r"//[^/\s]*@", "//***@", f"Bad AWS configuration: {error}")
+            raise path_error(OSError, url, cause) from None
+
+    def _client(self, region: str | None, timeout: float | None, url: str) -> Any:
+        key = (region, timeout)
+        if key not in self._clients:
+            with self._setting_up(url):
+                if key not in self._clients:
+                    unsigned = self._credentials is None
+                    self._clients[key] = self._new_client(region, timeout, unsigned=unsigned)
+        return self._clients[key]
+
+    def _route(self, address: Address, region: str | None) -> lean.Route | None:
+        """How the lean transport reaches a bucket, or None if only boto3 should."""
+        key = (address.bucket, region)
+        if key not in self._routes:
+            with self._setting_up(address.url):
+                if key not in self._routes:
+                    self._routes[key] = self._find_route(address, region)
+        return self._routes[key]
+
+    def _new_client(self, region: str | None, timeout: float | None, *, unsigned: bool) -> Any:
+        """A client that makes one try. With no `timeout`, one that only prepares requests."""
         options = self._options
         s3 = {"payload_signing_enabled": True, **options.config.get("s3", {})}
         if options.addressing_style:
@@ -89,7 +150,7 @@ class Session:
             "retries": {"mode": "standard", "total_max_attempts": 1},
             "s3": s3,
         }
-        if options.anonymous:
+        if unsigned:
             settings["signature_version"] = UNSIGNED
         client = self._boto3.client(
             "s3",
@@ -98,105 +159,106 @@ class Session:
             verify=options.verify,
             config=Config(**settings),
         )
-        client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
+        if "@" in urlsplit(client.meta.endpoint_url).netloc:
+            raise ValueError("the endpoint's URL has a user name or password in it")
+        sdk_connections.harden(client)
+        events = client.meta.events
+        events.register("before-sign.s3", _adjust_headers)
+        events.register_first("needs-retry.s3", _leave_redirects_to_us)
         if timeout is None:
-            client.meta.events.register_first("before-send.s3", _intercept)
+            events.register_first("before-send.s3", _intercept)
+        if self._mocked:
+            events.register_last("before-send", _stay_in_mock)
         return client
 
-    def _find_route(self, bucket: str, region: str | None, url: str) -> Route | None:
+    def _find_route(self, address: Address, region: str | None) -> lean.Route | None:
         """Have botocore prepare a request, and copy its way if that is fully understood."""
-        config = self._options.config
-        if not self._lean or not is_ordinary_bucket(bucket) or set(config) - {"s3"}:
+        if not is_ordinary_bucket(address.bucket):
             return None
         try:
-            self.client(region, None).head_object(Bucket=bucket, Key="k")
+            self._client(region, None, address.url).head_object(Bucket=address.bucket, Key="k")
         except _Intercepted as intercepted:
             request = intercepted.args[0]
         else:
             return None
         target = urlsplit(request.url)
-        authorization = request.headers.get("Authorization", b"")
-        signature = _SIGNATURE.match(os.fsdecode(authorization))
+        signature = _SIGNATURE.match(os.fsdecode(request.headers.get("Authorization", b"")))
         if (
             target.query
             or not target.hostname
-            or "@" in target.netloc
-            or (signature is None) != self._options.anonymous
+            or (signature is None) != (self._credentials is None)
             or target.scheme in get_environ_proxies(request.url)
         ):
             return None
         default_port = 443 if target.scheme == "https" else 80
         place = (target.scheme, target.netloc)
         if place not in self._pools:
-            tls = self._tls_context(url) if target.scheme == "https" else None
+            tls = self._tls_context() if target.scheme == "https" else None
             self._pools[place] = ConnectionPool(target.hostname, target.port or default_port, tls)
-        source = None if signature is None else self._boto3.get_credentials()
-
-        def credentials() -> Credentials:
-            assert source is not None
-            try:
-                frozen: Credentials = source.get_frozen_credentials()  # One thread refreshes.
-            except Exception as error:
-                with botocore_errors(f"s3://{bucket}"):
-                    if isinstance(error, RuntimeError):  # They were refreshed, and are too old.
-                        raise path_error(PermissionError, f"s3://{bucket}", str(error)) from error
-                    raise
-            return frozen
-
-        return Route(
+        return lean.Route(
             self._pools[place],
             host=target.netloc.removesuffix(f":{default_port}"),
             root=target.path.removesuffix("k"),
             region=signature[1] if signature else "",
-            credentials=credentials if signature else None,
         )
 
-    def _tls_context(self, url: str) -> ssl.SSLContext:
+    def _tls_context(self) -> ssl.SSLContext:
         """Trusts what botocore's own connections would."""
         if self._tls is None:
             verify = self._options.verify
             if verify is None:
                 configured = self._boto3._session.get_config_variable("ca_bundle")
                 verify = configured or os.environ.get("REQUESTS_CA_BUNDLE") or True
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context = TLSContext(ssl.PROTOCOL_TLS_CLIENT)
             if verify is False:
                 context.check_hostname = False
                 context.verify_mode = ssl.CERT_NONE
             else:
-                bundle = get_cert_path(verify)
-                try:
-                    context.load_verify_locations(
-                        **{"capath" if os.path.isdir(bundle) else "cafile": bundle}
-                    )
-                except OSError as error:
-                    cause = f"Cannot load the CA bundle {bundle!r}: {error}"
-                    raise path_error(OSError, url, cause) from error
+                context.load_verify_locations(get_cert_path(verify))
             self._tls = context
         return self._tls
 
 
 def _new_boto3_session(options: S3Options) -> Any:
     core = botocore.session.get_session()
-    if _loaders:
-        core.register_component("data_loader", _loaders[0])
-    else:
+    if not _loaders:
         _loaders.append(core.get_component("data_loader"))
-    return boto3.Session(
+    core.register_component("data_loader", _loaders[0])
+    session = boto3.Session(
         botocore_session=core,
         profile_name=options.profile_name,
-        region_name=options.region_name,
+        # The AWS CLI reads this variable, and botocore only AWS_DEFAULT_REGION.
+        region_name=options.region_name or os.environ.get("AWS_REGION") or None,
         aws_access_key_id=options.aws_access_key_id,
         aws_secret_access_key=options.aws_secret_access_key,
         aws_session_token=options.aws_session_token,
     )
+    paths = _loaders[0].search_paths
+    paths[:] = dict.fromkeys(paths)  # Every session adds the same one.
+    tries = "metadata_service_num_attempts"
+    if f"AWS_{tries.upper()}" not in os.environ and tries not in core.get_scoped_config():
+        core.set_config_variable(tries, _METADATA_TRIES)
+    return session
 
 
 def _intercept(request: Any, **_: object) -> None:
     raise _Intercepted(request)
 
 
-def _add_content_md5(request: Any, **_: object) -> None:
-    """botocore now sends a CRC32 instead, which older stores do not accept."""
-    if "Content-MD5" not in request.headers:
+def _stay_in_mock(**_: object) -> None:
+    if mocked_store() is None:
+        raise sdk.MockEnded
+
+
+def _leave_redirects_to_us(request_dict: Any, **_: object) -> None:
+    """botocore's own search for the region recurses without end if that is redirected too."""
+    request_dict["context"].setdefault("s3_redirect", {})["redirected"] = True
+
+
+def _adjust_headers(request: Any, operation_name: str, **_: object) -> None:
+    # Waiting for "100 Continue" costs a round trip, or a second where a store never says it.
+    del request.headers["Expect"]
+    if operation_name == "DeleteObjects" and "Content-MD5" not in request.headers:
+        # botocore now sends a CRC32 instead, which older stores do not accept.
         digest = hashlib.md5(request.body, usedforsecurity=False).digest()
         request.headers["Content-MD5"] = base64.b64encode(digest).decode()

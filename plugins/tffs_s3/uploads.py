@@ -1,8 +1,8 @@
 """Writes and server-side copies: one request for a small object, a multipart upload otherwise."""
 
 import base64
-import contextlib
 import errno
+import hashlib
 import logging
 import os
 import threading
@@ -16,19 +16,22 @@ from tffs.errors import FileChangedError
 from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
 from tffs_s3.addresses import Address
 from tffs_s3.client import Client
-from tffs_s3.downloads import head
+from tffs_s3.downloads import head, stat_from_head
+from tffs_s3.mocks import mock_ended
 from tffs_s3.options import LARGEST_PART
 from tffs_s3.replies import (
     Refusal,
     Reply,
     bad_reply,
+    etag_of,
     parse_time,
     refusals_as_errors,
-    stat_of,
     version_of,
 )
 
 MOST_PARTS = 10_000
+
+_PROMISED_SIZE = 1 << 40
 
 # A stream of unknown size keeps equal parts, which R2 requires, up to part 9,000 (70 GiB by
 # default). These (first index, size) steps then take it past 1 TiB.
@@ -68,18 +71,22 @@ class S3Upload(Upload):
         self._upload_id: str | None = None
         self._uses_crc = False
         self._aborted = False
+        self._began_in_mock = bool(client.follow_mock())
         self._parts: dict[int, tuple[dict[str, Any], int]] = {}
 
     def part_size(self, index: int) -> int:
-        if self._size is None:
+        if self._size is None and self._part_size * MOST_PARTS < _PROMISED_SIZE:
             for first, size in _LATE_PART_SIZES:
                 if index >= first:
                     return max(size, self._part_size)
         return self._part_size
 
     def put(self, data: memoryview) -> Stat:
-        marked = {} if self._condition == Condition() else {"Metadata": {_MARK: self._mark}}
-        return self._publish("PutObject", len(data), Body=data, **marked)
+        extra = {} if self._condition == Condition() else self._new_object()
+        if "plain puts" in self._client.lacks:
+            digest = hashlib.md5(data, usedforsecurity=False).digest()
+            extra["ContentMD5"] = base64.b64encode(digest).decode()
+        return self._publish("PutObject", len(data), Body=data, **extra)
 
     def write(self, index: int, data: memoryview) -> None:
         if index >= MOST_PARTS:
@@ -94,6 +101,8 @@ class S3Upload(Upload):
             self._parts[index] = ({**part, "ETag": self._etag(reply)}, len(data))
 
     def commit(self) -> Stat:
+        if not self._parts:
+            return self.put(memoryview(b""))
         parts = [self._parts[index] for index in range(len(self._parts))]
         return self._publish(
             "CompleteMultipartUpload",
@@ -104,12 +113,12 @@ class S3Upload(Upload):
 
     def abort(self) -> None:
         self._aborted = True
-        if self._upload_id is not None:
+        if self._upload_id is not None and not self._outlived_mock():
             try:
                 self._call("AbortMultipartUpload", UploadId=self._upload_id)
             except Refusal as refusal:
                 if refusal.status != 404:
-                    raise refusal.as_error(self._address.url) from refusal.__cause__
+                    raise refusal.as_error(self._address.url) from None
 
     def _begin(self) -> str:
         if not self._lock.acquire(timeout=current_attempt().timeout * 2):
@@ -127,15 +136,17 @@ class S3Upload(Upload):
 
     def _create(self) -> str:
         """Offer CRC32C, which is far cheaper than a signed payload, and use it if accepted."""
-        offer = self._checksummed and "checksums" not in self._client.lacks
-        parameters = self._new_object() | ({"ChecksumAlgorithm": "CRC32C"} if offer else {})
-        try:
-            reply = self._call("CreateMultipartUpload", **parameters)
-        except Refusal as refusal:
-            if not offer or not (refusal.is_unsupported or refusal.code.startswith("Invalid")):
-                raise
-            self._client.lacks.add("checksums")
-            return self._create()
+        create = partial(self._call, "CreateMultipartUpload", **self._new_object())
+        if not self._checksummed or "checksums" in self._client.lacks:
+            reply = create()
+        else:
+            try:
+                reply = create(ChecksumAlgorithm="CRC32C")
+            except Refusal as refusal:
+                if not refusal.may_dislike_header:
+                    raise
+                reply = create()
+                self._client.lacks.add("checksums")
         if not reply.fields.get("UploadId"):
             raise bad_reply(self._address.url, "names no upload")
         self._uses_crc = reply.headers.get("x-amz-checksum-algorithm", "").upper() == "CRC32C"
@@ -147,69 +158,90 @@ class S3Upload(Upload):
     def _publish(self, operation: str, size: int, **parameters: Any) -> Stat:
         url = self._address.url
         with refusals_as_errors(url):
-            conditions = self._conditions()
             try:
-                reply = self._call(operation, **parameters, **conditions)
+                reply = self._call_on_condition(operation, parameters)
             except Refusal as refusal:
-                if conditions and refusal.is_unsupported:
-                    self._stop_sending_conditions()
-                    return self._publish(operation, size, **parameters)
                 if refusal.status in (404, 409, 412) and refusal.code != "NoSuchBucket":
                     return self._after_conflict(operation, refusal)
+                if (
+                    _wants_md5(refusal)
+                    and operation == "PutObject"
+                    and "ContentMD5" not in parameters
+                ):
+                    self._client.lacks.add("plain puts")
+                    return self.put(parameters["Body"])
                 raise
         mtime = parse_time(reply.headers.get("date", ""))
         return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
 
-    def _conditions(self) -> dict[str, str]:
-        condition = self._condition
-        if condition == Condition():
-            return {}
-        if "conditional writes" in self._client.lacks:
-            stat, is_ours = self._look()
-            if not is_ours:
-                condition.check(self._address.url, stat)
-            return {}
+    def _call_on_condition(self, operation: str, parameters: dict[str, Any]) -> Reply:
+        url, condition = self._address.url, self._condition
         if condition.must_be_absent:
-            return {"IfNoneMatch": "*"}
-        return {"IfMatch": f'"{condition.version}"'}
-
-    def _stop_sending_conditions(self) -> None:
-        self._client.lacks.add("conditional writes")
-        logging.getLogger("tffs").warning(
-            "The store of %s has no conditional writes: tffs checks first and then writes, "
-            "so two racing writers may both succeed",
-            self._address.url,
-        )
+            header, value = "IfNoneMatch", "*"
+        elif condition.version is not None:
+            header, value = "IfMatch", etag_of(url, condition.version)
+        else:
+            return self._call(operation, **parameters)
+        feature = f"{header} on {operation}"
+        if feature not in self._client.lacks:
+            try:
+                return self._call(operation, **parameters, **{header: value})
+            except Refusal as refusal:
+                if not refusal.may_dislike_header or _wants_md5(refusal):
+                    raise
+        stat, is_ours = self._look()
+        if not is_ours:
+            condition.check(url, stat)
+        reply = self._call(operation, **parameters)
+        # Only now is it certain that the condition was what the store refused.
+        if feature not in self._client.lacks:
+            self._client.lacks.add(feature)
+            logging.getLogger("tffs").warning(
+                "The store of %s refuses %s: tffs checks first and then writes, "
+                "so two racing writers may both succeed",
+                url,
+                feature,
+            )
+        return reply
 
     def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
         """An earlier try may have landed and lost its reply, so look before reporting failure."""
         url, condition = self._address.url, self._condition
-        with contextlib.suppress(PermissionError):
+        try:
             stat, is_ours = self._look()
+        except Refusal as second:
+            if second.status != 403:  # A writer need not be allowed to read.
+                raise
+        else:
             if stat is not None and is_ours:
                 return stat
             condition.check(url, stat)
-        if refusal.status == 409 and operation != "CompleteMultipartUpload":
+        if refusal.status == 409:  # Another write is under way, and the next try shows who won.
             raise transient(refusal.as_error(url))
-        if condition == Condition() or refusal.code == "NoSuchUpload":
-            raise refusal
-        if condition.must_be_absent:
+        if refusal.status == 412 and condition.must_be_absent:
             raise path_error(FileExistsError, url)
+        if refusal.code == "NoSuchUpload" or condition.version is None:
+            raise refusal
         raise path_error(FileChangedError, url, "The file is not the required version")
 
     def _look(self) -> tuple[Stat | None, bool]:
         """The target's stat now, and whether this upload wrote it."""
         try:
-            headers = self._call("HeadObject").headers
+            headers = head(self._client, self._address)
         except Refusal as refusal:
             if refusal.status == 404:
                 return None, False
-            raise refusal.as_error(self._address.url) from refusal.__cause__
-        stat = stat_of(self._address.url, headers, int(headers.get("content-length", 0)))
-        return stat, headers.get(f"x-amz-meta-{_MARK}") == self._mark
+            raise
+        is_ours = headers.get(f"x-amz-meta-{_MARK}") == self._mark
+        return stat_from_head(self._address, headers), is_ours
 
     def _call(self, operation: str, **parameters: Any) -> Reply:
+        if self._outlived_mock():
+            raise mock_ended(self._address.url)
         return self._client.call(operation, self._address, Key=self._address.key, **parameters)
+
+    def _outlived_mock(self) -> bool:
+        return self._began_in_mock and not self._client.follow_mock()
 
     def _etag(self, reply: Reply) -> str:
         fields = reply.fields
@@ -234,7 +266,7 @@ class S3Copy(S3Upload):
         self._part_size = _equal_parts(target, stat.size, _COPY_PART)
         self._from_source = {
             "CopySource": {"Bucket": source.bucket, "Key": source.key},
-            "CopySourceIfMatch": f'"{stat.version}"',
+            "CopySourceIfMatch": etag_of(source.url, stat.version),
         }
 
     def steps(self) -> list[Callable[[], None]]:
@@ -247,8 +279,7 @@ class S3Copy(S3Upload):
         # The copy gets the source's metadata, said aloud only where it must also carry our mark.
         if self._condition == Condition():
             return self._publish("CopyObject", self._stat.size, **self._from_source)
-        with refusals_as_errors(self._source.url):
-            metadata = {"MetadataDirective": "REPLACE", **self._new_object()}
+        metadata = {"MetadataDirective": "REPLACE", **self._new_object()}
         return self._publish("CopyObject", self._stat.size, **self._from_source, **metadata)
 
     def _copy_part(self, index: int) -> None:
@@ -272,7 +303,7 @@ class S3Copy(S3Upload):
 
     def _new_object(self) -> dict[str, Any]:
         with refusals_as_errors(self._source.url):
-            headers = self._client.call("HeadObject", self._source, Key=self._source.key).headers
+            headers = head(self._client, self._source)
         metadata = {
             name.removeprefix("x-amz-meta-"): value
             for name, value in headers.items()
@@ -282,15 +313,23 @@ class S3Copy(S3Upload):
         return {**kept, "Metadata": {**metadata, _MARK: self._mark}}
 
     def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
-        if operation == "CopyObject" and not self._look()[1]:
-            self._check_source()
-        return super()._after_conflict(operation, refusal)
+        try:
+            return super()._after_conflict(operation, refusal)
+        except (OSError, Refusal):
+            if operation == "CopyObject":  # Its 404 or 412 may be about the source.
+                self._check_source()
+            raise
 
     def _check_source(self) -> None:
         with refusals_as_errors(self._source.url):
-            current = head(self._client, self._source)
+            current = stat_from_head(self._source, head(self._client, self._source))
         if current.version != self._stat.version:
             raise path_error(FileChangedError, self._source.url, "The file changed during the copy")
+
+
+def _wants_md5(refusal: Refusal) -> bool:
+    """A bucket with Object Lock does not take a signed payload for a checksum."""
+    return refusal.status == 400 and "content-md5" in refusal.message.lower()
 
 
 def _equal_parts(address: Address, size: int, least: int) -> int:

@@ -50,7 +50,16 @@ class Pacer:
 class Retrier:
     """The tries of one operation."""
 
-    __slots__ = ("_counters", "_failures", "_pacer", "_policy", "_scope", "_since", "_timeout")
+    __slots__ = (
+        "_counters",
+        "_failures",
+        "_pacer",
+        "_policy",
+        "_scope",
+        "_since",
+        "_timeout",
+        "_tries",
+    )
 
     def __init__(
         self, policy: RetryPolicy, pacer: Pacer, counters: Counters, scope: Scope | None
@@ -60,6 +69,7 @@ class Retrier:
         self._counters = counters
         self._scope = scope
         self._timeout = policy.first_timeout
+        self._tries = policy.tries
         self._failures = 0
         self._since = 0.0
 
@@ -96,10 +106,10 @@ class Retrier:
         self._failures += 1
         if is_throttled(error):
             self._pacer.throttled()
+            self._tries = policy.throttled_tries  # Also if other errors come in between.
         if isinstance(error, TimeoutError):
             self._timeout = min(self._timeout * 2, policy.longest_timeout)
-        tries = policy.throttled_tries if is_throttled(error) else policy.tries
-        if self._failures >= tries or policy.clock() - self._since > policy.deadline:
+        if self._failures >= self._tries or policy.clock() - self._since > policy.deadline:
             error.add_note(f"Gave up after {self._failures} tries.")
             raise error
         wait = min(policy.first_wait * 2 ** (self._failures - 1), policy.longest_wait)

@@ -1,0 +1,94 @@
+"""Gives botocore's connections the guarantees of the lean transport's own.
+
+botocore has no public way to do so. The tests of both transports under faults and forks fail if a
+release of it changes what this relies on.
+"""
+
+import http.client
+import io
+import socket
+import ssl
+from typing import Any
+
+from botocore import awsrequest
+
+from tffs_s3 import sockets
+
+# S3 sends a blank every few seconds while it completes an upload or copies, for minutes at times.
+_BUSY_STORE_SECONDS = 900.0
+
+
+def harden(client: Any) -> None:
+    pools = getattr(client._endpoint.http_session, "_pool_classes_by_scheme", {})
+    pools.update(http=_PlainPool, https=_SecurePool)
+
+
+class _Wire(io.RawIOBase):
+    """The socket under one reply."""
+
+    def __init__(self, raw: Any, patience: float) -> None:
+        self._raw = raw
+        self.pace = sockets.Pace(patience)
+        self.in_head = True
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return int(self._raw.fileno())
+
+    def readinto(self, buffer: Any, /) -> int:
+        count: int = self._raw.readinto(buffer)
+        if not count and self.in_head:  # http.client would take half a header for a whole one.
+            raise ConnectionError("the store closed the connection without answering")
+        self.pace.note(count, len(buffer))
+        return count
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _Response(http.client.HTTPResponse):
+    def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
+        super().__init__(sock, *args, **options)
+        self._may_be_busy = options.get("method") in ("POST", "PUT")
+        self._wire = _Wire(self.fp.detach(), sock.gettimeout() or 60)
+        self.fp = io.BufferedReader(self._wire)
+
+    def begin(self) -> None:
+        super().begin()
+        self._wire.in_head = False
+        if self._may_be_busy:
+            self._wire.pace = sockets.Pace(_BUSY_STORE_SECONDS)
+
+
+class _Plain(awsrequest.AWSHTTPConnection):  # type: ignore[misc]
+    response_class = _Response
+
+    def _new_conn(self) -> socket.socket:
+        return _connect(self)
+
+
+class _Secure(awsrequest.AWSHTTPSConnection):  # type: ignore[misc]
+    response_class = _Response
+
+    def _new_conn(self) -> socket.socket:
+        if type(self.ssl_context) is ssl.SSLContext:
+            self.ssl_context.__class__ = sockets.TLSContext  # With all that botocore set in it.
+        return _connect(self)
+
+
+class _PlainPool(awsrequest.AWSHTTPConnectionPool):  # type: ignore[misc]
+    ConnectionCls = _Plain
+
+
+class _SecurePool(awsrequest.AWSHTTPSConnectionPool):  # type: ignore[misc]
+    ConnectionCls = _Secure
+
+
+def _connect(connection: Any) -> socket.socket:
+    made = sockets.connect(connection.host, connection.port, connection.timeout or 60)
+    for option in connection.socket_options or ():
+        made.setsockopt(*option)
+    return made

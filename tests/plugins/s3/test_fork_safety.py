@@ -1,0 +1,96 @@
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import botocore.credentials
+import pytest
+
+from tests.support.hostile import HostileProxy
+from tests.support.wire import raises_naming
+from tffs import _forks
+from tffs.core.retries import RetryPolicy
+from tffs_s3 import sockets
+
+
+def assert_forks_are_let_through():
+    """What a fork does first, which waits for 10 s if a thread holds forks off all the while."""
+    _forks._before_fork()
+    holders = list(_forks._holders)
+    _forks._in_parent()
+    assert holders == []
+
+
+def test_a_stalled_handshake_ends_and_holds_no_fork(make_fs, transport):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"https://127.0.0.1:{silent.getsockname()[1]}"
+        options = {"s3": {"endpoint_url": endpoint, "transport": transport}}
+        once = RetryPolicy(tries=1, first_timeout=30)
+        fs, errors = make_fs(options=options, retry=once), []
+
+        def read():
+            with pytest.raises(ConnectionError) as caught:
+                fs.read_bytes("s3://bucket/f")
+            errors.append(caught.value)
+
+        reader = threading.Thread(target=read)
+        reader.start()
+        with silent.accept()[0] as accepted:
+            assert accepted.recv(1)
+            assert_forks_are_let_through()
+        reader.join()
+        assert len(errors) == 1
+        fs = make_fs(options=options, retry=RetryPolicy(tries=1, first_timeout=0.05))
+        with raises_naming(TimeoutError, "s3://bucket/f"):
+            fs.read_bytes("s3://bucket/f")
+
+
+def test_a_stalled_lookup_ends(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: released.wait(60))
+    with pytest.raises(TimeoutError):
+        sockets.connect("store.test", 80, 0.01)
+    released.set()
+
+
+def test_a_slow_search_for_credentials_holds_no_fork(bucket, make_fs, monkeypatch):
+    load, held = botocore.credentials.EnvProvider.load, []
+
+    def load_and_look(provider):
+        held.append(threading.get_ident() in _forks._holders)
+        return load(provider)
+
+    path = bucket.put("f", b"abc")
+    monkeypatch.setattr(botocore.credentials.EnvProvider, "load", load_and_look)
+    fs = make_fs(options={"s3": {"endpoint_url": bucket.server.endpoint}})
+    assert fs.read_bytes(path) == b"abc"
+    assert held == [False]
+
+
+IMPORTS = """
+import sys, threading, tffs
+from tffs import _forks
+
+class Watcher:
+    def find_spec(self, name, *_):
+        if threading.get_ident() not in _forks._holders:
+            print(name)
+
+url, transport = sys.argv[1:]
+fs = tffs.FileSystem(options={"s3": {"transport": transport, "part_size": 5 << 20}})
+sys.meta_path.insert(0, Watcher())
+fs.write_bytes(f"{url}/d/f", bytes(6 << 20))
+fs.read_bytes(f"{url}/d/f", 0, 10)
+fs.copy(f"{url}/d/f", f"{url}/d/g")
+fs.exists(f"{url}/missing")
+fs.rmtree(f"{url}/d")
+"""
+
+
+def test_no_module_is_first_imported_while_a_fork_may_happen(bucket, transport):
+    with HostileProxy(bucket.server, tls=True) as proxy:
+        variables = {"AWS_ENDPOINT_URL": proxy.endpoint, "AWS_CA_BUNDLE": proxy.ca_file}
+        command = [sys.executable, "-c", IMPORTS, bucket.url, transport]
+        result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
