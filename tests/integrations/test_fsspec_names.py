@@ -1,0 +1,124 @@
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+
+import tffs
+from tffs.core.default import engine_of
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("tffs://s3/bucket/a b#c?d%20[e]", "s3/bucket/a b#c?d%20[e]"),
+        ("tffs://s3/bucket/folder/", "s3/bucket/folder"),
+        ("tffs://s3://bucket/key", "s3/bucket/key"),
+        ("tffs://file/abs/path", "file/abs/path"),
+        ("tffs://file:///abs/path", "file/abs/path"),
+    ],
+)
+def test_a_url_becomes_a_name_with_no_scheme_marker(url, name):
+    fs, found = fsspec.url_to_fs(url)
+    assert found == name == fs._strip_protocol(name)
+    assert fs.unstrip_protocol(name) == f"tffs://{name}"
+
+
+@pytest.mark.parametrize("path", ["", "/", "/tmp/x", "tffs:///tmp/x"])
+def test_a_path_with_no_store_is_refused(fs, path):
+    with pytest.raises(ValueError, match="must start with its store"):
+        fs.ls(path)
+
+
+def test_installing_leaves_s3_to_s3fs():
+    script = (
+        "import fsspec; fsspec.filesystem('tffs');"
+        "from fsspec.registry import known_implementations as known, registry;"
+        "print(known['s3']['class'], 's3' in registry)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.split() == ["s3fs.S3FileSystem", "False"]
+
+
+def test_instances_with_equal_options_share_one_cache(spy, top):
+    spy.put("f", b"data")
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(fsspec.filesystem, "tffs", stat_ttl=600).result()
+    mine = fsspec.filesystem("tffs", stat_ttl="600", asynchronous=True)
+    assert mine is not other
+    for instance in (mine, other, pickle.loads(pickle.dumps(other))):
+        assert instance.cat_file(f"{top}/f") == b"data"
+    assert len(spy.requests) == 1
+
+
+def test_with_no_options_it_follows_configure(fs):
+    configured = tffs.configure(stat_ttl=0)
+    assert fs._engine is engine_of(configured)
+
+
+def test_info_is_the_same_from_a_listing_and_a_stat_on_s3(bucket):
+    bucket.put("d/f", b"data")
+    bucket.put("d/sub/g")
+    fs, top = fsspec.url_to_fs(f"tffs://s3/{bucket.name}/d", options=bucket.options(), stat_ttl=0)
+    listed = fs.ls(top, detail=True)
+    assert listed == [fs.info(f"{top}/f"), fs.info(f"{top}/sub")]
+    assert listed[0] == fs.find(top, detail=True)[f"{top}/f"]
+    head = bucket.client.head_object(Bucket=bucket.name, Key="d/f")
+    assert listed[0]["ETag"] == head["ETag"].strip('"')
+    assert fs.modified(f"{top}/f") == head["LastModified"]
+    assert listed[0]["mtime"] == head["LastModified"].timestamp()
+
+    requests = fs._filesystem.metrics()["requests"]
+    assert fs.find(top, withdirs=True) == [top, f"{top}/f", f"{top}/sub", f"{top}/sub/g"]
+    assert fs._filesystem.metrics()["requests"] == requests + 1
+
+
+def test_makedirs_leaves_no_marker_and_makes_no_bucket(bucket):
+    fs, top = fsspec.url_to_fs(f"tffs://s3/{bucket.name}", options=bucket.options())
+    fs.makedirs(f"{top}/a/b")
+    fs.mkdir(f"{top}/c")
+    fs.makedirs(top, exist_ok=True)
+    assert bucket.keys() == []
+    with pytest.raises(FileNotFoundError, match="does not make buckets"):
+        fs.mkdir(f"{top}-missing")
+
+
+def test_listings(fs, spy, top):
+    for name in ("a.txt", "b.bin", "d/c.txt", "d/e/f.txt"):
+        spy.put(name, b"12")
+
+    def names(paths):
+        return [path.removeprefix(f"{top}/") for path in paths]
+
+    assert names(fs.ls(f"tffs://{top}/")) == ["a.txt", "b.bin", "d"]
+    assert names(fs.ls(f"{top}/a.txt")) == names(fs.find(f"{top}/a.txt")) == ["a.txt"]
+    assert names(fs.find(top, maxdepth=2)) == ["a.txt", "b.bin", "d/c.txt"]
+    assert names(fs.glob(f"{top}/**/*.txt")) == ["a.txt", "d/c.txt", "d/e/f.txt"]
+    assert names(fs.glob(f"{top}/d*/c.*")) == ["d/c.txt"]
+    assert [files for _, _, files in fs.walk(f"{top}/d")] == [["c.txt"], ["f.txt"]]
+    assert fs.du(top) == 8
+    assert fs.find(f"{top}/missing") == []
+    with pytest.raises(FileNotFoundError):
+        fs.ls(f"{top}/missing")
+
+
+@pytest.mark.parametrize("question", ["exists", "isdir", "isfile", "find"])
+def test_a_refusal_does_not_pass_for_a_missing_file(fs, spy, top, question):
+    def refuse(operation, path):
+        raise PermissionError(path)
+
+    spy.before = refuse
+    with pytest.raises(PermissionError):
+        getattr(fs, question)(f"{top}/f")
+
+
+def test_invalidate_cache_shows_a_change_at_once(spy, top):
+    fs = fsspec.filesystem("tffs", stat_ttl=600)
+    spy.put("f", b"old")
+    key = fs.ukey(f"{top}/f")
+    spy.put("f", b"new")
+    assert fs.ukey(f"{top}/f") == key
+    fs.invalidate_cache(top)
+    assert fs.ukey(f"{top}/f") != key

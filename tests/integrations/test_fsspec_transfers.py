@@ -1,0 +1,144 @@
+import io
+
+import pytest
+from fsspec.callbacks import Callback
+
+import tffs
+
+TREE = {"a": b"1", "sub/b": b"22", "sub/deep/c": b"333"}
+
+
+@pytest.fixture(params=["object store", "disk"])
+def folder(request, fs, top, tmp_path):
+    folder = top if request.param == "object store" else f"file{tmp_path}/store"
+    fs.pipe({f"{folder}/src/{name}": data for name, data in TREE.items()})
+    return folder
+
+
+def contents(fs, top):
+    return {name.removeprefix(f"{top}/"): fs.cat_file(name) for name in fs.find(top)}
+
+
+class Recorder(Callback):
+    def __init__(self):
+        super().__init__()
+        self.branches = []
+
+    def branched(self, source, target):
+        self.branches.append(Callback())
+        return self.branches[-1]
+
+    def totals(self):
+        return self.size, self.value, sorted((b.size, b.value) for b in self.branches if b.size)
+
+
+def test_callbacks_count_files_and_their_bytes(fs, folder, tmp_path):
+    down, up = Recorder(), Recorder()
+    fs.get(f"{folder}/src", tmp_path / "local", recursive=True, callback=down)
+    fs.put(tmp_path / "local", f"{folder}/back", recursive=True, callback=up)
+    assert contents(fs, f"{folder}/back") == TREE
+    assert down.totals() == up.totals() == (6, 6, [(1, 1), (2, 2), (3, 3)])
+
+
+def test_get_file_fills_a_file_object(fs, folder):
+    target, callback = io.BytesIO(), Callback()
+    fs.get_file(f"{folder}/src/sub/b", target, callback=callback)
+    assert (target.getvalue(), callback.size, callback.value) == (b"22", 2, 2)
+
+
+def test_put_can_refuse_to_replace(fs, folder, tmp_path):
+    (tmp_path / "local").write_bytes(b"new")
+    with pytest.raises(FileExistsError):
+        fs.put(tmp_path / "local", f"{folder}/src/a", mode="create")
+    assert contents(fs, f"{folder}/src") == TREE
+
+
+def test_get_writes_nothing_outside_its_target(fs, spy, top, tmp_path):
+    spy.put("d/fine", b"1")
+    spy.put("d/../escaped", b"2")
+    with pytest.raises(ValueError, match="outside"):
+        fs.get(f"{top}/d", str(tmp_path / "out"), recursive=True)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_mv_renames_a_tree_or_moves_it_into_a_directory(fs, folder):
+    fs.mv(f"{folder}/src", f"{folder}/new", recursive=True)
+    assert contents(fs, f"{folder}/new") == TREE
+    fs.pipe(f"{folder}/other/kept", b"")
+    fs.mv(f"{folder}/new", f"{folder}/other", recursive=True)
+    assert fs.ls(folder) == [f"{folder}/other"]
+    assert contents(fs, f"{folder}/other/new") == TREE
+    assert fs.exists(f"{folder}/other/kept")
+
+
+def test_mv_deletes_only_what_it_moved(fs, folder):
+    fs.mv(f"{folder}/src", f"{folder}/new", recursive=True, maxdepth=2)
+    assert contents(fs, f"{folder}/src") == {"sub/deep/c": b"333"}
+    assert contents(fs, f"{folder}/new") == {"a": b"1", "sub/b": b"22"}
+
+
+def test_mv_onto_another_spelling_of_itself_keeps_the_file(fs, folder):
+    fs.mv(f"{folder}/src/a", f"tffs://{folder}/src/a")
+    fs.mv(f"{folder}/src/a", f"{folder}/src/")
+    fs.mv(f"{folder}/src", f"{folder}/src/", recursive=True)
+    assert contents(fs, f"{folder}/src") == TREE
+
+
+def test_mv_refuses_what_would_lose_a_file(fs, folder):
+    source = f"{folder}/src"
+    with pytest.raises(IsADirectoryError):
+        fs.mv(source, f"{folder}/new")
+    with pytest.raises(OSError, match="inside the source"):
+        fs.mv(source, f"{source}/sub", recursive=True)
+    with pytest.raises(OSError, match="another file"):
+        fs.mv([f"{source}/a", f"{source}/sub/b"], [f"{folder}/same"] * 2)
+    with pytest.raises(ValueError, match="2 sources, but 1 targets"):
+        fs.mv([f"{source}/a", f"{source}/sub/b"], [f"{folder}/one"])
+    assert contents(fs, folder) == {f"src/{name}": data for name, data in TREE.items()}
+
+
+def test_rm(fs, folder):
+    with pytest.raises(IsADirectoryError):
+        fs.rm([f"{folder}/src/a", f"{folder}/src/sub"])
+    with pytest.raises(FileNotFoundError):
+        fs.rm(f"{folder}/missing")
+    assert contents(fs, f"{folder}/src") == TREE
+    fs.rm(f"{folder}/src/*")
+    fs.rm(f"{folder}/src/sub", recursive=True, maxdepth=1)
+    assert contents(fs, f"{folder}/src") == {"sub/deep/c": b"333"}
+    fs.rm(f"{folder}/src/**", recursive=True)
+    assert not fs.exists(f"{folder}/src")
+
+
+def test_mv_and_rm_follow_no_link(fs, tmp_path):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/f").touch()
+    (tmp_path / "tree").mkdir()
+    for link in ("link", "tree/link"):
+        (tmp_path / link).symlink_to(tmp_path / "kept")
+    fs.mv(f"file{tmp_path}/link", f"file{tmp_path}/tree/inner/", recursive=True)
+    fs.rm(f"file{tmp_path}/tree/inner/link", recursive=True)
+    fs.rm(f"file{tmp_path}/tree", recursive=True, maxdepth=3)
+    assert fs.find(f"file{tmp_path}", withdirs=True)[1:] == [
+        f"file{tmp_path}/kept",
+        f"file{tmp_path}/kept/f",
+    ]
+
+
+def test_rm_takes_a_file_and_the_prefix_that_it_hides(fs, spy, top):
+    spy.put("d", b"")
+    spy.put("d/f", b"")
+    fs.rm(f"{top}/d", recursive=True)
+    assert fs.find(top) == []
+
+
+@pytest.mark.parametrize("argument", ["acl", "ServerSideEncryption", "version_id"])
+def test_an_s3_argument_of_one_call_is_refused_and_not_ignored(fs, top, argument):
+    for call in (
+        lambda **given: fs.open(f"{top}/f", "wb", **given),
+        lambda **given: fs.pipe(f"{top}/f", b"", **given),
+        lambda **given: fs.put(__file__, f"{top}/f", **given),
+    ):
+        with pytest.raises(tffs.UnsupportedError, match=argument):
+            call(**{argument: "value"})
+    assert not fs.exists(f"{top}/f")

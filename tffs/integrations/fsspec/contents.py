@@ -1,0 +1,190 @@
+"""Reading and writing through fsspec's methods."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from fsspec.compression import compr
+from fsspec.core import get_compression
+
+from tffs.core import reads
+from tffs.core.buffers import byte_view
+from tffs.core.opening import open_file
+from tffs.core.reader import read_snapshot
+from tffs.core.snapshot import Snapshot
+from tffs.core.uploads import start_upload
+from tffs.core.writer import Writer
+from tffs.errors import UnsupportedError, path_error
+from tffs.integrations.fsspec import files
+from tffs.integrations.fsspec.names import Names
+from tffs.integrations.fsspec.options import refuse_s3_arguments
+from tffs.plugin import Condition, Stat
+
+
+class Contents(Names):
+    def open(
+        self,
+        path: Any,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        *,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Open one of tffs's files. Arguments that tune fsspec's own buffer have no effect."""
+        name = self._strip_protocol(path)
+        codec = get_compression(name, compression)
+        if encoding not in (None, "locale"):
+            codecs.lookup(encoding)
+        kwargs.setdefault("autocommit", not self._intrans)
+        file = self._open(name, mode if "b" in mode else mode.replace("t", "") + "b", **kwargs)
+        if isinstance(file, files.PendingWriter):
+            self.transaction.files.append(file)
+        if codec is not None and isinstance(file, Writer):
+            file = files.CompressingWriter(file, compr[codec])
+        elif codec is not None:
+            file = compr[codec](file, mode="r")
+        return file if "b" in mode else files.as_text(file, encoding, errors, newline)
+
+    def _open(
+        self,
+        path: Any,
+        mode: str = "rb",
+        block_size: int | None = None,
+        autocommit: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        url = self._url(path)
+        refuse_s3_arguments(url, kwargs)
+        if "a" in mode and not autocommit and self._locate(path).store.plugin.real_directories:
+            cause = "A transaction cannot append to this file, since that happens in place"
+            raise path_error(UnsupportedError, url, cause)
+        file = open_file(self._engine, url, mode, None, None, None)
+        return files.adopt(file, self, self._strip_protocol(path), pending=not autocommit)
+
+    def _open_version(self, name: str, stat: Stat) -> Any:
+        snapshot = self._engine.snapshot(self._locate(name), stat=stat)
+        return files.adopt(read_snapshot(self._engine, snapshot), self, name)
+
+    def cat_file(
+        self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
+    ) -> bytes:
+        """The bytes that `[start:end]` takes of the file."""
+        location = self._locate(path)
+        refuse_s3_arguments(location.path, kwargs)
+        if (start or 0) < 0 or (end or 0) < 0:
+            return self._read_slices(path, [slice(start, end)])[0]
+        return reads.read_bytes(self._engine, location, *_without_size(slice(start, end)))
+
+    def cat_ranges(
+        self,
+        paths: Sequence[Any],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **kwargs: Any,
+    ) -> list[Any]:
+        """The ranges of each file are of one version, and are merged whatever `max_gap` is."""
+        if isinstance(paths, str):
+            raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
+        starts, ends = (
+            list(edges) if isinstance(edges, Iterable) else [edges] * len(paths)
+            for edges in (starts, ends)
+        )
+        if not len(paths) == len(starts) == len(ends):
+            raise ValueError("paths, starts and ends must have the same length")
+        positions = defaultdict(list)
+        for position, path in enumerate(paths):
+            positions[self._strip_protocol(path)].append(position)
+
+        def read(name: str) -> list[bytes]:
+            refuse_s3_arguments(name, kwargs)
+            return self._read_slices(name, [slice(starts[at], ends[at]) for at in positions[name]])
+
+        results: list[Any] = [None] * len(paths)
+        for name, outcome in self._attempt_each(read, positions, on_error).items():
+            for index, position in enumerate(positions[name]):
+                results[position] = outcome if isinstance(outcome, Exception) else outcome[index]
+        return results
+
+    def cat(
+        self, path: Any, recursive: bool = False, on_error: str = "raise", **kwargs: Any
+    ) -> Any:
+        """One file's bytes, or for a list, a pattern or a tree, each file's by name."""
+        if isinstance(path, list) and not path:
+            return {}
+        names = self.expand_path(path, recursive=recursive, maxdepth=kwargs.pop("maxdepth", None))
+        if not isinstance(path, list) and names == [self._strip_protocol(path)]:
+            return self.cat_file(names[0], **kwargs)
+        named = set(self._strip_protocol(path)) if isinstance(path, list) else set()
+
+        def read(name: str) -> bytes | None:
+            try:
+                return self.cat_file(name, **kwargs)
+            except IsADirectoryError:
+                if name in named and not recursive:
+                    raise
+                return None
+
+        return {
+            name: outcome
+            for name, outcome in self._attempt_each(read, names, on_error).items()
+            if isinstance(outcome, bytes) or (outcome is not None and on_error == "return")
+        }
+
+    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
+        location = self._locate(path)
+        refuse_s3_arguments(location.path, kwargs)
+        condition, view = write_condition(mode), byte_view(value)
+        if self._intrans:
+            with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
+                file.write(view)
+        else:
+            start_upload(self._engine, location, condition, len(view)).commit(view)
+
+    def pipe(self, path: Any, value: Any = None, **kwargs: Any) -> None:
+        values = path if isinstance(path, Mapping) else {path: value}
+        self._engine.pool.run_all(lambda item: self.pipe_file(*item, **kwargs), values.items())
+
+    def _read_slices(self, path: Any, slices: list[slice]) -> list[bytes]:
+        def read(snapshot: Snapshot) -> list[bytes]:
+            spans = (part.indices(snapshot.stat.size) for part in slices)
+            return snapshot.read_ranges([(start, max(end - start, 0)) for start, end, _ in spans])
+
+        first = slices[0]
+        needs_size = (first.start or 0) < 0 or (first.stop or 0) < 0
+        wanted = (0, 1) if needs_size else _without_size(first)
+        return self._engine.read_one_version(self._locate(path), read, wanted=wanted)
+
+    def _attempt_each(
+        self, work: Callable[[str], Any], names: Iterable[str], on_error: str
+    ) -> dict[str, Any]:
+        """Each name's result, or unless `on_error` is "raise", its error."""
+
+        def attempt(name: str) -> tuple[str, Any]:
+            try:
+                return name, work(name)
+            except Exception as error:
+                if on_error == "raise":
+                    raise
+                return name, error
+
+        return dict(self._engine.pool.map(attempt, names))
+
+
+def write_condition(mode: str) -> Condition:
+    if mode not in ("overwrite", "create"):
+        raise ValueError(f"mode must be 'overwrite' or 'create', not {mode!r}")
+    return Condition(must_be_absent=mode == "create")
+
+
+def _without_size(part: slice) -> tuple[int, int | None]:
+    """The offset and length of a slice that has no negative end."""
+    start = int(part.start or 0)
+    return start, None if part.stop is None else max(int(part.stop) - start, 0)

@@ -1,0 +1,161 @@
+"""tffs's own file objects, with the few members that fsspec's users expect of a file."""
+
+import io
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, cast
+
+from tffs.core.reader import LocalReader, Reader, RemoteReader
+from tffs.core.writer import TextWriter, Writer
+from tffs.plugin import Stat
+
+
+class _FsspecReader(Reader):
+    fs: Any
+    path: str
+
+    @property
+    def size(self) -> int:
+        with self._lock:
+            self._check_open()
+            return self._size()
+
+    @property
+    def full_name(self) -> str:
+        return cast(str, self.fs.unstrip_protocol(self.path))
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self.fs._describe(self.path, self.snapshot.stat))
+
+    def info(self) -> dict[str, Any]:
+        return self.details
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """xarray and Dask send open files to their workers."""
+        return _reopen, (self.fs, self.path, self.snapshot.stat, self.tell())
+
+
+class _RemoteFile(_FsspecReader, RemoteReader):
+    pass
+
+
+class _LocalFile(_FsspecReader, LocalReader):
+    pass
+
+
+class PendingWriter(Writer):
+    """A file of a transaction: `close()` ends the writing, and only `commit()` publishes."""
+
+    _settled = False
+
+    def close(self) -> None:
+        io.BufferedIOBase.close(self)
+
+    def commit(self) -> None:
+        with self._lock:
+            if not self._settled:
+                self._settled = True
+                self.close()
+                self.published = self._session.commit()
+
+    def _discard(self, *, hurry: bool) -> None:
+        self._settled = True
+        super()._discard(hurry=hurry)
+
+
+class _Outlet:
+    """A writer as a compressor sees it. Some close their file when they are collected."""
+
+    closed = False
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._position = writer.tell()
+        self.is_dropping = False
+
+    def write(self, data: Any) -> int:
+        count = memoryview(data).nbytes if self.is_dropping else self._writer.write(data)
+        self._position += count
+        return count
+
+    def tell(self) -> int:
+        return self._position
+
+    def flush(self) -> None:
+        """Nothing waits here."""
+
+    def close(self) -> None:
+        """Only `CompressingWriter` may publish."""
+
+
+class CompressingWriter(io.BufferedIOBase):
+    """Most compressors leave the file under them open, and it would never be published."""
+
+    def __init__(self, writer: Writer, compress: Callable[..., Any]) -> None:
+        self.name = writer.name
+        self._writer = writer
+        self._outlet = _Outlet(writer)
+        self._compressor = compress(self._outlet, mode=writer.mode[0])
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return cast(int, self._compressor.tell())
+
+    def write(self, data: Any, /) -> int:
+        self._writer.writable()  # Raises if it was discarded.
+        self._compressor.write(data)
+        return memoryview(data).nbytes
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            with self._writer:
+                self._compressor.close()
+
+    def discard(self) -> None:
+        self._writer.discard()
+        self._abandon()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.discard()
+
+    def _abandon(self) -> None:
+        if not self.closed and hasattr(self, "_compressor"):
+            super().close()
+            self._outlet.is_dropping = True
+            self._compressor.close()
+
+    __del__ = _abandon  # The writer's own finalizer discards.
+
+
+def adopt(file: Any, fs: Any, path: str, *, pending: bool = False) -> Any:
+    """Add the members in place. A wrapper would cost a Python call on every read and write."""
+    if isinstance(file, Reader):
+        file.__class__ = _RemoteFile if isinstance(file, RemoteReader) else _LocalFile
+    elif pending and isinstance(file, Writer):
+        file.__class__ = PendingWriter
+    file.fs, file.path = fs, path
+    return file
+
+
+def as_text(file: Any, encoding: str | None, errors: str | None, newline: str | None) -> Any:
+    if isinstance(file, Writer | CompressingWriter):
+        return TextWriter(cast(Writer, file), encoding, errors, newline)
+    return io.TextIOWrapper(file, encoding, errors, newline)
+
+
+def _reopen(fs: Any, path: str, stat: Stat, position: int) -> Any:
+    file = fs._open_version(path, stat)
+    file.seek(position)
+    return file

@@ -1,0 +1,268 @@
+"""`get`, `put`, `copy` and `mv`: many files at a time, each all or nothing."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import isfilelike, stringify_path
+
+from tffs.core import copying, directories, globbing
+from tffs.core.reader import read_snapshot
+from tffs.core.snapshot import Progress
+from tffs.core.stores import Location
+from tffs.errors import UnsupportedError, path_error
+from tffs.integrations.fsspec.contents import Contents, write_condition
+from tffs.integrations.fsspec.options import refuse_s3_arguments
+from tffs.integrations.fsspec.planning import Pair, plan
+from tffs.plugin import Condition, Stat, as_directory
+
+_STREAM_BYTES = 4 << 20
+
+
+class Transfers(Contents):
+    def get_file(
+        self,
+        rpath: Any,
+        lpath: Any = None,
+        callback: Any = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        source = self._locate(rpath)
+        refuse_s3_arguments(source.path, kwargs)
+        stat = self._engine.stat(source)
+        if outfile is not None or isfilelike(lpath):
+            self._stream(source, lpath if outfile is None else outfile, _progress(callback, stat))
+        else:
+            self._download(source, stat, lpath, callback)
+
+    def put_file(
+        self,
+        lpath: Any,
+        rpath: Any,
+        callback: Any = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        **kwargs: Any,
+    ) -> None:
+        refuse_s3_arguments(self._url(rpath), kwargs)
+        source = self._locate_local(lpath)
+        self._send(source, self._engine.stat(source), rpath, callback, write_condition(mode))
+
+    def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
+        refuse_s3_arguments(self._url(path2), kwargs)
+        source = self._locate(path1)
+        self._send(source, self._engine.stat(source, fresh=True), path2, None)
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        refuse_s3_arguments(str(rpath), kwargs)
+        pairs = plan(
+            AbstractFileSystem.get, self, rpath, lpath, recursive=recursive, maxdepth=maxdepth
+        )
+        if not isinstance(lpath, list | tuple):
+            top = os.path.abspath(self._locate_local(lpath).path)
+            for source, target in pairs:
+                if os.path.commonpath([top, os.path.abspath(target)]) != top:
+                    cause = "The name would lead outside the target directory"
+                    raise path_error(UnsupportedError, self._url(source), cause)
+        self._run(pairs, self._locate, self._download, callback)
+
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = DEFAULT_CALLBACK,
+        maxdepth: int | None = None,
+        mode: str = "overwrite",
+        **kwargs: Any,
+    ) -> None:
+        refuse_s3_arguments(str(rpath), kwargs)
+        send = partial(self._send, condition=write_condition(mode))
+        pairs = plan(
+            AbstractFileSystem.put, self, lpath, rpath, recursive=recursive, maxdepth=maxdepth
+        )
+        self._run(pairs, self._locate_local, send, callback)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        callback: Any = DEFAULT_CALLBACK,
+        **kwargs: Any,
+    ) -> None:
+        refuse_s3_arguments(str(path2), kwargs)
+        pairs = plan(
+            AbstractFileSystem.copy, self, path1, path2, recursive=recursive, maxdepth=maxdepth
+        )
+        missing_ok = recursive if on_error is None else on_error != "raise"
+        self._run(pairs, self._locate, self._send, callback, missing_ok=missing_ok)
+
+    def mv(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Unlike fsspec's own, this deletes only what it has copied."""
+        refuse_s3_arguments(str(path2), kwargs)
+        engine = self._engine
+        is_one = not isinstance(path1, list | tuple) and not isinstance(path2, list | tuple)
+        if is_one and not globbing.has_magic(stringify_path(path1)):
+            source, target = self._locate(path1), self._locate(path2)
+            if source.name == target.name:
+                return
+            into = stringify_path(path2).endswith("/") or self._is_directory(target)
+            if source.store.plugin.is_link(source.path):
+                name = source.path.rpartition("/")[2]
+                copying.rename(
+                    engine, source, target.child(name) if into else target, overwrite=True
+                )
+                return
+            if self._is_directory(source):
+                if not recursive:
+                    raise path_error(IsADirectoryError, source.path, "Needs recursive=True")
+                if maxdepth is None and not into:
+                    copying.rename(engine, source, target, overwrite=False)
+                    return
+        self._move_each(
+            plan(
+                AbstractFileSystem.copy, self, path1, path2, recursive=recursive, maxdepth=maxdepth
+            )
+        )
+
+    def _move_each(self, pairs: list[Pair]) -> None:
+        engine = self._engine
+        places = [(self._locate(source), self._locate(target)) for source, target in pairs]
+        moving = [(source, target) for source, target in places if source.name != target.name]
+        taken = {source.name for source, _ in places}
+        for source, target in moving:
+            if target.name in taken or target.path.startswith(as_directory(source.path)):
+                cause = "The target is inside the source, or is needed for another file"
+                raise OSError(errno.EINVAL, cause, source.path, None, target.path)
+            taken.add(target.name)
+        emptied = []
+
+        def move(source: Location, stat: Stat, target: str, callback: Any) -> None:
+            if stat.is_dir and not source.store.plugin.is_link(source.path):
+                self.makedirs(target, exist_ok=True)
+                emptied.append(source)
+            else:
+                copying.rename(engine, source, self._locate(target), overwrite=True)
+
+        chosen = set(moving)
+        self._run(
+            [pair for pair, place in zip(pairs, places, strict=True) if place in chosen],
+            self._locate,
+            move,
+            None,
+        )
+        self._remove_if_empty(emptied)
+
+    def _remove_if_empty(self, locations: list[Location]) -> None:
+        for location in sorted(locations, key=lambda location: location.path, reverse=True):
+            try:
+                directories.remove_directory(self._engine, location)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                    raise
+
+    def _run(
+        self,
+        pairs: list[Pair],
+        locate: Callable[[str], Location],
+        transfer: Callable[[Location, Stat, str, Any], None],
+        callback: Any,
+        *,
+        missing_ok: bool = False,
+    ) -> None:
+        """`callback` counts files, and each of its branches the bytes of one."""
+        engine, lock = self._engine, threading.Lock()
+        callback = callback or DEFAULT_CALLBACK
+        sources = {target: source for source, target in pairs}  # As if in order: the last wins.
+        look = engine.find if missing_ok else engine.stat
+        found = engine.pool.map(lambda source: look(locate(source)), sources.values())
+        stats = {target: stat for target, stat in zip(sources, found, strict=True) if stat}
+        callback.set_size(len(stats))
+
+        def transfer_one(target: str) -> None:
+            with lock:
+                branch = callback.branched(sources[target], target)
+            source = locate(sources[target])
+            try:
+                with branch:
+                    transfer(source, stats[target], target, branch)
+            except FileNotFoundError as error:
+                if not missing_ok or error.filename != source.path:
+                    raise
+            with lock:
+                callback.relative_update(1)
+
+        copying.run_by_size(engine, transfer_one, [(to, stat.size) for to, stat in stats.items()])
+
+    def _download(self, source: Location, stat: Stat, lpath: Any, callback: Any) -> None:
+        target = self._locate_local(lpath)
+        if stat.is_dir:
+            os.makedirs(target.path, exist_ok=True)
+        else:
+            progress = _progress(callback, stat)
+            copying.copy_file(self._engine, source, stat, target, Condition(), progress)
+
+    def _send(
+        self,
+        source: Location,
+        stat: Stat,
+        path: Any,
+        callback: Any,
+        condition: Condition = Condition(),  # noqa: B008 (frozen)
+    ) -> None:
+        target = self._locate(path)
+        if stat.is_dir:
+            self.makedirs(path, exist_ok=True)
+        elif self._intrans:
+            with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
+                self._stream(source, file, _progress(callback, stat))
+        elif source.name == target.name:
+            condition.check(target.path, stat)
+        else:
+            progress = _progress(callback, stat)
+            copying.copy_file(self._engine, source, stat, target, condition, progress)
+
+    def _stream(self, source: Location, file: Any, progress: Progress) -> None:
+        with read_snapshot(self._engine, self._engine.snapshot(source), eager=True) as reader:
+            while data := reader.read(_STREAM_BYTES):
+                file.write(data)
+                progress(len(data))
+
+    def _locate_local(self, path: Any) -> Location:
+        return self._engine.locate(LocalFileSystem._strip_protocol(path))
+
+
+def _progress(callback: Any, stat: Stat) -> Progress:
+    """fsspec's callbacks are not made for several threads."""
+    callback, lock = callback or DEFAULT_CALLBACK, threading.Lock()
+    callback.set_size(stat.size)
+
+    def advance(count: int) -> None:
+        with lock:
+            callback.relative_update(count)
+
+    return advance
