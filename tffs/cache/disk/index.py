@@ -132,6 +132,8 @@ class Index:
             self._ghosts -= execute(
                 f"DELETE FROM ghosts {between}", (first, first + admitted - 1)
             ).rowcount
+            # Those that found no room were visited all the same.
+            execute(f"UPDATE ghosts SET used_before = used, used = ? {between}", (now, *span))
         if self._ghosts > self._most_ghosts:
             self._forget_ghosts(first)
         return admitted
@@ -162,7 +164,9 @@ class Index:
             incoming = charge if queue == _WINDOW else 0
             window_is_full = self._sizes[_WINDOW] + incoming > self._window_capacity
             source = _WINDOW if self._sizes[_WINDOW] and window_is_full else _MAIN
-            oldest = self._oldest(source) or self._oldest(source := 1 - source)
+            oldest = self._oldest(source)
+            if oldest is None and source == _MAIN:
+                oldest = self._oldest(source := _WINDOW)
             if oldest is None:
                 return None
             key, size, recorded, used_before = oldest

@@ -1,0 +1,1 @@
+"""Sizes a cache from a trace of real reads: `python -m benchmarks.sizing --help`."""

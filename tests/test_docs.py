@@ -1,0 +1,24 @@
+import re
+
+import pytest
+
+from tests.support.examples import PAGES, ROOT, examples, run_examples
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page, heavy=False)], ids=lambda page: page.name
+)
+def test_the_examples_run(page, moto, tmp_path):
+    run_examples(page, moto, tmp_path, heavy=False)
+
+
+def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
+    links = {
+        page: {
+            (page.parent / target).resolve()
+            for target in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", page.read_text())
+        }
+        for page in [*PAGES, ROOT / "CONTRIBUTING.md"]
+    }
+    assert [path for targets in links.values() for path in targets if not path.exists()] == []
+    assert links[PAGES[0]] >= set(PAGES[1:])
