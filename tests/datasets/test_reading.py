@@ -60,6 +60,14 @@ def test_a_cut_file_is_an_error_with_its_name_and_offset(spy, kind, data, offset
     assert pickle.loads(pickle.dumps(caught.value)).filename == path
 
 
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("a.txt", ["1", "", " ", "2", ""]), ("a.jsonl", ["1", "2"]), ("a.JSON.gz", ["1", "2"])],
+)
+def test_blank_lines_are_samples_of_text_but_not_of_json_lines(spy, name, lines):
+    assert list(LineDataset(spy.put(name, gzip.compress(b"1\n\n \r\n2\n\n")))) == lines
+
+
 def test_an_unsupported_compression_is_an_error_with_the_files_name(spy):
     with pytest.raises(tffs.UnsupportedError, match=r"Zstandard.*a\.zst"):
         list(LineDataset(spy.put("a.zst", b"\x28\xb5\x2f\xfd")))

@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Generator, Iterator
 
+from tffs.core.cached import CachedSnapshot
 from tffs.core.pool import MAX_THREADS
 from tffs.core.reader import read_snapshot
 from tffs.core.snapshot import Snapshot
@@ -12,6 +13,9 @@ from tffs.datasets.splitting import Part
 
 # The most that is fetched of files whose turn has not come, if the memory budget allows.
 _AHEAD_BYTES = 32 << 20
+
+# Nobody waits for these requests yet, and S3 limits their number rather than their size.
+_REQUEST_SIZE = 4 << 20
 
 # Small enough to be parsed while it is still in the processor's cache.
 _CHUNK = 256 << 10
@@ -37,7 +41,8 @@ def stream_parts(
             # A local file needs no fetching, and would hold a descriptor while it waits.
             if not files.locate(part.file).store.plugin.uses_descriptors:
                 snapshot = files.open(part.file)
-                snapshot.start_fetching(0, length)
+                assert isinstance(snapshot, CachedSnapshot)
+                snapshot.start_fetching(0, length, _REQUEST_SIZE)
             upcoming.append((part, snapshot, length))
             room -= length
 

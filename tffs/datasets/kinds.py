@@ -1,6 +1,7 @@
 """The iterable datasets, one for each format."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypedDict, Unpack
@@ -9,6 +10,9 @@ from tffs.core.filesystem import FileSystem
 from tffs.datasets.finding import Paths
 from tffs.datasets.iterable import StreamedDataset
 from tffs.formats import lines, tar, tfrecord
+
+# By its name, which a URL's query may follow.
+_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.gz)?($|\?)", re.IGNORECASE)
 
 
 class _Options(TypedDict, total=False):
@@ -38,7 +42,10 @@ class TarDataset(StreamedDataset[dict[str, Any]]):
 
 
 class LineDataset(StreamedDataset[str]):
-    """Yields each line without its ending. Files may be gzipped."""
+    """Yields each line without its ending. Files may be gzipped.
+
+    Blank lines are kept, except in a file that is named as JSON Lines.
+    """
 
     def __init__(
         self, paths: Paths, *, encoding: str | None = None, **options: Unpack[_Options]
@@ -50,4 +57,5 @@ class LineDataset(StreamedDataset[str]):
         super().__init__(paths, **options)
 
     def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[str]:
-        return lines.read_lines(chunks, self._encoding)
+        found = lines.read_lines(chunks, self._encoding)
+        return filter(str.strip, found) if _JSON_LINES.search(path) else found
