@@ -1,5 +1,14 @@
 """Tensors and training state."""
 
+from tffs.checkpoints.manager import CheckpointManager
 from tffs.checkpoints.reading import load_checkpoint, load_tensors, open_tensors
+from tffs.checkpoints.writing import save_checkpoint, save_tensors
 
-__all__ = ["load_checkpoint", "load_tensors", "open_tensors"]
+__all__ = [
+    "CheckpointManager",
+    "load_checkpoint",
+    "load_tensors",
+    "open_tensors",
+    "save_checkpoint",
+    "save_tensors",
+]

@@ -1,19 +1,21 @@
 """An open checkpoint of any format: its pinned files, its names and their entries."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from tffs.checkpoints.entries import Entry
+from tffs.checkpoints.frameworks import Wanted
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
 from tffs.errors import CorruptFileError, path_error
+from tffs.formats.arrays import Read
+from tffs.formats.errors import Damaged
 
 # What the request that learns a file's version also brings. Most headers fit.
 _HEAD = (0, 64 << 10)
 
-Load = Callable[[Sequence[tuple[Entry, bool]]], list[Any]]
-"""Loads distinct entries. Each comes with whether it was saved from torch."""
+Load = Callable[[Wanted], list[Any]]
 
 
 class Files:
@@ -69,5 +71,37 @@ class Archive:
 
 
 def sibling(location: Location, name: str) -> Location:
-    folder, slash, _ = location.path.rpartition("/")
-    return Location(location.store, folder + slash + name)
+    """The path with `name` in place of its last part."""
+    path, query = _split_query(location.path)
+    folder, slash, _ = path.rpartition("/")
+    return Location(location.store, folder + slash + name + query)
+
+
+def base_name(location: Location) -> str:
+    return _split_query(location.path)[0].rpartition("/")[2]
+
+
+def reader_of(file: Snapshot) -> Read:
+    """Reads for a parser. Holds the file's head, so that it is fetched once with any cache."""
+    head = file.read(*_HEAD)
+
+    def read(offset: int, length: int) -> bytes:
+        held = head[offset : offset + length]
+        if len(held) == length or len(head) == file.stat.size:
+            return held
+        return held + file.read(offset + len(held), length - len(held))
+
+    return read
+
+
+def read_whole(file: Snapshot, read: Read, limit: int) -> bytes:
+    if file.stat.size > limit:
+        raise Damaged(f"The index has {file.stat.size} bytes, over the limit of {limit}")
+    return read(0, file.stat.size)
+
+
+def _split_query(path: str) -> tuple[str, str]:
+    if not path.startswith(("http://", "https://")):
+        return path, ""
+    path, mark, query = path.partition("?")
+    return path, mark + query

@@ -69,6 +69,8 @@ class Batch:
         self.pool = pool
         self.progress = progress
         self.file_pieces: defaultdict[Snapshot, list[Piece]] = defaultdict(list)
+        self.checks: list[Callable[[], object]] = []
+        """Quick work for after the bulk reads, which may ask for more of them."""
         self.follow_ups: list[Callable[[], object]] = []
         """Slow work for after the bulk reads, which runs in parallel."""
         self.last_steps: list[Callable[[], object]] = []
@@ -85,15 +87,18 @@ class Batch:
     def run(self) -> None:
         for region, pieces in self._wanted.items():
             region.request(pieces, self)
-        if len(self.file_pieces) == 1:
-            self._scatter(*self.file_pieces)
-        else:
-            self.pool.run_all(self._scatter, self.file_pieces, ahead=_FILES_AT_ONCE)
+        while self.file_pieces:
+            if len(self.file_pieces) == 1:
+                self._scatter(*self.file_pieces)
+            else:
+                self.pool.run_all(self._scatter, self.file_pieces, ahead=_FILES_AT_ONCE)
+            self.file_pieces.clear()
+            while self.checks:
+                self.checks.pop()()
         self.pool.run_all(lambda work: work(), self.follow_ups, ahead=_FOLLOW_UPS_AT_ONCE)
         while self.last_steps:
             self.last_steps.pop()()
         self._wanted.clear()
-        self.file_pieces.clear()
         self.follow_ups.clear()
 
     def _scatter(self, file: Snapshot) -> None:

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy
 
-from tffs.checkpoints.batch import Batch, Region, allocate
+from tffs.checkpoints.batch import Batch, Region, allocate, blaming
 from tffs.checkpoints.strided import Finish, plan_strided, to_native, view_in
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Progress
@@ -39,7 +39,7 @@ class Entry(ABC):
 
     def plan_part(self, batch: Batch, box: Box) -> Finish:
         finish = self.plan(batch)
-        return lambda: numpy.array(finish()[(*as_slices(box), ...)])
+        return lambda: numpy.array(finish()[as_index(box)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,17 +56,21 @@ class Stored(Entry):
         return describe(self.layout)
 
     def plan(self, batch: Batch) -> Finish:
+        if not self.layout.is_dense:
+            return plan_strided(batch, self.region, self.layout)
+        return self.plan_into(batch, allocate(self.layout.nbytes))
+
+    def plan_into(self, batch: Batch, memory: Array) -> Finish:
+        """Like `plan`, for a dense layout, into the caller's bytes."""
         layout = self.layout
-        if not layout.is_dense:
-            return plan_strided(batch, self.region, layout)
-        memory = allocate(layout.nbytes)
         batch.want(self.region, layout.offset, memory)
 
         def finish() -> Array:
             if self.verify is not None:
-                self.verify(memory)
+                with blaming(self.region.file.path):
+                    self.verify(memory)
             to_native(memory, layout)
-            return view_in(memory, replace(layout, offset=0))
+            return view_in(memory, layout, 0)
 
         return finish
 
@@ -117,8 +121,8 @@ def entry_for(region: Region, value: Layout | Undecodable) -> Entry:
     return Stored(region, value) if isinstance(value, Layout) else Unreadable(value)
 
 
-def as_slices(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(axis.start, axis.stop, axis.step) for axis in box)
+def as_index(box: Box) -> Any:
+    return (*(slice(axis.start, axis.stop, axis.step) for axis in box), ...)
 
 
 def read_entries(pool: Pool, entries: Sequence[Entry], progress: Progress | None) -> list[Array]:
@@ -128,9 +132,8 @@ def read_entries(pool: Pool, entries: Sequence[Entry], progress: Progress | None
     for group in overlapping(entries):
         memory = _plan_shared(batch, group)
         start = group[0].layout.offset
-        for entry in group:
-            layout = replace(entry.layout, offset=entry.layout.offset - start)
-            finishers[id(entry)] = partial(view_in, memory, layout)
+        for view in group:
+            finishers[id(view)] = partial(view_in, memory, view.layout, view.layout.offset - start)
     for entry in entries:
         if id(entry) not in finishers:
             finishers[id(entry)] = entry.plan(batch)
@@ -163,5 +166,6 @@ def _plan_shared(batch: Batch, group: list[Stored]) -> Array:
     memory = allocate(padding + end - first.offset)[padding:]
     batch.want(group[0].region, first.offset, memory)
     if first.swapped:
-        batch.last_steps.append(partial(to_native, memory, first))
+        whole_items = memory[: len(memory) - len(memory) % first.dtype.itemsize]
+        batch.last_steps.append(partial(to_native, whole_items, first))
     return memory

@@ -1,9 +1,9 @@
 """Hands loaded arrays over as NumPy arrays or torch tensors, on the device asked for."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
-
-import numpy
 
 from tffs._forks import hold_forks
 from tffs.checkpoints.entries import Entry, dtype_name, read_entries
@@ -13,6 +13,9 @@ from tffs.core.snapshot import Progress
 from tffs.formats.arrays import Array
 
 Item = TypeVar("Item")
+
+Wanted = Sequence[tuple[Entry, str]]
+"""Entries, each with what it was saved as: "numpy", "torch" or "bytes"."""
 
 # Tensors bound for an accelerator are read this much at a time, two such groups at once.
 _GROUP_BYTES = 256 << 20
@@ -45,12 +48,10 @@ class Destination:
                 raise ValueError(f"device={device!r} needs framework='torch'")
             self._device = _checked_device(device)
 
-    def load(
-        self, pool: Pool, wanted: Sequence[tuple[Entry, bool]], progress: Progress | None = None
-    ) -> list[Any]:
-        """Read each (entry, whether torch saved it). Equal entries give one object."""
-        saved_by_torch = dict(wanted)
-        entries = list(saved_by_torch)
+    def load(self, pool: Pool, wanted: Wanted, progress: Progress | None = None) -> list[Any]:
+        """Read the entries at once. Equal entries give one object."""
+        saved_as = dict(wanted)
+        entries = list(saved_as)
         groups = [entries]
         if self._device is not None:
             groups = list(in_groups(entries, lambda entry: entry.info.nbytes, _GROUP_BYTES))
@@ -61,26 +62,36 @@ class Destination:
                 pool.map(lambda group: read_entries(pool, group, progress), groups, ahead=2)
             )
         )
-        values = self.deliver(zip(arrays, saved_by_torch.values(), strict=True))
+        values = self.deliver(zip(arrays, saved_as.values(), strict=True))
         loaded = dict(zip(entries, values, strict=True))
         return [loaded[entry] for entry, _ in wanted]
 
-    def deliver(self, arrays: Iterable[tuple[Array, bool]]) -> list[Any]:
-        torch = None if self._framework == "numpy" else ...
+    def deliver(self, arrays: Iterable[tuple[Array, str]]) -> list[Any]:
+        find_torch = functools.cache(_torch_if_installed)
         staging = None
         values = []
-        for value, saved_by_torch in arrays:
-            if torch is ... and (self._framework or saved_by_torch):
-                torch = _torch_if_installed()
-            if torch is not None and (self._framework or saved_by_torch):
-                value = _as_tensor(torch, value)
-                if self._device is not None and not isinstance(value, numpy.ndarray):
+        for array, saved_as in arrays:
+            value: Any = array
+            if saved_as == "bytes":
+                value = array.tobytes()
+            elif (self._framework or saved_as) == "torch" and (torch := find_torch()):
+                value = _as_tensor(torch, array)
+                if self._device is not None and value is not array:
                     staging = staging or Staging(torch, self._device)
                     value = staging.move(value)
             values.append(value)
         if staging is not None:
             staging.finish()
         return values
+
+
+def as_parameter(value: Any, requires_grad: bool) -> Any:
+    """A torch tensor as a Parameter on the same memory. Anything else is returned as it is."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    can_learn = value.is_floating_point() or value.is_complex()
+    return torch.nn.Parameter(value.detach(), requires_grad=requires_grad and can_learn)
 
 
 def in_groups(

@@ -1,22 +1,165 @@
-"""From a user's path to an open checkpoint."""
+"""From a user's path to an open checkpoint: which file is meant, and which format it is in."""
 
+import contextlib
+import errno
+import re
 from collections.abc import Sequence
 
-from tffs.checkpoints.archive import Archive, Files
-from tffs.checkpoints.batch import Region, blaming
-from tffs.checkpoints.entries import entry_for
+from tffs.checkpoints import numpy_files, tensorflow_files, torch_files
+from tffs.checkpoints.archive import Archive, Files, base_name, read_whole, reader_of, sibling
+from tffs.checkpoints.batch import blaming
+from tffs.checkpoints.safetensors_files import open_safetensors
+from tffs.core import listing
+from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
-from tffs.formats import safetensors
+from tffs.errors import path_error
+from tffs.formats import shard_index, tensor_bundle, zips
+from tffs.formats.arrays import Read
 from tffs.formats.detection import Format, detect
-from tffs.formats.errors import Refused
+from tffs.formats.errors import Damaged
+
+# What a folder is taken to mean, the first that it holds.
+_USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "checkpoint",
+)
+_INDEX_SUFFIXES = (shard_index.SUFFIX, ".index")
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
+_DATA_SHARD = re.compile(r"(.*)\.data-\d{5}-of-\d{5}")
+_NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.")
+_MISSING = (FileNotFoundError, NotADirectoryError)
 
 
 def open_archive(files: Files, location: Location, names: Sequence[str] | None) -> Archive:
-    file = files.open(location)
+    """With `names`, files that hold none of them may be left unopened."""
+    location, file = _find_file(files, location)
     with blaming(file.path):
-        if detect(file.read, file.stat.size) is not Format.SAFETENSORS:
-            raise Refused("Only safetensors files can be read")
-        tensors, metadata = safetensors.parse(file.read, file.stat.size)
-    region = Region(file)
-    entries = {name: entry_for(region, value) for name, value in tensors.items()}
-    return Archive(file.path, entries, metadata)
+        read = reader_of(file)
+        is_index = base_name(location).endswith(".index")
+        kind = detect(read, file.stat.size, otherwise=Format.TF_INDEX if is_index else None)
+        if kind is Format.TF_STATE:
+            files.has_index = True
+            location, file = _find_latest(files, location, read(0, 16 << 10))
+            kind, read = Format.TF_INDEX, reader_of(file)
+    with blaming(file.path):
+        if kind is Format.TF_INDEX:
+            return tensorflow_files.open_bundle(files, location, file, read, names)
+        if kind is Format.SHARD_INDEX:
+            return _open_sharded(files, location, file, read, names)
+        return _open_single(files, file, read, kind)
+
+
+def _open_single(files: Files, file: Snapshot, read: Read, kind: Format) -> Archive:
+    if kind is Format.SAFETENSORS:
+        return open_safetensors(file, read)
+    if kind is Format.NPY:
+        return numpy_files.open_npy(file, read)
+    if kind is Format.TORCH_LEGACY:
+        return torch_files.open_legacy(file, read)
+    if kind is not Format.ZIP:
+        raise Damaged("This is an index, where a shard of tensors should be")
+    members = zips.members(read, file.stat.size)
+    folder = torch_files.find_folder(members)
+    if folder is None:
+        return numpy_files.Npz(files.engine.pool, file, members)
+    return torch_files.open_zip(files.engine.pool, file, members, folder)
+
+
+def _open_sharded(
+    files: Files, location: Location, index: Snapshot, read: Read, names: Sequence[str] | None
+) -> Archive:
+    shard_of, metadata = shard_index.parse(read_whole(index, read, shard_index.MAX_SIZE))
+    wanted = list(shard_of) if names is None else [name for name in names if name in shard_of]
+    contents: dict[str, list[str]] = {}
+    for name in wanted:
+        contents.setdefault(shard_of[name], []).append(name)
+
+    def open_shard(shard: str) -> Archive:
+        file = files.open_named(sibling(location, shard), index.path)
+        with blaming(file.path):
+            read = reader_of(file)
+            archive = _open_single(files, file, read, detect(read, file.stat.size))
+            for name in contents[shard]:
+                if name not in archive.names:
+                    raise Damaged(f"The index puts {name!r:.200} in this shard, which lacks it")
+        archive.look_up(contents[shard])
+        return archive
+
+    shards = dict(zip(contents, files.engine.pool.map(open_shard, contents), strict=True))
+    for shard in shards.values():
+        metadata |= shard.metadata
+    metadata.pop("total_size", None)
+    entries = {name: shards[shard_of[name]].known[name] for name in wanted}
+    archive = Archive(index.path, entries, metadata)
+    archive.names = shard_of.keys()
+    return archive
+
+
+def _find_file(files: Files, location: Location) -> tuple[Location, Snapshot]:
+    name = base_name(location)
+    if data_shard := _DATA_SHARD.fullmatch(name):
+        location = sibling(location, f"{data_shard[1]}.index")
+    # A name with no usual suffix is likely TensorFlow's prefix, so that index is tried first.
+    is_usual = not name or data_shard or name.endswith((*_FILE_SUFFIXES, *_INDEX_SUFFIXES))
+    try:
+        return location, files.open(location)
+    except IsADirectoryError:
+        try:
+            inside = _choose_in_folder(files, location)
+            return inside, files.open(inside)
+        except FileNotFoundError as error:
+            failure: OSError = error
+    except FileNotFoundError as error:
+        failure = error
+    for suffix in _INDEX_SUFFIXES[:: 1 if is_usual else -1] if name else ():
+        index = sibling(location, name + suffix)
+        try:
+            return index, files.open(index)
+        except OSError as error:
+            if (
+                not isinstance(error, (*_MISSING, IsADirectoryError))
+                and error.errno != errno.ENAMETOOLONG
+            ):
+                raise
+    raise failure
+
+
+def _choose_in_folder(files: Files, folder: Location) -> Location:
+    children = listing.list_directory(files.engine, folder)
+    names = [name for name, stat in children.items() if not stat.is_dir and name[0] != "."]
+    for name in _USUAL_NAMES:
+        if name in names:
+            return folder.child(name)
+    if "variables" in children:
+        saved_model = folder.child("variables/variables.index")
+        if files.engine.find(saved_model) is not None:
+            return saved_model
+    for suffixes in (
+        (".safetensors.index.json",),
+        _INDEX_SUFFIXES,
+        (".safetensors",),
+        _FILE_SUFFIXES,
+    ):
+        candidates = [name for name in names if name.endswith(suffixes)]
+        if len(candidates) == 1 and not _NUMBERED_SHARD.search(candidates[0]):
+            return folder.child(candidates[0])
+        if candidates:
+            shown = ", ".join(candidates[:5]) + (", ..." if len(candidates) > 5 else "")
+            cause = f"The folder has no one checkpoint or index. Name a file: {shown}"
+            raise path_error(IsADirectoryError, folder.path, cause)
+    raise path_error(FileNotFoundError, folder.path, "The folder holds no checkpoint")
+
+
+def _find_latest(files: Files, state: Location, text: bytes) -> tuple[Location, Snapshot]:
+    """The index that a `checkpoint` file names. Where it points elsewhere, the folder has moved."""
+    prefix = tensor_bundle.latest_prefix(text)
+    for name in dict.fromkeys([prefix, re.split(r"[/\\]", prefix)[-1]]):
+        for candidate in f"{name}.index", name:  # The second is a V1 file, to be refused as such.
+            if shard_index.stays_inside(candidate):
+                location = sibling(state, candidate)
+                with contextlib.suppress(*_MISSING, IsADirectoryError):
+                    return location, files.open(location)
+    raise Damaged(f"It names the checkpoint {prefix!r:.200}, which is not in its folder")

@@ -11,7 +11,7 @@ import numpy
 from tffs.checkpoints.archive import Archive, Files
 from tffs.checkpoints.batch import Batch
 from tffs.checkpoints.entries import Entry, TensorInfo
-from tffs.checkpoints.frameworks import Destination
+from tffs.checkpoints.frameworks import Destination, Wanted
 from tffs.checkpoints.indexing import split_index
 from tffs.checkpoints.opening import open_archive
 from tffs.checkpoints.progress import ProgressOption, reporting
@@ -89,11 +89,12 @@ def load_checkpoint(
     engine = engine_of(fs)
 
     def use(archive: Archive, files: Files) -> Any:
-        def load(wanted: Sequence[tuple[Entry, bool]]) -> list[Any]:
+        def load(wanted: Wanted) -> list[Any]:
             return _load(engine, archive, wanted, destination, progress)
 
         if archive.load_state is None:
-            return _load_flat(engine, archive, None, destination, progress)
+            flat = destination if framework or device is None else Destination("torch", device)
+            return _load_flat(engine, archive, None, flat, progress)
         return archive.load_state(load)
 
     return with_archive(engine, engine.locate(path), use)
@@ -133,7 +134,7 @@ class Tensors(Mapping[str, Any]):
             array = finish()[arrangement]
             if min(array.strides, default=0) < 0 or not array.flags.c_contiguous:
                 array = numpy.array(array, order="C")
-            return self._destination.deliver([(array, False)])[0]
+            return self._destination.deliver([(array, "numpy")])[0]
 
         return TensorSlice(entry.info, read)
 
@@ -147,7 +148,7 @@ class Tensors(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         self._check_open()
         entry = _readable(self._archive, name, self._entry(name))
-        return self._destination.load(self._pool, [(entry, False)])[0]
+        return self._destination.load(self._pool, [(entry, "numpy")])[0]
 
     def __contains__(self, name: object) -> bool:
         return name in self._archive.names
@@ -172,7 +173,7 @@ class Tensors(Mapping[str, Any]):
 
     def _read_arrays(self, names: Sequence[str]) -> list[Array]:
         self._check_open()
-        wanted = [(entry, False) for entry in self._archive.look_up(names).values()]
+        wanted = [(entry, "numpy") for entry in self._archive.look_up(names).values()]
         return Destination("numpy", None).load(self._pool, wanted)
 
     def _entry(self, name: str) -> Entry:
@@ -248,14 +249,14 @@ def _load_flat(
             logging.getLogger("tffs").warning("Left out %r of %s: %s", name, archive.path, problem)
         else:
             entries[name] = _readable(archive, name, entry)
-    wanted = [(entry, False) for entry in entries.values()]
+    wanted = [(entry, "numpy") for entry in entries.values()]
     return dict(zip(entries, _load(engine, archive, wanted, destination, progress), strict=True))
 
 
 def _load(
     engine: Engine,
     archive: Archive,
-    wanted: Sequence[tuple[Entry, bool]],
+    wanted: Wanted,
     destination: Destination,
     progress: ProgressOption,
 ) -> list[Any]:

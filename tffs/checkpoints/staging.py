@@ -1,4 +1,4 @@
-"""Moves tensors to an accelerator through two pinned buffers, filling one while the other drains."""
+"""Moves tensors to an accelerator through two pinned buffers: one fills while the other drains."""
 
 from typing import Any
 

@@ -23,10 +23,10 @@ def new_array(layout: Layout) -> Array:
     return allocate(layout.nbytes).view(layout.dtype).reshape(layout.shape)
 
 
-def view_in(memory: Array, layout: Layout) -> Array:
+def view_in(memory: Array, layout: Layout, offset: int) -> Array:
     if not layout.nbytes:
         return numpy.empty(layout.shape, layout.dtype)
-    return numpy.ndarray(layout.shape, layout.dtype, memory, layout.offset, layout.strides)
+    return numpy.ndarray(layout.shape, layout.dtype, memory, offset, layout.strides)
 
 
 def to_native(memory: Array, layout: Layout) -> None:
@@ -60,7 +60,7 @@ def plan_strided(batch: Batch, region: Region, layout: Layout) -> Finish:
 
     def finish() -> Array:
         to_native(memory, layout)
-        array = view_in(memory, replace(layout, strides=tuple(strides), offset=0))
+        array = view_in(memory, replace(layout, strides=tuple(strides)), 0)
         return array if array.flags.c_contiguous else array.copy()
 
     return finish

@@ -23,7 +23,7 @@ MAX_RANK = 32  # NumPy 1's own limit.
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """`offset` and `strides` count bytes. `dtype` is native; `swapped` says that the file is not."""
+    """`offset` and `strides` count bytes. `dtype` is native; `swapped` means the file is not."""
 
     dtype: numpy.dtype[Any]
     shape: Shape

@@ -2,11 +2,11 @@
 
 from enum import Enum, auto
 
+from tffs.formats import sorted_table
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, Refused
 from tffs.formats.safetensors import MAX_HEADER
 
-TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 _OTHER_FORMATS = {
@@ -27,7 +27,8 @@ class Format(Enum):
     TF_STATE = auto()
 
 
-def detect(read: Read, size: int) -> Format:
+def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
+    """`otherwise` is what the name suggests, whose parser can best say what is wrong."""
     head = read(0, 256)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     header_length = int.from_bytes(head[:8], "little")
@@ -48,11 +49,15 @@ def detect(read: Read, size: int) -> Format:
         raise Damaged("This is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`")
     if text.lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<error")):
         raise Damaged("This is an HTML or XML page, not tensors. A download may have failed")
-    if size >= 48 and read(size - 8, 8) == TABLE_MAGIC:
+    if size >= 48 and read(size - 8, 8) == sorted_table.MAGIC:
         return Format.TF_INDEX
     for magic, name in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise Refused(f"This is {name}, which tffs does not read as tensors")
+    if read(257, 5) == b"ustar":
+        raise Refused("This is a tar file, which tffs does not read as tensors")
+    if otherwise is not None:
+        return otherwise
     if opens_json or (size > 8 and 0 < header_length <= size - 8):
         return Format.SAFETENSORS  # Its parser can say what is wrong.
     if size <= 8:

@@ -1,0 +1,72 @@
+"""Opens .npy and .npz files."""
+
+import zlib
+from collections.abc import Iterable
+from functools import partial
+
+from tffs.checkpoints.archive import Archive
+from tffs.checkpoints.batch import Region, blaming, view_of
+from tffs.checkpoints.entries import Entry, Stored, Unreadable, entry_for
+from tffs.checkpoints.members import check_crc, read_starts, region_of
+from tffs.core.pool import Pool
+from tffs.core.snapshot import Snapshot
+from tffs.formats import npy
+from tffs.formats.arrays import Array, Layout, Read
+from tffs.formats.errors import Damaged, Refused
+from tffs.formats.zips import Member
+
+_USUAL_HEADER = 128
+
+
+def open_npy(file: Snapshot, read: Read) -> Archive:
+    head = read(0, max(npy.data_offset(read(0, 12)), 12))
+    return Archive(file.path, {"": entry_for(Region(file), npy.parse(head, file.stat.size))})
+
+
+class Npz(Archive):
+    """Each array has a header of its own, which is read when the array is first named."""
+
+    def __init__(self, pool: Pool, file: Snapshot, members: dict[str, Member]) -> None:
+        super().__init__(file.path, {})
+        self._pool = pool
+        self._file = file
+        self._members = {
+            name.removesuffix(".npy"): member
+            for name, member in members.items()
+            if name.endswith(".npy") and not name.startswith("__MACOSX/")
+        }
+        if members and not self._members:
+            raise Refused("This zip file is neither from torch.save nor an .npz")
+        self.names = self._members.keys()
+
+    def look_up(self, names: Iterable[str]) -> dict[str, Entry]:
+        names = list(names)
+        new = {name: self._members[name] for name in names if name not in self.known}
+        regions = {name: region_of(self._file, member) for name, member in new.items()}
+
+        def read_heads(lengths: dict[str, int]) -> dict[str, bytes]:
+            wanted = [(regions[name], min(n, new[name].size)) for name, n in lengths.items()]
+            return dict(zip(lengths, read_starts(self._pool, wanted), strict=True))
+
+        with blaming(self.path):
+            heads = read_heads(dict.fromkeys(new, _USUAL_HEADER))
+            lengths = {name: npy.data_offset(head) for name, head in heads.items()}
+            heads |= read_heads({name: n for name, n in lengths.items() if n > _USUAL_HEADER})
+            for name, member in new.items():
+                self.known[name] = _entry(regions[name], member, heads[name])
+        return super().look_up(names)
+
+
+def _entry(region: Region, member: Member, head: bytes) -> Entry:
+    layout = npy.parse(head, member.size)
+    if not isinstance(layout, Layout):
+        return Unreadable(layout)
+    if layout.offset + layout.nbytes != member.size:
+        raise Damaged(f"Member {member.name!r:.200} is larger than its array")
+    if member.is_deflated:  # Inflating checks the CRC.
+        return Stored(region, layout)
+    return Stored(region, layout, partial(_verify, member, zlib.crc32(head[: layout.offset])))
+
+
+def _verify(member: Member, header_crc: int, data: Array) -> None:
+    check_crc(member, zlib.crc32(view_of(data), header_crc))

@@ -1,0 +1,103 @@
+"""NumPy arrays and torch tensors on their way into a file."""
+
+import sys
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy
+
+from tffs.checkpoints.batch import view_of
+from tffs.checkpoints.entries import TensorInfo, dtype_name
+from tffs.checkpoints.staging import flat_bytes
+from tffs.checkpoints.strided import new_array
+from tffs.formats.arrays import MAX_RANK, Layout, dtype_named
+from tffs.formats.safetensors import CODES
+
+# A tensor that has gaps, or is on an accelerator, is copied about this much at a time.
+_COPY_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Outgoing:
+    value: Any
+    info: TensorInfo
+    is_torch: bool
+
+    @classmethod
+    def of(cls, value: Any) -> Self | None:
+        """None if the value is no tensor, and a TypeError if it is one that cannot be stored."""
+        torch = sys.modules.get("torch")
+        if isinstance(value, numpy.ndarray | numpy.generic):
+            if "MaskedArray" in (kind.__name__ for kind in type(value).__mro__):
+                raise TypeError("a masked array would lose its mask")
+            value, is_torch = numpy.asarray(value), False
+            dtype = dtype_name(value.dtype)
+        elif torch is not None and isinstance(value, torch.Tensor):
+            if value.layout != torch.strided or value.is_nested or value.is_meta:
+                raise TypeError("a sparse, nested or meta tensor has no plain data")
+            if not _has_data(value):
+                raise TypeError(f"a {type(value).__name__} has no plain data")
+            value, is_torch = value.detach(), True
+            dtype = str(value.dtype).removeprefix("torch.")
+        else:
+            return None
+        if dtype not in CODES:
+            raise TypeError(f"safetensors has no dtype for {dtype}")
+        if value.ndim > MAX_RANK:
+            raise TypeError(f"it has over {MAX_RANK} dimensions")
+        return cls(value, TensorInfo(dtype, tuple(value.shape), value.nbytes), is_torch)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two names of one tensor."""
+        value = self.value
+        if not self.info.nbytes:
+            return self
+        if self.is_torch:
+            flags = value.device, value.is_conj(), value.is_neg()
+            return self.info, value.data_ptr(), value.stride(), flags
+        return self.info, value.__array_interface__["data"][0], value.strides, value.dtype.isnative
+
+    def snapshot(self) -> Self:
+        """A copy in host memory, which later training steps cannot change."""
+        copy = new_array(Layout.packed(dtype_named(self.info.dtype), self.info.shape))
+        memory, done = view_of(copy.reshape(-1).view(numpy.uint8)), 0
+        for chunk in self.chunks():
+            memory[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return replace(self, value=copy, is_torch=False)
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The elements in row-major order. They are the tensor's own memory where they can be."""
+        if self.info.nbytes:
+            yield from self._chunks(self.value)
+
+    def _chunks(self, value: Any) -> Iterator[memoryview]:
+        if self.is_torch:
+            is_ready = (
+                value.is_cpu and value.is_contiguous() and not (value.is_conj() or value.is_neg())
+            )
+        else:
+            is_ready = value.flags.c_contiguous and value.dtype.isnative
+        if is_ready or value.nbytes <= _COPY_BYTES:
+            yield view_of(self._as_bytes(value))
+        elif len(value) == 1:
+            yield from self._chunks(value[0])
+        else:
+            step = max(_COPY_BYTES * len(value) // value.nbytes, 1)
+            for start in range(0, len(value), step):
+                yield from self._chunks(value[start : start + step])
+
+    def _as_bytes(self, value: Any) -> Any:
+        if self.is_torch:
+            plain = value.resolve_conj().resolve_neg().cpu()
+            return flat_bytes(sys.modules["torch"], plain).numpy()
+        native = numpy.ascontiguousarray(value, dtype_named(self.info.dtype))
+        return native.reshape(-1).view(numpy.uint8)
+
+
+def _has_data(tensor: Any) -> bool:
+    """False for wrappers such as DTensor, whose data lies in other tensors."""
+    torch = sys.modules["torch"]
+    return bool(type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__)

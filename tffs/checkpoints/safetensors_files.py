@@ -1,0 +1,58 @@
+"""Opens safetensors files, and the nested state that `save_checkpoint` puts in them."""
+
+from functools import partial
+from typing import Any
+
+from tffs.checkpoints.archive import Archive, Load
+from tffs.checkpoints.batch import Region, blaming
+from tffs.checkpoints.entries import Entry, entry_for
+from tffs.checkpoints.frameworks import as_parameter
+from tffs.core.snapshot import Snapshot
+from tffs.formats import safetensors, state_tree
+from tffs.formats.arrays import Read
+from tffs.formats.errors import Damaged
+
+
+def open_safetensors(file: Snapshot, read: Read) -> Archive:
+    tensors, metadata = safetensors.parse(read, file.stat.size)
+    region = Region(file)
+    entries = {name: entry_for(region, value) for name, value in tensors.items()}
+    archive = Archive(file.path, entries, metadata)
+    if state_tree.METADATA_KEY in metadata:
+        tree, aliases = state_tree.parse(metadata.pop(state_tree.METADATA_KEY))
+        for alias, name in aliases.items():
+            entries.setdefault(alias, _stored(entries, name))
+        archive.load_state = partial(_load_state, file.path, tree, entries)
+    return archive
+
+
+def _stored(entries: dict[str, Entry], name: str) -> Entry:
+    if name not in entries or entries[name].info.problem:
+        raise Damaged(f"The saved state names the tensor {name!r:.200}, which is not in the file")
+    return entries[name]
+
+
+def _load_state(path: str, tree: Any, entries: dict[str, Entry], load: Load) -> Any:
+    wanted: list[tuple[Entry, str]] = []
+    parameters: dict[object, Any] = {}
+
+    def want_tensor(node: dict[str, Any]) -> list[None]:
+        saved_as = node.get("as")
+        if saved_as not in ("numpy", "torch", "parameter", "bytes"):
+            raise Damaged("The saved state has a tensor of an unknown kind")
+        entry = _stored(entries, node["tensor"])
+        wanted.append((entry, "torch" if saved_as == "parameter" else saved_as))
+        return []
+
+    with blaming(path):
+        state_tree.decode(tree, want_tensor)
+    loaded = iter(load(wanted))
+
+    def get_tensor(node: dict[str, Any]) -> Any:
+        value, learns = next(loaded), node.get("requires_grad") is True
+        if node["as"] != "parameter":
+            return value
+        return parameters.setdefault((id(value), learns), as_parameter(value, learns))
+
+    with blaming(path):
+        return state_tree.decode(tree, get_tensor)

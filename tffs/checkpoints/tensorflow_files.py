@@ -1,0 +1,154 @@
+"""Opens TensorFlow checkpoints."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy
+
+from tffs.checkpoints.archive import Archive, Files, base_name, read_whole, sibling
+from tffs.checkpoints.batch import Batch, Region, allocate, blaming
+from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable, as_index
+from tffs.checkpoints.strided import Finish, new_array
+from tffs.core.snapshot import Snapshot
+from tffs.core.stores import Location
+from tffs.errors import CorruptFileError, path_error
+from tffs.formats import tensor_bundle
+from tffs.formats.arrays import Array, Box, Layout, Read, Undecodable
+from tffs.formats.crc import crc32c
+from tffs.formats.errors import Refused
+from tffs.formats.tensor_bundle import DTYPES, Record
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Strings(Entry):
+    name: str
+    record: Record
+    region: Region
+    swapped: bool
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo("string", self.record.shape, self.record.size)
+
+    def plan(self, batch: Batch) -> Finish:
+        memory = allocate(self.record.size)
+        batch.want(self.region, self.record.offset, memory)
+
+        def finish() -> Array:
+            with blaming(self.region.file.path):
+                return tensor_bundle.decode_strings(
+                    self.name, self.record, memory.tobytes(), swapped=self.swapped
+                )
+
+        return finish
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Sliced(Entry):
+    """A variable that is stored as boxes which tile it."""
+
+    record: Record
+    parts: list[tuple[Box, Entry]]
+
+    @property
+    def info(self) -> TensorInfo:
+        nbytes = sum(part.size for _, part in self.record.parts)
+        return TensorInfo(self.record.dtype, self.record.shape, nbytes)
+
+    def plan(self, batch: Batch) -> Finish:
+        return self.plan_part(batch, tuple(map(range, self.record.shape)))
+
+    def plan_part(self, batch: Batch, box: Box) -> Finish:
+        shape, dtype = tuple(map(len, box)), DTYPES.get(self.record.dtype)
+        result = (
+            numpy.empty(shape, object) if dtype is None else new_array(Layout.packed(dtype, shape))
+        )
+        for place, part in self.parts:
+            common = [_common(wanted, held) for wanted, held in zip(box, place, strict=True)]
+            target = result[as_index(tuple(positions for positions, _ in common))]
+            if not target.size:
+                continue
+            is_whole = target.shape == part.info.shape
+            if is_whole and isinstance(part, Stored) and target.flags.c_contiguous:
+                memory = target.reshape(-1).view(numpy.uint8)
+                batch.last_steps.append(part.plan_into(batch, memory))
+            else:
+                inside = None if is_whole else tuple(indices for _, indices in common)
+                batch.follow_ups.append(partial(_copy_part, batch, part, inside, target))
+        return lambda: result
+
+
+def open_bundle(
+    files: Files, location: Location, file: Snapshot, read: Read, names: Sequence[str] | None
+) -> Archive:
+    """With `names`, only their shards are opened, and only they can be looked up."""
+    index = tensor_bundle.parse_index(read_whole(file, read, tensor_bundle.MAX_INDEX))
+    if not base_name(location).endswith(".index"):
+        raise Refused("A TensorFlow index must be named <prefix>.index, to lead to its data")
+    prefix = base_name(location).removesuffix(".index")
+    records = index.records
+    wanted = (
+        records if names is None else {name: records[name] for name in names if name in records}
+    )
+    ends: dict[int, int] = {}
+    for record in wanted.values():
+        for part in [part for _, part in record.parts] if record.slices else [record]:
+            ends[part.shard] = max(ends.get(part.shard, 0), part.offset + part.size)
+
+    def open_shard(number: int) -> Region:
+        name = f"{prefix}.data-{number:05d}-of-{index.shard_count:05d}"
+        shard = files.open_named(sibling(location, name), file.path, head=False)
+        if shard.stat.size < ends[number]:
+            cause = f"The shard is truncated: it needs {ends[number]} bytes, not {shard.stat.size}"
+            raise path_error(CorruptFileError, shard.path, cause)
+        return Region(shard)
+
+    regions = dict(zip(ends, files.engine.pool.map(open_shard, ends), strict=True))
+
+    def entry(name: str, record: Record) -> Entry:
+        if problem := _problem(record):
+            return Unreadable(Undecodable(record.dtype, record.shape, record.size, problem))
+        if record.slices:
+            return _Sliced(record, [(box, entry(name, part)) for box, part in record.parts])
+        region = regions[record.shard]
+        if record.dtype == "string":
+            return _Strings(name, record, region, index.swapped)
+        dtype = DTYPES[record.dtype]
+        layout = Layout.packed(dtype, record.shape, record.offset, swapped=index.swapped)
+        return Stored(region, layout, partial(_verify, name, record.crc))
+
+    archive = Archive(file.path, {name: entry(name, record) for name, record in wanted.items()})
+    archive.names = records.keys()
+    return archive
+
+
+def _problem(record: Record) -> str | None:
+    if record.dtype not in DTYPES and record.dtype != "string":
+        return f"only TensorFlow can decode a {record.dtype}"
+    covered = sum(math.prod(part.shape) for _, part in record.parts)
+    if record.slices and covered != math.prod(record.shape):
+        return "some of its slices are not in this checkpoint"
+    return None
+
+
+def _verify(name: str, expected: int, data: Array) -> None:
+    tensor_bundle.check_crc(name, crc32c(data), expected)
+
+
+def _common(wanted: range, held: range) -> tuple[range, range]:
+    """The indices that are in both: as positions in `wanted`, and as positions in `held`."""
+    first, last = (
+        min(max(-((wanted.start - edge) // wanted.step), 0), len(wanted))
+        for edge in (held.start, held.stop)
+    )
+    both = wanted[first:last]
+    return range(first, last), range(both.start - held.start, both.stop - held.start, both.step)
+
+
+def _copy_part(outer: Batch, part: Entry, inside: Box | None, target: Array) -> None:
+    batch = Batch(outer.pool, outer.progress)
+    finish = part.plan(batch) if inside is None else part.plan_part(batch, inside)
+    batch.run()
+    target[...] = finish()

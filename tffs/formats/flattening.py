@@ -1,0 +1,110 @@
+"""Names the tensors in an unpickled state, which may share its parts or hold itself."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tffs.formats.errors import Damaged
+from tffs.formats.pickles import Placeholder
+
+MAX_DEPTH = 100
+
+_CONTAINERS = (dict, list, tuple, Placeholder)
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_LONGEST_KEY = 4096
+
+_Links = list[tuple[Any, Any]]
+_NO_KEY = object()
+
+
+def flatten(state: Any, leaf_types: tuple[type, ...]) -> dict[str, Any]:
+    """Each leaf under its keys joined with ".". A name that is taken gets "#2", "#3" and so on."""
+    links = _links_to_leaves(state, leaf_types)
+    # Sharing multiplies names. Real files share a little, and a bomb shares at every level.
+    budget = 512 * sum(map(len, links.values())) + (4 << 20)
+    leaves: dict[str, Any] = {}
+    repeats: dict[str, int] = {}
+    enclosing: set[int] = set()
+
+    def visit(value: Any, name: str | None) -> None:
+        nonlocal budget
+        budget -= 32 + len(name or "")
+        if budget < 0:
+            raise Damaged("A nesting bomb: shared parts give the tensors too many names")
+        if isinstance(value, leaf_types):
+            leaves[unused_name(name or "", leaves, repeats)] = value
+        elif id(value) not in enclosing:
+            _check_depth(len(enclosing))
+            enclosing.add(id(value))
+            for key, child in links.get(id(value), ()):
+                text = None if key is _NO_KEY else _text(key)
+                visit(child, name if text is None else text if name is None else f"{name}.{text}")
+            enclosing.remove(id(value))
+
+    visit(state, None)
+    return leaves
+
+
+def unused_name(name: str, taken: dict[str, Any], repeats: dict[str, int]) -> str:
+    candidate = name
+    while candidate in taken:
+        repeats[name] = repeats.get(name, 1) + 1
+        candidate = f"{name}#{repeats[name]}"
+    return candidate
+
+
+def _links_to_leaves(state: Any, leaf_types: tuple[type, ...]) -> dict[int, _Links]:
+    """The (key, child) pairs of each container, by its id, that lead to a leaf."""
+    links: dict[int, _Links] = {}
+    parents: defaultdict[int, list[int]] = defaultdict(list)
+    fruitful: set[int] = set()
+    level, depth = [state], 0
+    while level:
+        below = []
+        for value in level:
+            if isinstance(value, leaf_types):
+                fruitful.add(id(value))
+            elif isinstance(value, _CONTAINERS) and id(value) not in links:
+                _check_depth(depth)
+                kinds = (*_CONTAINERS, *leaf_types)
+                links[id(value)] = [link for link in _children(value) if isinstance(link[1], kinds)]
+                for _, child in links[id(value)]:
+                    parents[id(child)].append(id(value))
+                    below.append(child)
+        level, depth = below, depth + 1
+    pending = list(fruitful)
+    while pending:
+        new = set(parents[pending.pop()]) - fruitful
+        fruitful |= new
+        pending += new
+    return {
+        identity: [link for link in pairs if id(link[1]) in fruitful]
+        for identity, pairs in links.items()
+    }
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, Placeholder):
+        for part in value.args, value.items, value.elements, value.state:
+            yield _NO_KEY, part
+    elif not isinstance(value, dict):
+        yield from enumerate(value)
+    elif all(part in value for part in _MODULE_PARTS):  # A module: named as its state_dict is.
+        for key, child in value.items():
+            yield _NO_KEY if type(key) is str and key in _MODULE_PARTS else key, child
+    else:
+        yield from value.items()
+
+
+def _text(key: Any) -> str:
+    if type(key) is tuple:
+        return f"({', '.join(map(_text, key))})"[:_LONGEST_KEY]
+    if isinstance(key, str):
+        return str(key)
+    is_plain = key is None or isinstance(key, int | float | bytes) or hasattr(key, "dtype")
+    return str(key) if is_plain else "?"
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise Damaged(f"The state is nested over {MAX_DEPTH} levels deep")

@@ -1,0 +1,328 @@
+"""An unpickler that imports and runs nothing.
+
+`pickle.Unpickler` is not enough even with `find_class` replaced: a few bytes make it allocate
+gigabytes for its memo or overflow the C stack, and BUILD sets attributes on any object. So
+`pickletools` splits the opcodes, and this small machine gives them their meaning.
+"""
+
+import pickletools
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tffs.formats.errors import Damaged
+
+MAX_OPERATIONS = 20_000_000  # About 600,000 tensors.
+_LARGEST_KEY = 256  # Values in one key, as hashing a nest of tuples recurses and can take forever.
+
+Builders = Mapping[str, Callable[..., Any]]
+"""What a call of each "module.name" makes instead."""
+
+
+class Stream(Protocol):
+    def read(self, length: int, /) -> bytes: ...
+
+    def readline(self) -> bytes: ...
+
+    def tell(self) -> int: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """A class, function or constant that the pickle names."""
+
+    name: str
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Placeholder:
+    """An object that was not rebuilt, with all that the pickle would have rebuilt it from."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    elements: list[Any] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<placeholder for {self.name}>"
+
+
+class Unfinished(Placeholder):
+    """Gives way to what `finish` makes of the state that follows."""
+
+    __slots__ = ("finish", "memo_keys")
+
+    def __init__(self, name: str, finish: Callable[[Any], Any]) -> None:
+        super().__init__(name)
+        self.finish = finish
+        self.memo_keys: list[int] = []
+
+
+def unpickle(
+    stream: Stream,
+    builders: Builders | None = None,
+    load_persistent: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Read one pickle. `stream.read` must allocate no more than the stream holds."""
+    machine = _Machine(stream, {**_PLAIN_BUILDERS, **(builders or {})}, load_persistent)
+    try:
+        return machine.run()
+    except Damaged:
+        raise
+    except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:
+        raise Damaged(f"The pickle is damaged or truncated: {error!s:.200}") from None
+
+
+def as_bytes(value: Any) -> bytes:
+    """Bytes, also from a Python 2 string that happened to be valid text."""
+    if isinstance(value, str):
+        return value.encode()
+    if not isinstance(value, bytes | bytearray):
+        raise TypeError(f"expected bytes, not {type(value).__name__}")
+    return bytes(value)
+
+
+def _key(value: Any) -> Any:
+    if type(value) is str:
+        return value
+    pending = [value]
+    for _ in range(_LARGEST_KEY):
+        item = pending.pop()
+        if type(item) in (tuple, frozenset):
+            pending.extend(item if len(item) < _LARGEST_KEY else [None] * _LARGEST_KEY)
+        elif type(item) is int and item.bit_length() > 1024:
+            break
+        if not pending:
+            try:
+                hash(value)
+            except TypeError:  # An optimizer keys its state by tensors, which may now be arrays.
+                return Placeholder("key", (value,))
+            return value
+    raise Damaged("A key is too large or nested too deeply")
+
+
+def _sequence(value: Any) -> Any:
+    if type(value) not in (list, tuple):
+        raise TypeError(f"expected a list, not {type(value).__name__}")
+    return value
+
+
+def _pairs(items: Any) -> dict[Any, Any]:
+    pairs = items.items() if isinstance(items, dict) else map(_sequence, _sequence(items))
+    return {_key(key): value for key, value in pairs}
+
+
+def _encode(text: Any, encoding: Any = "utf-8") -> bytes:
+    if type(text) is not str or encoding not in ("latin1", "latin-1", "utf-8"):
+        raise ValueError("bytes are in an unknown encoding")
+    return text.encode(encoding)
+
+
+def _new_bytes(data: Any = b"", *encoding: Any) -> bytes:
+    return _encode(data, *encoding) if encoding else as_bytes(data)
+
+
+def _reconstruct(kind: Name, base: Any, value: Any) -> Placeholder:
+    return Placeholder(kind.name, () if value is None else (value,))
+
+
+_PLAIN_BUILDERS: Builders = {
+    "collections.OrderedDict": lambda items=(): OrderedDict(_pairs(items)),
+    "collections.Counter": lambda items=(): Counter(_pairs(items)),
+    "collections.defaultdict": lambda factory=None: {},
+    "builtins.set": lambda items=(): set(map(_key, _sequence(items))),
+    "builtins.frozenset": lambda items=(): frozenset(map(_key, _sequence(items))),
+    "builtins.complex": lambda real, imaginary: complex(real, imaginary),
+    "builtins.bytes": _new_bytes,
+    "builtins.bytearray": lambda *args: bytearray(_new_bytes(*args)),
+    "_codecs.encode": _encode,
+    "copyreg._reconstructor": _reconstruct,
+}
+_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
+_TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
+    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+_COPIED = (str, bytes, bytearray, list, tuple, dict)
+
+
+class _Machine:
+    def __init__(
+        self, stream: Stream, builders: Builders, load_persistent: Callable[[Any], Any] | None
+    ) -> None:
+        self._stream = stream
+        self._builders = builders
+        self._load_persistent = load_persistent
+        self._stack: list[Any] = []
+        self._outer_stacks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+        self._copied = 0
+
+    def run(self) -> Any:
+        source: Any = _Untold(self._stream)
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(source)):
+            name = opcode.name
+            if name in _LITERALS:
+                self._stack.append(argument)
+            else:
+                self._step(name, argument)
+            if count == MAX_OPERATIONS:
+                raise Damaged(f"The pickle has over {MAX_OPERATIONS} operations")
+        return self._stack.pop()
+
+    def _step(self, name: str, argument: Any) -> None:
+        stack = self._stack
+        match name:
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                key = len(self._memo) if argument is None else argument
+                if not 0 <= key < 1 << 32:
+                    raise ValueError("a memo index is out of range")
+                top = self._memo[key] = stack[-1]
+                if type(top) is Unfinished:
+                    top.memo_keys.append(key)
+            case "BINGET" | "LONG_BINGET" | "GET":
+                stack.append(self._memo[argument])
+            case "MARK":
+                self._outer_stacks.append(stack)
+                self._stack = []
+            case "TUPLE":
+                self._close_mark().append(tuple(stack))
+            case "REDUCE" | "NEWOBJ":
+                arguments = stack.pop()
+                stack[-1] = self._call(stack[-1], arguments)
+            case _ if name in _TUPLE_SIZES:
+                stack.append(tuple([stack.pop() for _ in range(_TUPLE_SIZES[name])][::-1]))
+            case _ if name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            case _ if name in _EMPTY:
+                stack.append(_EMPTY[name]())
+            case "BINPERSID" if self._load_persistent is not None:
+                stack[-1] = self._load_persistent(stack[-1])
+            case "SETITEM":
+                value, key = stack.pop(), stack.pop()
+                _set_items(stack[-1], [key, value])
+            case "SETITEMS":
+                _set_items(self._close_mark()[-1], stack)
+            case "APPEND":
+                value = stack.pop()
+                _append(stack[-1], [value])
+            case "APPENDS" | "ADDITEMS":
+                _append(self._close_mark()[-1], stack)
+            case "BUILD":
+                state = stack.pop()
+                stack[-1] = self._build(stack[-1], state)
+            case "GLOBAL":
+                stack.append(self._name(*argument.split(" ", 1)))
+            case "STACK_GLOBAL":
+                attribute = stack.pop()
+                stack[-1] = self._name(stack[-1], attribute)
+            case _:
+                self._rare_step(name, argument)
+
+    def _rare_step(self, name: str, argument: Any) -> None:
+        stack = self._stack
+        match name:
+            case "STRING" | "BINSTRING" | "SHORT_BINSTRING":  # Python 2's: text or bytes.
+                data = argument.encode("latin-1")
+                try:
+                    stack.append(data.decode())
+                except UnicodeDecodeError:
+                    stack.append(data)
+            case "LIST":
+                self._close_mark().append(stack)
+            case "DICT":
+                self._close_mark().append({})
+                _set_items(self._stack[-1], stack)
+            case "FROZENSET":
+                self._close_mark().append(frozenset(map(_key, stack)))
+            case "NEWOBJ_EX":
+                keywords, arguments = stack.pop(), stack.pop()
+                stack[-1] = Placeholder(_name_of(stack[-1]), (arguments, keywords))
+            case "INST":
+                kind = self._name(*argument.split(" ", 1))
+                self._close_mark().append(self._call(kind, tuple(stack)))
+            case "OBJ":
+                self._close_mark().append(self._call(stack[0], tuple(stack[1:])))
+            case "POP" if stack:
+                stack.pop()
+            case "POP" | "POP_MARK":
+                self._close_mark()
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
+                pass
+            case _:
+                raise ValueError(f"the opcode {name} has no place here")
+
+    def _close_mark(self) -> list[Any]:
+        self._stack = self._outer_stacks.pop()
+        return self._stack
+
+    def _name(self, module: Any, attribute: Any) -> Name:
+        if type(module) is not str or type(attribute) is not str or len(module + attribute) > 1000:
+            raise TypeError("a global's name is not short text")
+        return Name(f"{_RENAMED_MODULES.get(module, module)}.{attribute}")
+
+    def _call(self, function: Any, arguments: Any) -> Any:
+        if type(arguments) is not tuple:
+            raise TypeError("a call's arguments are not a tuple")
+        builder = self._builders.get(function.name) if type(function) is Name else None
+        if builder is None:
+            return Placeholder(_name_of(function), arguments)
+        self._charge(arguments)
+        return builder(*arguments)
+
+    def _build(self, target: Any, state: Any) -> Any:
+        if type(target) is Unfinished:
+            self._charge(_sequence(state))
+            result = target.finish(state)
+            while target.memo_keys:
+                self._memo[target.memo_keys.pop()] = result
+            return result
+        if type(target) is Placeholder:
+            target.state = state
+        elif type(target) is OrderedDict and type(state) is dict and "_metadata" in state:
+            vars(target)["_metadata"] = state["_metadata"]
+        return target
+
+    def _charge(self, arguments: tuple[Any, ...]) -> None:
+        """Builders copy their arguments, so one value used again and again could fill memory."""
+        self._copied += sum(len(item) if isinstance(item, _COPIED) else 1 for item in arguments)
+        if self._copied > 8 * self._stream.tell() + (1 << 20):
+            raise Damaged("A pickle bomb: it builds far more data than it holds")
+
+
+class _Untold:
+    """Hides `tell`, which `genops` would call for every opcode."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.read, self.readline = stream.read, stream.readline
+
+
+def _name_of(function: Any) -> str:
+    return function.name if isinstance(function, Name | Placeholder) else "an unknown object"
+
+
+def _set_items(target: Any, flat: list[Any]) -> None:
+    mapping = target.items if isinstance(target, Placeholder) else target
+    if not isinstance(mapping, dict):
+        raise TypeError(f"items are set on a {type(target).__name__}")
+    for key, value in zip(flat[::2], flat[1::2], strict=True):
+        mapping[_key(key)] = value
+
+
+def _append(target: Any, values: list[Any]) -> None:
+    if isinstance(target, Placeholder):
+        target.elements += values
+    elif type(target) is list:
+        target += values
+    elif type(target) is set:
+        target.update(map(_key, values))
+    else:
+        raise TypeError(f"values are added to a {type(target).__name__}")
