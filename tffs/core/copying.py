@@ -10,7 +10,7 @@ from tffs.core.cancellation import Scope
 from tffs.core.engine import RESTARTS, Engine
 from tffs.core.snapshot import Progress
 from tffs.core.stores import Location
-from tffs.core.uploads import UploadSession, refuse_directory_name, start_upload
+from tffs.core.uploads import UploadSession, check_file_target, refuse_read_only, start_upload
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Condition, Stat, as_directory
 
@@ -33,6 +33,7 @@ def copy(
     progress: Progress | None = None,
 ) -> None:
     """With `overwrite` and `merge`, a tree may go into a directory and replace files in it."""
+    refuse_read_only(target)
     stat = engine.stat(source, fresh=True)
     if _check_target(engine, source, stat, target, overwrite=overwrite, merge=merge):
         if stat.is_dir:
@@ -49,6 +50,8 @@ def rename(
     overwrite: bool,
     progress: Progress | None = None,
 ) -> None:
+    refuse_read_only(source)
+    refuse_read_only(target)
     store = source.store
     is_link = store.plugin.is_link(source.path)
     condition = Condition(must_be_absent=not overwrite)
@@ -183,7 +186,7 @@ def _check_target(
             cause = "Cannot copy or move a directory into itself"
             raise OSError(errno.EINVAL, cause, source.path, None, target.path)
     if not stat.is_dir:
-        refuse_directory_name(target)
+        check_file_target(target)
     try:
         existing = engine.find(target, fresh=True)
     except PermissionError:
@@ -270,6 +273,9 @@ def _unchanged(engine: Engine, source: Location, copied: dict[str, Stat]) -> lis
     """List a copied tree, to delete it. Raises if it holds anything that was not copied."""
     entries = listing.descendants(engine, source)
     for name, stat in entries:
+        if stat.is_dir and stat.size and not source.store.plugin.real_directories:
+            cause = "The folder marker holds bytes, which no copy has, so the tree was not deleted"
+            raise path_error(UnsupportedError, source.child(name + "/").path, cause)
         if not stat.is_dir and (name not in copied or copied[name].version != stat.version):
             cause = "The file changed while its tree was being moved, so the tree was not deleted"
             raise path_error(FileChangedError, source.child(name).path, cause)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from tffs.core import listing
 from tffs.core.engine import Engine
 from tffs.core.stores import Location, Store
+from tffs.core.uploads import refuse_read_only
 from tffs.errors import UnsupportedError, path_error
 
 _DELETE_BATCH = 1000
@@ -17,6 +18,7 @@ _BATCHES_AT_ONCE = 4
 
 
 def make_directory(engine: Engine, location: Location, *, parents: bool, exist_ok: bool) -> None:
+    refuse_read_only(location)
     store, path = location
     existing = engine.find(_without_slash(location), fresh=True)
     if existing is not None:
@@ -37,6 +39,7 @@ def make_directory(engine: Engine, location: Location, *, parents: bool, exist_o
 
 
 def remove_file(engine: Engine, location: Location) -> None:
+    refuse_read_only(location)
     store, path = location
     if not store.plugin.is_link(path) and engine.stat(location, fresh=True).is_dir:
         raise path_error(IsADirectoryError, path)
@@ -47,6 +50,7 @@ def remove_file(engine: Engine, location: Location) -> None:
 
 
 def remove_directory(engine: Engine, location: Location) -> None:
+    refuse_read_only(location)
     store, path = location
     _refuse_link(location)
     if next(listing.children(engine, location), None) is not None:
@@ -56,6 +60,7 @@ def remove_directory(engine: Engine, location: Location) -> None:
 
 
 def remove_tree(engine: Engine, location: Location) -> None:
+    refuse_read_only(location)
     _refuse_link(location)
     entries = listing.descendants(engine, location)
     if not entries:
@@ -88,6 +93,7 @@ def remove_listed(engine: Engine, top: Location, entries: Sequence[listing.Entry
 
 def remove_files(engine: Engine, top: Location, paths: Sequence[str]) -> None:
     """Delete files of `top`'s store in batches. The caller invalidates."""
+    refuse_read_only(top)
     _remove_in_batches(engine, top.store, top.store.plugin.delete, paths)
 
 

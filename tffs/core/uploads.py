@@ -254,13 +254,20 @@ class UploadSession:
 def start_upload(
     engine: Engine, location: Location, condition: Condition, size: int | None = None
 ) -> UploadSession:
-    refuse_directory_name(location)
+    check_file_target(location)
     store, path = location
     upload = store.call(store.plugin.write, path, condition, size, requests=0)
     return UploadSession(engine, location, upload)
 
 
-def refuse_directory_name(location: Location) -> None:
+def refuse_read_only(location: Location) -> None:
+    if location.store.plugin.read_only:
+        raise path_error(UnsupportedError, location.path, "The store is read-only")
+
+
+def check_file_target(location: Location) -> None:
+    """Raise, with no request, if no file could ever be written there."""
+    refuse_read_only(location)
     if location.path.endswith("/"):
         raise path_error(IsADirectoryError, location.path, "A file's name cannot end in '/'")
 

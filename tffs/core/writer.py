@@ -11,7 +11,7 @@ from tffs.core.buffers import byte_view
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
-from tffs.core.uploads import UploadSession, refuse_directory_name, start_upload
+from tffs.core.uploads import UploadSession, check_file_target, start_upload
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
 
@@ -145,7 +145,7 @@ class TextWriter(io.TextIOWrapper):
 
 def open_writer(engine: Engine, location: Location, name: str, kind: str) -> Writer:
     """Open a file in mode `kind`, which is "w", "x" or "a"."""
-    refuse_directory_name(location)
+    check_file_target(location)
     if kind == "a":
         session, size = _start_append(engine, location)
         return Writer(session, name, "ab", size)
