@@ -140,6 +140,8 @@ def translate(error: OSError, kind: type[OpError] | None = None) -> OpError:
     """`error` under TensorFlow's name for it, or as `kind`. It keeps its built-in class."""
     builtin = next((known for known in _BY_CLASS if isinstance(error, known)), OSError)
     kind = kind or _BY_CLASS.get(builtin) or _BY_NUMBER.get(error.errno, UnknownError)
+    if type(error).__module__ == "builtins":
+        builtin = type(error)
     arguments = error.args
     if error.filename is not None:
         arguments = (error.errno, error.strerror, error.filename, None, error.filename2)
@@ -164,6 +166,8 @@ class _Translating:
     ) -> None:
         if isinstance(error, OSError) and not isinstance(error, OpError):
             raise translate(error) from error.__cause__
+        if type(error) is ValueError:  # How the core refuses a malformed path.
+            raise _build(InvalidArgumentError, ValueError, error.args) from None
 
 
 translating = _Translating()
@@ -174,12 +178,11 @@ def _build(kind: type[OpError], also: type[Exception], arguments: tuple[Any, ...
     theirs = getattr(getattr(sys.modules.get("tensorflow"), "errors", None), kind.__name__, None)
     if not (isinstance(theirs, type) and issubclass(theirs, Exception)):
         theirs = Exception
-    return _combined((kind, also, theirs))(*arguments)
+    return _combined(kind, also, theirs)(*arguments)  # type: ignore[arg-type]
 
 
 @functools.cache
-def _combined(bases: tuple[type[OpError], type[Exception], type[Exception]]) -> type[OpError]:
-    kind, also, theirs = bases
+def _combined(kind: type[OpError], also: type[Exception], theirs: type[Exception]) -> type[OpError]:
     more = [base for base in (also, theirs) if not issubclass(kind, base)]
     if not more:
         return kind

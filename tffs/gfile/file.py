@@ -4,7 +4,6 @@ import codecs
 import io
 import operator
 import os
-import warnings
 from types import TracebackType
 from typing import Any, Self
 
@@ -32,8 +31,6 @@ class GFile:
     reads in a `+` mode see what has been published. Positions and sizes count bytes.
     """
 
-    _output: Output | None = None
-
     def __init__(self, name: Path, mode: str = "r") -> None:
         self._name = name
         self._mode = mode
@@ -46,6 +43,7 @@ class GFile:
         self._is_binary = "b" in mode
         self._can_read = kind == "r" or "+" in kind
         self._reader: Any = None
+        self._output: Output | None = None
         self._resume_at = 0
         self._closed = False
         with translating:
@@ -96,21 +94,21 @@ class GFile:
     next = __next__
 
     def seek(self, offset: int | None = None, whence: int = 0, position: int | None = None) -> None:
-        """Move the reading position. `position` is an older name for `offset`."""
+        """Move the reading position, at most to the end. `position` is an old name of `offset`."""
         given = [value for value in (offset, position) if value is not None]
         if len(given) != 1:
             raise TypeError(f"seek() takes one of offset and position: {self._path!r}")
+        distance = operator.index(given[0])
         with translating:
             reader = self._input()
             if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
                 raise new_error(InvalidArgumentError, self._path, f"Invalid whence {whence!r}")
             here, end = reader.tell(), reader.seek(0, os.SEEK_END)
-            reader.seek(here)
-            target = operator.index(given[0]) + (0, here, end)[whence]
+            target = distance + (0, here, end)[whence]
+            reader.seek(here if target < 0 else min(target, end))
             if not 0 <= target <= end:
                 kind = InvalidArgumentError if target < 0 else OutOfRangeError
                 raise new_error(kind, self._path, f"Cannot seek to {target} in {end} bytes")
-            reader.seek(target)
 
     def seekable(self) -> bool:
         return self._can_read
@@ -172,12 +170,6 @@ class GFile:
             self._closed = True
             self._drop_reader()
             self._output.abandon(error)
-
-    def __del__(self) -> None:
-        # TensorFlow would publish here, so a migrated program must hear of it.
-        if self._output is not None and self._output.has_unpublished_bytes:
-            message = f"{self._path!r} was never closed, so its last writes are discarded"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"<GFile {self._path!r}, mode {self._mode!r}>"

@@ -56,17 +56,21 @@ def stat(path: Path) -> FileStatistics:
 
 def listdir(path: Path) -> list[str]:
     """The names in a directory, sorted. Raises NotFoundError if it is not one."""
-    try:
-        return _fs().listdir(os.fsdecode(path))
-    except OSError as error:
-        raise _as_listing_error(error) from error.__cause__
+    with translating:
+        try:
+            return _fs().listdir(os.fsdecode(path))
+        except NotADirectoryError as error:
+            raise _as_listing_error(error) from None
 
 
 def glob(pattern: Path | Iterable[Path]) -> list[str]:
     """The paths that match a pattern, or each of several. `**` means no more than `*`."""
     if not isinstance(pattern, str | bytes | os.PathLike):
         return [path for one in pattern for path in glob(one)]
-    text = as_core_pattern(os.fsdecode(pattern))
+    text = os.fsdecode(pattern)
+    if not (has_magic(text) or "\\" in text):
+        return [text] if exists(text) or (text.endswith("/") and exists(text[:-1])) else []
+    text = as_core_pattern(text)
     if has_magic(text.partition("/")[0]):
         text = "./" + text  # How TensorFlow spells these matches.
     with translating:
@@ -84,11 +88,12 @@ def walk(
 
 def mkdir(path: Path) -> None:
     """Make a directory whose parent exists. It may exist already."""
+    name = _directory(path)
     with translating:
         try:
-            _fs().mkdir(os.fsdecode(path))
+            _fs().mkdir(name)
         except FileExistsError:
-            if not isdir(path):
+            if not isdir(name):
                 raise
 
 
@@ -96,8 +101,7 @@ def makedirs(path: Path) -> None:
     """Make a directory and its missing parents. It may exist already."""
     with translating:
         try:
-            # The directory of a bare file name is "", and programs pass that on.
-            _fs().makedirs(os.fsdecode(path) or ".", exist_ok=True)
+            _fs().makedirs(_directory(path), exist_ok=True)
         except FileExistsError as error:
             raise translate(error, FailedPreconditionError) from None
 
@@ -194,6 +198,10 @@ def file_crc32(filename: Path, block_size: int = _PIECE_BYTES) -> str:
         while piece := file.read(block_size):
             checksum = zlib.crc32(piece, checksum)
     return hex(checksum)
+
+
+def _directory(path: Path) -> str:
+    return os.fsdecode(path) or "."  # Programs pass on the "" that is a bare file name's directory.
 
 
 def _as_listing_error(error: OSError) -> OpError:

@@ -44,11 +44,6 @@ class Output:
     def is_started(self) -> bool:
         return self._writer is not None or self._version is not None
 
-    @property
-    def has_unpublished_bytes(self) -> bool:
-        pending = self._writer is not None and not self._in_place and not self._failed
-        return pending and self._process == os.getpid() and self.size > self._size
-
     def open_published(self) -> Any:
         """A reader of what is published, which is never the older file that "w" will replace."""
         if self._writer is not None and not (self._in_place or self._size):

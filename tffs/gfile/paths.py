@@ -21,8 +21,7 @@ _NAMED_SETS = {
 
 def as_core_pattern(pattern: str) -> str:
     """Rewrite what C's `fnmatch` has and Python's lacks: escapes, `[^x]` and named sets."""
-    trimmed = pattern.rstrip("/")
-    return _TOKEN.sub(_rewrite, trimmed if trimmed and not trimmed.endswith(":") else pattern)
+    return _TOKEN.sub(_rewrite, pattern.rstrip("/"))
 
 
 def _rewrite(token: re.Match[str]) -> str:
