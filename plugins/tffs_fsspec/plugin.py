@@ -1,5 +1,4 @@
 import hashlib
-import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +80,7 @@ def _new_source(scheme: str, options: Mapping[str, Any]) -> "Backend | Web":
 
 
 def _backend_class(scheme: str) -> Any:
-    from fsspec.registry import get_filesystem_class, known_implementations
+    from fsspec import get_filesystem_class
 
     if scheme == "tffs":
         return None
@@ -89,12 +88,5 @@ def _backend_class(scheme: str) -> Any:
         backend = get_filesystem_class(scheme)
     except ValueError:
         return None
-    if _is_ours(backend) and scheme in known_implementations:
-        # `register_fsspec` has taken the scheme over, and the backend it displaced does the work.
-        module, _, name = known_implementations[scheme]["class"].replace(":", ".").rpartition(".")
-        backend = getattr(importlib.import_module(module), name)
-    return None if _is_ours(backend) else backend
-
-
-def _is_ours(backend: type) -> bool:
-    return any(base.__module__.partition(".")[0] == "tffs" for base in backend.__mro__)
+    is_ours = any(base.__module__.partition(".")[0] == "tffs" for base in backend.__mro__)
+    return None if is_ours else backend
