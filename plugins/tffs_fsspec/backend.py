@@ -84,7 +84,9 @@ class Backend:
         """Bytes of the version in `stat`, or all of them if the backend ignores ranges."""
         path = patience.path
         try:
-            data = bytes(self._call(patience, lambda fs, name: fs.cat_file(name, start, end)))
+            data = bytes(
+                self._call(patience, lambda fs, name: fs.cat_file(name, start=start, end=end))
+            )
             # fsspec has no conditional read, so the version is checked on both sides of it.
             unchanged = self._stat(patience, stat.version).version == stat.version
         except FileNotFoundError:

@@ -47,7 +47,7 @@ class AsyncShelf(AsyncFileSystem):
     async def _info(self, path, **arguments):
         return _listing(Shelf.state, path)[0]
 
-    async def _cat_file(self, path, start=None, end=None, **arguments):
+    async def _cat_file(self, path, version_id=None, start=None, end=None, **arguments):
         return Shelf.state.files[path][start:end]
 
 
