@@ -8,7 +8,7 @@ from typing import Any
 
 from tffs.datasets.pytorch import loader_worker
 
-_epochs: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
+_epochs: "weakref.WeakValueDictionary[int, Epoch]" = weakref.WeakValueDictionary()
 
 
 class Epoch:
@@ -22,7 +22,7 @@ class Epoch:
         self._cell = cell
         self._owner = 0  # The process that made the cell.
         self._reader = 0  # The process that last began an epoch.
-        _epochs.add(self)
+        _epochs[id(self)] = self
 
     def set(self, value: int) -> None:
         self.value = value
@@ -50,8 +50,9 @@ class Epoch:
 
 
 def _share_all() -> None:
-    for epoch in list(_epochs):
-        epoch.share()
+    for reference in _epochs.valuerefs():  # A copy, so other threads may add to it meanwhile.
+        if (epoch := reference()) is not None:
+            epoch.share()
 
 
 os.register_at_fork(before=_share_all)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Self
 
 from tffs.core.buffers import byte_view
@@ -54,13 +53,8 @@ class TFRecordWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
             self.close()
         else:
-            self._file.__exit__(kind, error, traceback)
+            self._file.__exit__(kind, *details)

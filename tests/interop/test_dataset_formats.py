@@ -1,0 +1,52 @@
+"""Dataset files to and from TensorFlow, WebDataset and the system's tar."""
+
+import subprocess
+import sys
+
+import pytest
+import webdataset
+
+from tffs.datasets import TarDataset, TFRecordWriter
+
+READ_WITH_TENSORFLOW = """
+import sys
+import tensorflow as tf
+schema = {name: tf.io.RaggedFeature(kind) for name, kind in
+          [("i", tf.int64), ("f", tf.float32), ("s", tf.string), ("none", tf.int64)]}
+for compression in ("", "GZIP", "ZLIB"):
+    for record in tf.data.TFRecordDataset(f"{sys.argv[1]}/records{compression}", compression):
+        features = tf.io.parse_single_example(record, schema)
+        print([features[name].numpy().tolist() for name in schema])
+"""
+
+
+def test_tensorflow_reads_what_the_writer_wrote(tmp_path):
+    for compression in ("", "GZIP", "ZLIB"):
+        with TFRecordWriter(tmp_path / f"records{compression}", compression=compression) as writer:
+            writer.write({"i": [-1, 2**40], "f": 0.5, "s": ["a", b""], "none": []})
+    # In a process of its own, since other tests fork and TensorFlow's threads do not survive that.
+    output = subprocess.check_output([sys.executable, "-c", READ_WITH_TENSORFLOW, tmp_path])
+    assert output.decode().splitlines() == [str([[-1, 2**40], [0.5], [b"a", b""], []])] * 3
+
+
+@pytest.mark.parametrize("name", ["shard.tar", "shard.tar.gz"])
+def test_reads_what_webdataset_wrote_as_webdataset_does(tmp_path, name):
+    path = str(tmp_path / name)
+    with webdataset.TarWriter(path) as writer:
+        for key in ["a", "v1.0/b", "é" * 120]:
+            writer.write({"__key__": key, "cls": 3, "Seg.bin": key.encode()})
+    theirs = [
+        {name: value for name, value in sample.items() if name not in ("__url__", "__local_path__")}
+        for sample in webdataset.WebDataset(path, shardshuffle=False)
+    ]
+    assert list(TarDataset(path)) == theirs and len(theirs) == 3
+
+
+@pytest.mark.parametrize("options", [["-c"], ["-cz"], ["-c", "--format=pax"]])
+def test_reads_what_tar_wrote(tmp_path, options):
+    key = "k" * 150
+    for name in (f"{key}.cls", f"{key}.txt"):
+        (tmp_path / name).write_text(name[-3:])
+    command = ["tar", *options, "-f", "shard", f"{key}.cls", f"{key}.txt"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert list(TarDataset(tmp_path / "shard")) == [{"__key__": key, "cls": b"cls", "txt": b"txt"}]

@@ -1,0 +1,112 @@
+"""The datasets inside torch's and torchdata's loaders."""
+
+import subprocess
+import sys
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import tffs
+from tests.support.shards import put_lines
+from tffs.datasets import FileDataset, LineDataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture
+def pattern(bucket):
+    tffs.configure(options=bucket.options())
+    return f"{bucket.url}/*.txt"
+
+
+def flat(batches):
+    return [sample for batch in batches for sample in batch]
+
+
+def test_torch_is_not_imported_but_may_be_after_the_dataset_is_made(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\nc\n")
+    code = """
+import sys
+from tffs.datasets import LineDataset
+dataset = LineDataset(sys.argv[1])
+assert list(dataset) and "torch" not in sys.modules
+from torch.utils.data import DataLoader
+print(list(DataLoader(dataset, batch_size=2, num_workers=2)))
+"""
+    output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.txt"], text=True)
+    assert output == "[['a', 'c'], ['b']]\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_persistent_workers_share_one_file_and_follow_the_epoch(bucket, pattern, method):
+    lines = put_lines(bucket.put, [41])
+    dataset = LineDataset(pattern, shuffle=True)
+    loader = DataLoader(
+        dataset, 4, num_workers=2, persistent_workers=True, multiprocessing_context=method
+    )
+    orders = []
+    for epoch in (1, 2, 1):
+        dataset.set_epoch(epoch)
+        orders.append(flat(loader))
+        assert sorted(orders[-1]) == lines
+    assert orders[0] == orders[2] != orders[1]
+
+
+def test_uneven_ranks_get_the_same_batches_with_samples_per_rank(bucket, pattern):
+    put_lines(bucket.put, [30, 3, 11])
+    for rank in range(2):
+        dataset = LineDataset(pattern, rank=rank, world_size=2, samples_per_rank=21)
+        assert list(map(len, DataLoader(dataset, 4, num_workers=2))) == [4, 4, 4, 4, 3, 2]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("stop", [0, 7, 13, "after the loop"])
+def test_a_stateful_loader_resumes_and_goes_on_to_the_next_epoch(
+    tmp_path, workers, persistent, stop
+):
+    put_lines(lambda name, data: (tmp_path / name).write_bytes(data), [13, 20, 9, 17])
+
+    def make(epoch):
+        dataset = LineDataset(f"{tmp_path}/*", shuffle=True, shuffle_buffer=5)
+        dataset.set_epoch(epoch)
+        return StatefulDataLoader(dataset, 4, num_workers=workers, persistent_workers=persistent)
+
+    loader = make(3)
+    batches = iter(loader)
+    list(islice(batches, stop if isinstance(stop, int) else None))
+    state = loader.state_dict()
+    resumed = make(3)
+    resumed.load_state_dict(state)
+    if isinstance(stop, int):
+        assert list(resumed) == list(batches) != []
+    resumed.dataset.set_epoch(4)
+    assert list(resumed) == list(make(4))
+
+
+def test_a_sampler_splits_a_file_dataset(bucket, pattern):
+    lines = put_lines(bucket.put, [1] * 20)
+    dataset, seen = FileDataset(pattern), []
+    for rank in range(2):
+        sampler = DistributedSampler(dataset, num_replicas=2, rank=rank)
+        for _, contents in DataLoader(dataset, 4, sampler=sampler, num_workers=2):
+            seen += [data.decode().strip() for data in contents]
+    assert sorted(seen) == lines
+
+
+@pytest.mark.parametrize("kind", [LineDataset, FileDataset])
+def test_with_the_disk_tier_new_workers_fetch_nothing_again(bucket, tmp_path, kind):
+    put_lines(bucket.put, [40_000, 1, 5, 200, 3])
+    tffs.configure(options=bucket.options(), disk_cache_dir=tmp_path)
+    loader = DataLoader(kind(f"{bucket.url}/*"), 1000, num_workers=2)
+    first = list(loader)
+    for path in loader.dataset.paths:  # Any request would now fail.
+        bucket.client.delete_object(Bucket=bucket.name, Key=path.rpartition("/")[2])
+    assert list(loader) == first
+
+
+def test_a_workers_error_keeps_its_kind_and_names_the_file(bucket, pattern):
+    bucket.put("cut.txt", b"\x1f\x8b\x08")
+    with pytest.raises(tffs.CorruptFileError, match=r"offset 3.*cut\.txt"):
+        list(DataLoader(LineDataset(pattern), num_workers=1))
