@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 
 import pytest
 
@@ -189,6 +190,29 @@ def test_bytes_in_a_folder_marker_are_not_deleted_by_a_move(make_fs, objects):
     with pytest.raises(UnsupportedError, match="marker holds bytes"):
         make_fs().rename(f"{objects.url}/old", f"{objects.url}/new")
     assert objects.get("old/marker/") == b"bytes"
+
+
+def test_ctrl_c_stops_the_copies_that_other_threads_are_making(make_fs, objects):
+    started, gate, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def step_in(operation, path):
+        if operation == "read" and path.endswith("a"):
+            started.wait(30)
+            raise KeyboardInterrupt
+        if operation == "read":
+            started.set()
+            gate.wait(30)
+        elif operation in ("abort", "put") and path.endswith("b"):
+            ended.set()
+
+    objects.put("old/a", b"a")
+    objects.put("old/b", b"b")
+    objects.before = step_in
+    with pytest.raises(KeyboardInterrupt):
+        make_fs().rename(f"{objects.url}/old", f"{objects.url}/new")
+    gate.set()
+    assert ended.wait(30)
+    assert objects.names() == ["old/a", "old/b"] and "put" not in objects.counts()
 
 
 def test_a_merge_replaces_files_but_never_its_own_source(place):

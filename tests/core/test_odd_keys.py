@@ -52,6 +52,7 @@ def test_doubled_slashes_and_dots_are_part_of_the_key(store):
     store.fill({f"d/{name}": data for name, data in files.items()})
     assert store.files("d") == files
     assert fs.listdir(store / "d") == ["..", "x"]
+    assert fs.listdir(store / "d//") == ["x"]
     assert fs.glob(store / "d/**/x") == [store / "d//x", store / "d/x"]
     assert fs.glob(store / "d/**") == [store / "d/", store / "d//x", store / "d/x"]
     fs.rename(store / "d", store / "e")
