@@ -13,6 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
 from tffs.core import copying, directories, globbing
+from tffs.core.cancellation import Scope
 from tffs.core.reader import read_snapshot
 from tffs.core.snapshot import Progress
 from tffs.core.stores import Location
@@ -40,7 +41,7 @@ class Transfers(Contents):
         if outfile is not None or isfilelike(lpath):
             self._stream(source, lpath if outfile is None else outfile, _progress(callback, stat))
         else:
-            self._download(source, stat, lpath, callback)
+            self._download(source, stat, lpath, _progress(callback, stat))
 
     def put_file(
         self,
@@ -52,12 +53,13 @@ class Transfers(Contents):
     ) -> None:
         refuse_s3_arguments(self._url(rpath), kwargs)
         source = self._locate_local(lpath)
-        self._send(source, self._engine.stat(source), rpath, callback, write_condition(mode))
+        stat = self._engine.stat(source)
+        self._send(source, stat, rpath, _progress(callback, stat), write_condition(mode))
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
         refuse_s3_arguments(self._url(path2), kwargs)
         source = self._locate(path1)
-        self._send(source, self._engine.stat(source, fresh=True), path2, None)
+        self._send(source, self._engine.stat(source, fresh=True), path2, lambda count: None)
 
     def get(
         self,
@@ -161,12 +163,14 @@ class Transfers(Contents):
             taken.add(target.name)
         emptied = []
 
-        def move(source: Location, stat: Stat, target: str, callback: Any) -> None:
+        def move(source: Location, stat: Stat, target: str, progress: Progress) -> None:
             if stat.is_dir and not source.store.plugin.is_link(source.path):
                 self.makedirs(target, exist_ok=True)
                 emptied.append(source)
             else:
-                copying.rename(engine, source, self._locate(target), overwrite=True)
+                copying.rename(
+                    engine, source, self._locate(target), overwrite=True, progress=progress
+                )
 
         chosen = set(moving)
         self._run(
@@ -189,13 +193,13 @@ class Transfers(Contents):
         self,
         pairs: list[Pair],
         locate: Callable[[str], Location],
-        transfer: Callable[[Location, Stat, str, Any], None],
+        transfer: Callable[[Location, Stat, str, Progress], None],
         callback: Any,
         *,
         missing_ok: bool = False,
     ) -> None:
         """`callback` counts files, and each of its branches the bytes of one."""
-        engine, lock = self._engine, threading.Lock()
+        engine, lock, scope = self._engine, threading.Lock(), Scope()
         callback = callback or DEFAULT_CALLBACK
         sources = {target: source for source, target in pairs}  # As if in order: the last wins.
         look = engine.find if missing_ok else engine.stat
@@ -206,24 +210,27 @@ class Transfers(Contents):
         def transfer_one(target: str) -> None:
             with lock:
                 branch = callback.branched(sources[target], target)
-            source = locate(sources[target])
+            source, stat = locate(sources[target]), stats[target]
             try:
                 with branch:
-                    transfer(source, stats[target], target, branch)
+                    transfer(source, stat, target, _progress(branch, stat, scope))
             except FileNotFoundError as error:
                 if not missing_ok or error.filename != source.path:
                     raise
             with lock:
                 callback.relative_update(1)
 
-        copying.run_by_size(engine, transfer_one, [(to, stat.size) for to, stat in stats.items()])
+        sizes = [(target, stat.size) for target, stat in stats.items()]
+        try:
+            copying.run_by_size(engine, transfer_one, sizes)
+        finally:
+            scope.cancel()  # After Ctrl-C, transfers in other threads stop too.
 
-    def _download(self, source: Location, stat: Stat, lpath: Any, callback: Any) -> None:
+    def _download(self, source: Location, stat: Stat, lpath: Any, progress: Progress) -> None:
         target = self._locate_local(lpath)
         if stat.is_dir:
             os.makedirs(target.path, exist_ok=True)
         else:
-            progress = _progress(callback, stat)
             copying.copy_file(self._engine, source, stat, target, Condition(), progress)
 
     def _send(
@@ -231,7 +238,7 @@ class Transfers(Contents):
         source: Location,
         stat: Stat,
         path: Any,
-        callback: Any,
+        progress: Progress,
         condition: Condition = Condition(),  # noqa: B008 (frozen)
     ) -> None:
         target = self._locate(path)
@@ -239,11 +246,10 @@ class Transfers(Contents):
             self.makedirs(path, exist_ok=True)
         elif self._intrans:
             with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
-                self._stream(source, file, _progress(callback, stat))
+                self._stream(source, file, progress)
         elif source.name == target.name:
             condition.check(target.path, stat)
         else:
-            progress = _progress(callback, stat)
             copying.copy_file(self._engine, source, stat, target, condition, progress)
 
     def _stream(self, source: Location, file: Any, progress: Progress) -> None:
@@ -256,12 +262,14 @@ class Transfers(Contents):
         return self._engine.locate(LocalFileSystem._strip_protocol(path))
 
 
-def _progress(callback: Any, stat: Stat) -> Progress:
+def _progress(callback: Any, stat: Stat, scope: Scope | None = None) -> Progress:
     """fsspec's callbacks are not made for several threads."""
     callback, lock = callback or DEFAULT_CALLBACK, threading.Lock()
     callback.set_size(stat.size)
 
     def advance(count: int) -> None:
+        if scope is not None:
+            scope.check()
         with lock:
             callback.relative_update(count)
 

@@ -1,0 +1,89 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+import safetensors.numpy
+
+import tffs
+
+TENSORS = {"w": numpy.arange(1 << 20, dtype="float32").reshape(1024, 1024), "b\n": numpy.ones(3)}
+
+
+def test_inspect_reads_only_the_header(run, spy, monkeypatch):
+    path = spy.put("model.safetensors", safetensors.numpy.save(TENSORS, {"format": "pt"}))
+    found = json.loads(run("inspect", "--json", path).output)
+    assert sum(length for _, _, length in spy.reads) <= 256 << 10
+    weight = {"name": "w", "dtype": "float32", "shape": [1024, 1024], "size": 4 << 20}
+    assert {**weight, "problem": None} in found["tensors"]
+    assert found["totals"] == {"tensors": 2, "elements": (1 << 20) + 3, "size": (4 << 20) + 24}
+    assert found["metadata"] == {"format": "pt"}
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    lines = run("inspect", path).lines
+    assert ["b\\n", "float64", "[3]", "24", "B"] in map(str.split, lines)
+    assert lines[-1] == "2 tensors, 1,048,579 elements, 4.0 MiB"
+
+
+def test_convert_writes_safetensors(run, spy):
+    numpy.savez("model.npz", **TENSORS)
+    run("convert", "model.npz", f"{spy.url}/model.safetensors")
+    converted = safetensors.numpy.load(tffs.read_bytes(f"{spy.url}/model.safetensors"))
+    numpy.testing.assert_equal(converted, TENSORS)
+
+
+def test_convert_fills_a_directory_and_warns_of_what_it_leaves_out(run):
+    numpy.savez("model.npz", words=numpy.array(["a"]), **TENSORS)
+    assert "warning: " in run("convert", "model.npz", "out/", warns=True).errors
+    assert tffs.load_tensors("out/model.safetensors").keys() == TENSORS.keys()
+    assert "replace the source" in run("convert", "model.npz", "./model.npz", status=1).errors
+
+
+def test_convert_can_shard_and_keeps_metadata(run):
+    safetensors.numpy.save_file(TENSORS, "in.safetensors", {"note": "kept"})
+    run("convert", "in.safetensors", "out/", "--max-shard-size", "1MiB")
+    assert len(list(Path("out").glob("*.safetensors"))) == 2
+    with tffs.open_tensors("out") as tensors:
+        assert tensors.metadata["note"] == "kept"
+        numpy.testing.assert_equal(dict(tensors), TENSORS)
+
+
+@pytest.mark.parametrize("arguments", [["inspect", "f"], ["convert", "f", "out.safetensors"]])
+def test_what_is_no_checkpoint_is_named(run, arguments):
+    Path("f").write_text("Just some text, and no tensors.")
+    assert run(*arguments, status=1).errors.startswith("tffs: f: ")
+    assert [path.name for path in Path().iterdir()] == ["f"]
+
+
+@pytest.mark.parametrize("pattern", ["d/*.tar", "d/{0..1}.tar", "d", "d/"])
+def test_a_warmed_cache_serves_another_filesystem(run, spy, make_fs, pattern):
+    paths = [spy.put(f"d/{index}.tar", bytes(300_000)) for index in range(2)]
+    assert "2 files" in run("cache", "warm", f"{spy.url}/{pattern}", "--dir", "tier").lines[0]
+    spy.reads.clear()
+    assert list(make_fs(disk_cache_dir="tier").read_many(paths)) == [bytes(300_000)] * 2
+    assert spy.reads == []
+
+
+def test_info_and_clear(run, spy, monkeypatch):
+    monkeypatch.setenv("TFFS_DISK_CACHE_DIR", "tier")
+    monkeypatch.setenv("TFFS_DISK_CACHE_SIZE", "64MiB")
+    run("cache", "warm", spy.put("f", bytes(300_000)))
+    Path("tier/mine").touch()
+    usage = json.loads(run("cache", "info", "--json").output)
+    assert usage["entries"] == 2 and usage["size"] >= 300_000 and usage["capacity"] == 64 << 20
+    assert "Capacity:   1.0 GiB" in run("cache", "info", "--size", "1GiB").lines
+    run("cache", "clear")
+    assert json.loads(run("cache", "info", "--json").output)["entries"] == 0
+    assert Path("tier/mine").exists()
+
+
+def test_the_cache_commands_say_what_is_wrong(run, spy):
+    path = spy.put("f", bytes(300_000))
+    assert "TFFS_DISK_CACHE_DIR" in run("cache", "info", status=2).errors
+    assert "No such file" in run("cache", "clear", "--dir", "typo", status=1).errors
+    warm = ("cache", "warm", "--dir", "tier")
+    assert "larger --size" in run(*warm, "--size", "100KiB", path, status=1).errors
+    assert "No file matches" in run(*warm, f"{spy.url}/*.tar", status=1).errors
+    assert "never cached" in run(*warm, __file__, status=1).errors
+    assert "Not a directory" in run("cache", "warm", "--dir", __file__, path, status=1).errors

@@ -1,0 +1,5 @@
+import sys
+
+from tffs.cli import main
+
+sys.exit(main())

@@ -1,0 +1,179 @@
+"""`ls`, `stat` and `cat`."""
+
+import datetime
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from tffs.cli.operands import byte_size, expand, open_engine, signed_size, store_options
+from tffs.cli.output import (
+    Failures,
+    format_size,
+    json_option,
+    print_json,
+    print_lines,
+    print_table,
+    shown,
+)
+from tffs.core import listing
+from tffs.core.engine import Engine
+from tffs.core.opening import open_file
+from tffs.core.snapshot import Progress
+from tffs.core.stores import join
+from tffs.plugin import Stat, as_directory
+
+PIECE_BYTES = 1 << 20
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("-l", "long", is_flag=True, help="Show sizes and times too.")
+@click.option("-h", "--human-readable", is_flag=True, help="Show sizes such as 1.5 GiB.")
+@click.option("-r", "-R", "--recursive", is_flag=True, help="List the files at every depth.")
+@click.option("-a", hidden=True, is_flag=True, expose_value=False)  # Nothing is ever hidden.
+@json_option
+@store_options
+def ls(
+    paths: Sequence[str], long: bool, human_readable: bool, recursive: bool, as_json: bool
+) -> None:
+    """List directories, files, or what a quoted pattern with * matches."""
+    engine, failures = open_engine(), Failures()
+    found: list[tuple[str, str, Stat]] = []  # The path, the name to show, and the stat.
+    for operand in paths or ["."]:
+        with failures.reported():
+            matches = expand(engine, operand)
+            if matches != [operand] and not recursive:
+                stats = engine.pool.map(lambda path: engine.stat(engine.locate(path)), matches)
+                found += zip(matches, matches, stats, strict=True)
+                continue
+            is_alone = len(paths) <= 1 and matches == [operand]
+            for match in matches:
+                for name, entry in _entries(engine, match, recursive=recursive):
+                    path = join(match, name) if name else match
+                    found.append((path, name if name and is_alone else path, entry))
+    names = [shown(as_directory(name) if entry.is_dir else name) for _, name, entry in found]
+    if as_json:
+        print_json([_as_json(path, entry) for path, _, entry in found])
+    elif long:
+        size = format_size if human_readable else str
+        rows = [
+            ("-" if entry.is_dir else size(entry.size), _local_time(entry), name)
+            for name, (_, _, entry) in zip(names, found, strict=True)
+        ]
+        print_table(rows, "><<")
+    else:
+        print_lines(names)
+    failures.exit_if_any()
+
+
+@click.command()
+@click.argument("path")
+@json_option
+@store_options
+def stat(path: str, as_json: bool) -> None:
+    """Show the size, time and version of a file."""
+    engine = open_engine()
+    found = engine.stat(engine.locate(path))
+    if as_json:
+        print_json(_as_json(path, found))
+        return
+    rows = [("Path:", shown(path)), ("Type:", "directory" if found.is_dir else "file")]
+    if not found.is_dir:
+        rounded = f" ({format_size(found.size)})" if found.size >= 1024 else ""
+        rows.append(("Size:", f"{found.size}{rounded}"))
+    if (time := _time(found)) is not None:
+        rows.append(("Modified:", f"{time.astimezone():%Y-%m-%d %H:%M:%S %z}"))
+    if found.version:
+        rows.append(("Version:", shown(found.version)))
+    print_table(rows, "<<")
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option(
+    "--offset",
+    type=signed_size,
+    metavar="SIZE",
+    default="0",
+    help="Start at this byte. A negative one counts from the end.",
+)
+@click.option(
+    "--length",
+    type=byte_size,
+    metavar="SIZE",
+    help="Print at most this many bytes, such as 100 or 4KiB.",
+)
+@store_options
+def cat(paths: Sequence[str], offset: int, length: int | None) -> None:
+    """Print files, or a range of each one's bytes."""
+    engine, failures = open_engine(), Failures()
+    for operand in paths:
+        with failures.reported():
+            for path in expand(engine, operand):
+                print_file(engine, path, offset=offset, length=length)
+    failures.exit_if_any()
+
+
+def print_file(
+    engine: Engine,
+    path: str,
+    *,
+    offset: int = 0,
+    length: int | None = None,
+    progress: Progress | None = None,
+) -> None:
+    left = sys.maxsize if length is None else length
+    with open_file(engine, path, "rb", None, None, None) as file:
+        if offset:
+            file.seek(offset if offset > 0 else max(file.seek(0, os.SEEK_END) + offset, 0))
+        while left and (piece := file.read(min(left, PIECE_BYTES))):
+            left -= len(piece)
+            sys.stdout.buffer.write(piece)
+            if progress is not None:
+                progress(len(piece))
+    sys.stdout.buffer.flush()
+
+
+def _entries(engine: Engine, path: str, *, recursive: bool) -> list[listing.Entry]:
+    """What is in a directory, or a file itself under the name ""."""
+    location = engine.locate(path)
+    try:
+        entries = list((listing.descendants if recursive else listing.children)(engine, location))
+    except NotADirectoryError:
+        entries = []
+    except PermissionError:  # Someone who may not list may still know a file's name.
+        if engine.stat(location).is_dir:
+            raise
+        entries = []
+    if not entries:
+        own = engine.stat(location)
+        return [] if own.is_dir else [("", own)]
+    if recursive:  # A directory is shown only if nothing in it is.
+        inside = listing.by_directory(entries)
+        entries = [entry for entry in entries if not (entry[1].is_dir and inside[entry[0] + "/"])]
+    return sorted((entry for entry in entries if entry[0]), key=lambda entry: entry[0])
+
+
+def _as_json(path: str, entry: Stat) -> dict[str, Any]:
+    time = _time(entry)
+    return {
+        "path": path,
+        "type": "directory" if entry.is_dir else "file",
+        "size": entry.size,
+        "modified": time and time.isoformat(),
+        "version": entry.version or None,
+    }
+
+
+def _time(entry: Stat) -> datetime.datetime | None:
+    if not entry.mtime_ns:
+        return None
+    return datetime.datetime.fromtimestamp(entry.mtime_ns / 1e9, datetime.UTC)
+
+
+def _local_time(entry: Stat) -> str:
+    time = _time(entry)
+    return "-" if time is None else f"{time.astimezone():%Y-%m-%d %H:%M:%S}"

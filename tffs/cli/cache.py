@@ -1,0 +1,139 @@
+"""`cache info`, `cache warm` and `cache clear`."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from tffs.cli.operands import Command, byte_size, open_engine, store_options
+from tffs.cli.output import (
+    counted,
+    format_size,
+    json_option,
+    print_json,
+    print_lines,
+    print_table,
+    progress_bar,
+    quiet_option,
+    shown,
+)
+from tffs.core import listing
+from tffs.core.engine import Engine
+from tffs.core.prefetching import prefetch
+from tffs.core.settings import UNSET
+from tffs.core.stores import join
+from tffs.errors import path_error
+from tffs.plugin import Stat
+
+if TYPE_CHECKING:
+    from tffs.cache.disk import DiskCache
+
+
+def _tier_options(command: Command) -> Command:
+    size = click.option(
+        "--size",
+        type=byte_size,
+        metavar="SIZE",
+        help="The most it may hold. Default: TFFS_DISK_CACHE_SIZE, or 20GiB.",
+    )
+    directory = click.option(
+        "--dir", "directory", metavar="PATH", help="Where it is. Default: TFFS_DISK_CACHE_DIR."
+    )
+    return directory(size(command))
+
+
+@click.group(invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
+@click.pass_context
+def cache(context: click.Context) -> None:
+    """Look at, fill or empty the disk cache that this machine's processes share."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@cache.command()
+@_tier_options
+@json_option
+def info(directory: str | None, size: int | None, as_json: bool) -> None:
+    """Show how full the disk cache is."""
+    engine, disk = _open_tier(directory, size, must_exist=True)
+    usage, directory = disk.usage(), str(engine.settings.disk_cache_dir)
+    if as_json:
+        print_json({"directory": directory, **usage._asdict()})
+        return
+    rows = [
+        ("Directory:", shown(directory)),
+        ("Entries:", f"{usage.entries:,}"),
+        ("Used:", f"{format_size(usage.size)} ({usage.size / usage.capacity:.0%})"),
+        ("Capacity:", format_size(usage.capacity)),
+    ]
+    print_table(rows, "<<")
+
+
+@cache.command()
+@click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
+@_tier_options
+@quiet_option
+@store_options
+def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet: bool) -> None:
+    """Download files into the disk cache, before a job needs them.
+
+    PATTERN is a file, a directory, or a quoted pattern such as 's3://bucket/data/*.tar' or
+    's3://bucket/shard-{000..127}.tar'.
+    """
+    engine, disk = _open_tier(directory, size, must_exist=False)
+    disk.usage()  # A read would only warn of a directory that it cannot use.
+    files = {path: stat for pattern in patterns for path, stat in _files(engine, pattern).items()}
+    total = sum(stat.size for stat in files.values())
+    if total > disk.capacity:
+        raise click.ClickException(
+            f"The files take {format_size(total)}, and the cache holds "
+            f"{format_size(disk.capacity)}. Name fewer files, or give a larger --size."
+        )
+    with progress_bar(lambda: total, quiet=quiet) as progress:
+        prefetch(engine, files, progress)
+    if not quiet:
+        fetched = format_size(engine.counters.bytes_fetched)
+        print_lines([f"{counted(len(files), 'file')}, {format_size(total)} ({fetched} downloaded)"])
+
+
+@cache.command()
+@_tier_options
+def clear(directory: str | None, size: int | None) -> None:
+    """Empty the disk cache. Other files in its directory stay."""
+    _, disk = _open_tier(directory, size, must_exist=True)
+    before = disk.usage().size
+    disk.clear()
+    print_lines([f"Freed {format_size(max(before - disk.usage().size, 0))}"])
+
+
+def _open_tier(
+    directory: str | None, size: int | None, *, must_exist: bool
+) -> tuple[Engine, "DiskCache"]:
+    engine = open_engine(
+        disk_cache_dir=UNSET if directory is None else directory,
+        disk_cache_size=UNSET if size is None else size,
+    )
+    directory = engine.settings.disk_cache_dir
+    if directory is None:
+        raise click.UsageError("Name the cache's directory with --dir or TFFS_DISK_CACHE_DIR.")
+    if engine.disk is None:
+        raise click.UsageError("A size of 0 turns the disk cache off.")
+    if must_exist and not os.path.exists(directory):
+        raise path_error(FileNotFoundError, directory)
+    return engine, engine.disk
+
+
+def _files(engine: Engine, pattern: str) -> dict[str, Stat]:
+    from tffs.datasets.finding import find_files  # Too slow an import for every command.
+
+    location = engine.locate(pattern)
+    if location.store.plugin.uses_descriptors:
+        raise ValueError(f"Local files are read in place, and never cached: {pattern!r}")
+    try:
+        return find_files(engine, pattern)
+    except IsADirectoryError as error:
+        if error.filename != pattern:
+            raise
+        entries = listing.descendants(engine, location)
+        return {join(pattern, name): stat for name, stat in entries if not stat.is_dir}

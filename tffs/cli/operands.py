@@ -1,0 +1,76 @@
+"""What the commands share in reading their arguments: the store's options, paths and sizes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from tffs.core import globbing
+from tffs.core.default import engine_of
+from tffs.core.engine import Engine
+from tffs.core.filesystem import FileSystem
+from tffs.core.settings import parse_size
+from tffs.errors import path_error
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_S3_OPTIONS = "tffs.s3"
+
+
+def byte_size(text: str) -> int:
+    try:
+        return parse_size(text, "size")
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number of bytes, or a size such as 4MiB.") from None
+
+
+def signed_size(text: str) -> int:
+    return -byte_size(text[1:]) if text.startswith("-") else byte_size(text)
+
+
+def store_options(command: Command) -> Command:
+    """The options of `aws` that say how to reach S3. They go before or after the command."""
+
+    def keep(context: click.Context, option: click.Parameter, value: object) -> None:
+        if value:
+            context.meta.setdefault(_S3_OPTIONS, {})[option.name] = value
+
+    options: list[tuple[str, str, dict[str, Any]]] = [
+        ("--no-sign-request", "anonymous", {"is_flag": True, "help": "Use no credentials."}),
+        ("--region", "region_name", {"metavar": "NAME", "help": "The AWS region."}),
+        ("--profile", "profile_name", {"metavar": "NAME", "help": "The AWS profile."}),
+        ("--endpoint-url", "endpoint_url", {"metavar": "URL", "help": "Another S3 store."}),
+    ]
+    for flag, name, details in options:
+        command = click.option(flag, name, expose_value=False, callback=keep, **details)(command)
+    return command
+
+
+def open_filesystem(**settings: Any) -> FileSystem:
+    s3 = click.get_current_context().meta.get(_S3_OPTIONS)
+    return FileSystem(options={"s3": s3} if s3 else None, **settings)
+
+
+def open_engine(**settings: Any) -> Engine:
+    return engine_of(open_filesystem(**settings))
+
+
+def is_directory(engine: Engine, destination: str) -> bool:
+    try:
+        existing = engine.find(engine.locate(destination))
+    except PermissionError:  # Someone who may only write can still upload.
+        return False
+    return existing is not None and existing.is_dir
+
+
+def expand(engine: Engine, operand: str) -> list[str]:
+    """No shell can expand a URL, so an operand with `*` that names nothing itself is a pattern.
+
+    `?` and `[` alone do not make one: they are common in keys, and a wrong guess could delete.
+    """
+    if "*" not in operand or engine.find(engine.locate(operand)) is not None:
+        return [operand]
+    matches = list(globbing.glob(engine, operand))
+    if not matches:
+        raise path_error(FileNotFoundError, operand, "Nothing matches the pattern")
+    return matches

@@ -1,0 +1,170 @@
+"""What the commands show: names, sizes, tables, errors and progress."""
+
+import contextlib
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from tffs.core.snapshot import Progress
+
+# Work that ends sooner shows no bar.
+_BAR_DELAY_SECONDS = 0.5
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress bar.")
+
+# What the library calls an option, and what it is called here.
+_OPTION_NAMES = {
+    "set the S3 option anonymous": "use --no-sign-request",
+    "The S3 option endpoint_url": "--endpoint-url",
+}
+
+_bars: list[Any] = []
+
+
+def escaped(text: str) -> str:
+    """Text that cannot move a terminal's cursor, recolour it or start a new line."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def shown(name: str) -> str:
+    """A name for standard output: escaped for a terminal, and exact for a pipe."""
+    return escaped(name) if sys.stdout.isatty() else name
+
+
+def format_size(size: int) -> str:
+    amount = float(size)
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if amount < 1023.95 or unit == "PiB":
+            break
+        amount /= 1024
+    return f"{size} B" if unit == "B" else f"{amount:.1f} {unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding
+    for line in lines:
+        try:
+            data = line.encode(encoding, "surrogateescape")
+        except UnicodeEncodeError:
+            data = line.encode(encoding, "backslashreplace")
+        sys.stdout.buffer.write(data + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def print_json(value: object) -> None:
+    print_lines([json.dumps(value, indent=2 if sys.stdout.isatty() else None)])
+
+
+def print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
+    """`alignments` has a "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if widths and alignments[-1] == "<":
+        widths[-1] = 0
+    print_lines(
+        "  ".join(
+            f"{cell:{alignment}{width or ''}}"
+            for cell, alignment, width in zip(row, alignments, widths, strict=True)
+        )
+        for row in rows
+    )
+
+
+def complain(message: str) -> None:
+    for words, ours in _OPTION_NAMES.items():
+        message = message.replace(words, ours)
+    for bar in _bars:
+        bar.clear()
+    sys.stderr.write(f"tffs: {escaped(message)}\n")
+
+
+def report(error: Exception) -> None:
+    if isinstance(error, OSError) and error.strerror:
+        paths = [
+            str(path) or "''" for path in (error.filename, error.filename2) if path is not None
+        ]
+        complain(": ".join([" -> ".join(paths), error.strerror] if paths else [error.strerror]))
+    elif isinstance(error, OSError | ValueError):
+        complain(str(error))
+    else:
+        complain(f"{type(error).__name__}: {error}")
+
+
+def is_closed_pipe(error: Exception) -> bool:
+    return isinstance(error, BrokenPipeError) and "://" not in str(error.filename)
+
+
+class Failures:
+    """Lets a command go on to its other operands after one has failed, as coreutils do."""
+
+    def __init__(self) -> None:
+        self._any = False
+
+    @contextlib.contextmanager
+    def reported(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and (error.filename is None or is_closed_pipe(error)):
+                raise  # Standard output has failed, and will again.
+            self._any = True
+            report(error)
+
+    def exit_if_any(self) -> None:
+        if self._any:
+            raise click.exceptions.Exit(1)
+
+
+@contextlib.contextmanager
+def progress_bar(
+    total: Callable[[], int | None], *, quiet: bool, unit: str = "B"
+) -> Iterator[Progress]:
+    """A bar on standard error, if that is a terminal. Only then is `total` worked out."""
+    if quiet or not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    lock = threading.RLock()
+    tqdm.set_lock(lock)  # Its own would import multiprocessing.
+    bar = tqdm(
+        total=total(),
+        unit=unit,
+        unit_scale=unit == "B",
+        unit_divisor=1024,
+        leave=False,
+        delay=_BAR_DELAY_SECONDS,
+        dynamic_ncols=True,
+        miniters=0,
+        smoothing=0.05,
+    )
+    done = threading.Event()
+
+    def advance(count: int) -> None:
+        with lock:
+            if not done.is_set():
+                bar.update(count)
+
+    def keep_time() -> None:
+        while not done.wait(_BAR_DELAY_SECONDS):
+            advance(0)
+
+    _bars.append(bar)
+    try:
+        threading.Thread(target=keep_time, name="tffs-bar", daemon=True).start()
+        yield advance
+    finally:
+        with lock:
+            done.set()
+            _bars.remove(bar)
+            bar.close()

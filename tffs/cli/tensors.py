@@ -1,0 +1,98 @@
+"""`inspect` and `convert`."""
+
+import math
+
+import click
+
+import tffs
+from tffs.cli.operands import byte_size, is_directory, open_filesystem, store_options
+from tffs.cli.output import (
+    counted,
+    format_size,
+    json_option,
+    print_json,
+    print_lines,
+    print_table,
+    progress_bar,
+    quiet_option,
+    shown,
+)
+from tffs.core.default import engine_of
+from tffs.core.stores import join
+from tffs.errors import path_error
+
+
+@click.command()
+@click.argument("path")
+@json_option
+@store_options
+def inspect(path: str, as_json: bool) -> None:
+    """List a checkpoint's tensors, reading only its headers."""
+    with tffs.open_tensors(path, fs=open_filesystem()) as tensors:
+        infos = {name: tensors.info(name) for name in tensors}
+        metadata = dict(tensors.metadata)
+    elements = sum(math.prod(info.shape) for info in infos.values())
+    size = sum(info.nbytes for info in infos.values())
+    if as_json:
+        listed = [
+            {
+                "name": name,
+                "dtype": info.dtype,
+                "shape": list(info.shape),
+                "size": info.nbytes,
+                "problem": info.problem,
+            }
+            for name, info in infos.items()
+        ]
+        totals = {"tensors": len(infos), "elements": elements, "size": size}
+        print_json({"tensors": listed, "totals": totals, "metadata": metadata})
+        return
+    rows = [
+        (shown(name) or '""', shown(info.dtype), str(list(info.shape)), format_size(info.nbytes))
+        for name, info in infos.items()
+    ]
+    print_table([("NAME", "DTYPE", "SHAPE", "SIZE"), *rows], "<<<>")
+    summary = (counted(len(infos), "tensor"), counted(elements, "element"), format_size(size))
+    print_lines(["", ", ".join(summary)])
+    print_lines(
+        shown(f"{name} cannot be loaded: {info.problem}")
+        for name, info in infos.items()
+        if info.problem
+    )
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@click.option(
+    "--max-shard-size",
+    type=byte_size,
+    metavar="SIZE",
+    help="Write shards of at most this size, such as 5GB, and an index.",
+)
+@quiet_option
+@store_options
+def convert(src: str, dst: str, max_shard_size: int | None, quiet: bool) -> None:
+    """Rewrite any checkpoint that tffs reads as safetensors, in bounded memory.
+
+    DST is the new file, or a directory to hold model.safetensors.
+    """
+    fs = open_filesystem()
+    if dst.endswith("/") or is_directory(engine_of(fs), dst):
+        dst = join(dst, "model.safetensors")
+    if engine_of(fs).locate(src).name == engine_of(fs).locate(dst).name:
+        raise path_error(FileExistsError, dst, "The new file would replace the source")
+    with tffs.open_tensors(src, fs=fs) as tensors:
+
+        def total() -> int:
+            return sum(tensors.info(name).nbytes for name in tensors)
+
+        with progress_bar(total, quiet=quiet) as progress:
+            tffs.save_tensors(
+                dst,
+                tensors,
+                metadata=dict(tensors.metadata) or None,
+                max_shard_size=max_shard_size,
+                progress=progress,
+                fs=fs,
+            )

@@ -1,0 +1,303 @@
+"""`cp`, `mv` and `rm`."""
+
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import IO, NamedTuple
+
+import click
+
+from tffs.cli.browsing import PIECE_BYTES, print_file
+from tffs.cli.operands import expand, is_directory, open_engine, store_options
+from tffs.cli.output import Failures, progress_bar, quiet_option
+from tffs.core import copying, directories, listing
+from tffs.core.cancellation import Scope
+from tffs.core.engine import Engine
+from tffs.core.opening import open_file
+from tffs.core.snapshot import Progress
+from tffs.core.stores import Location
+from tffs.errors import path_error
+from tffs.plugin import Stat
+
+_STANDARD_STREAM = "-"
+
+# How many deletes go between two steps of the progress bar: as many as the core sends at once.
+_DELETES_PER_STEP = 4000
+
+_no_clobber_option = click.option(
+    "-n", "--no-clobber", is_flag=True, help="Fail, and do not replace, if the target exists."
+)
+# Neither command ever asks, but people type it.
+_force_option = click.option("-f", "--force", hidden=True, is_flag=True, expose_value=False)
+
+
+class _Job(NamedTuple):
+    source: Location
+    stat: Stat | None  # None for a link that leads nowhere.
+    target: Location
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="SRC... DST")
+@click.option("-r", "-R", "--recursive", is_flag=True, help="Copy directories.")
+@_no_clobber_option
+@_force_option
+@quiet_option
+@store_options
+def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> None:
+    """Copy files or directories, between any two backends.
+
+    \b
+    tffs cp model.pt s3://bucket/runs/     into a directory, under the same name
+    tffs cp -r data s3://bucket/data       a directory; into DST if that exists
+    tffs cp -r s3://bucket/data/ out       with a slash: its contents, merged into DST
+    tar c data | tffs cp - s3://bucket/t   - is standard input or output
+    """
+    sources, destination = _split(paths)
+    engine, failures = open_engine(), Failures()
+    if destination == _STANDARD_STREAM:
+        _print_files(engine, sources, quiet=quiet or sys.stdout.isatty())
+        return
+    if _STANDARD_STREAM in sources:
+        if len(sources) > 1:
+            raise click.UsageError("Standard input must be the only source.")
+        with progress_bar(lambda: None, quiet=quiet or sys.stdin.isatty()) as progress:
+            _store(engine, sys.stdin.buffer, engine.locate(destination), no_clobber, progress)
+        return
+
+    def copy(job: _Job, progress: Progress) -> None:
+        source, stat, target = job
+        if stat is not None and _is_stream(source, stat):
+            with open_file(engine, source.path, "rb", None, None, None) as stream:
+                _store(engine, stream, target, no_clobber, progress)
+        else:
+            overwrite = not no_clobber
+            copying.copy(engine, source, target, overwrite=overwrite, merge=True, progress=progress)
+
+    jobs = []
+    for job in _plan(engine, sources, destination, failures, slash_means_contents=True):
+        with failures.reported():
+            if (job.stat or engine.stat(job.source)).is_dir and not recursive:
+                raise path_error(IsADirectoryError, job.source.path, "Is a directory (use -r)")
+            jobs.append(job)
+    _run(engine, jobs, copy, failures, quiet=quiet)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="SRC... DST")
+@click.option("-r", "--recursive", hidden=True, is_flag=True, expose_value=False)  # As in aws.
+@_no_clobber_option
+@_force_option
+@quiet_option
+@store_options
+def mv(paths: Sequence[str], no_clobber: bool, quiet: bool) -> None:
+    """Move files or directories, between any two backends.
+
+    They go into DST if it is a directory. A source is deleted only once its copy is whole.
+    """
+    sources, destination = _split(paths)
+    if _STANDARD_STREAM in paths:
+        raise click.UsageError("Only cp takes - for standard input or output.")
+    for source in sources:
+        _refuse_special_directory(source, "move")
+    engine, failures = open_engine(), Failures()
+
+    def move(job: _Job, progress: Progress) -> None:
+        copying.rename(engine, job.source, job.target, overwrite=not no_clobber, progress=progress)
+
+    jobs = _plan(engine, sources, destination, failures, slash_means_contents=False)
+    _run(engine, jobs, move, failures, quiet=quiet)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("-r", "-R", "--recursive", is_flag=True, help="Delete directories, with all in them.")
+@click.option("-f", "--force", is_flag=True, help="Ignore what does not exist.")
+@quiet_option
+@store_options
+def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
+    """Delete files or directories."""
+    for operand in paths:
+        _refuse_special_directory(operand, "delete")
+    engine, failures = open_engine(), Failures()
+    ignored = (FileNotFoundError, NotADirectoryError) if force else ()
+    targets: list[str] = []
+    for operand in paths:
+        with failures.reported(), contextlib.suppress(*ignored):
+            targets += expand(engine, operand)
+    trees: list[Location] = []
+
+    def remove(path: str) -> None:
+        with failures.reported(), contextlib.suppress(*ignored):
+            location = engine.locate(path)
+            try:
+                directories.remove_file(engine, location)
+            except IsADirectoryError:
+                if not recursive:
+                    raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
+                trees.append(location)
+        progress(1)
+
+    with progress_bar(
+        lambda: len(targets), quiet=quiet or len(targets) < 2, unit="file"
+    ) as progress:
+        engine.pool.run_all(remove, dict.fromkeys(targets))
+    for tree in sorted(trees, key=lambda tree: tree.path):
+        with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
+            _remove_tree(engine, tree, quiet=quiet)
+    failures.exit_if_any()
+
+
+def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
+    if len(paths) < 2:
+        raise click.UsageError("Missing argument 'DST'." if paths else "Missing argument 'SRC'.")
+    return paths[:-1], paths[-1]
+
+
+def _refuse_special_directory(operand: str, verb: str) -> None:
+    path = operand.removeprefix("file://")
+    if "://" not in path and (
+        path.rstrip("/").rpartition("/")[2] in (".", "..")
+        or (path and os.path.abspath(path).strip("/") == "")
+    ):
+        raise OSError(errno.EINVAL, f"Refusing to {verb} '.', '..' or '/'", operand)
+
+
+def _plan(
+    engine: Engine,
+    operands: Sequence[str],
+    destination: str,
+    failures: Failures,
+    *,
+    slash_means_contents: bool,
+) -> list[_Job]:
+    """The exact new name of each source."""
+    paths: list[str] = []
+    for operand in operands:
+        with failures.reported():
+            paths += expand(engine, operand)
+    top = engine.locate(destination)
+    is_many = len(operands) > 1 or paths not in ([], list(operands))
+    top_is_directory = is_directory(engine, destination)
+    if is_many and not (top_is_directory or destination.endswith("/")):
+        cause = "Several sources need a directory that exists, or a name that ends in '/'"
+        raise path_error(NotADirectoryError, destination, cause)
+
+    def job_for(path: str) -> _Job | None:
+        with failures.reported():
+            source = engine.locate(path)
+            is_link = source.store.plugin.is_link(source.path)
+            stat = engine.find(source) if is_link else engine.stat(source)
+            name = source.path.rstrip("/").rpartition("/")[2]
+            if stat is not None and stat.is_dir:
+                is_contents = name in ("", ".", "..") or (
+                    slash_means_contents and path.endswith("/") and path in operands
+                )
+                into = (top_is_directory or is_many) and not is_contents
+            else:
+                into = top_is_directory or destination.endswith("/")
+            target = top.child(name) if into else top
+            if _identity(source) == _identity(target):
+                raise OSError(errno.EINVAL, "They are the same", source.path, None, target.path)
+            return _Job(source, stat, target)
+        return None
+
+    jobs = []
+    taken = set()
+    for job in filter(None, engine.pool.map(job_for, dict.fromkeys(paths))):
+        with failures.reported():
+            if job.target != top and job.target in taken:
+                cause = "Another source has the same name"
+                raise OSError(errno.EEXIST, cause, job.source.path, None, job.target.path)
+            taken.add(job.target)
+            jobs.append(job)
+    return jobs
+
+
+def _is_stream(source: Location, stat: Stat) -> bool:
+    """A pipe, such as the shell's <(command), or a file of the kernel's. It has no true size."""
+    is_local_file = source.store.plugin.uses_descriptors and not stat.is_dir
+    return is_local_file and (not stat.version or source.path.startswith(("/proc/", "/sys/")))
+
+
+def _identity(location: Location) -> tuple[str, str]:
+    store, path = location.name
+    return store, path.removesuffix("/")
+
+
+def _run(
+    engine: Engine,
+    jobs: Sequence[_Job],
+    work: Callable[[_Job, Progress], None],
+    failures: Failures,
+    *,
+    quiet: bool,
+) -> None:
+    trees = [job for job in jobs if job.stat is not None and job.stat.is_dir]
+    files = [
+        (job, job.stat.size if job.stat else 0)
+        for job in jobs
+        if job.stat is None or not job.stat.is_dir
+    ]
+
+    def total() -> int | None:
+        try:
+            inside = [listing.descendants(engine, job.source, follow_links=True) for job in trees]
+        except OSError:
+            return None  # The work itself reports it.
+        sizes = [stat.size for entries in inside for _, stat in entries]
+        return sum(sizes) + sum(size for _, size in files)
+
+    scope = Scope()
+
+    def advance(count: int) -> None:
+        scope.check()
+        progress(count)
+
+    def attempt(job: _Job) -> None:
+        with failures.reported():
+            work(job, advance)
+
+    with progress_bar(total, quiet=quiet) as progress:
+        try:
+            copying.run_by_size(engine, attempt, files)
+            for job in trees:
+                attempt(job)
+        finally:
+            scope.cancel()  # After Ctrl-C, copies in other threads stop too.
+    failures.exit_if_any()
+
+
+def _print_files(engine: Engine, operands: Sequence[str], *, quiet: bool) -> None:
+    paths = [path for operand in operands for path in expand(engine, operand)]
+
+    def total() -> int:
+        return sum(engine.stat(engine.locate(path)).size for path in paths)
+
+    with progress_bar(total, quiet=quiet) as progress:
+        for path in paths:
+            print_file(engine, path, progress=progress)
+
+
+def _store(
+    engine: Engine, stream: IO[bytes], target: Location, no_clobber: bool, progress: Progress
+) -> None:
+    with open_file(engine, target.path, "xb" if no_clobber else "wb", None, None, None) as file:
+        while piece := stream.read(PIECE_BYTES):
+            progress(file.write(piece))
+
+
+def _remove_tree(engine: Engine, top: Location, *, quiet: bool) -> None:
+    if top.store.plugin.real_directories:
+        directories.remove_tree(engine, top)
+        return
+    entries = listing.descendants(engine, top)
+    paths = [top.child(name).path for name, stat in entries if not stat.is_dir]
+    with progress_bar(lambda: len(paths), quiet=quiet, unit="file") as progress:
+        for start in range(0, len(paths), _DELETES_PER_STEP):
+            batch = paths[start : start + _DELETES_PER_STEP]
+            directories.remove_files(engine, top, batch)
+            progress(len(batch))
+    directories.remove_listed(engine, top, [entry for entry in entries if entry[1].is_dir])
