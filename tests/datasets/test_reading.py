@@ -157,3 +157,16 @@ def test_a_file_dataset_can_shuffle_and_split_without_a_sampler(spy):
     ranks = [FileDataset(paths, shuffle=True, rank=rank, world_size=2) for rank in range(2)]
     assert sorted(ranks[0].paths + ranks[1].paths) == paths
     assert [path for path, _ in ranks[0]] == list(ranks[0].paths) != paths[::2]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_worker_leaves_finished_files_to_the_disk_tier(
+    spy, make_fs, tmp_path, become_worker, workers
+):
+    lines = put_lines(spy.put, [500] * 3)
+    fs = make_fs(disk_cache_dir=tmp_path)
+    dataset = LineDataset(f"{spy.url}/*", fs=fs)
+    become_worker(0, workers)
+    assert list(dataset) == list(dataset) == lines
+    assert len(spy.reads) == 3
+    assert (fs.metrics()["bytes_cached"] == 0) == bool(workers)

@@ -9,6 +9,7 @@ from tffs.core.pool import MAX_THREADS
 from tffs.core.reader import read_snapshot
 from tffs.core.snapshot import Snapshot
 from tffs.datasets.pinned import PinnedFiles
+from tffs.datasets.pytorch import loader_worker
 from tffs.datasets.splitting import Part
 
 # The most that is fetched of files whose turn has not come, if the memory budget allows.
@@ -66,3 +67,6 @@ def _chunks(files: PinnedFiles, snapshot: Snapshot) -> Generator[bytes, None, No
     with read_snapshot(engine, snapshot, eager=True) as file:
         while chunk := file.read(size):
             yield chunk
+    if engine.disk is not None and isinstance(snapshot, CachedSnapshot) and loader_worker():
+        # The file's next reader is likely another worker, so this one need not keep a copy too.
+        engine.blocks.drop(snapshot.file.name)
