@@ -1,8 +1,13 @@
 """Making and comparing tensors and nested state."""
 
+import io
+import zipfile
 from pathlib import Path
 
 import numpy
+import pytest
+
+import tffs
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "checkpoints"
 
@@ -42,3 +47,30 @@ def _content(value):
         flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
         return flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
     return value.tolist() if value.dtype == object else value.tobytes()
+
+
+def assert_corrupt(path, cause, blamed=None):
+    with pytest.raises(tffs.CorruptFileError, match=cause) as caught:
+        tffs.load_tensors(path)
+    assert caught.value.filename == str(blamed or path)
+
+
+def zip_of(members, compression=zipfile.ZIP_STORED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def members_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def put_folder(spy, name):
+    """Copy a folder of fixtures to the store, and return its URL."""
+    for path in (FIXTURES / name).rglob("*"):
+        if path.is_file():
+            spy.put(str(path.relative_to(FIXTURES)), path.read_bytes())
+    return f"{spy.url}/{name}"

@@ -1,0 +1,273 @@
+"""Generated cases, written and read by torch, TensorFlow, safetensors and NumPy themselves."""
+
+import copy
+import random
+import shutil
+import tempfile
+
+import numpy
+import pytest
+import safetensors.torch
+import tensorflow as tf
+import torch
+from huggingface_hub import hf_hub_download, load_torch_model, save_torch_state_dict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import tffs
+from tests.support import checkpoint_contents as contents
+from tests.support.tensors import assert_same, fetched, random_array
+from tffs.checkpoints import frameworks
+from tffs.checkpoints.staging import Staging
+from tffs.formats.safetensors import CODES
+
+SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)
+TORCH_DTYPES = [*contents.TORCH_DTYPES, "float32"]
+
+
+def random_tensor(dtype, shape):
+    values = torch.randint(1, 100, shape, generator=torch.Generator().manual_seed(len(shape)))
+    return values.float().to(getattr(torch, dtype))
+
+
+@st.composite
+def views(draw, dtypes):
+    """Several views of one storage."""
+    base = random_tensor(draw(st.sampled_from(dtypes)), draw(SHAPES))
+    found = []
+    for _ in range(draw(st.integers(1, 3))):
+        view = base.permute(tuple(draw(st.permutations(range(base.ndim)))))
+        steps = [slice(draw(st.integers(0, n)), None, draw(st.integers(1, 3))) for n in view.shape]
+        view = view[(*steps, ...)]
+        found.append(view.expand(2, *view.shape) if draw(st.booleans()) else view)
+    return found
+
+
+def new_training():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)
+    )
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 5])
+    model(torch.randn(8, 4)).sum().backward()
+    optimizer.step()
+    scheduler.step()
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    state = {name: part.state_dict() for name, part in parts.items()}
+    more = {
+        "rng": torch.get_rng_state(),
+        "numpy": numpy.random.get_state(),
+        "py": random.getstate(),
+    }
+    return parts, state | more | {"parameter": model[0].weight}
+
+
+@given(
+    state=st.lists(views(TORCH_DTYPES), max_size=3),
+    is_zip=st.booleans(),
+    protocol=st.integers(2, 5),
+)
+def test_torch_save_loads_as_torch_loads_it(tmp_path, state, is_zip, protocol):
+    path = tmp_path / "m"
+    torch.save(state, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    assert_same(tffs.load_checkpoint(path), state)
+    with tffs.open_tensors(path, framework="torch") as lazy:
+        for i, group in enumerate(state):
+            for j, view in enumerate(group):
+                assert_same(lazy[f"{i}.{j}"], view)
+                if view.ndim:
+                    assert_same(lazy.slice(f"{i}.{j}")[..., 1::2], view[..., 1::2])
+
+
+@given(group=views(list(CODES)))
+def test_safetensors_agrees_in_both_directions(tmp_path, group):
+    tensors = {f"t{i}": view for i, view in enumerate(group)}
+    tffs.save_tensors(tmp_path / "ours", tensors)
+    theirs = safetensors.torch.load_file(tmp_path / "ours")
+    assert_same(theirs, tensors)
+    safetensors.torch.save_file(theirs, tmp_path / "theirs")
+    assert_same(tffs.load_tensors(tmp_path / "theirs", framework="torch"), tensors)
+
+
+@given(
+    array=arrays.arrays(arrays.scalar_dtypes() | arrays.byte_string_dtypes(), SHAPES),
+    order=st.sampled_from("CF"),
+    save=st.sampled_from([numpy.save, numpy.savez, numpy.savez_compressed]),
+)
+def test_numpy_files_load_as_numpy_loads_them(tmp_path, array, order, save):
+    with open(tmp_path / "m", "wb") as file:
+        save(file, numpy.asarray(array, order=order))
+    [loaded] = tffs.load_tensors(tmp_path / "m").values()
+    native = array.dtype.newbyteorder("=")
+    assert_same(loaded, array if array.dtype.isnative else array.byteswap().view(native))
+
+
+@settings(max_examples=25)
+@given(
+    shapes=st.lists(arrays.array_shapes(min_dims=0, max_side=9), min_size=1, max_size=3),
+    dtype=st.sampled_from(["float32", "int64", "float16", "complex64"]),
+    shard_size=st.none() | st.integers(200, 900),
+)
+def test_tensorflow_checkpoints_load_as_tensorflow_loads_them(tmp_path, shapes, dtype, shard_size):
+    policy = shard_size and tf.train.experimental.MaxShardSizePolicy(shard_size)
+    options = tf.train.CheckpointOptions(experimental_sharding_callback=policy)
+    variables = [tf.Variable(random_array(dtype, shape)) for shape in shapes]
+    folder = tempfile.mkdtemp(dir=tmp_path)
+    tf.train.Checkpoint(v=variables, s=tf.Variable(["a", ""])).save(f"{folder}/é", options)
+    reader = tf.train.load_checkpoint(folder)
+    shapes = reader.get_variable_to_shape_map()
+    loaded = tffs.load_tensors(folder)
+    expected = {name: numpy.asarray(reader.get_tensor(name), loaded[name].dtype) for name in shapes}
+    assert_same(loaded, expected)
+    assert loaded["v/0/.ATTRIBUTES/VARIABLE_VALUE"].dtype == dtype
+
+
+def test_a_tensorflow_index_of_many_blocks_loads(tmp_path):
+    tensors = {f"{i:0200}"[::-1]: numpy.array(i) for i in range(3000)}
+    names, values = list(tensors), list(tensors.values())
+    prefix = str(tmp_path / "m")
+    tf.raw_ops.SaveV2(
+        prefix=prefix, tensor_names=names, shape_and_slices=[""] * 3000, tensors=values
+    )
+    assert (tmp_path / "m.index").stat().st_size > 512 << 10
+    assert_same(tffs.load_tensors(prefix), tensors)
+
+
+def test_a_real_model_loads_equal_from_each_format_on_minio(bucket, make_fs, tmp_path):
+    original = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    expected = safetensors.torch.load_file(original)
+    shutil.copy(original, tmp_path / "one.safetensors")
+    torch.save(expected, tmp_path / "one.pt")
+    (tmp_path / "shards").mkdir()
+    save_torch_state_dict(dict(expected), tmp_path / "shards", max_shard_size="20MB")
+    fs = make_fs(options=bucket.options())
+    fs.copy(tmp_path, f"{bucket.url}/m")
+    source = tffs.open_tensors(f"{bucket.url}/m/one.pt", fs=fs)
+    tffs.save_tensors(f"{bucket.url}/m/ours", source, max_shard_size="20MB", fs=fs)
+    for name in "one.safetensors", "one.pt", "shards", "ours":
+        assert_same(tffs.load_tensors(f"{bucket.url}/m/{name}", framework="torch", fs=fs), expected)
+
+
+def test_hugging_face_loads_our_shards(tmp_path):
+    model = new_training()[0]["model"]
+    for _ in range(2):  # The second save has other shard names.
+        tffs.save_tensors(tmp_path, model.state_dict(), max_shard_size=100)
+        other = copy.deepcopy(model)
+        torch.nn.init.zeros_(other[0].weight)
+        load_torch_model(other, tmp_path, strict=False)
+        assert_same(other.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "save", [lambda path, state: torch.save(state, path), tffs.save_checkpoint]
+)
+def test_training_state_comes_back_as_it_was(tmp_path, save):
+    parts, state = new_training()
+    save(tmp_path / "m", state)
+    loaded = tffs.load_checkpoint(tmp_path / "m")
+    assert_same(loaded, state)
+    assert loaded["parameter"].requires_grad
+    assert loaded["model"]["0.weight"].data_ptr() == loaded["model"]["2.weight"].data_ptr()
+    for name, part in parts.items():
+        part.load_state_dict(loaded[name])
+    assert type(tffs.load_checkpoint(tmp_path / "m", framework="numpy")["rng"]) is numpy.ndarray
+
+
+def test_one_tensor_of_a_torch_file_takes_one_more_round_trip(spy, tmp_path):
+    state = {f"t{i}": torch.full((100_000,), i) for i in range(12)}
+    torch.save(state, tmp_path / "m")
+    lazy = tffs.open_tensors(spy.put("m", (tmp_path / "m").read_bytes()), framework="torch")
+    assert len(spy.reads) == 2
+    spy.reads.clear()
+    assert_same(lazy["t5"], state["t5"])
+    assert len(spy.reads) == 1 and fetched(spy) < 800_200
+
+
+def test_a_torch_file_without_checksums_loads(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(torch.ones(3), tmp_path / "m")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_same(tffs.load_checkpoint(tmp_path / "m"), torch.ones(3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torch_tensors_use_the_memory_that_was_read_into(tmp_path, monkeypatch, dtype):
+    tffs.save_tensors(tmp_path / "m", {"w": random_tensor(dtype, (9,))})
+    read, seen = frameworks.read_entries, []
+    monkeypatch.setattr(frameworks, "read_entries", lambda *args: seen.extend(read(*args)) or seen)
+    loaded = tffs.load_tensors(tmp_path / "m", framework="torch", device="cpu")
+    assert loaded["w"].data_ptr() == seen[0].ctypes.data
+
+
+def test_lazy_flags_are_applied_and_tensors_without_data_are_refused(tmp_path):
+    conjugate = torch.tensor([1 + 2j]).conj()
+    tffs.save_checkpoint(tmp_path / "m", [conjugate, conjugate.conj(), conjugate.imag])
+    assert [value.item() for value in tffs.load_checkpoint(tmp_path / "m")] == [1 - 2j, 1 + 2j, -2]
+    for value in torch.eye(2).to_sparse(), torch.empty(1, device="meta"), torch.Size([1]):
+        with pytest.raises(TypeError, match=r"state\['a'\]"):
+            tffs.save_checkpoint(tmp_path / "m", {"a": value})
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "no-such-device"])
+def test_a_device_that_is_not_there_is_an_error(spy, device):
+    with pytest.raises(RuntimeError, match="is not available"):
+        tffs.load_tensors(f"{spy.url}/m", framework="torch", device=device)
+    assert not spy.requests
+
+
+def test_tensors_move_to_the_device_group_by_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(frameworks, "_GROUP_BYTES", 100)
+    state = {f"t{i}": torch.ones(i, 10) for i in range(6)}
+    tffs.save_checkpoint(tmp_path / "m", state)
+    tffs.save_tensors(tmp_path / "flat", state)
+    for name in "m", "flat":
+        loaded = tffs.load_checkpoint(tmp_path / name, device="meta")
+        assert {key: (value.is_meta, value.shape) for key, value in loaded.items()} == {
+            key: (True, value.shape) for key, value in state.items()
+        }
+
+
+class FakeCuda:
+    """torch, with a "device" in host memory whose copies happen only when they are waited for."""
+
+    type = "cuda"
+    uint8 = torch.uint8
+
+    def __init__(self):
+        self.cuda = self
+        self.pinned = 0
+        self.queue = []
+        queue = self.queue
+
+        class DeviceTensor(torch.Tensor):
+            def copy_(self, source, non_blocking=False):
+                queue.append((self.as_subclass(torch.Tensor), source))
+
+        self.tensor_type = DeviceTensor
+
+    def empty(self, shape, *, dtype, device, pin_memory=False):
+        self.pinned += pin_memory
+        tensor = torch.zeros(shape, dtype=dtype)
+        return tensor.as_subclass(self.tensor_type) if device is self else tensor
+
+    def current_stream(self, device):
+        return self
+
+    def record_event(self):
+        target, source = self.queue.pop()
+        return type("Event", (), {"synchronize": lambda event: target.copy_(source)})()
+
+
+def test_a_pinned_buffer_is_not_reused_before_its_copy_is_done():
+    cuda = FakeCuda()
+    staging = Staging(cuda, cuda, buffer_bytes=16)
+    tensors = [random_tensor("float32", (5, 7)).T, random_tensor("bfloat16", ()), torch.arange(9)]
+    moved = [staging.move(tensor) for tensor in tensors]
+    staging.finish()
+    assert_same([tensor.as_subclass(torch.Tensor) for tensor in moved], tensors)
+    assert cuda.pinned == 2

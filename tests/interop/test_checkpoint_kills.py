@@ -1,0 +1,72 @@
+"""A training run on MinIO that is killed again and again ends where an unbroken one does."""
+
+import multiprocessing
+import random
+import time
+
+import torch
+
+import tffs
+from tests.support.tensors import assert_same
+
+STEPS = 24
+
+
+def train(url, options, pipe):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    # With Adam's moments this is 12 MB, so that a save is a multipart upload.
+    model = torch.nn.Sequential(torch.nn.Linear(1000, 1000), torch.nn.Dropout(0.1))
+    optimizer = torch.optim.Adam(model.parameters())
+    manager = tffs.CheckpointManager(url, keep=2, fs=tffs.FileSystem(options=options))
+    try:
+        done, state = manager.restore()
+    except FileNotFoundError:
+        done = 0
+    else:
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        torch.set_rng_state(state["rng"])
+    pipe.send(done)
+    for step in range(done + 1, STEPS + 1):
+        optimizer.zero_grad()
+        model(torch.randn(4, 1000)).square().mean().backward()
+        optimizer.step()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        pipe.send(step)
+        manager.save(step, state | {"rng": torch.get_rng_state()}, wait=step % 2 == 0)
+    manager.wait()
+
+
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(bucket, make_fs):
+    # A fork server imports torch once, and is clear of the threads that other tests have started.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "boto3", __name__])
+    rng, resumed_from, cut_saves = random.Random(0), [], 0
+
+    def start(name):
+        ours, theirs = context.Pipe()
+        process = context.Process(
+            target=train, args=(f"{bucket.url}/{name}", bucket.options(), theirs)
+        )
+        process.start()
+        theirs.close()
+        return process, ours
+
+    fs = make_fs(options=bucket.options())
+    broken, whole = (tffs.CheckpointManager(f"{bucket.url}/{name}", fs=fs) for name in "ab")
+    while len(resumed_from) < 10 and max(broken.steps(), default=0) < STEPS - 3:
+        process, pipe = start("a")
+        resumed_from.append(pipe.recv())
+        saving = [pipe.recv() for _ in range(rng.randint(1, 3))][-1]
+        time.sleep(rng.uniform(0, 0.08))
+        process.kill()
+        process.join()
+        cut_saves += saving not in broken.steps()
+    for process, _pipe in [start(name) for name in "ab"]:
+        process.join()
+        assert process.exitcode == 0
+    assert resumed_from == sorted(resumed_from) and resumed_from[-1] > 0 and cut_saves
+    assert_same(broken.restore(), whole.restore())
+    assert broken.steps() == [STEPS - 1, STEPS]
+    assert len(fs.listdir(f"{bucket.url}/a")) == 4

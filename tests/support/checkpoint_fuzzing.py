@@ -1,0 +1,96 @@
+"""Feeds arbitrary bytes to each checkpoint reader, for the property tests and the fuzzer.
+
+Where a checksum would stop every mutation at the door, the bytes are wrapped in a sound one.
+"""
+
+import contextlib
+import logging
+import zipfile
+
+import safetensors.numpy
+
+import tffs
+from tests.support.checkpoint_builders import block, table_around
+from tests.support.tensors import FIXTURES, members_of, zip_of
+from tffs.formats import sorted_table
+
+FOLDER = "memory://fuzzed"
+
+
+def read(name):
+    return (FIXTURES / name).read_bytes()
+
+
+def exercise(data, name="m", beside=None):
+    """Read `data` in every way. Any error but our own two comes out."""
+    path = f"{FOLDER}/{name}"
+    logging.disable(logging.WARNING)
+    try:
+        for other, content in {**(beside or {}), name: data}.items():
+            tffs.write_bytes(f"{FOLDER}/{other}", content)
+        with contextlib.suppress(tffs.CorruptFileError, tffs.UnsupportedError):
+            with tffs.open_tensors(path) as lazy:
+                infos = {key: lazy.info(key) for key in lazy}
+                if sum(info.nbytes for info in infos.values()) > 1 << 22:
+                    return  # Allowed, but slow.
+                for key, info in list(infos.items())[-3:]:
+                    if info.shape and not info.problem:
+                        lazy.slice(key)[..., ::-2]
+            for key, array in tffs.load_tensors(path).items():
+                assert array.shape == infos[key].shape
+            tffs.load_checkpoint(path, framework="numpy")
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def pickle_of(name):
+    return next(data for key, data in members_of(FIXTURES / name).items() if "data.pkl" in key)
+
+
+STORAGES = {f"m/data/{key}": bytes(480) for key in range(20)}
+SHARD = {"m.data-00000-of-00001": read("tf/plain.data-00000-of-00001")}
+STATE = next((FIXTURES / "tffs-v1").glob("*.safetensors"))
+STATE_TENSORS = {
+    name: tffs.load_tensors(FIXTURES / "numpy/fortran.npy")[""]
+    for name in ("rng", "fortran", "model.weight", "model.half", "blob")
+}
+with safetensors.safe_open(STATE, "np") as _file:
+    TREE = _file.metadata()["tffs.state"].encode()
+
+
+def exercise_tree(data):
+    exercise(safetensors.numpy.save(STATE_TENSORS, {"tffs.state": data.decode("latin-1")}))
+
+
+def exercise_manifest(data):
+    tffs.write_bytes(f"{FOLDER}/run/step-7.tffs.json", data)
+    with contextlib.suppress(tffs.CorruptFileError, tffs.UnsupportedError):
+        tffs.CheckpointManager(f"{FOLDER}/run").restore()
+
+
+# For each parser: what takes the bytes, and valid inputs to start from.
+TARGETS = {
+    "safetensors": (exercise, [read("sharded-safetensors/model-00001-of-00002.safetensors")]),
+    "state": (exercise_tree, [TREE]),
+    "manifest": (exercise_manifest, [read("tffs-v1/step-7.tffs.json")]),
+    "shard_index": (exercise, [read("sharded-bin/pytorch_model.bin.index.json")]),
+    "pickle": (
+        lambda data: exercise(zip_of({"m/data.pkl": data, **STORAGES})),
+        [pickle_of(f"torch/{name}.pt") for name in ("state", "protocol5", "unusual", "module")],
+    ),
+    "torch_legacy": (exercise, [read("torch/legacy.pt")]),
+    "zip": (
+        exercise,
+        [read("torch/unusual.pt"), read("numpy/stored.npz"), read("numpy/deflated.npz")],
+    ),
+    "npy": (
+        lambda data: (exercise(data), exercise(zip_of({"a.npy": data}, zipfile.ZIP_DEFLATED))),
+        list(members_of(FIXTURES / "numpy/stored.npz").values()),
+    ),
+    "tf_table": (lambda data: exercise(data, "m.index", SHARD), [read("tf/plain.index")]),
+    "tf_entries": (
+        lambda data: exercise(table_around(data), "m.index", SHARD),
+        [block(sorted_table.items(read("tf/plain.index")))],
+    ),
+    "tf_state": (exercise, [read("tf-run/checkpoint")]),
+}
