@@ -40,6 +40,10 @@ class Client:
                 return mock  # The request that follows meets the same error, and names its path.
         return f"{self._endpoint}{mock}"
 
+    def is_aws(self) -> bool:
+        """Whether the store is S3 itself, and so neither a mock nor an imitation."""
+        return self.store_id().endswith((".amazonaws.com", ".amazonaws.com.cn"))
+
     def call(self, operation: str, address: Address, **parameters: Any) -> Reply:
         """Make one try. Raises Refusal for an error that S3 itself answers with."""
         parameters |= self.options.arguments_for(operation)

@@ -171,8 +171,7 @@ class Response:
         # Flag first and check second; `close` does the opposite, so a pooled socket is never shut.
         self._interrupted = True
         if not self._closed:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+            _shut_down(self._connection)
 
     def close(self) -> None:
         if self._closed:
@@ -181,8 +180,7 @@ class Response:
         if self._reusable and self._left == 0 and not self._early and not self._interrupted:
             self._pool.give_back(self._connection)
         else:
-            with contextlib.suppress(OSError):  # A forked child's copy would keep it open.
-                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+            _shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
 
     def _send(self, head: bytes, body: memoryview | None, timeout: float) -> bool:
@@ -254,6 +252,12 @@ class Response:
         if parsed.complete and not parsed.body:
             self._left = 0
         return count
+
+
+def _shut_down(connection: socket.socket) -> None:
+    # Not a TLS socket's own method, which drops the state that another thread may be using.
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:

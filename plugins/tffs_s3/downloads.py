@@ -98,6 +98,8 @@ def _served_range(
 ) -> tuple[int, int, Stat]:
     """The start and end of what a reply holds, and the whole file's stat."""
     url, headers = address.url, reply.headers
+    if reply.status not in (200, 206):
+        raise bad_reply(url, f"has the unexpected status {reply.status}")
     if headers.get("transfer-encoding", "chunked").lower() != "chunked":
         raise bad_reply(url, "has an unknown transfer encoding")
     length = parse_size(headers.get("content-length", ""))

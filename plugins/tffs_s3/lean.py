@@ -84,7 +84,7 @@ def call(
     head = _request_head(route, credentials, operation, parameters)
     try:
         response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
-        if operation == "GetObject" and response.status in (200, 206):
+        if operation == "GetObject" and response.status < 300:
             return Reply(response.status, response.headers, {"Body": response})
         document = response.read_all()
     except OSError as error:

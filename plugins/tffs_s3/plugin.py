@@ -3,6 +3,7 @@
 import calendar
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tffs.errors import UnsupportedError
@@ -173,7 +174,7 @@ class S3Plugin(Plugin):
 
 def _listed_stat(item: Mapping[str, Any]) -> Stat:
     if item["Key"].endswith("/"):
-        return DIRECTORY
+        return replace(DIRECTORY, size=max(item["Size"], 0))  # A marker may hold bytes to lose.
     if not item["Key"] or item["Size"] < 0:
         raise ValueError
     # Whole seconds, as in a HEAD's reply, so that a stat is the same from either.

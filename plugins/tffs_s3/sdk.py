@@ -77,15 +77,15 @@ def _refusal(response: Mapping[str, Any]) -> Refusal:
 
 def _socket_error(error: BaseException) -> BaseException:
     """The socket's own error, from under the wrappers of botocore and urllib3."""
-    inner: BaseException | None = error
-    for _ in range(8):
-        if inner is None:
-            break
+    # Not by `__context__`: botocore raises anew, which makes that whatever the caller is handling.
+    inner: object = error
+    while isinstance(inner, BaseException):
         if isinstance(inner, OSError) and not isinstance(inner, exceptions.BotoCoreError):
             return inner
         if isinstance(inner, CertificateError):  # urllib3 checks the host's name itself.
             return ssl.SSLCertVerificationError(1, str(inner))
-        inner = inner.__cause__ or inner.__context__
+        wrapped = [getattr(inner, "kwargs", {}).get("error"), *inner.args, inner.__cause__]
+        inner = next((item for item in wrapped if isinstance(item, BaseException)), None)
     timeouts = (exceptions.ReadTimeoutError, exceptions.ConnectTimeoutError)
     return TimeoutError() if isinstance(error, timeouts) else ConnectionError(str(error))
 

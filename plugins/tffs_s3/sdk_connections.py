@@ -52,14 +52,16 @@ class _Wire(io.RawIOBase):
 class _Response(http.client.HTTPResponse):
     def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
         super().__init__(sock, *args, **options)
-        self._may_be_busy = options.get("method") in ("POST", "PUT")
+        self._is_write = options.get("method") in ("POST", "PUT")
         self._wire = _Wire(self.fp.detach(), sock.gettimeout() or 60)
         self.fp = io.BufferedReader(self._wire)
 
     def begin(self) -> None:
         super().begin()
         self._wire.in_head = False
-        if self._may_be_busy:
+        if self._is_write:
+            # A store that refuses a write may close the connection, and not say that it will.
+            self.will_close |= self.status >= 300
             self._wire.pace = sockets.Pace(_BUSY_STORE_SECONDS)
 
 

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -158,6 +158,8 @@ class S3Upload(Upload):
     def _publish(self, operation: str, size: int, **parameters: Any) -> Stat:
         url = self._address.url
         with refusals_as_errors(url):
+            if landed := self._check_first(operation):
+                return landed
             try:
                 reply = self._call_on_condition(operation, parameters)
             except Refusal as refusal:
@@ -173,6 +175,30 @@ class S3Upload(Upload):
                 raise
         mtime = parse_time(reply.headers.get("date", ""))
         return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
+
+    def _check_first(self, operation: str) -> Stat | None:
+        """Check a condition that other stores ignore. Returns the stat if an earlier try landed.
+
+        MinIO ignores If-Match for a missing key, and If-None-Match on a copy. moto ignores more.
+        """
+        condition = self._condition
+        is_doubtful = condition.version is not None or (
+            condition.must_be_absent and operation != "PutObject"
+        )
+        return self._check_target() if is_doubtful and not self._client.is_aws() else None
+
+    def _check_target(self) -> Stat | None:
+        """Raise unless the condition holds, or return the stat of what this upload wrote."""
+        try:
+            stat, is_ours = self._look()
+        except Refusal as refusal:
+            if refusal.status != 403:  # A writer need not be allowed to read.
+                raise
+            return None
+        if is_ours:
+            return stat
+        self._condition.check(self._address.url, stat)
+        return None
 
     def _call_on_condition(self, operation: str, parameters: dict[str, Any]) -> Reply:
         url, condition = self._address.url, self._condition
@@ -207,15 +233,8 @@ class S3Upload(Upload):
     def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
         """An earlier try may have landed and lost its reply, so look before reporting failure."""
         url, condition = self._address.url, self._condition
-        try:
-            stat, is_ours = self._look()
-        except Refusal as second:
-            if second.status != 403:  # A writer need not be allowed to read.
-                raise
-        else:
-            if stat is not None and is_ours:
-                return stat
-            condition.check(url, stat)
+        if landed := self._check_target():
+            return landed
         if refusal.status == 409:  # Another write is under way, and the next try shows who won.
             raise transient(refusal.as_error(url))
         if refusal.status == 412 and condition.must_be_absent:
@@ -274,6 +293,8 @@ class S3Copy(S3Upload):
         return [partial(self._copy_part, index) for index in range(count)] if count > 1 else []
 
     def commit(self) -> Stat:
+        if not self._client.is_aws() and (self._parts or self._condition == Condition()):
+            self._check_source()  # moto ignores CopySourceIfMatch.
         if self._parts:
             return super().commit()
         # The copy gets the source's metadata, said aloud only where it must also carry our mark.
@@ -302,8 +323,7 @@ class S3Copy(S3Upload):
         self._parts[index] = ({"PartNumber": index + 1, "ETag": self._etag(reply)}, end - start)
 
     def _new_object(self) -> dict[str, Any]:
-        with refusals_as_errors(self._source.url):
-            headers = head(self._client, self._source)
+        headers = self._check_source()
         metadata = {
             name.removeprefix("x-amz-meta-"): value
             for name, value in headers.items()
@@ -320,11 +340,13 @@ class S3Copy(S3Upload):
                 self._check_source()
             raise
 
-    def _check_source(self) -> None:
+    def _check_source(self) -> Mapping[str, str]:
+        """The source's headers, if it is still the version that is being copied."""
         with refusals_as_errors(self._source.url):
-            current = stat_from_head(self._source, head(self._client, self._source))
-        if current.version != self._stat.version:
+            headers = head(self._client, self._source)
+        if stat_from_head(self._source, headers).version != self._stat.version:
             raise path_error(FileChangedError, self._source.url, "The file changed during the copy")
+        return headers
 
 
 def _wants_md5(refusal: Refusal) -> bool:

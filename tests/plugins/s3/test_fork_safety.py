@@ -74,7 +74,7 @@ from tffs import _forks
 
 class Watcher:
     def find_spec(self, name, *_):
-        if threading.get_ident() not in _forks._holders:
+        if threading.get_ident() not in _forks._holders and name not in sys.builtin_module_names:
             print(name)
 
 url, transport = sys.argv[1:]

@@ -119,6 +119,7 @@ def test_a_wrong_range_is_never_served(bucket, proxy, connect):
         ),
         "unstated": faults.alter(headers={"content-range": None}),
         "passed off as the whole": faults.alter(status=200, headers={"content-range": None}),
+        "unknown status": faults.alter(status=240),
         "416": faults.refuse(416, "InvalidRange"),
         "error in a 200": faults.refuse(200, "InternalError"),
     }
@@ -193,11 +194,13 @@ def test_a_multipart_upload_survives_a_fault_at_each_step(bucket, proxy, connect
     proxy.script(faults.lose_reply, on=lambda request: "partNumber=2" in request.target)
     proxy.script(faults.refuse(200, "InternalError"), on="CompleteMultipartUpload")
     proxy.script(faults.lose_reply, on="CompleteMultipartUpload")
-    proxy.script(faults.refuse(404, "NoSuchUpload"), on="CompleteMultipartUpload")
     with fs.open(f"{bucket.url}/f", "xb") as file:
         file.write(TWO_PARTS)
-    assert proxy.injected == 5
-    assert bucket.get("f") == TWO_PARTS
+    proxy.script(faults.lose_reply, on="CompleteMultipartUpload")
+    proxy.script(faults.refuse(404, "NoSuchUpload"), on="CompleteMultipartUpload")
+    fs.write_bytes(f"{bucket.url}/g", TWO_PARTS)
+    assert proxy.injected == 6
+    assert bucket.get("f") == bucket.get("g") == TWO_PARTS
     assert bucket.open_uploads() == []
 
 

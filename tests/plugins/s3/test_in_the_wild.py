@@ -88,6 +88,13 @@ def test_a_bucket_in_another_region_is_found_once(any_host, make_fs, transport, 
     ]
 
 
+def test_aws_itself_is_trusted_with_a_condition(any_host, make_fs, transport):
+    any_host.script(faults.answer(200, b"", {"etag": '"2"'}), times=None)
+    fs = make_fs(options={"s3": {"transport": transport}})
+    assert fs.write_bytes("s3://data/f", b"abc", if_version="1").version == "2"
+    assert [request.headers["if-match"] for request in any_host.requests] == ['"1"']
+
+
 def test_a_profile_gives_keys_region_endpoint_and_trust(
     bucket, make_fs, transport, monkeypatch, tmp_path
 ):
@@ -275,7 +282,7 @@ def test_a_conflict_with_a_write_that_never_lands_is_not_file_exists(bucket, pla
 def test_a_store_without_batch_delete_checksums_or_chunked_bodies_works(bucket, proxy, connect):
     def is_modern(request):
         text = str(request.headers).lower()
-        return request.method == "POST" and "?delete" in request.target or "crc32c" in text
+        return (request.method == "POST" and "?delete" in request.target) or "crc32c" in text
 
     proxy.script(faults.refuse(501, "NotImplemented"), on=is_modern, times=None)
     fs = connect(proxy, PATIENT)

@@ -33,18 +33,27 @@ for content in (b"first", b"second"):
 with mock_aws():
     boto3.Session().client("s3").create_bucket(Bucket="bucket")
     left_open = fs.open("s3://bucket/late", "wb")
-    left_open.write(bytes(11 << 20))
-try:
-    left_open.close()
-except OSError as error:
-    assert "mock_aws, which has ended" in str(error), error
-else:
-    raise AssertionError("a write outlived its mock")
+    left_open.write(b"abc")
+
+def session_whose_mock_ends_mid_request():
+    session = boto3.Session()
+    session.events.register("before-sign.s3", lambda **_: mock.stop())
+    return session
+
+mock = mock_aws()
+hooked = tffs.FileSystem(options={"s3": {"session": session_whose_mock_ends_mid_request}})
+for late in (left_open.close, lambda: mock.start() or hooked.read_bytes("s3://bucket/f")):
+    try:
+        late()
+    except OSError as error:
+        assert "mock_aws, which has ended" in str(error), error
+    else:
+        raise AssertionError("a request outlived its mock")
 assert not attempts, attempts
 """
 
 
-def test_no_socket_is_opened_under_consecutive_mocks_or_by_a_write_that_outlives_one():
+def test_no_socket_is_opened_under_consecutive_mocks_or_by_work_that_outlives_one():
     environment = {k: v for k, v in os.environ.items() if k != "AWS_ENDPOINT_URL"}
     result = subprocess.run(
         [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import itertools
 
 import pytest
@@ -11,6 +12,7 @@ from tffs_s3 import S3Plugin
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 PATH = "s3://bucket/f"
+VERSION = hashlib.md5(b"stands in").hexdigest()
 
 
 def part_sizes(size, **options):
@@ -49,7 +51,7 @@ def test_past_the_limits_is_refused_before_any_request():
 def copy_of_six_gigabytes(bucket, plain_proxy):
     source = bucket.put("source", b"stands in", ContentType="text/csv", Metadata={"by": "me"})
     plugin = S3Plugin("s3", plain_proxy.options()["s3"])
-    stat = Stat(6 * 10**9, 0, False, "pinned")
+    stat = Stat(6 * 10**9, 0, False, VERSION)
     yield plugin.copy(source, stat, f"{bucket.url}/copy", Condition())
     plugin.close()
 
@@ -70,14 +72,19 @@ def test_a_copy_over_five_gigabytes_goes_in_pinned_parts(plain_proxy, copy_of_si
     assert (ranges[0][0], ranges[-1][1]) == (0, 6 * 10**9 - 1)
     assert all(a[1] + 1 == b[0] for a, b in itertools.pairwise(ranges))
     assert {end + 1 - start for start, end in ranges[:-1]} == {128 * MIB}
-    assert {part["x-amz-copy-source-if-match"] for part in parts} == {'"pinned"'}
+    assert {part["x-amz-copy-source-if-match"] for part in parts} == {f'"{VERSION}"'}
     [created] = plain_proxy.seen("CreateMultipartUpload")
     assert (created.headers["content-type"], created.headers["x-amz-meta-by"]) == ("text/csv", "me")
 
 
 def test_a_source_that_changes_during_a_copy_is_named(bucket, plain_proxy, copy_of_six_gigabytes):
     upload, steps = copy_of_six_gigabytes
-    plain_proxy.script(faults.refuse(412, "PreconditionFailed"), on="UploadPartCopy")
+
+    def change_and_refuse(exchange):
+        bucket.put("source", b"changed")
+        faults.refuse(412, "PreconditionFailed")(exchange)
+
+    plain_proxy.script(change_and_refuse, on="UploadPartCopy")
     with raises_naming(FileChangedError, f"{bucket.url}/source"):
         steps[0]()
     upload.abort()
