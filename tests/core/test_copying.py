@@ -118,6 +118,15 @@ def test_a_large_file_streams_between_stores_and_reports_progress(local, objects
     assert local.fs.read_bytes(here) == data
 
 
+def test_progress_counts_only_what_the_store_has(local, objects):
+    counts, early = [], []
+    objects.before = lambda operation, path: operation == "part" and early.append(sum(counts))
+    local.fill({"f": bytes(objects.part_size + 1)})
+    copy_with(local.fs, local / "f", f"{objects.url}/f", overwrite=False, progress=counts.append)
+    assert min(early) == 0
+    assert sorted(filter(None, counts)) == [1, objects.part_size]
+
+
 @pytest.mark.parametrize("name", ["tree", "tree/b"])
 def test_a_failed_copy_deletes_no_source(make_fs, objects, name):
     def refuse_b(operation, path):

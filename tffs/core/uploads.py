@@ -56,6 +56,7 @@ class UploadSession:
         self._part = parts.Part(upload.part_size(0))
         self._sending: deque[Task[None]] = deque()
         self._ended = False
+        self._progress: Progress = lambda count: None
         self.writes_in_place = not self._part.capacity
         _unfinished.add(self)
 
@@ -85,7 +86,11 @@ class UploadSession:
                 data = data[room:]
 
     def write_file(self, source: Snapshot, progress: Progress | None = None) -> None:
-        """Add all of `source`. Each stretch is fetched while the one before it is written."""
+        """Add all of `source`. Each stretch is fetched while the one before it is written.
+
+        `progress` hears of bytes once the store has them, so of the last ones during `commit`.
+        """
+        self._progress = progress or self._progress
 
         def fetch(offset: int) -> memoryview:
             view = memoryview(new_memory(min(_COPY_BYTES, source.stat.size - offset)))
@@ -95,9 +100,8 @@ class UploadSession:
         offsets = range(0, source.stat.size, _COPY_BYTES)
         with self._aborting_on_error():
             for view in self._engine.pool.map(fetch, offsets, ahead=_COPIES_AHEAD):
+                self._progress(0)  # A caller that wants to stop raises here.
                 self.write(view, borrow=True)
-                if progress is not None:
-                    progress(len(view))
 
     def run_steps(self, steps: Sequence[Callable[[], None]]) -> None:
         """Fill the upload with a plugin's own steps, in place of `write`."""
@@ -185,13 +189,16 @@ class UploadSession:
             self._send(data)
 
     def _send(self, data: memoryview) -> None:
-        send = partial(self._call, self._upload.write, self._index, data)
+        send = partial(self._store_part, self._index, data)
         self._index += 1
         self._part = parts.Part(self._upload.part_size(self._index))
         if self._upload.parallel:
             self._start(Task(send), len(data))
         else:
             send()
+
+    def _store_part(self, index: int, data: memoryview) -> None:
+        self._call(self._upload.write, index, data)
         self._count(data)
 
     def _start(self, task: Task[None], size: int) -> None:
@@ -217,6 +224,7 @@ class UploadSession:
     def _count(self, data: memoryview) -> None:
         size = len(data)
         self._engine.counters.bytes_written += size
+        self._progress(size)
 
     # Giving up.
 
