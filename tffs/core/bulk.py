@@ -22,11 +22,12 @@ def scatter(
     pieces: Sequence[Piece],
     held: Mapping[int, bytes],
     progress: Progress | None,
+    request_size: int | None,
 ) -> None:
     """Fill each piece: from the `held` blocks where they reach, and otherwise in parallel."""
     report = progress or (lambda count: None)
     missing = list(_fill_from(held, source.block_size, pieces, report)) if held else pieces
-    limit = planner.part_size(sum(len(view) for _, view in missing))
+    limit = request_size or planner.part_size(sum(len(view) for _, view in missing))
     if source.engine.disk is None:
         requests = list(planner.plan_pieces(missing, limit))
         run_requests(source, partial(_receive_pieces, source, report), requests)

@@ -89,15 +89,26 @@ class CachedSnapshot(Snapshot):
         self._scatter([(span[0], new.view) for span, new in zip(spans, results, strict=True)])
         return [result.finish() for result in results]
 
-    def scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
+    def scatter(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        *,
+        request_size: int | None = None,
+    ) -> None:
         if any(offset < 0 or offset + len(view) > self.file.size for offset, view in pieces):
             raise ValueError(f"A piece lies outside the file: {self.path!r}")
         self._record(((offset, len(view)) for offset, view in pieces), bulk=True)
-        self._scatter(pieces, progress)
+        self._scatter(pieces, progress, request_size)
 
-    def _scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
+    def _scatter(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        request_size: int | None = None,
+    ) -> None:
         held, self.first_blocks = self.blocks.peek(self.file) | self.first_blocks, {}
-        bulk.scatter(self.source, pieces, held, progress)
+        bulk.scatter(self.source, pieces, held, progress, request_size)
         served = sum(len(view) for _, view in pieces)
         self._counters.bytes_served += served
 

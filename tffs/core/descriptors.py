@@ -59,7 +59,13 @@ class DescriptorSnapshot(Snapshot):
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         return [self.read(offset, length) for offset, length in ranges]
 
-    def scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
+    def scatter(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        *,
+        request_size: int | None = None,
+    ) -> None:
         for offset, view in pieces:
             if self._fill(offset, view, progress) < len(view):
                 raise path_error(FileChangedError, self.path, "The file shrank while open")

@@ -36,10 +36,17 @@ class Snapshot(ABC):
         """`read` for each (offset, length), merged and in parallel."""
 
     @abstractmethod
-    def scatter(self, pieces: Sequence[Piece], progress: Progress | None = None) -> None:
+    def scatter(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        *,
+        request_size: int | None = None,
+    ) -> None:
         """A bulk read: fill each (offset, flat byte view) straight from the store.
 
         Every piece must lie inside the file. Uses the memory tier, but adds nothing to it.
+        A caller with other reads under way can ask for larger requests with `request_size`.
         """
 
     @abstractmethod
