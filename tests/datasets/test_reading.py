@@ -112,8 +112,8 @@ def test_an_error_in_a_later_file_waits_for_its_turn(spy):
 def test_leaving_early_stops_the_requests_that_have_not_begun(spy, make_fs, capfd):
     put_lines(spy.put, [5] * 200)
     fs = make_fs()
-    dataset = LineDataset(f"{spy.url}/*", fs=fs)
     fs._engine.pool._max_threads = 1
+    dataset = LineDataset(f"{spy.url}/*", fs=fs)
     release = threading.Event()
     spy.before = lambda operation, path: path.endswith("000.txt") or release.wait(30)
     for _ in dataset:
