@@ -2,7 +2,6 @@
 
 import io
 import random
-import tempfile
 import threading
 import time
 import tracemalloc
@@ -20,10 +19,9 @@ PATIENCE = 30
 
 @pytest.fixture
 def fs(make_fs, monkeypatch):
-    """With room for two parts to be gathered, and four in flight."""
-    monkeypatch.setattr(parts, "GATHERED_BYTES", 2 * MIB)
+    """With room for four parts in flight."""
     monkeypatch.setattr(parts, "IN_FLIGHT_BYTES", 4 * MIB)
-    monkeypatch.setattr(parts, "ledger", parts.Ledger())
+    monkeypatch.setattr(parts, "in_flight", parts.InFlight())
     return make_fs()
 
 
@@ -79,29 +77,21 @@ def test_threads_that_share_a_writer_never_split_a_write(fs, objects):
     assert sorted(data[at : at + 333] for at in range(0, len(data), 333)) == records
 
 
-def test_many_open_writers_stay_within_the_bound(fs, objects):
-    data = noise(MIB)
+def test_an_open_writer_holds_about_what_it_was_given(fs, objects):
     tracemalloc.start()
     try:
         files = [fs.open(f"{objects.url}/{n}", "wb") for n in range(40)]
-        for start in range(0, MIB, MIB // 4):
-            for n, file in enumerate(files):
-                file.write(memoryview(data)[start + n : start + MIB // 4])
+        for file in files:
+            file.write(bytes(10_000))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 4 * MIB
-    for n, file in enumerate(files):
-        file.close()
-        quarters = (data[start + n : start + MIB // 4] for start in range(0, MIB, MIB // 4))
-        assert objects.get(str(n)) == b"".join(quarters)
-    assert parts.ledger.gathered == 0
+    for file in files:
+        file.discard()
+    assert peak < MIB
 
 
-def test_writers_in_many_threads_keep_their_own_bytes_through_the_overflow(
-    fs, objects, monkeypatch
-):
-    monkeypatch.setattr(parts, "GATHERED_BYTES", 50_000)
+def test_writers_in_many_threads_keep_their_own_bytes(fs, objects):
     objects.part_size = 200_000
 
     def write(seed):
@@ -117,18 +107,6 @@ def test_writers_in_many_threads_keep_their_own_bytes_through_the_overflow(
         list(pool.map(write, range(24)))
     kept = {str(seed): noise(700_000, seed) for seed in range(24) if seed % 4}
     assert {name: objects.get(name) for name in objects.names()} == kept
-    assert parts.ledger.gathered == 0
-
-
-def test_with_no_temporary_directory_the_bytes_stay_in_memory(fs, objects, monkeypatch, caplog):
-    monkeypatch.setattr(tempfile, "tempdir", "/no/such/directory")
-    files = [fs.open(f"{objects.url}/{n}", "wb") for n in range(5)]
-    for n, file in enumerate(files):
-        file.write(noise(MIB, n))
-    for n, file in enumerate(files):
-        file.close()
-        assert objects.get(str(n)) == noise(MIB, n)
-    assert caplog.text.count("past their bound") == 1
 
 
 def test_an_idle_writer_leaves_all_the_room_in_flight_to_others(fs, objects):
@@ -209,4 +187,4 @@ def test_a_hurried_end_returns_at_once_and_aborts_after_the_running_parts(fs, ob
     assert not aborted.is_set()
     gate.set()
     assert aborted.wait(PATIENCE)
-    assert (objects.names(), parts.ledger.gathered) == ([], 0)
+    assert objects.names() == []

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support.programs import output_of, program
+from tests.support.programs import program
 
 SIZE = 20 << 20
 
@@ -57,27 +57,3 @@ def test_an_object_is_whole_whenever_its_writer_is_stopped(bucket, how):
         stop_at_random(path, bucket.server.environment, how, chance)
         assert is_one_version(bucket.get("f"))
     assert how == signal.SIGKILL or bucket.open_uploads() == []
-
-
-def test_200_writers_with_7_mib_each_stay_within_256_mib(bucket):
-    source = """
-        import resource
-
-        def peak():
-            usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            return usage if sys.platform == "darwin" else usage << 10
-
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        tffs.write_bytes(path + "/warm", b"")
-        before = peak()
-        files = [tffs.open(f"{path}/{n}", "wb") for n in range(200)]
-        for _ in range(7):
-            for n, file in enumerate(files):
-                file.write(bytes([n]) * (1 << 20))
-        for file in files[::50]:
-            file.close()
-        print(peak() - before)
-    """
-    assert int(output_of(source, bucket.url, bucket.server.environment)) < 256 << 20
-    for n in range(0, 200, 50):
-        assert bucket.get(str(n)) == bytes([n]) * (7 << 20)

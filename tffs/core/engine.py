@@ -234,7 +234,6 @@ class Engine:
 
     def _after_fork(self) -> None:
         self.background = Scope()
-        self.upload_bytes = 0  # In parts that are on their way, over all writers.
         self._closed = threading.Event()
         self._pruner = threading.Lock()  # Taken for good by whoever starts the thread.
 

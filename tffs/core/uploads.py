@@ -24,9 +24,9 @@ from tffs.plugin.attempts import running
 
 Result = TypeVar("Result")
 
-# A copy between stores fetches this many stretches of this size ahead, each in parallel.
-_COPY_BYTES = 32 << 20
-_COPIES_AHEAD = 3
+# A copy between stores fetches this many stretches of this size ahead, each in one request.
+_COPY_BYTES = 8 << 20
+_COPIES_AHEAD = 16
 
 _STEPS_AT_ONCE = 32
 
@@ -86,7 +86,7 @@ class UploadSession:
                 data = data[room:]
 
     def write_file(self, source: Snapshot, progress: Progress | None = None) -> None:
-        """Add all of `source`. Each stretch is fetched while the one before it is written.
+        """Add all of `source`. Later stretches are fetched while one is written.
 
         `progress` hears of bytes once the store has them, so of the last ones during `commit`.
         """
@@ -94,7 +94,7 @@ class UploadSession:
 
         def fetch(offset: int) -> memoryview:
             view = memoryview(new_memory(min(_COPY_BYTES, source.stat.size - offset)))
-            source.scatter([(offset, view)])
+            source.scatter([(offset, view)], request_size=_COPY_BYTES)
             return view
 
         offsets = range(0, source.stat.size, _COPY_BYTES)
@@ -154,7 +154,7 @@ class UploadSession:
         """Garbage collection may run under any lock, so whatever could wait needs a thread."""
         if not self._stop():
             return
-        if self._upload.parallel or self._name is not None or self._part.is_counted:
+        if self._upload.parallel or self._name is not None:
             self._clean_up_in_background()
         else:
             self._clean_up()
@@ -191,7 +191,8 @@ class UploadSession:
     def _send(self, data: memoryview) -> None:
         send = partial(self._store_part, self._index, data)
         self._index += 1
-        self._part = parts.Part(self._upload.part_size(self._index))
+        size = self._upload.part_size(self._index)
+        self._part = parts.Part(size, likely_to_fill=self._upload.parallel)
         if self._upload.parallel:
             self._start(Task(send), len(data))
         else:
@@ -205,7 +206,7 @@ class UploadSession:
         while self._sending and self._sending[0].done:
             self._finish_oldest()
         self._sending.append(task)
-        while not parts.ledger.admit(task, size):
+        while not parts.in_flight.admit(task, size):
             # In the end this sends the new part from this thread, so no writer waits on another.
             self._finish_oldest()
             if not self._sending:
@@ -242,7 +243,7 @@ class UploadSession:
             task.wait(max(deadline - time.monotonic(), 0))
 
     def _clean_up(self) -> None:
-        self._part.discard()
+        self._part = parts.Part(0)
         self._drain(time.monotonic() + _DRAIN_SECONDS)
         self._sending = deque()
         try:
