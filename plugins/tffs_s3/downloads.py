@@ -28,8 +28,9 @@ _FARTHEST = 1 << 62
 def start_download(
     client: Client, address: Address, offset: int, length: int, version: str | None
 ) -> Download:
-    offset = min(offset, _FARTHEST)
-    last = min(offset + max(length, 1) - 1, _FARTHEST)
+    last = offset + (length or 1) - 1
+    if last > _FARTHEST:
+        offset, last = min(offset, _FARTHEST), _FARTHEST
     try:
         reply = _get(client, address, f"bytes={offset}-{last}", version)
     except Refusal as refusal:

@@ -115,7 +115,7 @@ def _request_head(
         path = route.root.removesuffix("/") or "/"
     else:
         path = route.root + signing.encode_path(parameters["Key"])
-    method, query_text = METHODS[operation], signing.encode_query(query)
+    method, query_text = METHODS[operation], signing.encode_query(query) if query else ""
     body = parameters.get("Body")
     if not body:
         payload_hash = signing.EMPTY_PAYLOAD

@@ -1,6 +1,8 @@
 import base64
+import contextlib
 import logging
 import pickle
+import socket
 import traceback
 
 import pytest
@@ -10,6 +12,7 @@ from tests.support import faults
 from tests.support.buckets import free_port
 from tests.support.hostile import HostileProxy
 from tests.support.wire import raises_naming
+from tffs.core.retries import RetryPolicy
 
 SECRET, TOKEN, CUSTOMER_KEY = "hidden-secret-key", "hidden-session-token", b"hidden-k" * 4
 PATH = "s3://bucket/f"
@@ -69,6 +72,21 @@ def test_no_credentials_until_there_are_some(bucket, make_fs, transport, monkeyp
         patch.delenv("AWS_ACCESS_KEY_ID")
         assert_all_fail(fs, PermissionError, "No AWS credentials.*anonymous")
     assert fs.read_bytes(bucket.put("f", b"abc")) == b"abc"
+
+
+def test_the_rest_of_a_write_that_was_given_up_is_never_delivered(make_fs, transport):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        options = {"s3": {"endpoint_url": endpoint, "transport": transport}}
+        fs = make_fs(options=options, retry=RetryPolicy(tries=1, first_timeout=0.1))
+        with raises_naming(TimeoutError, PATH):
+            fs.write_bytes(PATH, bytes(100_000))
+        received = 0
+        with deaf.accept()[0] as late, contextlib.suppress(ConnectionResetError):
+            while data := late.recv(1 << 16):
+                received += len(data)
+        assert received < 100_000
 
 
 def test_a_refused_connection_names_the_endpoint(make_fs, transport):
