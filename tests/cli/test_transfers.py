@@ -82,6 +82,13 @@ def test_a_tree_goes_out_and_back_between_backends(run, top, bucket, monkeypatch
     assert (contents("back"), bucket.keys()) == (TREE, [])
 
 
+def test_cp_of_many_files_asks_about_none_of_their_targets(run, spy):
+    for index in range(5):
+        Path(f"{index}.txt").write_text("x")
+    run("cp", "*.txt", f"{spy.url}/")
+    assert [operation for operation, _ in spy.requests] == ["stat"] + ["write"] * 5
+
+
 def test_mv(run, top):
     run("mv", *inside(top, "src/a old/"))
     run("mv", *inside(top, "src/sub/ old"))

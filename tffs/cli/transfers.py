@@ -19,7 +19,7 @@ from tffs.core.opening import open_file
 from tffs.core.snapshot import Progress
 from tffs.core.stores import Location
 from tffs.errors import path_error
-from tffs.plugin import Stat
+from tffs.plugin import Condition, Stat
 
 _STANDARD_STREAM = "-"
 
@@ -72,6 +72,9 @@ def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> 
         if stat is not None and _is_stream(source, stat):
             with open_file(engine, source.path, "rb", None, None, None) as stream:
                 _store(engine, stream, target, no_clobber, progress)
+        elif stat is not None and not (stat.is_dir or no_clobber):
+            # Asking about each target first would triple the requests for small files.
+            copying.copy_file(engine, source, stat, target, Condition(), progress)
         else:
             overwrite = not no_clobber
             copying.copy(engine, source, target, overwrite=overwrite, merge=True, progress=progress)

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, cast
 
 from tffs.core.reader import LocalReader, Reader, RemoteReader
@@ -119,12 +118,7 @@ class CompressingWriter(io.BufferedIOBase):
         self._writer.discard()
         self._abandon()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
             self.close()
         else:
