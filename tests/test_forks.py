@@ -37,7 +37,7 @@ def test_a_child_is_not_blocked_by_locks_that_were_taken_at_the_fork(make_fs, sp
     fs, path = make_fs(), spy.put("f", DATA)
     fs.read_bytes(path)
     engine = fs._engine
-    with engine.blocks._lock, engine.stats._lock, engine.pool._lock:
+    with engine.blocks._lock, engine.stats._lock:
         assert Child(lambda: fs.read_bytes(path) == DATA, seconds=10).result()
 
 

@@ -1,4 +1,5 @@
 import threading
+import weakref
 
 import pytest
 
@@ -24,6 +25,22 @@ def test_an_error_keeps_later_work_from_starting():
     with pytest.raises(ZeroDivisionError):
         Pool(max_threads=0).run_all(lambda n: started.append(n) or 1 / (n - 2), range(10))
     assert started == [0, 1, 2]
+
+
+def test_the_queue_does_not_keep_a_result_that_its_owner_has_taken():
+    pool = Pool(max_threads=0)
+    result = weakref.ref(pool.submit(threading.Event).result())
+    assert result() is None
+
+
+def test_a_closed_pool_leaves_queued_work_to_its_owner():
+    pool, may_end = Pool(max_threads=1), threading.Event()
+    pool.submit(lambda: may_end.wait(30))
+    queued = pool.submit(threading.get_ident)
+    pool.close()
+    may_end.set()
+    pool.close(wait=30)
+    assert queued.result() == threading.get_ident()
 
 
 def test_closing_ends_the_threads():

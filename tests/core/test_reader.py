@@ -73,7 +73,8 @@ def test_a_closed_file_refuses_every_call(make_fs, copies, where):
 
 def test_only_a_local_file_has_a_descriptor(make_fs, copies):
     with make_fs().open(copies[0], "rb") as local, make_fs().open(copies[1], "rb") as remote:
-        assert os.fstat(local.fileno()).st_size == len(DATA)
+        local.seek(7)
+        assert os.read(local.fileno(), 3) == DATA[7:10]
         with pytest.raises(io.UnsupportedOperation):
             remote.fileno()
 

@@ -1,6 +1,9 @@
+import contextlib
+import gc
 import itertools
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -200,6 +203,43 @@ def test_read_many_raises_in_the_failed_files_turn(make_fs, spy):
     assert next(files) == b"a"
     with pytest.raises(FileNotFoundError, match="gone"):
         next(files)
+
+
+def test_read_many_does_not_take_none_for_the_end(make_fs, spy):
+    with pytest.raises(TypeError):
+        list(make_fs().read_many([None, spy.put("a", b"a")]))
+
+
+def test_a_failed_bulk_read_does_not_keep_its_destination_alive(make_fs, spy):
+    fs, path = make_fs(memory_cache_size=0), spy.put("f", bytes(4 * MIB))
+    fs.stat(path)
+    spy.before = lambda operation, path: 1 / 0
+    array = np.zeros(4 * MIB, np.uint8)
+    alive = weakref.ref(array)
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            fs.read_into(path, array)
+        del array
+        until(lambda: alive() is None, seconds=5)
+    finally:
+        gc.enable()
+
+
+def test_an_open_file_fetches_nothing_from_a_store_that_has_become_another(make_fs, spy):
+    fs, path = make_fs(block_size=100), spy.put("f", DATA)
+    file = fs.open(path, "rb")
+    file.read(1)
+    fs._engine.locate(path).store.plugin.store_id = lambda: "the real one, after a mock"
+    with pytest.raises(tffs.FileChangedError, match="store"):
+        file.read()
+    assert len(spy.requests) == 1
+
+
+def test_prefetch_falls_back_to_memory_if_the_disk_tier_is_unusable(make_fs, spy):
+    fs, path = make_fs(disk_cache_dir=os.devnull), spy.put("f", DATA)
+    fs.prefetch(path)
+    assert (fs.read_bytes(path), fs.metrics()["bytes_fetched"]) == (DATA, len(DATA))
 
 
 def test_prefetch_with_no_disk_tier_fills_memory(make_fs, spy):

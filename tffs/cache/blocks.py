@@ -7,15 +7,17 @@ Invariants:
 - A block is charged from the moment it is claimed, so read-ahead in flight counts, and `used` never
   exceeds the capacity. Evicting a claimed block does not stop its `Arrival` from serving waiters.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
-- `_lock` guards every field here and in `_Block`, and is never held while waiting.
+- Every field here and in `_Block` changes under the guard, which is never held while waiting. The
+  one exception is a hit on a protected block, which is a single atomic move in `_protected`.
 """
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from tffs._forks import repair_after_fork
+from tffs.cache.guarded import Guarded, Reentered, this_thread
 
 # The share of the capacity that re-read blocks can hold. The rest must fit all read-ahead.
 _PROTECTED_SHARE = 0.65
@@ -25,6 +27,9 @@ _LEAST_CHARGE = 1024
 
 # As `read_up_to`: the block's miss is counted, so the read that it was fetched for is no hit.
 _JUST_MISSED = -1
+
+# A claim that has no fetcher after this long never will: its claimant was interrupted.
+_ORPHAN_SECONDS = 1.0
 
 Name = tuple[str, str]
 """(store, path)"""
@@ -41,10 +46,10 @@ class FileKey(NamedTuple):
 class Fetcher(Protocol):
     """The work that will fill an arrival."""
 
-    done: bool
-
     def run(self) -> None:
         """Do the work in this thread, unless another has started it."""
+
+    def is_running_elsewhere(self) -> bool: ...
 
 
 class _Block:
@@ -63,7 +68,7 @@ class _Block:
 class Arrival:
     """A block on its way. Whoever claimed it sets `fetcher`, and then fills or fails it."""
 
-    __slots__ = ("_gate", "block", "data", "done", "error", "fetcher", "index")
+    __slots__ = ("_claimed_at", "_gate", "block", "data", "done", "error", "fetcher", "index")
 
     def __init__(self, block: _Block) -> None:
         self.block = block
@@ -72,6 +77,7 @@ class Arrival:
         self.data: bytes | None = None
         self.error: Exception | None = None
         self.done = False
+        self._claimed_at = time.monotonic()
         self._gate = threading.Lock()
         self._gate.acquire()
 
@@ -81,13 +87,24 @@ class Arrival:
             fetcher = self.fetcher
             if fetcher is not None:
                 fetcher.run()
-            if self._gate.acquire(timeout=1.0):
+                if not fetcher.is_running_elsewhere():
+                    return
+            elif time.monotonic() - self._claimed_at > _ORPHAN_SECONDS:
+                return
+            if self._gate.acquire(timeout=0.25):
                 self._gate.release()
-            elif self.fetcher is fetcher and (fetcher is None or fetcher.done):
-                return  # The claimant was interrupted at just the wrong moment.
+
+    def _finish(self, data: bytes | None, error: Exception | None) -> None:
+        if not self.done:  # With no call before it is set, only one thread gets past.
+            self.data, self.error, self.done = data, error, True
+            self._gate.release()
+            self.fetcher = None
 
 
-class BlockCache:
+Slots = list[bytes | Arrival]
+
+
+class BlockCache(Guarded):
     def __init__(
         self,
         capacity: int,
@@ -96,100 +113,74 @@ class BlockCache:
         max_age: float | None,
         clock: Callable[[], float],
     ) -> None:
+        super().__init__()
         self.capacity = capacity
         self.block_size = block_size
         self.max_age = max_age
         self._clock = clock
         self._protected_capacity = int(capacity * _PROTECTED_SHARE)
-        self._lock = threading.Lock()
         self.hits = self.misses = self.evictions = 0
-        self.admitted = 0  # Bytes ever charged: a clock that runs on the cache's turnover.
         self._reset()
-        repair_after_fork(self)
 
     def read(self, file: FileKey, index: int, start: int, end: int) -> bytes | None:
         """Bytes `start` to `end` of a block, if it is here now."""
-        with self._lock:
-            if self.max_age is not None:
-                self._expire(self.max_age)
-            try:
-                block = self._files[file.name][file.version, index]
-            except KeyError:
-                return None
+        if self.max_age is not None:
+            self.prune()
+        try:
+            block = self._files[file.name][file.version, index]
             data = block.data
             if data is None:
                 return None
-            self.hits += 1
             if block.protected:
                 self._protected.move_to_end(block)
             else:
-                self._touch(block, start, end)
+                self._change_soon(self._touch, block, start, end)
+        except KeyError:
+            return None
+        self.hits += 1
         return data[start:end]
 
     def claim(
         self, file: FileKey, offset: int, end: int, *, reading: bool
-    ) -> tuple[list[bytes | Arrival], list[Arrival]]:
+    ) -> tuple[Slots, list[Arrival]]:
         """Look up the blocks that cover a byte range.
 
         Returns each block's bytes or arrival, and the arrivals that the caller must now fetch.
         Read-ahead is not `reading`: it leaves the order and the counts of hits alone.
         """
-        found: list[bytes | Arrival] = []
-        claimed: list[Arrival] = []
-        size = self.block_size
-        with self._lock:
-            if self.max_age is not None:
-                self._expire(self.max_age)
-            for index in range(offset // size, (end - 1) // size + 1):
-                block = self._find(file, index)
-                if block is None:
-                    block = self._admit(file, index)
-                    arrival = Arrival(block)
-                    if self._find(file, index) is block:
-                        block.arrival = arrival
-                    claimed.append(arrival)
-                    found.append(arrival)
-                    self.misses += reading
-                else:
-                    found.append(block.arrival or block.data or b"")
-                    self.hits += reading
-                if reading and self._find(file, index) is block:
-                    self._touch(block, max(offset - index * size, 0), end - index * size)
-        return found, claimed
+        indices = range(offset // self.block_size, (end - 1) // self.block_size + 1)
+        try:
+            return self._change(self._claim, file, indices, offset, end, reading)
+        except Reentered:
+            unshared = [Arrival(_Block(file, index, 0)) for index in indices]
+            return list(unshared), unshared
 
     def fill(self, arrival: Arrival, data: bytes) -> None:
-        with self._lock:
-            if arrival.block.arrival is arrival:
-                self._set_data(arrival.block, data)
-            self._finish(arrival, data, None)
+        try:
+            self._change_soon(self._settle, arrival, data)
+        finally:
+            arrival._finish(data, None)
 
     def fail(self, arrival: Arrival, error: Exception | None) -> None:
         """Give up a claim, unless it was filled. No `error` means that it was never tried."""
-        with self._lock:
-            if arrival.block.arrival is arrival:
-                self._remove(arrival.block)
-            self._finish(arrival, None, error)
+        try:
+            self._change_soon(self._settle, arrival, None)
+        finally:
+            arrival._finish(None, error)
 
     def put(self, file: FileKey, index: int, data: bytes) -> None:
         """Add a block that was fetched before its version was known, and so without a claim."""
-        with self._lock:
-            self.misses += 1
-            if self._find(file, index) is None:
-                block = self._admit(file, index)
-                if self._find(file, index) is block:
-                    block.read_up_to = _JUST_MISSED
-                    self._set_data(block, data)
+        if not this_thread.is_changing:
+            self._change(self._put, file, index, data)
 
     def peek(self, file: FileKey) -> dict[int, bytes]:
         """The blocks of `file` that are here now, by index. Leaves their order alone."""
-        with self._lock:
-            if self.max_age is not None:
-                self._expire(self.max_age)
-            return {
-                block.index: block.data
-                for block in self._files.get(file.name, {}).values()
-                if block.data is not None and block.file == file
-            }
+        self.prune()
+        return {
+            block.index: data
+            for block in self._files.get(file.name, {}).copy().values()
+            if (data := block.data) is not None and block.file == file
+        }
 
     def has(self, file: FileKey, index: int) -> bool:
         """Whether a block is here or on its way."""
@@ -200,19 +191,58 @@ class BlockCache:
         return name in self._files
 
     def drop(self, name: Name) -> None:
-        with self._lock:
-            self._remove_all(self._files.get(name, {}).values())
+        self._change_soon(lambda: self._remove_all(self._files.get(name, {}).values()))
 
     def drop_where(self, matches: Callable[[Name], bool]) -> None:
-        with self._lock:
+        def drop() -> None:
             for name in [name for name in self._files if matches(name)]:
                 self._remove_all(self._files[name].values())
 
+        self._change_soon(drop)
+
     def prune(self) -> None:
-        """Drop what is over the age limit, without waiting for a read to notice."""
+        """Drop what is over the age limit."""
         if self.max_age is not None:
-            with self._lock:
-                self._expire(self.max_age)
+            self._change_soon(self._expire, self.max_age)
+
+    def _claim(
+        self, file: FileKey, indices: range, offset: int, end: int, reading: bool
+    ) -> tuple[Slots, list[Arrival]]:
+        if self.max_age is not None:
+            self._expire(self.max_age)
+        found: Slots = []
+        claimed: list[Arrival] = []
+        for index in indices:
+            block = self._find(file, index)
+            slot = None if block is None else block.arrival or block.data
+            if block is None or slot is None:
+                block = self._admit(file, index)
+                slot = Arrival(block)
+                if self._is_held(block):
+                    block.arrival = slot
+                claimed.append(slot)
+                self.misses += reading
+            else:
+                self.hits += reading
+            found.append(slot)
+            if reading:
+                base = index * self.block_size
+                self._touch(block, max(offset - base, 0), end - base)
+        return found, claimed
+
+    def _settle(self, arrival: Arrival, data: bytes | None) -> None:
+        block = arrival.block
+        if block.arrival is arrival and self._is_held(block):
+            if data is None:
+                self._remove(block)
+            else:
+                self._set_data(block, data)
+
+    def _put(self, file: FileKey, index: int, data: bytes) -> None:
+        self.misses += 1
+        if self._find(file, index) is None and self._is_held(block := self._admit(file, index)):
+            block.read_up_to = _JUST_MISSED
+            self._set_data(block, data)
 
     def _reset(self) -> None:
         self._files: dict[Name, dict[tuple[str, int], _Block]] = {}
@@ -226,18 +256,22 @@ class BlockCache:
         blocks = self._files.get(file.name)
         return None if blocks is None else blocks.get((file.version, index))
 
+    def _is_held(self, block: _Block) -> bool:
+        return block in self._probation or block in self._protected
+
     def _admit(self, file: FileKey, index: int) -> _Block:
         """Make a block, and keep it if it can fit at all."""
         size = min(self.block_size, max(file.size - index * self.block_size, _LEAST_CHARGE))
         block = _Block(file, index, size)
         if size <= self.capacity:
             while self.used + size > self.capacity:
-                self._remove(next(iter(self._probation or self._protected)))
+                if not self._probation:
+                    self._demote_oldest()
+                self._remove(next(iter(self._probation)))
                 self.evictions += 1
             self._files.setdefault(file.name, {})[file.version, index] = block
             self._probation[block] = None
             self.used += size
-            self.admitted += size
         return block
 
     def _set_data(self, block: _Block, data: bytes) -> None:
@@ -245,15 +279,12 @@ class BlockCache:
         if self.max_age is not None:
             self._added[block] = self._clock()
 
-    @staticmethod
-    def _finish(arrival: Arrival, data: bytes | None, error: Exception | None) -> None:
-        if not arrival.done:
-            arrival.data, arrival.error, arrival.done, arrival.fetcher = data, error, True, None
-            arrival._gate.release()
-
     def _touch(self, block: _Block, start: int, end: int) -> None:
         if block.protected:
-            self._protected.move_to_end(block)
+            if block in self._protected:
+                self._protected.move_to_end(block)
+        elif block not in self._probation:
+            return
         elif start >= block.read_up_to or block.charge > self._protected_capacity:
             # A first read leaves read-ahead in its place, so that it goes before what is unread.
             if block.read_up_to > 0:
@@ -267,10 +298,13 @@ class BlockCache:
             block.protected = True
             self._protected_used += block.charge
             while self._protected_used > self._protected_capacity:
-                oldest, _ = self._protected.popitem(last=False)
-                self._probation[oldest] = None
-                oldest.protected = False
-                self._protected_used -= oldest.charge
+                self._demote_oldest()
+
+    def _demote_oldest(self) -> None:
+        oldest, _ = self._protected.popitem(last=False)
+        self._probation[oldest] = None
+        oldest.protected = False
+        self._protected_used -= oldest.charge
 
     def _expire(self, max_age: float) -> None:
         """Drop each file whose least recently added block is too old."""
@@ -301,10 +335,7 @@ class BlockCache:
         block.arrival = block.data = None
 
     def _after_fork(self) -> None:
-        if self._lock.acquire(blocking=False):
-            blocks = (*self._probation, *self._protected)
-            self._remove_all(block for block in blocks if block.data is None)
-        else:  # A thread was part-way through a change.
-            self._reset()
-        self._lock = threading.Lock()
+        super()._after_fork()
+        blocks = (*self._probation, *self._protected)
+        self._remove_all(block for block in blocks if block.data is None)
         self.hits = self.misses = self.evictions = 0

@@ -4,16 +4,17 @@ Invariants:
 - A value's age counts from the start of the request that produced it.
 - A value whose request crossed an invalidation of its key is never stored or shared.
 - Failures are neither stored nor shared.
-- `_lock` guards every field, and is never held while a value is computed.
+- Every field changes under the guard, which is never held while a value is computed.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from threading import get_ident
 from typing import Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from tffs._forks import repair_after_fork
+from tffs.cache.guarded import Guarded, this_thread
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -33,15 +34,16 @@ class Ticket(NamedTuple):
 
 
 class _Flight(Generic[Value]):
-    __slots__ = ("landed", "started", "value")
+    __slots__ = ("landed", "pilot", "started", "value")
 
     def __init__(self, started: float) -> None:
         self.started = started
+        self.pilot = get_ident()  # A thread that meets its own flight was interrupted in it.
         self.value: Value | None = None
         self.landed: threading.Event | None = None  # Made by the first thread that waits.
 
 
-class StatCache(Generic[Key, Value]):
+class StatCache(Guarded, Generic[Key, Value]):
     """Keeps values for `ttl` seconds, except those that `keep` refuses. 0 keeps nothing."""
 
     def __init__(
@@ -52,48 +54,36 @@ class StatCache(Generic[Key, Value]):
         max_entries: int = MAX_ENTRIES,
         keep: Callable[[Value], bool] = lambda value: True,
     ) -> None:
+        super().__init__()
         self._ttl = ttl
         self._clock = clock
         self._keep = keep
-        self._lock = threading.Lock()
-        self._entries: LRUCache[Key, tuple[float, Value]] = LRUCache(max_entries)
-        self._flights: dict[Key, _Flight[Value]] = {}
+        self._max_entries = max_entries
         self._invalidations = 0
-        self.hits = 0
-        self.misses = 0
-        repair_after_fork(self)
+        self.hits = self.misses = 0
+        self._reset()
 
     def lookup_or_compute(self, key: Key, compute: Callable[[], Value]) -> Value:
         """Return the fresh value of `key`, or compute it. Concurrent callers share one call."""
-        if not self._ttl:
+        if not self._ttl or this_thread.is_changing:
             self.misses += 1
             return compute()
-        now = self._clock()
-        landed = None
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is not None and now - entry[0] <= self._ttl:
-                self.hits += 1
-                return entry[1]
-            flight = self._flights.get(key)
-            if flight is not None and now - flight.started <= self._ttl:
-                landed = flight.landed = flight.landed or threading.Event()
-            else:
-                flight = self._take_off(key, now)
-        if landed is not None:
+        value, flight, landed = self._change(self._look_up, key, self._clock())
+        if flight is not None and landed is not None:
             landed.wait(_LONGEST_WAIT_SECONDS)
-            with self._lock:
-                if flight.value is not None:
-                    self.hits += 1
-                    return flight.value
+            value = flight.value
+            if value is None:
                 # All waiters try at once, so a dead store costs each of them two waits at most.
-                flight = self._take_off(key, self._clock())
-        value = None
+                flight = self._change(self._take_off, key, self._clock())
+        if value is not None:
+            self.hits += 1
+            return value
+        assert flight is not None
         try:
             value = compute()
             return value
         finally:
-            self._land(key, flight, value)
+            self._change(self._land, key, flight, value)
 
     def ticket(self) -> Ticket:
         """Take before a request whose results will go to `store`."""
@@ -101,27 +91,49 @@ class StatCache(Generic[Key, Value]):
 
     def store(self, items: Iterable[tuple[Key, Value]], ticket: Ticket) -> None:
         """Keep a request's results, unless anything was invalidated since its ticket."""
-        if not self._ttl:
-            return
-        items = list(items)
-        with self._lock:
+
+        def store(items: list[tuple[Key, Value]]) -> None:
             if ticket.invalidations == self._invalidations:
                 for key, value in items:
                     self._store(key, value, ticket.started)
 
+        if self._ttl:
+            self._change_soon(store, list(items))
+
     def invalidate(self, key: Key) -> bool:
         """Forget `key` and any computation of it. Returns whether it had an entry."""
-        with self._lock:
-            self._invalidations += 1
-            self._flights.pop(key, None)
-            return self._entries.pop(key, None) is not None
+        had_entry = key in self._entries
+        self._change_soon(self._forget, [key])
+        return had_entry
 
     def invalidate_where(self, matches: Callable[[Key], bool]) -> None:
-        with self._lock:
-            self._invalidations += 1
-            for table in (self._flights, self._entries):
-                for key in [key for key in table if matches(key)]:
-                    del table[key]
+        self._change_soon(
+            lambda: self._forget(list(filter(matches, (*self._flights, *self._entries))))
+        )
+
+    def _reset(self) -> None:
+        self._invalidations += 1
+        self._entries: LRUCache[Key, tuple[float, Value]] = LRUCache(self._max_entries)
+        self._flights: dict[Key, _Flight[Value]] = {}
+
+    def _look_up(
+        self, key: Key, now: float
+    ) -> tuple[Value | None, _Flight[Value] | None, threading.Event | None]:
+        """A fresh value; or another's flight and its event; or a flight of the caller's own."""
+        entry = self._entries.get(key)
+        if entry is not None and now - entry[0] <= self._ttl:
+            return entry[1], None, None
+        flight = self._flights.get(key)
+        if flight is None or now - flight.started > self._ttl or flight.pilot == get_ident():
+            return None, self._take_off(key, now), None
+        flight.landed = flight.landed or threading.Event()
+        return None, flight, flight.landed
+
+    def _forget(self, keys: list[Key]) -> None:
+        self._invalidations += 1
+        for key in keys:
+            self._flights.pop(key, None)
+            self._entries.pop(key, None)
 
     def _take_off(self, key: Key, now: float) -> _Flight[Value]:
         self.misses += 1
@@ -129,13 +141,12 @@ class StatCache(Generic[Key, Value]):
         return flight
 
     def _land(self, key: Key, flight: _Flight[Value], value: Value | None) -> None:
-        with self._lock:
-            if self._flights.get(key) is flight:
-                del self._flights[key]
-                if value is not None and self._store(key, value, flight.started):
-                    flight.value = value
-            if flight.landed is not None:
-                flight.landed.set()
+        if self._flights.get(key) is flight:
+            del self._flights[key]
+            if value is not None and self._store(key, value, flight.started):
+                flight.value = value
+        if flight.landed is not None:
+            flight.landed.set()
 
     def _store(self, key: Key, value: Value, started: float) -> bool:
         entry = self._entries.get(key)
@@ -145,8 +156,6 @@ class StatCache(Generic[Key, Value]):
         return True
 
     def _after_fork(self) -> None:
-        if not self._lock.acquire(blocking=False):  # A thread was part-way through a change.
-            self._entries = LRUCache(self._entries.maxsize)
-        self._lock = threading.Lock()
+        super()._after_fork()
         self._flights = {}
         self.hits = self.misses = 0

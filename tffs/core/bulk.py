@@ -42,20 +42,21 @@ def run_requests(
 ) -> None:
     """Run all in parallel. If this raises, none of them touches its destination again."""
     scope = Scope()
+    failures: list[Exception] = []
     try:
         if len(requests) == 1:
             receive(scope, requests[0])
             return
         remaining = iter(requests)  # Shared: taking the next item is atomic.
-        failures: list[Exception] = []
 
         def work(_: int) -> None:
             try:
                 for request in remaining:
                     receive(scope, request)
             except Exception as error:
-                failures.append(error)
-                scope.cancel()
+                if not scope.cancelled:
+                    failures.append(error)
+                    scope.cancel()
 
         for _ in source.engine.pool.map(work, range(min(len(requests), _REQUESTS_AT_ONCE))):
             if failures:
@@ -63,6 +64,8 @@ def run_requests(
     except BaseException:
         scope.cancel()
         raise
+    finally:
+        failures.clear()  # Their tracebacks lead back here, and would keep the destination alive.
 
 
 def _receive_pieces(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tffs.cache.blocks import Arrival, FileKey
+from tffs.cache.blocks import Arrival, FileKey, Slots
 from tffs.core import bulk, planner
 from tffs.core.buffers import NewBytes
 from tffs.core.cancellation import Cancelled
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 # A file object's own buffer, outside the budget. Large enough that lines are cheap to read.
 _BUFFER_SIZE = 16 << 10
-
-_Slots = list[bytes | Arrival]
 
 
 class CachedSnapshot(Snapshot):
@@ -155,10 +153,10 @@ class CachedSnapshot(Snapshot):
             for (offset, end), slots in zip(spans, self._request(spans), strict=True)
         ]
 
-    def _request(self, spans: Sequence[tuple[int, int]]) -> list[_Slots]:
+    def _request(self, spans: Sequence[tuple[int, int]]) -> list[Slots]:
         """Find each span's blocks, and start to fetch those that nobody has."""
         first_blocks, self.first_blocks = self.first_blocks, {}
-        found: list[_Slots] = [[] for _ in spans]
+        found: list[Slots] = [[] for _ in spans]
         claimed: dict[int, Arrival] = {}
         for slots, (offset, end) in zip(found, spans, strict=True):
             if end <= offset:
@@ -173,7 +171,7 @@ class CachedSnapshot(Snapshot):
             self._fetch(list(claimed.values()), None, background=False)
         return found
 
-    def _parts(self, offset: int, end: int, slots: _Slots) -> Iterator[bytes | memoryview]:
+    def _parts(self, offset: int, end: int, slots: Slots) -> Iterator[bytes | memoryview]:
         start = offset - offset % self._block_size
         for slot in slots:
             block = slot if isinstance(slot, bytes) else self._await(slot)

@@ -38,6 +38,9 @@ RESTARTS = 8
 # The most that the request which learns a file's size may bring. The rest goes in parallel.
 _LARGEST_FIRST_REQUEST = 1 << 20
 
+# How long exit waits for the threads to leave their requests.
+_EXIT_SECONDS = 0.25
+
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -269,4 +272,6 @@ def _prune(cache: "weakref.ref[BlockCache]", closed: threading.Event) -> None:
 def _stop_at_exit() -> None:
     # A thread that is still inside OpenSSL while the process cleans up can crash it.
     for engine in list(_engines):
+        engine.pool.close()
         engine.stop_background_work()
+        engine.pool.close(wait=_EXIT_SECONDS)

@@ -36,6 +36,8 @@ class Part:
 class InFlight:
     """The parts that all writers of the process are sending."""
 
+    _parts: list[tuple[Task[Any], int]]
+
     def __init__(self) -> None:
         self._after_fork()
         repair_after_fork(self)
@@ -50,8 +52,8 @@ class InFlight:
             return True
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._parts: list[tuple[Task[Any], int]] = []
+        self._lock = threading.RLock()  # A signal handler may write too.
+        self._parts = []
 
 
 in_flight = InFlight()

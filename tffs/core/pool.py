@@ -8,12 +8,14 @@ read-ahead, and everything still finishes where no thread can be started.
 import contextlib
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from tffs._forks import repair_after_fork
+from tffs.cache.guarded import this_thread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,10 +27,14 @@ _IDLE_SECONDS = 10.0
 
 
 class Task(Generic[Result]):
-    __slots__ = ("_finished", "_result", "_work", "done", "error")
+    """Ctrl-C may strike between any two calls, so one atomic step decides who owns the work."""
+
+    __slots__ = ("_finished", "_owner", "_result", "_ticket", "_work", "done", "error")
 
     def __init__(self, work: Callable[[], Result]) -> None:
-        self._work = [work]  # Popping is atomic, so exactly one thread gets it.
+        self._work: Callable[[], Result] | None = work
+        self._owner: dict[None, list[int]] = {}
+        self._ticket: list[Task[Result]] = []  # What the queue holds, so it can be emptied early.
         self._result: Result | None = None
         self._finished = threading.Lock()
         self._finished.acquire()
@@ -37,30 +43,33 @@ class Task(Generic[Result]):
 
     def run(self) -> None:
         """Do the work in this thread, unless it has started or was cancelled."""
-        work = None
+        me = [threading.get_ident()]
         try:
-            with contextlib.suppress(IndexError):
-                work = self._work.pop()
-            if work is not None:
-                self._result = work()
+            if self._owner.setdefault(None, me) is me and self._work is not None:
+                self._result = self._work()
         except BaseException as error:
-            self.error = error
+            if None in self._owner and self._owner[None] is me:
+                self.error = error
             if not isinstance(error, Exception):
                 raise
         finally:
-            if work is not None:
-                self.done = True
+            if None in self._owner and self._owner[None] is me:
+                self.done, self._work, self._ticket[:] = True, None, ()
                 self._finished.release()
+            del self  # The error's traceback holds this frame, and a cycle would hold its buffers.
 
     def cancel(self) -> bool:
         """Keep the work from starting. Returns False if it is too late."""
-        try:
-            self._work.pop()
-        except IndexError:
+        me = [threading.get_ident()]
+        if self._owner.setdefault(None, me) is not me:
             return False
-        self.done = True
+        self.done, self._work, self._ticket[:] = True, None, ()
         self._finished.release()
         return True
+
+    def is_running_elsewhere(self) -> bool:
+        owner = self._owner.get(None)
+        return owner is not None and not self.done and owner != [threading.get_ident()]
 
     def wait(self, timeout: float = 1.0) -> bool:
         """Wait for a task that has started. Returns whether it is done."""
@@ -74,7 +83,10 @@ class Task(Generic[Result]):
         while not self.wait():
             pass
         if self.error is not None:
-            raise self.error
+            try:
+                raise self.error
+            finally:
+                del self
         return cast(Result, self._result)
 
 
@@ -93,20 +105,21 @@ class Pool:
         return task
 
     def start(self, task: Task[Any]) -> None:
-        with self._lock:
-            self._spare -= 1
-            grow = self._spare < 0 and self._threads < self._max_threads
-            if grow:
-                self._threads += 1
-                self._spare += 1
-        self._queue.put(task)
-        if grow:
+        # A signal handler that interrupted a cache's change holds a lock that the threads may need.
+        if self._closed or this_thread.is_changing:
+            return
+        ticket = task._ticket
+        ticket.append(task)
+        self._spare -= 1
+        self._queue.put(ticket)
+        if self._spare < 0 and self._threads < self._max_threads:
+            self._threads += 1
+            self._spare += 1
             try:
                 threading.Thread(target=self._serve, name="tffs-io", daemon=True).start()
             except RuntimeError:  # Out of threads, or exiting: the task's owner will run it.
-                with self._lock:
-                    self._threads -= 1
-                    self._spare -= 1
+                self._threads -= 1
+                self._spare -= 1
 
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], *, ahead: int = MAX_THREADS
@@ -145,32 +158,32 @@ class Pool:
             for task in tasks:
                 task.cancel()
 
-    def close(self) -> None:
-        """End each thread once the queue is empty."""
+    def close(self, *, wait: float = 0.0) -> None:
+        """End each thread after its task. From here on, all work is done by whoever needs it."""
         self._closed = True
         for _ in range(self._threads):
-            self._queue.put(None)
+            self._queue.put([])
+        deadline = time.monotonic() + wait
+        while self._threads and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     def _serve(self) -> None:
-        while True:
+        while not self._closed:
             try:
-                task = self._queue.get(timeout=0.0 if self._closed else _IDLE_SECONDS)
+                ticket = self._queue.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
-                task = None
-            if task is not None:
+                if self._spare > 0:
+                    break
+                continue
+            if not self._closed:
                 with contextlib.suppress(BaseException):  # The task keeps it for its owner.
-                    task.run()
-            with self._lock:
-                if task is not None:
-                    self._spare += 1
-                elif self._spare > 0:
-                    self._spare -= 1
-                    self._threads -= 1
-                    return
-            del task
+                    ticket.pop().run()
+            self._spare += 1
+        self._spare -= 1
+        self._threads -= 1
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._queue: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[list[Task[Any]]] = queue.SimpleQueue()
+        # CPython switches threads only at calls and loops, so these counts need no lock.
         self._threads = 0
         self._spare = 0  # Threads, less the tasks that are queued or running.

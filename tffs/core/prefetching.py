@@ -6,12 +6,9 @@ from tffs.core import bulk, planner
 from tffs.core.cached import CachedSnapshot
 from tffs.core.cancellation import Scope
 from tffs.core.engine import Engine
+from tffs.core.pool import MAX_THREADS
 from tffs.core.snapshot import Progress, Snapshot
-from tffs.core.sources import BlockSource
 from tffs.core.stores import PathLike
-
-# How much of one file is on its way into memory at a time.
-_MEMORY_STEP = 64 << 20
 
 
 def prefetch(engine: Engine, paths: Iterable[PathLike], progress: Progress | None = None) -> None:
@@ -19,12 +16,10 @@ def prefetch(engine: Engine, paths: Iterable[PathLike], progress: Progress | Non
     stopped = Scope()
 
     def bring_in(snapshot: Snapshot) -> None:
-        if not isinstance(snapshot, CachedSnapshot):
-            report(snapshot.stat.size)  # The kernel caches it.
-        elif engine.disk is None:
-            _into_memory(snapshot, stopped, report)
+        if isinstance(snapshot, CachedSnapshot):
+            _fetch_all(snapshot, stopped, report)
         else:
-            _onto_disk(snapshot.source, stopped, report)
+            report(snapshot.stat.size)  # The kernel caches it.
 
     def fetch(path: PathLike) -> None:
         engine.read_one_version(engine.locate(path), bring_in, wanted=(0, None))
@@ -36,21 +31,24 @@ def prefetch(engine: Engine, paths: Iterable[PathLike], progress: Progress | Non
         stopped.cancel()
 
 
-def _into_memory(snapshot: CachedSnapshot, stopped: Scope, report: Progress) -> None:
-    size, block_size = snapshot.file.size, snapshot.blocks.block_size
-    step = max(min(snapshot.blocks.capacity // 4, _MEMORY_STEP) // block_size, 1) * block_size
-    for offset in range(0, min(size, snapshot.blocks.capacity), step):
-        stopped.check()
-        snapshot.fetch(offset, min(offset + step, size))
-        report(min(step, size - offset))
+def _fetch_all(snapshot: CachedSnapshot, stopped: Scope, report: Progress) -> None:
+    source, block_size = snapshot.source, snapshot.blocks.block_size
+    disk = source.engine.disk
+    onto_disk = disk is not None and disk.is_writable()
+    size, limit = snapshot.file.size, planner.part_size(snapshot.file.size)
+    if not onto_disk:
+        # A thread holds its run until all of it is in, so all runs together must fit the budget.
+        size = min(size, snapshot.blocks.capacity)
+        limit = min(limit, snapshot.blocks.capacity // (2 * MAX_THREADS))
 
-
-def _onto_disk(source: BlockSource, stopped: Scope, report: Progress) -> None:
     def receive(scope: Scope, run: range) -> None:
         stopped.check()
-        source.fetch(run, scope, lambda index, data: report(len(data)), insist=True)
+        if onto_disk:
+            source.fetch(run, scope, lambda index, data: report(len(data)), insist=True)
+        else:
+            start, end = run.start * block_size, min(run.stop * block_size, size)
+            snapshot.fetch(start, end)
+            report(end - start)
 
-    size, block_size = source.file.size, source.block_size
-    limit = max(planner.part_size(size) // block_size, 1)
-    runs = planner.plan_runs(range(-(-size // block_size)), limit)
+    runs = planner.plan_runs(range(-(-size // block_size)), max(limit // block_size, 1))
     bulk.run_requests(source, receive, list(runs))

@@ -195,6 +195,8 @@ class LocalReader(Reader):
 
     def fileno(self) -> int:
         self._check_open()
+        # Reads here never move the descriptor's own position, which its next user will expect.
+        os.lseek(self.snapshot.descriptor, self._position, os.SEEK_SET)
         return self.snapshot.descriptor
 
     def _size(self) -> int:

@@ -1,5 +1,6 @@
 """Reads that are one call: a range, many ranges, many files."""
 
+import itertools
 import operator
 import os
 import sys
@@ -65,7 +66,7 @@ def read_many(engine: Engine, paths: Iterable[PathLike]) -> Generator[bytes, Non
     process = os.getpid()
     try:
         while True:
-            while len(queue) < _AHEAD_FILES and (path := next(remaining, None)) is not None:
+            for path in itertools.islice(remaining, _AHEAD_FILES - len(queue)):
                 queue.append(_Upcoming(engine, path))
             if not queue:
                 return

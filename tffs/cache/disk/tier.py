@@ -6,16 +6,16 @@ import logging
 import os
 import sqlite3
 import stat
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from tffs._forks import abandon, hold_forks, repair_after_fork
+from tffs._forks import abandon, hold_forks
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk.entries import FORMAT_VERSION, Entries
 from tffs.cache.disk.index import Index
 from tffs.cache.disk.locks import locks_for
+from tffs.cache.guarded import Guarded, Reentered
 
 Result = TypeVar("Result")
 
@@ -63,12 +63,13 @@ class Claim:
         self._tier.locks.release(self._entries.first_key + self._index + count, extra)
 
 
-class DiskCache:
-    """`_lock` guards the connection to the index."""
+class DiskCache(Guarded):
+    """The guard is for the connection to the index."""
 
     def __init__(
         self, directory: str, capacity: int, *, clock: Callable[[], int] = time.time_ns
     ) -> None:
+        super().__init__()
         self.capacity = capacity
         self.clock = clock
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
@@ -79,16 +80,10 @@ class DiskCache:
         self._index_is_stuck = False
         self._resting_until = 0
         self._has_warned = False
-        self._after_fork()
-        repair_after_fork(self)
 
     def entries(self, file: FileKey, block_size: int) -> Entries | None:
         """The entries of a file version, or None if the directory cannot be used or trusted."""
-        if not self._is_private and self.clock() >= self._resting_until:
-            try:
-                self._prepare_directory()
-            except OSError as error:
-                self.rest(error)
+        self._prepare_if_due()
         return Entries(self._root, file, block_size) if self._is_private else None
 
     @contextlib.contextmanager
@@ -105,7 +100,7 @@ class DiskCache:
             try:
                 if self.clock() >= self._resting_until:
                     is_ours = self._lock_and_admit(claim, entries, index, insist)
-            except TimeoutError:
+            except (TimeoutError, Reentered):
                 claim.keep_first(0)
             except (OSError, sqlite3.Error) as error:
                 claim.keep_first(0)
@@ -113,6 +108,11 @@ class DiskCache:
             yield claim if is_ours else None
         finally:
             claim.keep_first(0)
+
+    def is_writable(self) -> bool:
+        """Whether blocks can be stored, as far as is known."""
+        self._prepare_if_due()
+        return self._is_private and self.clock() >= self._resting_until
 
     def usage(self) -> Usage:
         return self._for_user(lambda index: Usage(index.count, index.size, self.capacity))
@@ -131,10 +131,13 @@ class DiskCache:
             logging.getLogger("tffs").warning(message, self._root, error)
 
     def close(self) -> None:
-        with self._lock:
-            index, self._index = self._index, None
-            if index is not None:
-                index.close()
+        self._change_soon(self._reset)
+
+    def _reset(self) -> None:
+        index, self._index = self._index, None
+        if index is not None:
+            with hold_forks():
+                index.close()  # Which rolls back what was begun.
 
     def _lock_and_admit(self, claim: Claim, entries: Entries, index: int, insist: bool) -> bool:
         if self._index is None:
@@ -168,37 +171,51 @@ class DiskCache:
         deadline = None
         was_damaged = False
         while True:
-            # With no transaction open at a fork, a child inherits no lock of SQLite's.
-            with self._lock, hold_forks():
-                index = self._open_index()
-                try:
-                    with index.transaction():
-                        result = work(index)
-                    self._index_is_stuck = False
-                    return result
-                except sqlite3.DatabaseError as error:
-                    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) and not was_damaged:
-                        was_damaged, self._index = True, None
-                        index.destroy()
-                        continue
-                    if code != sqlite3.SQLITE_BUSY:
-                        raise
+            outcome = self._change(self._transact, work)
+            if not isinstance(outcome, sqlite3.DatabaseError):
+                self._index_is_stuck = False
+                return outcome
+            if outcome.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                if was_damaged:
+                    raise outcome
+                was_damaged = True
             deadline = deadline or time.monotonic() + _INDEX_WAIT_SECONDS
             if self._index_is_stuck or time.monotonic() > deadline:
                 self._index_is_stuck = True  # So that only the first few reads wait for it.
                 raise TimeoutError(errno.ETIMEDOUT, "Another process holds the index", self._root)
             time.sleep(0.002)
 
+    def _transact(self, work: Callable[[Index], Result]) -> Result | sqlite3.DatabaseError:
+        """Returns an error that is worth another try: the index is busy, or had to be deleted."""
+        with hold_forks():  # So that a child inherits no lock of SQLite's.
+            index = self._open_index()
+            try:
+                with index.transaction():
+                    return work(index)
+            except sqlite3.DatabaseError as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                    self._index = None
+                    index.destroy()
+                elif code != sqlite3.SQLITE_BUSY:
+                    raise
+                return error.with_traceback(None)
+
     def _open_index(self) -> Index:
         if self._index is not None and not self._index.is_current():
-            self._index.close()
-            self._index = None
+            self._reset()
         if self._index is None:
             self._prepare_directory()
             self.locks.reopen_if_replaced()
             self._index = Index(self._root, self.capacity, self.locks)
         return self._index
+
+    def _prepare_if_due(self) -> None:
+        if not self._is_private and self.clock() >= self._resting_until:
+            try:
+                self._prepare_directory()
+            except OSError as error:
+                self.rest(error)
 
     def _prepare_directory(self) -> None:
         self._is_private = False
@@ -211,7 +228,7 @@ class DiskCache:
         self._is_private = True
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
         if self._index is not None:
             abandon(self._index)
         self._index = None
+        super()._after_fork()
