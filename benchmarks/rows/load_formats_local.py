@@ -30,6 +30,7 @@ row = Row(
         Within(1, ["safetensors"]),
         Within(1, ["torch"], subject="tffs-torch"),
         Within(1, ["tensorflow"], subject="tffs-tensorflow"),
+        *(Within(1.3, ["tffs"], subject=name) for name in ("tffs-torch", "tffs-tensorflow")),
     ],
     contenders={
         "tffs": partial(load, fixtures.GPT2),

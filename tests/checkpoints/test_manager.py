@@ -134,9 +134,9 @@ for name in "run", "file/run":
     assert "The save of step 5" in result.stderr and "file/run" in result.stderr
 
 
-def test_nothing_saved_is_file_not_found(tmp_path, bucket, make_fs):
+def test_nothing_saved_is_file_not_found(tmp_path, spy, bucket, make_fs):
     fs = make_fs(options=bucket.options())
-    for directory in tmp_path, tmp_path / "absent", f"{bucket.url}/run":
+    for directory in tmp_path, tmp_path / "absent", spy.url, f"{bucket.url}/run":
         manager = tffs.CheckpointManager(directory, fs=fs)
         assert manager.steps() == []
         with pytest.raises(FileNotFoundError, match="No checkpoint"):

@@ -75,6 +75,16 @@ def test_a_flipped_bit_fails_the_crc(spy, name):
     assert caught.value.filename == shard
 
 
+def test_a_large_local_tensor_is_checked_too(tmp_path):
+    array = contents.counting("float32", 1 << 19)
+    index = tf_index({b"w": record(array.shape, 0, array.nbytes, data=array.tobytes())})
+    (tmp_path / "plain.index").write_bytes(index)
+    array.tofile(tmp_path / DATA)
+    assert_same(tffs.load_tensors(tmp_path / "plain"), {"w": array})
+    (array + 1).tofile(tmp_path / DATA)
+    assert_corrupt(tmp_path / "plain", "fails its CRC", tmp_path / DATA)
+
+
 def test_a_short_or_missing_shard_is_named(tmp_path):
     folder = shutil.copytree(FIXTURES / "tf", tmp_path / "tf")
     (folder / DATA).write_bytes(bytes(100))

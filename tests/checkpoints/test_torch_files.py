@@ -1,3 +1,4 @@
+import argparse
 import pickle
 import sys
 import tracemalloc
@@ -104,6 +105,18 @@ def test_a_state_that_holds_itself_loads(spy):
     assert state[0] is state
 
 
+def test_tangled_and_deep_objects_do_not_stop_the_tensors(spy):
+    nodes = [argparse.Namespace() for _ in range(15)]
+    for node in nodes:
+        node.others = nodes[:]
+    nodes[0].mean = numpy.ones(1)
+    chain = None
+    for _ in range(80):
+        chain = argparse.Namespace(next=chain)
+    path = spy.put("m", torch_file(pickle.dumps({"graph": nodes[0], "chain": chain}, 2)[2:-1]))
+    assert list(tffs.load_tensors(path)) == ["graph.mean"]
+
+
 def test_names_that_collide_lose_no_tensor(spy):
     state = {"a.b": numpy.zeros(1), "a": {"b": numpy.ones(1)}}
     path = spy.put("m", torch_file(pickle.dumps(state, 2)[2:-1]))
@@ -166,7 +179,8 @@ DAMAGE = {
     "needs 4398046511104 bytes, and has 16": torch_file(tensor((1 << 40,), (1,), count=1 << 40)),
     "'9' needs 16 bytes, and is missing": torch_file(tensor((4,), (1,), key="9")),
     "more than the file stores": torch_file(tensor((1 << 20, 1 << 20), (0, 0))),
-    "nested over 100": torch_file(b"]" * 20_000 + b"a" * 19_999),
+    "nested over 1000 levels": torch_file(b"]" * 20_000 + b"a" * 19_999),
+    "nested over 100 levels": torch_file(tensor((4,), (1,)) + b"\x85" * 101),
     "nesting bomb": torch_file(tensor((4,), (1,)) + DOUBLE * 60),
     "key is too large": torch_file(b"})" + DOUBLE * 60 + b"Ns"),
     "pickle bomb": torch_file(

@@ -5,12 +5,14 @@ Where a checksum would stop every mutation at the door, the bytes are wrapped in
 
 import contextlib
 import logging
+import pickle
 import zipfile
 
 import safetensors.numpy
 
 import tffs
-from tests.support.checkpoint_builders import block, table_around
+from tests.support.checkpoint_builders import block, table_around, tensor
+from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, members_of, zip_of
 from tffs.formats import sorted_table
 
@@ -50,10 +52,7 @@ def pickle_of(name):
 STORAGES = {f"m/data/{key}": bytes(480) for key in range(20)}
 SHARD = {"m.data-00000-of-00001": read("tf/plain.data-00000-of-00001")}
 STATE = next((FIXTURES / "tffs-v1").glob("*.safetensors"))
-STATE_TENSORS = {
-    name: tffs.load_tensors(FIXTURES / "numpy/fortran.npy")[""]
-    for name in ("rng", "fortran", "model.weight", "model.half", "blob")
-}
+STATE_TENSORS = dict.fromkeys(["rng", "fortran", "model.weight", "model.half", "blob"], MATRIX)
 with safetensors.safe_open(STATE, "np") as _file:
     TREE = _file.metadata()["tffs.state"].encode()
 
@@ -76,7 +75,8 @@ TARGETS = {
     "shard_index": (exercise, [read("sharded-bin/pytorch_model.bin.index.json")]),
     "pickle": (
         lambda data: exercise(zip_of({"m/data.pkl": data, **STORAGES})),
-        [pickle_of(f"torch/{name}.pt") for name in ("state", "protocol5", "unusual", "module")],
+        [pickle_of(f"torch/{name}.pt") for name in ("state", "protocol5", "unusual", "module")]
+        + [tensor((2, 2), (1, 2)) + b".", pickle.dumps({1: (MATRIX[0], MATRIX[0, 0], {b"a"})}, 2)],
     ),
     "torch_legacy": (exercise, [read("torch/legacy.pt")]),
     "zip": (

@@ -3,11 +3,13 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy
 
 from tffs.core.buffers import new_memory
+from tffs.core.descriptors import DescriptorSnapshot
 from tffs.core.planner import Piece
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Progress, Snapshot
@@ -22,6 +24,10 @@ _FILES_AT_ONCE = 16
 
 # An inflating member holds a few MiB of its own.
 _FOLLOW_UPS_AT_ONCE = 12
+
+# A local file has no requests to merge. Its large tensors are read on several cores instead, and
+# each is checked while others are still being read.
+_OWN_TASK_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -73,13 +79,22 @@ class Batch:
         """Quick work for after the bulk reads, which may ask for more of them."""
         self.follow_ups: list[Callable[[], object]] = []
         """Slow work for after the bulk reads, which runs in parallel."""
-        self.last_steps: list[Callable[[], object]] = []
-        """Work for when all bytes are in."""
+        self._last_steps: list[Callable[[], object]] = []
         self._wanted: defaultdict[Region, list[Piece]] = defaultdict(list)
 
-    def want(self, region: Region, offset: int, memory: Array) -> None:
-        if len(memory):
-            self._wanted[region].append((offset, view_of(memory)))
+    def want(
+        self, region: Region, offset: int, memory: Array, then: Callable[[], object] | None = None
+    ) -> None:
+        """Fill `memory`, and call `then` once it is full."""
+        pieces = [(offset, view_of(memory))] if len(memory) else []
+        is_local = region.is_seekable and isinstance(region.file, DescriptorSnapshot)
+        if is_local and len(memory) >= _OWN_TASK_BYTES:
+            self.follow_ups.append(partial(self._read_alone, region, pieces, then))
+            return
+        if pieces:
+            self.want_pieces(region, pieces)
+        if then is not None:
+            self._last_steps.append(then)
 
     def want_pieces(self, region: Region, pieces: list[Piece]) -> None:
         self._wanted[region] += pieces
@@ -96,10 +111,19 @@ class Batch:
             while self.checks:
                 self.checks.pop()()
         self.pool.run_all(lambda work: work(), self.follow_ups, ahead=_FOLLOW_UPS_AT_ONCE)
-        while self.last_steps:
-            self.last_steps.pop()()
+        while self._last_steps:
+            self._last_steps.pop()()
         self._wanted.clear()
         self.follow_ups.clear()
+
+    def _read_alone(
+        self, region: Region, pieces: list[Piece], then: Callable[[], object] | None
+    ) -> None:
+        batch = Batch(self.pool, self.progress)
+        batch.want_pieces(region, pieces)
+        batch.run()
+        if then is not None:
+            then()
 
     def _scatter(self, file: Snapshot) -> None:
         file.scatter(self.file_pieces[file], self.progress)

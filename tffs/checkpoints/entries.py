@@ -62,17 +62,16 @@ class Stored(Entry):
 
     def plan_into(self, batch: Batch, memory: Array) -> Finish:
         """Like `plan`, for a dense layout, into the caller's bytes."""
-        layout = self.layout
-        batch.want(self.region, layout.offset, memory)
+        region, layout = self.region, self.layout
 
-        def finish() -> Array:
+        def settle() -> None:
             if self.verify is not None:
-                with blaming(self.region.file.path):
+                with blaming(region.file.path):
                     self.verify(memory)
             to_native(memory, layout)
-            return view_in(memory, layout, 0)
 
-        return finish
+        batch.want(region, layout.offset, memory, then=settle)
+        return partial(view_in, memory, layout, 0)
 
     def plan_part(self, batch: Batch, box: Box) -> Finish:
         return plan_strided(batch, self.region, self.layout.part(box))
@@ -164,8 +163,6 @@ def _plan_shared(batch: Batch, group: list[Stored]) -> Array:
     # Views of several dtypes stay aligned if the memory starts as the region does.
     padding = first.offset % 16
     memory = allocate(padding + end - first.offset)[padding:]
-    batch.want(group[0].region, first.offset, memory)
-    if first.swapped:
-        whole_items = memory[: len(memory) - len(memory) % first.dtype.itemsize]
-        batch.last_steps.append(partial(to_native, whole_items, first))
+    whole_items = memory[: len(memory) - len(memory) % first.dtype.itemsize]
+    batch.want(group[0].region, first.offset, memory, then=partial(to_native, whole_items, first))
     return memory

@@ -222,7 +222,7 @@ class CheckpointManager:
         top = self._directory
         while (parent := top.parent()) is not None:
             top = parent
-        if top.store.scheme == "s3" and self._engine.find(top, fresh=True) is None:
+        if not top.store.plugin.real_directories and self._engine.find(top, fresh=True) is None:
             raise path_error(OSError, self._directory.path, error.strerror) from error
 
     def _manifest(self, step: int) -> Location:

@@ -72,8 +72,7 @@ class _Sliced(Entry):
                 continue
             is_whole = target.shape == part.info.shape
             if is_whole and isinstance(part, Stored) and target.flags.c_contiguous:
-                memory = target.reshape(-1).view(numpy.uint8)
-                batch.last_steps.append(part.plan_into(batch, memory))
+                part.plan_into(batch, target.reshape(-1).view(numpy.uint8))
             else:
                 inside = None if is_whole else tuple(indices for _, indices in common)
                 batch.follow_ups.append(partial(_copy_part, batch, part, inside, target))

@@ -31,7 +31,7 @@ from tffs.formats.zips import Member
 _LEAVES = (Tensor, Undecodable, numpy.ndarray)
 
 # Real pickles shrink about tenfold.
-_BEST_PICKLE_RATIO = 100
+_BEST_PICKLE_RATIO = 32
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,9 @@ from tffs.formats.pickles import Placeholder
 
 MAX_DEPTH = 100
 
+# For parts with no tensors in them. Python's default recursion limit stops a pickler before this.
+_MAX_PICKLE_DEPTH = 1000
+
 _CONTAINERS = (dict, list, tuple, Placeholder)
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _LONGEST_KEY = 4096
@@ -25,21 +28,27 @@ def flatten(state: Any, leaf_types: tuple[type, ...]) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     repeats: dict[str, int] = {}
     enclosing: set[int] = set()
+    in_cycles: set[int] = set()  # Entered once only, as the paths through them are countless.
 
-    def visit(value: Any, name: str | None) -> None:
+    def visit(value: Any, name: str | None) -> bool:
+        """Returns whether the value leads back to something that encloses it."""
         nonlocal budget
         budget -= 32 + len(name or "")
         if budget < 0:
             raise Damaged("A nesting bomb: shared parts give the tensors too many names")
         if isinstance(value, leaf_types):
             leaves[unused_name(name or "", leaves, repeats)] = value
-        elif id(value) not in enclosing:
-            _check_depth(len(enclosing))
-            enclosing.add(id(value))
-            for key, child in links.get(id(value), ()):
-                text = None if key is _NO_KEY else _text(key)
-                visit(child, name if text is None else text if name is None else f"{name}.{text}")
-            enclosing.remove(id(value))
+            return False
+        if id(value) in enclosing or id(value) in in_cycles:
+            return True
+        _check_depth(len(enclosing), MAX_DEPTH)
+        enclosing.add(id(value))
+        for key, child in links.get(id(value), ()):
+            text = None if key is _NO_KEY else _text(key)
+            if visit(child, name if text is None else text if name is None else f"{name}.{text}"):
+                in_cycles.add(id(value))
+        enclosing.remove(id(value))
+        return id(value) in in_cycles
 
     visit(state, None)
     return leaves
@@ -65,7 +74,7 @@ def _links_to_leaves(state: Any, leaf_types: tuple[type, ...]) -> dict[int, _Lin
             if isinstance(value, leaf_types):
                 fruitful.add(id(value))
             elif isinstance(value, _CONTAINERS) and id(value) not in links:
-                _check_depth(depth)
+                _check_depth(depth, _MAX_PICKLE_DEPTH)
                 kinds = (*_CONTAINERS, *leaf_types)
                 links[id(value)] = [link for link in _children(value) if isinstance(link[1], kinds)]
                 for _, child in links[id(value)]:
@@ -105,6 +114,6 @@ def _text(key: Any) -> str:
     return str(key) if is_plain else "?"
 
 
-def _check_depth(depth: int) -> None:
-    if depth >= MAX_DEPTH:
-        raise Damaged(f"The state is nested over {MAX_DEPTH} levels deep")
+def _check_depth(depth: int, limit: int) -> None:
+    if depth >= limit:
+        raise Damaged(f"The state is nested over {limit} levels deep")

@@ -1,6 +1,7 @@
 """.npy: a Python literal that describes one array, then the array."""
 
 import ast
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -57,7 +58,8 @@ def parse(head: bytes, size: int) -> Layout | Undecodable:
     swapped = native != dtype
     if swapped and dtype != native.newbyteorder():
         return Undecodable(str(dtype), shape, size - start, "its fields mix byte orders")
-    checked_shape((*filter(None, shape), dtype.itemsize // 16)[-32:], "the array")
+    if math.prod(filter(None, shape)) * dtype.itemsize >> 62:  # NumPy minds even if it is empty.
+        raise Damaged(f"The array claims the impossibly large shape {list(shape)}")
     layout = Layout.packed(native, shape[::-1] if fortran_order else shape, start, swapped=swapped)
     if start + layout.nbytes > size:
         raise Damaged(f"The array is truncated: it needs {start + layout.nbytes} bytes, not {size}")
