@@ -73,7 +73,8 @@ def _entries(mapping: memoryview) -> Iterator[tuple[str, memoryview]]:
 
 
 def _feature(feature: memoryview) -> Any:
-    kind, lists = _BYTES_LIST, []
+    kind = _BYTES_LIST
+    lists: list[memoryview] = []
     for number, wire_type, value in fields(feature):
         if number <= _INT64_LIST:
             if wire_type != BYTES:
