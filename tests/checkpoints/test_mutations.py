@@ -22,6 +22,7 @@ def mutated(data, rng):
     return bytes(data)
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_mutated_file_loads_or_raises_our_own_error(target):
     exercise, seeds = TARGETS[target]

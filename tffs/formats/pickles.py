@@ -71,7 +71,7 @@ def unpickle(
         return machine.run()
     except Damaged:
         raise
-    except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, AttributeError, Warning) as error:
         raise Damaged(f"The pickle is damaged or truncated: {error!s:.200}") from None
 
 
