@@ -1,7 +1,9 @@
 """One run of one contender, in a process of its own. The runner sends the job on standard input."""
 
+import contextlib
 import gc
 import json
+import mmap
 import os
 import pickle
 import re
@@ -17,9 +19,13 @@ from benchmarks.rows import load_row
 from benchmarks.samples import Sample
 from benchmarks.venue import Venue
 
+# Off Linux the peak cannot be reset afterwards, so next to nothing is touched.
+_WOKEN_BYTES = 2**31 if sys.platform == "linux" else mmap.PAGESIZE
+
 
 def measure(work: Work, venue: Venue) -> tuple[Sample, Any]:
     gc.collect()
+    _wake_free_memory()
     traffic_before = venue.link.traffic() if venue.link else None
     _reset_peak_memory()
     memory_before = _peak_memory()
@@ -35,6 +41,18 @@ def measure(work: Work, venue: Venue) -> tuple[Sample, Any]:
     if isinstance(result, SelfTimed):
         seconds, result = result.seconds, result.result
     return Sample(seconds, cpu_seconds, peak, max(0, peak - memory_before), **traffic), result
+
+
+def _wake_free_memory() -> None:
+    """Touches and frees memory, for every contender alike.
+
+    A virtual machine hands idle pages back to its host, and taking them again is several times
+    slower. Without this, a contender's time depends on how much the one before it used.
+    """
+    with mmap.mmap(-1, _WOKEN_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(_WOKEN_BYTES // mmap.PAGESIZE)
 
 
 def _cpu_seconds() -> float:

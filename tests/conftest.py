@@ -9,6 +9,7 @@ from tests.support.buckets import Server, moto_server
 from tests.support.filesystems import Clock, new_filesystem
 from tests.support.spy import Spy
 from tffs.core import default
+from tffs_s3 import sockets
 
 for _name in [name for name in os.environ if name.startswith(("AWS_", "TFFS_"))]:
     del os.environ[_name]
@@ -33,8 +34,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _fresh_default_filesystem():
+def _fresh_process_state():
     yield
+    sockets._recent_answers.clear()  # Some tests point host names at servers of their own.
     default._current.clear()
 
 

@@ -35,3 +35,6 @@ def importing(module: str) -> Contender:
 
 for library in ("tffs", "boto3", "obstore", "s3fs", "smart_open"):
     row.contender(library)(importing(library))
+
+# tffs loads its names on first use, so this shows what that use then costs.
+row.contender("tffs-first-use")(importing("tffs; tffs.open"))

@@ -14,6 +14,7 @@ from tffs_s3.sockets import Pace, connect
 _LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
 _HEAD_READ = 64 << 10
+_LARGEST_RECEIVE = 1 << 20
 
 # S3 closes a connection that has been idle for about 20 s, and a NAT may drop one silently.
 _LONGEST_IDLE_SECONDS = 15.0
@@ -86,14 +87,15 @@ class _Parsed:
     """Collects what httptools finds."""
 
     def __init__(self) -> None:
-        self.headers: dict[str, str] = {}
         self.body = bytearray()
         self.complete = False
-        self.in_trailers = False
+        self._fields: dict[bytes, bytes] = {}
+        self.on_header = self._fields.__setitem__  # No Python call for each of some twenty.
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.in_trailers:
-            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").rstrip()
+    def headers(self) -> dict[str, str]:
+        names = b"\n".join(self._fields).decode("latin-1").lower().split("\n")
+        values = b"\n".join(self._fields.values()).decode("latin-1").split("\n")
+        return dict(zip(names, map(str.rstrip, values), strict=True))
 
     def on_body(self, data: bytes) -> None:
         if not self.complete:
@@ -119,6 +121,7 @@ class Response:
         self._early = memoryview(b"")  # Body bytes that arrived with the headers.
         self._left: int | None = None  # None for a body of unstated length.
         self._chunks: tuple[httptools.HttpResponseParser, _Parsed] | None = None
+        self._failure: OSError | None = None
         self.has_begun = False
 
     def start(
@@ -146,8 +149,7 @@ class Response:
             buffer[:count] = self._early[:count]
             self._early = self._early[count:]
         elif buffer:
-            count = self._connection.recv_into(buffer)
-            self._pace.note(count, len(buffer))
+            count = self._receive(buffer[:_LARGEST_RECEIVE])
         else:
             count = 0
         if left is not None:
@@ -182,6 +184,22 @@ class Response:
         else:
             _shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
+
+    def _receive(self, buffer: memoryview) -> int:
+        """TLS gives 16 KiB a call. Looping here, and not in the layers above, saves much CPU."""
+        if self._failure is not None:
+            raise self._failure
+        receive, note = self._connection.recv_into, self._pace.note
+        done, size = 0, len(buffer)
+        try:
+            while done < size and (count := receive(buffer[done:], size - done)):
+                note(count, size - done)
+                done += count
+        except OSError as error:
+            if not done:
+                raise
+            self._failure = error.with_traceback(None)  # For after the bytes that did come.
+        return done
 
     def _send(self, head: bytes, body: memoryview | None, timeout: float) -> bool:
         connection = self._connection
@@ -220,7 +238,7 @@ class Response:
             if self.status >= 200:
                 break
             start = end  # Interim replies count towards the limit on headers.
-        self.headers = headers = parsed.headers
+        self.headers = headers = parsed.headers()
         self._reusable = data.startswith(b"HTTP/1.1", start) and (
             "close" not in headers.get("connection", "").lower()
         )
@@ -228,7 +246,6 @@ class Response:
         if not expects_body or self.status in (204, 304):
             self._left = 0
         elif "chunked" in headers.get("transfer-encoding", "").lower():
-            parsed.in_trailers = True
             self._chunks = (parser, parsed)
             _feed(parser, data[end:])
             self._early = memoryview(b"")

@@ -3,12 +3,15 @@
 import functools
 import hashlib
 import hmac
+import re
 import time
 from collections.abc import Mapping
 from typing import Protocol
 from urllib.parse import quote
 
 EMPTY_PAYLOAD = hashlib.sha256().hexdigest()
+
+_NEEDS_NO_ENCODING = re.compile(r"[A-Za-z0-9._~/-]*")
 
 
 class Credentials(Protocol):
@@ -18,7 +21,7 @@ class Credentials(Protocol):
 
 
 def encode_path(key: str) -> str:
-    return quote(key, safe="/")
+    return key if _NEEDS_NO_ENCODING.fullmatch(key) else quote(key, safe="/")
 
 
 def encode_query(parameters: Mapping[str, object]) -> str:

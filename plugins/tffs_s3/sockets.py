@@ -6,6 +6,7 @@ held off while those two compute, and not while they wait for the network.
 
 import contextlib
 import encodings.idna  # noqa: F401 (a first lookup would import it, perhaps during a fork)
+import itertools
 import os
 import queue
 import select
@@ -27,6 +28,11 @@ _LOOKUP_HOLD_SECONDS = 0.25
 _NO_LINGER = struct.pack("ii", 1, 0)
 
 _SLOWEST_BYTES_PER_SECOND = 256
+
+# S3's own answers last 5 s.
+_ANSWER_SECONDS = 2.0
+_recent_answers: dict[tuple[str, int], tuple[float, list[Any]]] = {}
+_turns = itertools.count()
 
 
 class Pace:
@@ -81,7 +87,7 @@ class TLSContext(ssl.SSLContext):
 
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:
-    addresses = _look_up(host, port, timeout)
+    addresses = _addresses(host, port, timeout)
     deadline = time.monotonic() + timeout
     while True:
         family, kind, protocol, _, address = addresses.pop(0)
@@ -101,6 +107,18 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
                 if error.strerror:
                     error.strerror += f" ({host}:{port})"
                 raise
+
+
+def _addresses(host: str, port: int, timeout: float) -> list[Any]:
+    """A burst of new connections shares one answer, and spreads itself over its addresses."""
+    expiry, addresses = _recent_answers.get((host, port), (0.0, []))
+    if time.monotonic() >= expiry:
+        addresses = _look_up(host, port, timeout)
+        _recent_answers[host, port] = (time.monotonic() + _ANSWER_SECONDS, addresses)
+        return list(addresses)
+    preferred = [address for address in addresses if address[0] == addresses[0][0]]
+    first = preferred[next(_turns) % len(preferred)]
+    return [first, *(address for address in addresses if address is not first)]
 
 
 def _look_up(host: str, port: int, timeout: float) -> list[Any]:

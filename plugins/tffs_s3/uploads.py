@@ -362,7 +362,4 @@ def _equal_parts(address: Address, size: int, least: int) -> int:
 
 
 def _crc32c(data: memoryview) -> str:
-    value = 0
-    for start in range(0, len(data), 256 << 10):  # The library takes only bytes; keep copies small.
-        value = google_crc32c.extend(value, bytes(data[start : start + (256 << 10)]))
-    return base64.b64encode(value.to_bytes(4, "big")).decode()
+    return base64.b64encode(google_crc32c.value(data).to_bytes(4, "big")).decode()

@@ -9,7 +9,7 @@ from typing import Any
 _HUGE_PAGE = 2 << 20
 
 # Below this size, a copy is quicker than finding a bytes object's address.
-_LEAST_IN_PLACE = 32 << 10
+_LEAST_IN_PLACE = 128 << 10
 
 
 def byte_view(buffer: Any, *, writable: bool = False) -> memoryview:
@@ -25,14 +25,16 @@ def byte_view(buffer: Any, *, writable: bool = False) -> memoryview:
     return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
 
 
-def new_memory(size: int) -> bytearray | mmap.mmap:
+def new_memory(size: int) -> memoryview:
     """Writable memory to receive into. In huge pages, which cost far less to touch, if it can."""
     if size < _HUGE_PAGE:
-        return bytearray(size)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return memoryview(bytearray(size))
+    # The extra lets it start on a huge page's edge, and is never touched.
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return memoryview(memory)[start : start + size]
 
 
 class _Memory(ctypes.Array[ctypes.c_ubyte]):

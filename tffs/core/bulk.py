@@ -1,5 +1,6 @@
 """Bulk reads: straight into the destination, past the memory tier but through the disk tier."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
@@ -13,8 +14,8 @@ from tffs.core.streams import RangeStream
 
 Request = TypeVar("Request")
 
-# More at once gain nothing on one machine, and only compete for the interpreter.
-_REQUESTS_AT_ONCE = 64
+# Reading the disk tier is work for the cores, and more threads only wait for the interpreter.
+_DISK_READS_AT_ONCE = min(max(os.cpu_count() or 1, 2), 8)
 
 
 def scatter(
@@ -33,12 +34,31 @@ def scatter(
         run_requests(source, partial(_receive_pieces, source, report), requests)
         return
     by_block = _cut_into_blocks(missing, source.block_size)
-    runs = planner.plan_runs(sorted(by_block), max(limit // source.block_size, 1))
-    run_requests(source, partial(_receive_blocks, source, report, by_block), list(runs))
+    runs = list(planner.plan_runs(sorted(by_block), max(limit // source.block_size, 1)))
+    left: list[range] = []
+
+    def from_disk(scope: Scope, run: range) -> None:
+        blocks = _Blocks(by_block, source, scope)
+        stop = source.read_from_disk(run, scope, blocks.deliver, blocks.destination)
+        report(blocks.size(range(run.start, stop)))
+        if stop < run.stop:
+            left.append(range(stop, run.stop))
+
+    def from_anywhere(scope: Scope, run: range) -> None:
+        blocks = _Blocks(by_block, source, scope)
+        source.fetch(run, scope, blocks.deliver, destination=blocks.destination)
+        report(blocks.size(run))
+
+    run_requests(source, from_disk, runs, at_once=_DISK_READS_AT_ONCE)
+    run_requests(source, from_anywhere, sorted(left, key=lambda run: run.start))
 
 
 def run_requests(
-    source: BlockSource, receive: Callable[[Scope, Request], None], requests: Sequence[Request]
+    source: BlockSource,
+    receive: Callable[[Scope, Request], None],
+    requests: Sequence[Request],
+    *,
+    at_once: int = planner.PARTS_AT_ONCE,
 ) -> None:
     """Run all in parallel. If this raises, none of them touches its destination again."""
     scope = Scope()
@@ -58,7 +78,7 @@ def run_requests(
                     failures.append(error)
                     scope.cancel()
 
-        for _ in source.engine.pool.map(work, range(min(len(requests), _REQUESTS_AT_ONCE))):
+        for _ in source.engine.pool.map(work, range(min(len(requests), at_once))):
             if failures:
                 raise failures[0]
     except BaseException:
@@ -81,23 +101,28 @@ def _receive_pieces(
     report(sum(len(view) for _, view in pieces))
 
 
-def _receive_blocks(
-    source: BlockSource,
-    report: Progress,
-    by_block: Mapping[int, list[Piece]],
-    scope: Scope,
-    run: range,
-) -> None:
-    def deliver(index: int, data: bytes) -> None:
-        for start, view in by_block[index]:
-            scope.copy(memoryview(data)[start : start + len(view)], view)
+class _Blocks:
+    """Where each block's bytes go."""
 
-    def destination(index: int) -> memoryview | None:
-        (_, view), *others = by_block[index]
-        return view if not others and len(view) == source.block_length(index) else None
+    def __init__(
+        self, by_block: Mapping[int, list[Piece]], source: BlockSource, scope: Scope
+    ) -> None:
+        self._by_block = by_block
+        self._source = source
+        self._scope = scope
 
-    source.fetch(run, scope, deliver, destination=destination)
-    report(sum(len(view) for index in run for _, view in by_block[index]))
+    def deliver(self, index: int, data: bytes) -> None:
+        for start, view in self._by_block[index]:
+            self._scope.write(view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
+
+    def destination(self, index: int) -> memoryview | None:
+        """The memory of a block that is wanted whole and in one place."""
+        pieces = self._by_block[index]
+        view = pieces[0][1]
+        return view if len(pieces) == 1 and len(view) == self._source.block_length(index) else None
+
+    def size(self, run: range) -> int:
+        return sum(len(view) for index in run for _, view in self._by_block[index])
 
 
 def _cut_into_blocks(pieces: Sequence[Piece], block_size: int) -> dict[int, list[Piece]]:

@@ -59,6 +59,13 @@ class CachedSnapshot(Snapshot):
             result = NewBytes(end - offset)
             self._scatter([(offset, result.view)])
             return result.finish()
+        index, start = divmod(offset, self._block_size)
+        if start + end - offset <= self._block_size and (
+            data := self.blocks.read(self.file, index, start, start + end - offset)
+        ):
+            self.first_blocks = {}
+            self._counters.bytes_served += end - offset
+            return data
         return self._read_through_cache([(offset, end)])[0]
 
     def read_into(self, offset: int, buffer: memoryview) -> int:

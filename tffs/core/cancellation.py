@@ -2,8 +2,12 @@
 
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from tffs.plugin import Download
+
+Result = TypeVar("Result")
 
 # A plugin that cannot be interrupted is waited for, but not without end.
 _LONGEST_WAIT_SECONDS = 120.0
@@ -34,12 +38,13 @@ class Scope:
         finally:
             self._receiving.pop(thread, None)
 
-    def copy(self, source: bytes | memoryview, buffer: memoryview) -> None:
+    def write(self, fill: Callable[..., Result], *args: object) -> Result:
+        """Call `fill`, which writes to the caller's memory from somewhere that does not block."""
         thread = threading.get_ident()
         try:
             self._receiving[thread] = None
             self.check()
-            buffer[:] = source
+            return fill(*args)
         finally:
             self._receiving.pop(thread, None)
 

@@ -1,15 +1,19 @@
 """The memory of uploads: the part that each writer is filling, and those that are being sent."""
 
-import mmap
+import contextlib
 import threading
+from collections import deque
 from typing import Any
 
 from tffs._forks import repair_after_fork
 from tffs.core.buffers import new_memory
 from tffs.core.pool import Task
 
-# Sixteen parts of 8 MiB, each on a connection of 90 MB/s, are more than two cores can send.
-IN_FLIGHT_BYTES = 128 << 20
+# 24 parts of 8 MiB, each on a connection of 90 MB/s. In a sweep, 16 and 32 were both slower.
+IN_FLIGHT_BYTES = 192 << 20
+
+_LARGEST_SPARE = 8 << 20
+_spares: deque[memoryview] = deque(maxlen=4)
 
 
 class Part:
@@ -19,11 +23,11 @@ class Part:
         self.capacity = capacity
         self.size = 0
         self._likely_to_fill = likely_to_fill
-        self._memory: bytearray | mmap.mmap = bytearray()
+        self._memory: bytearray | memoryview = bytearray()
 
     def add(self, data: memoryview) -> None:
         if self._likely_to_fill and not self.size:
-            self._memory = new_memory(self.capacity)
+            self._memory = _spare_memory(self.capacity)
         self._memory[self.size : self.size + len(data)] = data
         self.size += len(data)
 
@@ -31,6 +35,23 @@ class Part:
         """All the bytes. The part is finished."""
         memory, self._memory = self._memory, bytearray()
         return memoryview(memory)[: self.size]
+
+
+def recycle(sent: memoryview) -> None:
+    """Keep the memory of a `Part` that has been sent: new pages cost more than filling them."""
+    if len(sent) <= _LARGEST_SPARE:
+        _spares.append(sent)
+
+
+def drop_spares() -> None:
+    _spares.clear()
+
+
+def _spare_memory(size: int) -> memoryview:
+    with contextlib.suppress(IndexError):
+        if len(memory := _spares.pop()) == size:
+            return memory
+    return new_memory(size)
 
 
 class InFlight:

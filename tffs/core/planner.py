@@ -11,15 +11,18 @@ MAX_GAP = 128 << 10
 # One connection moves 1 MiB in about half a round trip, so smaller parts gain nothing.
 _SMALLEST_PART = 1 << 20
 
-# AWS advises ranges of 8 to 16 MB.
-_LARGEST_PART = 8 << 20
+# AWS advises ranges of 8 to 16 MB. Evening the requests out can make them up to twice this.
+_LARGEST_PART = 16 << 20
 
-_PARTS_WANTED = 32
+# At 90 MB/s each, 23 Gb/s. More only compete for the interpreter, and were slower in a sweep.
+PARTS_AT_ONCE = 32
 
 
 def part_size(total: int) -> int:
     """How much one request should carry, when `total` bytes are wanted at once."""
-    return max(_SMALLEST_PART, min(total // _PARTS_WANTED, _LARGEST_PART))
+    # Whole waves of equal requests, since a last few would leave most connections idle.
+    waves = total // (PARTS_AT_ONCE * _LARGEST_PART) or 1
+    return max(_SMALLEST_PART, -(-total // (waves * PARTS_AT_ONCE)))
 
 
 def plan_pieces(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:

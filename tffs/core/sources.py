@@ -12,16 +12,16 @@ from tffs.core.cancellation import Scope
 from tffs.core.stores import Location
 from tffs.core.streams import RangeStream
 from tffs.errors import FileChangedError, path_error
-from tffs.plugin import Download, Stat
+from tffs.plugin import Stat
 
 if TYPE_CHECKING:
-    from tffs.cache.disk import Entries
     from tffs.core.engine import Engine
 
 # Another process's download that brings no block for this long is stopped or stalled.
 PATIENCE_SECONDS = 3.0
 
 Deliver = Callable[[int, bytes], object]
+Destination = Callable[[int], memoryview | None]
 
 
 class BlockSource:
@@ -57,7 +57,7 @@ class BlockSource:
         scope: Scope,
         deliver: Deliver,
         *,
-        destination: Callable[[int], memoryview | None] = lambda index: None,
+        destination: Destination = lambda index: None,
         insist: bool = False,
     ) -> None:
         """Deliver each block in order. One from disk goes to its `destination`, if it has one."""
@@ -68,8 +68,9 @@ class BlockSource:
             return
         index, waited = indices.start, 0.0
         while index < indices.stop:
-            if self._read_from_disk(entries, index, scope, deliver, destination(index)):
-                index, waited = index + 1, 0.0
+            stop = self.read_from_disk(range(index, indices.stop), scope, deliver, destination)
+            if stop > index:
+                index, waited = stop, 0.0
                 continue
             with disk.claim(entries, index, indices.stop - index, insist=insist) as claim:
                 if claim is not None:
@@ -101,32 +102,25 @@ class BlockSource:
         end = min(indices.stop * self.block_size, self.file.size)
         self.receive(indices.start * self.block_size, end, scope, use)
 
-    def _read_from_disk(
-        self, entries: Entries, index: int, scope: Scope, deliver: Deliver, view: memoryview | None
-    ) -> bool:
-        assert self.engine.disk is not None
-        entry = Download(self.stat, _EntryBody(entries, index, self.engine.disk.clock()))
-        block = None
-        if view is None:
-            block = NewBytes(self.block_length(index))
-            view = block.view
-        count = scope.receive(entry, view)
-        self.engine.counters.bytes_from_disk += count
-        if count and block is not None:
-            deliver(index, block.finish())
-        return bool(count)
-
-
-class _EntryBody:
-    """An entry as a download's body, so that a cancelled scope waits for its read too."""
-
-    def __init__(self, entries: Entries, index: int, now: int) -> None:
-        self._entries = entries
-        self._index = index
-        self._now = now
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        return len(buffer) if self._entries.read_into(self._index, buffer, self._now) else 0
-
-    def close(self) -> None:
-        """It holds nothing open."""
+    def read_from_disk(
+        self, indices: range, scope: Scope, deliver: Deliver, destination: Destination
+    ) -> int:
+        """Like `fetch`, as far as the disk tier has the blocks. Returns the first that it lacks."""
+        disk = self.engine.disk
+        entries = None if disk is None else disk.entries(self.file, self.block_size)
+        if disk is None or entries is None:
+            return indices.start
+        for index in indices:
+            view, block = destination(index), None
+            if view is None:
+                if not entries.exists(index):
+                    return index
+                block = NewBytes(self.block_length(index))
+                view = block.view
+            if not scope.write(entries.read_into, index, view, disk.clock()):
+                return index
+            count = len(view)
+            self.engine.counters.bytes_from_disk += count
+            if block is not None:
+                deliver(index, block.finish())
+        return indices.stop

@@ -77,7 +77,7 @@ class UploadSession:
             while data:
                 # A full part waits for one more byte, so that a file of one part is one request.
                 if self._part.size == self._part.capacity:
-                    self._send(self._part.take())
+                    self._send_gathered()
                 room = self._part.capacity - self._part.size
                 if borrow and not self._part.size and len(data) > room:
                     self._send(data[:room])
@@ -93,7 +93,7 @@ class UploadSession:
         self._progress = progress or self._progress
 
         def fetch(offset: int) -> memoryview:
-            view = memoryview(new_memory(min(_COPY_BYTES, source.stat.size - offset)))
+            view = new_memory(min(_COPY_BYTES, source.stat.size - offset))
             source.scatter([(offset, view)], request_size=_COPY_BYTES)
             return view
 
@@ -130,7 +130,7 @@ class UploadSession:
                     self._count(whole)
                 else:
                     if self._part.size:
-                        self._send(self._part.take())
+                        self._send_gathered()
                     while self._sending:
                         self._finish_oldest()
                     stat = self._call(self._upload.commit)
@@ -138,6 +138,7 @@ class UploadSession:
                 if self._name is not None:
                     self._engine.forget(self._name)  # Even a commit that raised may have landed.
         self._ended = True
+        parts.drop_spares()
         _unfinished.discard(self)
         return stat
 
@@ -182,14 +183,17 @@ class UploadSession:
 
     def _write_in_order(self, data: memoryview) -> None:
         if self._part.size:
-            self._send(self._part.take())
+            self._send_gathered()
         if len(data) < self._part.capacity:
             self._part.add(data)
         elif data:
             self._send(data)
 
-    def _send(self, data: memoryview) -> None:
-        send = partial(self._store_part, self._index, data)
+    def _send_gathered(self) -> None:
+        self._send(self._part.take(), is_ours=self._upload.parallel)
+
+    def _send(self, data: memoryview, *, is_ours: bool = False) -> None:
+        send = partial(self._store_part, self._index, data, is_ours)
         self._index += 1
         size = self._upload.part_size(self._index)
         self._part = parts.Part(size, likely_to_fill=self._upload.parallel)
@@ -198,8 +202,10 @@ class UploadSession:
         else:
             send()
 
-    def _store_part(self, index: int, data: memoryview) -> None:
+    def _store_part(self, index: int, data: memoryview, is_ours: bool) -> None:
         self._call(self._upload.write, index, data)
+        if is_ours and not self._ended:
+            parts.recycle(data)
         self._count(data)
 
     def _start(self, task: Task[None], size: int) -> None:
@@ -244,6 +250,7 @@ class UploadSession:
 
     def _clean_up(self) -> None:
         self._part = parts.Part(0)
+        parts.drop_spares()
         self._drain(time.monotonic() + _DRAIN_SECONDS)
         self._sending = deque()
         try:

@@ -57,16 +57,17 @@ class Entries:
             descriptor = os.open(entry_path(self._root, self.first_key + index), _READ_FLAGS)
         except OSError:
             return False
+        is_right = False
         try:
             if os.preadv(descriptor, [head, buffer], 0) != len(head) + len(buffer):
                 return False
             if head != expected + _CHECKSUM.pack(google_crc32c.value(buffer)):
                 return False
-            with contextlib.suppress(OSError):  # A read-only disk can still serve.
-                os.utime(descriptor, ns=(now, now))
+            is_right = True  # Even on a read-only disk, where the next call fails.
+            os.utime(descriptor, ns=(now, now))
             return True
         except OSError:
-            return False
+            return is_right
         finally:
             os.close(descriptor)
 
