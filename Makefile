@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint interop bench
+.PHONY: demo test lint interop stress bench
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python examples/demo.py $(URL)
@@ -18,6 +18,11 @@ lint: $(VENV)/.installed
 
 interop: .venv-interop/.installed
 	.venv-interop/bin/pytest -q --timeout 600 tests/interop $(ARGS)
+
+# About 25 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
+stress: $(VENV)/.installed
+	$(VENV)/bin/pip install -q atheris
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal --timeout 900 tests/stress $(ARGS)
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -272,10 +272,18 @@ class RemoteReader(Reader):
         return self._hit(position, size) or self.snapshot.read(position, size)
 
     def _hit(self, position: int, size: int) -> bytes | None:
+        """The bytes, if they lie in one cached block or across the edge of two."""
         index, start = divmod(position, self._block_size)
-        if start + size > self._hit_limit:
+        if size > self._hit_limit:
             return None
-        data = self._read_block(self._file, index, start, start + size)
+        tail: bytes | None = b""
+        if (over := start + size - self._block_size) > 0:
+            # The likelier miss goes first, as a block that is read twice counts as hot.
+            tail = self._read_block(self._file, index + 1, 0, over)
+        if tail is None:
+            return None
+        head = self._read_block(self._file, index, start, start + size)
+        data = head and head + tail
         count = len(data or b"")
         self._counters.bytes_served += count
         return data

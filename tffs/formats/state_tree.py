@@ -18,7 +18,7 @@ from tffs.formats.strict_json import parse_object
 METADATA_KEY = "tffs.state"
 VERSION = 1
 
-_MAPPINGS = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
+_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _MAPPING_TYPES = {tag: kind for kind, tag in _MAPPINGS.items()}
 _LARGEST_INLINE_BYTES = 4096
 
