@@ -31,11 +31,12 @@ def main() -> int:
     stem = f"{'+'.join(arguments.rows) or 'all'}-{link}"
     json_file, chart_file = (arguments.output / f"{stem}.{suffix}" for suffix in ("json", "png"))
     results = []
-    with _open_venue(arguments, any(load_row(name).uses_store for name in plan)) as venue:
-        for name, contenders in plan.items():
+    for name, contenders in plan.items():
+        # A venue for each row: MinIO keeps its data in memory, and all rows' data would not fit.
+        with _open_venue(arguments, load_row(name).uses_store) as venue:
             results.append(run_row(name, contenders, venue, arguments.repeats))
-            print(f"\n{format_table(results[-1])}\n", flush=True)
-            write_json(results, link, json_file)
+        print(f"\n{format_table(results[-1])}\n", flush=True)
+        write_json(results, link, json_file)
     write_chart(results, link, chart_file)
     print(f"Results: {json_file} and {chart_file.name}")
 
