@@ -68,7 +68,7 @@ def _table(results: Results) -> str:
 def _plot(title: str, results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(0.8 + 3.8 * len(results), 6), layout="constrained")
+    figure = Figure(figsize=(max(0.8 + 3.8 * len(results), 6.5), 6), layout="constrained")
     figure.suptitle(title, fontweight="bold")
     grid: Any = figure.subplots(2, len(results), sharex=True, sharey="row", squeeze=False)
     for (hits, traffic), (block_size, by_size) in zip(grid.T, results.items(), strict=True):
