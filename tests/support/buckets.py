@@ -82,4 +82,13 @@ class Bucket:
         return [item["Key"] for page in pages for item in page.get("Contents", ())]
 
     def open_uploads(self):
-        return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+        # MinIO lists the uploads of every bucket, such as those that a killed test left.
+        listed = self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+        return [upload for upload in listed if self._holds(upload)]
+
+    def _holds(self, upload):
+        try:
+            self.client.list_parts(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"])
+        except self.client.exceptions.NoSuchUpload:
+            return False
+        return True
