@@ -9,7 +9,7 @@ from collections import deque
 import httptools
 
 from tffs_s3.replies import parse_size
-from tffs_s3.sockets import Pace, connect
+from tffs_s3.sockets import BUSY_STORE_SECONDS, Pace, connect
 
 _LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
@@ -155,6 +155,10 @@ class Response:
         if left is not None:
             self._left = left - count
         return count
+
+    def bear_with_blanks(self) -> None:
+        """Take a trickle for a sign that the store is at work, and not for a stall."""
+        self._pace = Pace(BUSY_STORE_SECONDS)
 
     def read_all(self) -> bytes:
         """Read a document, such as an error or a listing, and close."""

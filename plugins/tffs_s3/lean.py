@@ -7,16 +7,16 @@ import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
-from urllib.parse import unquote_plus
-from xml.etree import ElementTree
 
-from tffs_s3 import signing
+from tffs_s3 import documents, signing
 from tffs_s3.connections import ConnectionPool
-from tffs_s3.replies import Refusal, Reply, bad_reply, network_error
+from tffs_s3.replies import Reply, network_error
 
 METHODS = {
+    "AbortMultipartUpload": "DELETE",
+    "CompleteMultipartUpload": "POST",
+    "CreateMultipartUpload": "POST",
     "DeleteObject": "DELETE",
     "GetObject": "GET",
     "HeadObject": "HEAD",
@@ -26,9 +26,6 @@ METHODS = {
 }
 
 _COMMON_HEADERS = "user-agent: tffs\r\naccept-encoding: identity\r\n"
-
-# The last two come from a document that declares an encoding which Python or expat lacks.
-_XML_ERRORS = (ElementTree.ParseError, LookupError, ValueError)
 
 _QUERY_NAMES = {
     "ContinuationToken": "continuation-token",
@@ -42,7 +39,11 @@ _QUERY_NAMES = {
 _HEADER_NAMES = {
     "ACL": "x-amz-acl",
     "CacheControl": "cache-control",
+    "ChecksumAlgorithm": "x-amz-checksum-algorithm",
     "ChecksumCRC32C": "x-amz-checksum-crc32c",
+    "ContentDisposition": "content-disposition",
+    "ContentEncoding": "content-encoding",
+    "ContentLanguage": "content-language",
     "ContentMD5": "content-md5",
     "ContentType": "content-type",
     "ExpectedBucketOwner": "x-amz-expected-bucket-owner",
@@ -81,17 +82,26 @@ def call(
 ) -> Reply:
     method = METHODS[operation]
     body: memoryview | None = parameters.get("Body")
-    head = _request_head(route, credentials, operation, parameters)
+    if method == "POST":
+        upload = parameters.get("MultipartUpload")
+        body = memoryview(documents.list_of_parts(upload["Parts"]) if upload else b"")
+    head = _request_head(route, credentials, operation, parameters, body)
     try:
         response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
+        if method == "POST":
+            response.bear_with_blanks()
         if operation == "GetObject" and response.status < 300:
             return Reply(response.status, response.headers, {"Body": response})
         document = response.read_all()
     except OSError as error:
         raise network_error(error, url) from error
     if response.status >= 300 or (method != "GET" and b"<Error" in document):
-        raise _refusal(response.status, response.headers, document)
-    fields = _parse_listing(url, document) if operation == "ListObjectsV2" else {}
+        raise documents.parse_refusal(response.status, response.headers, document)
+    fields = {}
+    if operation == "ListObjectsV2":
+        fields = documents.parse_listing(url, document)
+    elif method == "POST":
+        fields = documents.parse_upload(url, document)
     return Reply(response.status, response.headers, fields)
 
 
@@ -100,6 +110,7 @@ def _request_head(
     credentials: signing.Credentials | None,
     operation: str,
     parameters: Mapping[str, Any],
+    body: memoryview | None,
 ) -> bytes:
     headers = {"host": route.host}
     query: dict[str, object] = {}
@@ -108,15 +119,16 @@ def _request_head(
             query[_QUERY_NAMES[name]] = value
         elif name == "Metadata":
             headers.update({f"x-amz-meta-{key}": text for key, text in value.items()})
-        elif name not in ("Bucket", "Key", "Body"):
+        elif name not in ("Bucket", "Key", "Body", "MultipartUpload"):
             headers[_HEADER_NAMES[name]] = value
+    if operation == "CreateMultipartUpload":
+        query["uploads"] = ""
     if operation == "ListObjectsV2":
         query |= {"list-type": 2, "encoding-type": "url"}
         path = route.root.removesuffix("/") or "/"
     else:
         path = route.root + signing.encode_path(parameters["Key"])
     method, query_text = METHODS[operation], signing.encode_query(query) if query else ""
-    body = parameters.get("Body")
     if not body:
         payload_hash = signing.EMPTY_PAYLOAD
     elif "ChecksumCRC32C" in parameters:
@@ -141,49 +153,3 @@ def _request_head(
     target = f"{path}?{query_text}" if query_text else path
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
     return f"{method} {target} HTTP/1.1\r\n{_COMMON_HEADERS}{lines}\r\n".encode()
-
-
-def _refusal(status: int, headers: Mapping[str, str], document: bytes) -> Refusal:
-    try:
-        root = ElementTree.fromstring(document.strip())
-    except _XML_ERRORS:
-        root = ElementTree.Element("Error")
-    return Refusal(
-        500 if status < 300 else status,
-        root.findtext("{*}Code") or "",
-        root.findtext("{*}Message") or "",
-        headers.get("x-amz-bucket-region") or root.findtext("{*}Region"),
-    )
-
-
-def _parse_listing(url: str, document: bytes) -> dict[str, Any]:
-    try:
-        root = ElementTree.fromstring(document.strip())
-        space, _, tag = root.tag.rpartition("}")
-        if tag == "Error":
-            raise _refusal(200, {}, document)
-        space += "}" if space else ""
-        decode = unquote_plus if root.findtext(f"{space}EncodingType") == "url" else str
-        fields: dict[str, Any] = {
-            "NextContinuationToken": root.findtext(f"{space}NextContinuationToken"),
-            "CommonPrefixes": [
-                {"Prefix": decode(item.findtext(f"{space}Prefix", ""))}
-                for item in root.findall(f"{space}CommonPrefixes")
-            ],
-            "Contents": [
-                {
-                    "Key": decode(item.findtext(f"{space}Key", "")),
-                    "Size": int(item.findtext(f"{space}Size", "")),
-                    "ETag": item.findtext(f"{space}ETag", ""),
-                    "LastModified": datetime.fromisoformat(
-                        item.findtext(f"{space}LastModified", "")
-                    ),
-                }
-                for item in root.findall(f"{space}Contents")
-            ],
-        }
-    except _XML_ERRORS as error:
-        raise bad_reply(url, f"is not a whole listing ({error})") from None
-    if (truncated := root.findtext(f"{space}IsTruncated")) is not None:
-        fields["IsTruncated"] = truncated.strip().lower() == "true"
-    return fields

@@ -14,9 +14,6 @@ from botocore import awsrequest
 
 from tffs_s3 import sockets
 
-# S3 sends a blank every few seconds while it completes an upload or copies, for minutes at times.
-_BUSY_STORE_SECONDS = 900.0
-
 
 def harden(client: Any) -> None:
     pools = getattr(client._endpoint.http_session, "_pool_classes_by_scheme", {})
@@ -62,7 +59,7 @@ class _Response(http.client.HTTPResponse):
         if self._is_write:
             # A store that refuses a write may close the connection, and not say that it will.
             self.will_close |= self.status >= 300
-            self._wire.pace = sockets.Pace(_BUSY_STORE_SECONDS)
+            self._wire.pace = sockets.Pace(sockets.BUSY_STORE_SECONDS)
 
 
 class _Plain(awsrequest.AWSHTTPConnection):  # type: ignore[misc]

@@ -83,10 +83,10 @@ class Session:
         route = self._route(address, region) if self._lean and operation in lean.METHODS else None
         attempt = current_attempt()
         attempt.requests += 1
+        timeout = attempt.timeout * (_SLOW_FACTOR if operation in _SLOW_OPERATIONS else 1)
         try:
             if route is not None:
-                return lean.call(route, credentials, operation, url, parameters, attempt.timeout)
-            timeout = attempt.timeout * (_SLOW_FACTOR if operation in _SLOW_OPERATIONS else 1)
+                return lean.call(route, credentials, operation, url, parameters, timeout)
             return sdk.call(self._client(region, timeout, url), operation, url, parameters)
         except Refusal as refusal:
             refusal.message = hide(parameters.get("SSECustomerKey"), refusal.message)

@@ -29,6 +29,9 @@ _NO_LINGER = struct.pack("ii", 1, 0)
 
 _SLOWEST_BYTES_PER_SECOND = 256
 
+# S3 sends a blank every few seconds while it completes an upload or copies, for minutes at times.
+BUSY_STORE_SECONDS = 900.0
+
 # S3's own answers last 5 s.
 _ANSWER_SECONDS = 2.0
 _recent_answers: dict[tuple[str, int], tuple[float, list[Any]]] = {}

@@ -5,6 +5,8 @@ tests/interop runs these again in front of MinIO.
 
 import gzip
 import re
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -202,6 +204,35 @@ def test_a_multipart_upload_survives_a_fault_at_each_step(bucket, proxy, connect
     assert proxy.injected == 6
     assert bucket.get("f") == bucket.get("g") == TWO_PARTS
     assert bucket.open_uploads() == []
+
+
+def test_blanks_while_an_upload_is_completed_are_no_stall(
+    bucket, proxy, connect, clock, monkeypatch
+):
+    def work_for_800_seconds(exchange):
+        response = exchange.forward()
+        document = response.body.rpartition(b"?>")[2]
+        response.body = b" " * 4 + document
+        exchange.write(exchange.head_of(response))
+        for _ in range(4):
+            time.sleep(0.02)  # So that each blank arrives alone.
+            exchange.write(b" ")
+            clock.tick(200)
+        exchange.write(document)
+
+    monkeypatch.setattr("tffs_s3.sockets.time", SimpleNamespace(monotonic=clock))
+    proxy.script(work_for_800_seconds, on="CompleteMultipartUpload")
+    fs = connect(proxy)
+    fs.write_bytes(f"{bucket.url}/f", TWO_PARTS)
+    assert (bucket.get("f"), fs.metrics()["retries"]) == (TWO_PARTS, 0)
+
+
+def test_half_a_reply_neither_starts_nor_completes_an_upload(bucket, proxy, connect):
+    half = faults.answer(200, b"<Result><UploadId>u</UploadId><ETag>e</ETag>")
+    proxy.script(half, on="CreateMultipartUpload")
+    proxy.script(half, on="CompleteMultipartUpload")
+    connect(proxy).write_bytes(f"{bucket.url}/f", TWO_PARTS)
+    assert (bucket.get("f"), proxy.injected) == (TWO_PARTS, 2)
 
 
 def test_an_error_inside_a_200_is_no_success(bucket, proxy, connect):

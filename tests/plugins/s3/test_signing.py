@@ -16,8 +16,9 @@ ROUTE = lean.Route(None, "store.test:9000", "/bucket/", "eu-west-1")
 
 def assert_signed_as_by_botocore(operation, parameters, token, now, target):
     keys = Credentials("access", "se/cr+et", token)
+    body = bytes(parameters.get("Body", b""))
     with mock.patch.object(lean.time, "time", lambda: now):
-        head = lean._request_head(ROUTE, keys, operation, parameters).decode()
+        head = lean._request_head(ROUTE, keys, operation, parameters, body).decode()
     first, *lines = head.removesuffix("\r\n\r\n").split("\r\n")
     sent = dict(line.split(": ", 1) for line in lines)
     method = lean.METHODS[operation]
@@ -25,7 +26,6 @@ def assert_signed_as_by_botocore(operation, parameters, token, now, target):
 
     unsigned = ("authorization", "accept-encoding", "content-length", "x-amz-content-sha256")
     headers = {name: value for name, value in sent.items() if name not in unsigned}
-    body = bytes(parameters.get("Body", b""))
     request = AWSRequest(method, f"http://{ROUTE.host}{target}", headers, body)
     request.context["timestamp"] = sent["x-amz-date"]
     signer = S3SigV4Auth(keys, "s3", ROUTE.region)
@@ -42,6 +42,8 @@ def test_an_object_request_is_signed_as_by_botocore(key, body, header, token, no
     put = {"Key": key, "Body": memoryview(body), "CacheControl": header}
     assert_signed_as_by_botocore("PutObject", put, token, now, target)
     assert_signed_as_by_botocore("GetObject", {"Key": key, "Range": header}, token, now, target)
+    start = {"Key": key, "ContentType": header}
+    assert_signed_as_by_botocore("CreateMultipartUpload", start, token, now, f"{target}?uploads=")
 
 
 @given(TEXT, TEXT)

@@ -33,6 +33,7 @@ SEEDS = {
         b'HTTP/1.1 206 OK\r\netag: "e"\r\ncontent-range: bytes 1-5/9\r\n' + DATE + CHUNKS,
         b'HTTP/1.1 200 OK\r\netag: W/"e"\r\ncontent-length: 9\r\n' + DATE + b"\r\n123456789",
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 503 No\r\nconnection: close\r\n\r\n" + ERROR,
+        b'HTTP/1.1 200 OK\r\netag: "e"\r\n\r\n <R><Key>d</Key><UploadId>u</UploadId><ETag/></R>',
         b"HTTP/1.1 416 No\r\ncontent-length: 0\r\n\r\n",
     ],
     "listing": [LISTING, LISTING.replace(b"false", b"true"), ERROR],
@@ -50,8 +51,8 @@ class Replay:
         piece, self._data = self._data[:size], self._data[size:]
         return piece
 
-    def recv_into(self, buffer):
-        piece = self.recv(len(buffer))
+    def recv_into(self, buffer, size):
+        piece = self.recv(size)
         buffer[: len(piece)] = piece
         return len(piece)
 
@@ -92,6 +93,8 @@ def fuzz_http(data):
     attempt(read)
     attempt(lambda: plugin.stat(PATH))
     attempt(lambda: plugin.write(PATH, Condition(must_be_absent=True), 0).put(memoryview(b"")))
+    upload = plugin.write(PATH, Condition(), None)
+    attempt(lambda: (upload.write(0, memoryview(b"a")), upload.commit()))
 
 
 def fuzz_listing(data):
