@@ -40,11 +40,27 @@ def write_object(venue: Venue, mebibytes: int) -> Work:
     return work
 
 
-def stream_object(venue: Venue, mebibytes: int) -> Work:
-    filesystem = clients.tffs_filesystem(venue)
-    url = venue.url(f"object-{mebibytes}")
+def written_object(venue: Venue, mebibytes: int) -> tuple[tffs.FileSystem, str]:
+    filesystem, url = clients.tffs_filesystem(venue), venue.url(f"object-{mebibytes}")
     if not filesystem.exists(url):
         write_object(venue, mebibytes)()
+    return filesystem, url
+
+
+def rename_object(venue: Venue, mebibytes: int) -> Work:
+    """There and back, by copies inside the store. The next job checks the bytes."""
+    filesystem, url = written_object(venue, mebibytes)
+
+    def work() -> None:
+        filesystem.rename(url, f"{url}-moved")
+        filesystem.rename(f"{url}-moved", url)
+        assert filesystem.metrics()["bytes_fetched"] < MIB
+
+    return work
+
+
+def stream_object(venue: Venue, mebibytes: int) -> Work:
+    filesystem, url = written_object(venue, mebibytes)
 
     def work() -> None:
         with filesystem.open(url, "rb") as file:
@@ -108,8 +124,10 @@ def churn_disk_tier(venue: Venue, entries: int) -> Work:
 
 
 JOBS: dict[str, tuple[Callable[[Venue, int], Work], int, str]] = {
-    "write": (write_object, 512, "MiB"),
-    "stream": (stream_object, 512, "MiB"),
+    # Ten times this is past the 5 GiB that S3 takes or copies in one request.
+    "write": (write_object, 520, "MiB"),
+    "rename": (rename_object, 520, "MiB"),
+    "stream": (stream_object, 520, "MiB"),
     "list": (list_keys, 10_000, "keys"),
     "tensors": (save_and_load_tensors, 2_000, "tensors"),
     "disk-tier": (churn_disk_tier, 100_000, "entries"),
