@@ -31,18 +31,20 @@ def main() -> None:
 
 def tour(url: str) -> None:
     tffs.configure(stat_ttl=600)  # So that a slow link does not add a stat to the cached rows.
-    size = tffs.stat(url).size
+    size = tffs.stat(url).size if tffs.isfile(url) else 0
     print(f"{url}\n\n{'':<40}{'time':>12}{'requests':>10}{'fetched':>13}")
 
     tffs.invalidate()
     weights: dict[str, np.ndarray] = {}
     show("Load every tensor", lambda: weights.update(tffs.load_tensors(url)))
+    if not weights:
+        raise ValueError(f"There are no tensors in {url!r}")
     name = sorted(weights, key=lambda name: weights[name].nbytes)[len(weights) // 2]
 
     tffs.invalidate()
     show("Load one tensor", lambda: tffs.load_tensors(url, keys=[name]))
 
-    if size:  # A folder of shards has no bytes of its own.
+    if size:  # A folder or a TensorFlow prefix has no bytes of its own.
         ranges = [(offset, 4096) for offset in random.Random(0).choices(range(size), k=20)]
         tffs.invalidate()
         show("Read 20 scattered 4 KiB ranges, cold", lambda: tffs.read_ranges(url, ranges))

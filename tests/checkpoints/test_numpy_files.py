@@ -101,3 +101,16 @@ def test_gigabytes_of_nothing_are_a_bomb(spy):
     data = with_stated_size(zip_of({"a.npy": bytes(3 << 20)}), 3 << 30)
     method = data.rindex(b"PK\1\2") + 10
     assert_corrupt(spy.put("m", data[:method] + b"\x08" + data[method + 1 :]), "A zip bomb")
+
+
+def test_a_directory_over_the_limit_is_not_read(monkeypatch):
+    monkeypatch.setattr("tffs.formats.zips.MAX_DIRECTORY", 100)
+    assert_corrupt(FIXTURES / "numpy/stored.npz", r"directory claims \d+ bytes, over the limit")
+
+
+def test_a_large_local_member_is_checked_too(tmp_path):
+    path, array = tmp_path / "a.npz", numpy.arange(600_000)
+    numpy.savez(path, a=array)
+    assert_same(tffs.load_tensors(path), {"a": array})
+    path.write_bytes(path.read_bytes().replace(array[-2:].tobytes(), bytes(16)))
+    assert_corrupt(path, "fails its CRC")

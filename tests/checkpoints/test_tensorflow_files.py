@@ -76,7 +76,7 @@ def test_a_flipped_bit_fails_the_crc(spy, name):
 
 
 def test_a_large_local_tensor_is_checked_too(tmp_path):
-    array = contents.counting("float32", 1 << 19)
+    array = contents.counting("float32", (1 << 20) + 5)  # In several steps, the last short.
     index = tf_index({b"w": record(array.shape, 0, array.nbytes, data=array.tobytes())})
     (tmp_path / "plain.index").write_bytes(index)
     array.tofile(tmp_path / DATA)

@@ -61,7 +61,7 @@ def test_what_is_missing_is_named(folder, pattern, kind, named):
     assert caught.value.filename == f"{folder}/{named}"
 
 
-@pytest.mark.parametrize("paths", [[], "s-{0..99999999999}"])
+@pytest.mark.parametrize("paths", [[], "s-{0..99999999999}", "{1..9999999}" * 100])
 def test_no_paths_or_absurdly_many_are_refused(paths):
     with pytest.raises(ValueError):
         LineDataset(paths)

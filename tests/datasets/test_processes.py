@@ -23,7 +23,7 @@ def test_torch_takes_it_for_its_own_even_if_imported_later(dataset, monkeypatch)
     assert not isinstance(dataset, iterable)
     monkeypatch.setitem(sys.modules, "torch.utils.data", SimpleNamespace(IterableDataset=iterable))
     assert isinstance(dataset, iterable)
-    assert not isinstance(FileDataset(dataset.paths), iterable)
+    assert not isinstance(FileDataset(dataset._files.paths), iterable)
     assert dataset.__class__ is LineDataset
 
 

@@ -155,8 +155,9 @@ def test_a_batch_is_fetched_in_parallel(spy):
 def test_a_file_dataset_can_shuffle_and_split_without_a_sampler(spy):
     paths = [spy.put(f"{index:02}", b"x") for index in range(21)]
     ranks = [FileDataset(paths, shuffle=True, rank=rank, world_size=2) for rank in range(2)]
-    assert sorted(ranks[0].paths + ranks[1].paths) == paths
-    assert [path for path, _ in ranks[0]] == list(ranks[0].paths) != paths[::2]
+    first, second = ([path for path, _ in share] for share in ranks)
+    assert sorted(first + second) == paths
+    assert first != paths[::2]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.shards import put_lines
+from tests.support.web import WebServer
 from tffs.datasets import LineDataset
 
 SAVED = Path(__file__).parents[1] / "fixtures" / "records" / "state-v1.json"
@@ -107,3 +108,13 @@ def test_a_worker_refuses_a_state_of_the_main_process(make, become_worker):
     become_worker(0, 1)
     with pytest.raises(ValueError, match="num_workers=0, not 1"):
         iter(dataset)
+
+
+def test_a_state_outlives_the_signatures_of_its_urls():
+    with WebServer() as web:
+        before, after = (
+            LineDataset([web.put(f"a.jsonl?signature={text}", b"1\n\n2\n")]) for text in ("a", "/")
+        )
+        assert next(iter(before)) == "1"
+        after.load_state_dict(before.state_dict())
+        assert list(after) == ["2"]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.shards import in_chunks
-from tffs.formats.chunks import Damage, Unreadable
+from tffs.formats.errors import DamagedAt, Refused
 from tffs.formats.lines import read_lines
 
 
@@ -52,18 +52,18 @@ def test_a_named_encoding_applies_and_its_mark_is_dropped():
 @pytest.mark.parametrize("chunk", [1, 601, 1000])
 @pytest.mark.parametrize("bad", [b"\xe9 au lait\n", b"\xe2\x82"])
 def test_bytes_of_another_encoding_name_their_offset_and_the_fix(chunk, bad):
-    with pytest.raises(Damage, match="encoding=") as caught:
+    with pytest.raises(DamagedAt, match="encoding=") as caught:
         read(b"a\n" * 300 + bad, chunk)
     assert caught.value.offset == 600
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-16"])
 def test_utf_16_with_no_mark_is_not_misread(encoding):
-    with pytest.raises(Damage, match="utf-16"):
+    with pytest.raises(DamagedAt, match="utf-16"):
         read("ab\n".encode("utf-16-le"), encoding=encoding)
 
 
 @pytest.mark.parametrize(("compress", "name"), [(bz2.compress, "bzip2"), (lzma.compress, "xz")])
 def test_another_compression_is_named(compress, name):
-    with pytest.raises(Unreadable, match=name):
+    with pytest.raises(Refused, match=name):
         read(compress(b"a\n"))

@@ -4,7 +4,7 @@ import tarfile
 import pytest
 
 from tests.support.shards import in_chunks, tar_of
-from tffs.formats.chunks import Damage, Unreadable
+from tffs.formats.errors import DamagedAt, Refused
 from tffs.formats.tar import read_samples
 
 MEMBERS = [("a.jpg", b"J" * 600), ("a.cls", b"1"), ("b.jpg", b""), ("b.cls", b"2")]
@@ -87,7 +87,7 @@ def test_a_name_that_looks_like_a_compression_signature_is_a_name():
 def test_a_cut_is_damage_even_between_members_and_yields_no_partial_sample():
     for cut in range(0, END_OF_MEMBERS + 512, 128):
         seen = []
-        with pytest.raises(Damage, match=r"cut short|ends inside"):
+        with pytest.raises(DamagedAt, match=r"cut short|ends inside"):
             seen.extend(read_samples([tar_of(MEMBERS)[:cut]], pytest.fail))
         assert seen in ([], SAMPLES[:1])
 
@@ -95,31 +95,31 @@ def test_a_cut_is_damage_even_between_members_and_yields_no_partial_sample():
 @pytest.mark.parametrize("damage", [b"?", bytes(512), bytes(1536)])
 def test_a_damaged_or_zeroed_header_is_not_the_end(damage):
     archive = tar_of(MEMBERS)
-    with pytest.raises(Damage) as caught:
+    with pytest.raises(DamagedAt) as caught:
         read(archive[:1536] + damage + archive[1536 + len(damage) :])
     assert caught.value.offset == 1536
 
 
 @pytest.mark.parametrize("size", [b"-0000000001\0", b"\xff" * 12, b"\x80" + b"\x7f" * 11])
 def test_an_impossible_size_is_damage(size):
-    with pytest.raises(Damage):
+    with pytest.raises(DamagedAt):
         read(with_field(tar_of(MEMBERS), 124, size))
 
 
 @pytest.mark.parametrize("record", [b"0 a=b\n", b"99 a=b\n", b"6 a=bc", b"path=x\n"])
 def test_a_malformed_pax_header_is_damage(record):
-    with pytest.raises(Damage, match="PAX"):
+    with pytest.raises(DamagedAt, match="PAX"):
         read(with_field(tar_of([("x", record), *MEMBERS]), 156, b"x"))
 
 
 def test_one_name_twice_in_a_sample_is_damage():
-    with pytest.raises(Damage, match="'a' has 'jpg' twice"):
+    with pytest.raises(DamagedAt, match="'a' has 'jpg' twice"):
         read(tar_of([("a.jpg", b"1"), ("a.JPG", b"2")]))
 
 
 @pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE, tarfile.GNUTYPE_SPARSE])
 def test_a_file_whose_bytes_are_elsewhere_is_refused_rather_than_dropped(kind):
-    with pytest.raises(Unreadable, match=r"'c\.cls' is .*Make the archive"):
+    with pytest.raises(Refused, match=r"'c\.cls' is .*Make the archive"):
         read(tar_of([*MEMBERS, special("c.cls", kind, linkname="a.cls")]))
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.shards import in_chunks, tfrecord_of
-from tffs.formats.chunks import Damage, Unreadable
 from tffs.formats.crc import masked_crc32c
+from tffs.formats.errors import DamagedAt, Refused
 from tffs.formats.tfrecord import read_records
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "records"
@@ -58,7 +58,7 @@ def test_a_cut_inside_a_record_names_where_the_record_starts():
     data = tfrecord_of(PAYLOADS)
     starts = [len(tfrecord_of(PAYLOADS[:count])) for count in range(3)]
     for cut in set(range(len(data))) - set(starts):
-        with pytest.raises(Damage) as caught:
+        with pytest.raises(DamagedAt) as caught:
             read(data[:cut])
         assert caught.value.offset == max(start for start in starts if start < cut)
 
@@ -67,25 +67,26 @@ def test_a_cut_inside_a_record_names_where_the_record_starts():
 def test_every_cut_of_a_compressed_file_is_damage(compress):
     data = compress(tfrecord_of(PAYLOADS))
     for cut in range(1, len(data)):
-        with pytest.raises(Damage):
+        with pytest.raises(DamagedAt):
             read(data[:cut])
 
 
 def test_every_flipped_byte_is_damage():
     data = tfrecord_of(PAYLOADS)
     for position in range(len(data)):
-        with pytest.raises(Damage):
+        with pytest.raises(DamagedAt):
             read(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
 
 
 def test_an_offset_inside_compressed_data_says_so():
-    with pytest.raises(Damage, match="offset 21 of the decompressed data"):
+    with pytest.raises(DamagedAt, match="offset 21 of the decompressed data"):
         read(gzip.compress(tfrecord_of(PAYLOADS)[:25]))
 
 
-def test_a_huge_length_allocates_nothing():
-    length = struct.pack("<Q", 2**62)
-    with pytest.raises(Damage, match="ends inside a record"):
+@pytest.mark.parametrize(("size", "cause"), [(2**31, "ends inside"), (2**31 + 1, "over the limit")])
+def test_a_huge_length_allocates_nothing(size, cause):
+    length = struct.pack("<Q", size)
+    with pytest.raises(DamagedAt, match=cause):
         read(length + struct.pack("<I", masked_crc32c(length)) + b"short")
 
 
@@ -100,5 +101,5 @@ def test_well_compressed_data_is_inflated_a_little_at_a_time():
 
 
 def test_another_compression_is_named():
-    with pytest.raises(Unreadable, match="Zstandard"):
+    with pytest.raises(Refused, match="Zstandard"):
         read(b"\x28\xb5\x2f\xfd" + bytes(20))

@@ -101,7 +101,7 @@ def test_with_the_disk_tier_new_workers_fetch_nothing_again(bucket, tmp_path, ki
     tffs.configure(options=bucket.options(), disk_cache_dir=tmp_path)
     loader = DataLoader(kind(f"{bucket.url}/*"), 1000, num_workers=2)
     first = list(loader)
-    for path in loader.dataset.paths:  # Any request would now fail.
+    for path in loader.dataset._files.paths:  # Any request would now fail.
         bucket.client.delete_object(Bucket=bucket.name, Key=path.rpartition("/")[2])
     assert list(loader) == first
 

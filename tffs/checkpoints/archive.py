@@ -1,5 +1,7 @@
 """An open checkpoint of any format: its pinned files, its names and their entries."""
 
+import difflib
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -8,9 +10,10 @@ from tffs.checkpoints.frameworks import Wanted
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
-from tffs.errors import CorruptFileError, path_error
+from tffs.errors import CorruptFileError, UnsupportedError, path_error
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged
+from tffs.formats.urls import split_query
 
 # What the request that learns a file's version also brings. Most headers fit.
 _HEAD = (0, 64 << 10)
@@ -69,16 +72,24 @@ class Archive:
         """The entries of names that exist. Some formats must read to find them."""
         return {name: self.known[name] for name in names}
 
+    def check_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.names:
+                similar = difflib.get_close_matches(str(name), itertools.islice(self.names, 2000))
+                hint = f". Similar names: {', '.join(map(repr, similar))}" if similar else ""
+                raise KeyError(f"No tensor {name!r} in {self.path!r}{hint}")
+
+    def readable(self, name: str, entry: Entry) -> Entry:
+        if problem := entry.info.problem:
+            raise path_error(UnsupportedError, self.path, f"Cannot load {name!r}: {problem}")
+        return entry
+
 
 def sibling(location: Location, name: str) -> Location:
-    """The path with `name` in place of its last part."""
-    path, query = _split_query(location.path)
+    """The path with `name` in place of its last part. A URL keeps its query."""
+    path, query = split_query(location.path)
     folder, slash, _ = path.rpartition("/")
     return Location(location.store, folder + slash + name + query)
-
-
-def base_name(location: Location) -> str:
-    return _split_query(location.path)[0].rpartition("/")[2]
 
 
 def reader_of(file: Snapshot) -> Read:
@@ -98,10 +109,3 @@ def read_whole(file: Snapshot, read: Read, limit: int) -> bytes:
     if file.stat.size > limit:
         raise Damaged(f"The index has {file.stat.size} bytes, over the limit of {limit}")
     return read(0, file.stat.size)
-
-
-def _split_query(path: str) -> tuple[str, str]:
-    if not path.startswith(("http://", "https://")):
-        return path, ""
-    path, mark, query = path.partition("?")
-    return path, mark + query

@@ -1,8 +1,8 @@
 """Gathers the reads of many tensors, so that each file gets one bulk read."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,8 @@ from tffs.core.descriptors import DescriptorSnapshot
 from tffs.core.planner import Piece
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Progress, Snapshot
-from tffs.errors import CorruptFileError, UnsupportedError, path_error
 from tffs.formats.arrays import Array
-from tffs.formats.errors import Damaged, Refused
+from tffs.formats.errors import blaming
 
 _HUGE_PAGE = 2 << 20
 
@@ -29,16 +28,18 @@ _FOLLOW_UPS_AT_ONCE = 12
 # each is checked while others are still being read.
 _OWN_TASK_BYTES = 1 << 20
 
+# A checksum is taken of each step while the processor's cache still holds it. google-crc32c lets
+# other threads run only from 1 MiB up.
+_CHECKSUM_STEP = 2 << 20
 
-@contextlib.contextmanager
-def blaming(path: str) -> Iterator[None]:
-    """Turn a parser's complaint into the public error that names the file."""
-    try:
-        yield
-    except Damaged as error:
-        raise path_error(CorruptFileError, path, str(error)) from None
-    except Refused as error:
-        raise path_error(UnsupportedError, path, str(error)) from None
+
+@dataclass(frozen=True, slots=True)
+class Checksum:
+    """`extend(data, running)` continues it from `start`, and `check` judges the result."""
+
+    extend: Callable[[memoryview, int], int]
+    check: Callable[[int], None]
+    start: int = 0
 
 
 def allocate(size: int) -> Array:
@@ -83,18 +84,36 @@ class Batch:
         self._wanted: defaultdict[Region, list[Piece]] = defaultdict(list)
 
     def want(
-        self, region: Region, offset: int, memory: Array, then: Callable[[], object] | None = None
+        self,
+        region: Region,
+        offset: int,
+        memory: Array,
+        *,
+        checksum: Checksum | None = None,
+        then: Callable[[], object] | None = None,
     ) -> None:
-        """Fill `memory`, and call `then` once it is full."""
-        pieces = [(offset, view_of(memory))] if len(memory) else []
+        """Fill `memory`, verify it, and call `then`."""
+        view = view_of(memory)
+
+        def settle(steps: Iterable[memoryview]) -> None:
+            running = 0 if checksum is None else checksum.start
+            for step in steps:
+                if checksum is not None:
+                    running = checksum.extend(step, running)
+            if checksum is not None:
+                with blaming(region.file.path):
+                    checksum.check(running)
+            if then is not None:
+                then()
+
         is_local = region.is_seekable and isinstance(region.file, DescriptorSnapshot)
         if is_local and len(memory) >= _OWN_TASK_BYTES:
-            self.follow_ups.append(partial(self._read_alone, region, pieces, then))
+            step = len(view) if checksum is None else _CHECKSUM_STEP
+            self.follow_ups.append(partial(settle, self._read_steps(region, offset, view, step)))
             return
-        if pieces:
-            self.want_pieces(region, pieces)
-        if then is not None:
-            self._last_steps.append(then)
+        if view:
+            self.want_pieces(region, [(offset, view)])
+        self._last_steps.append(partial(settle, [view]))
 
     def want_pieces(self, region: Region, pieces: list[Piece]) -> None:
         self._wanted[region] += pieces
@@ -116,14 +135,16 @@ class Batch:
         self._wanted.clear()
         self.follow_ups.clear()
 
-    def _read_alone(
-        self, region: Region, pieces: list[Piece], then: Callable[[], object] | None
-    ) -> None:
+    def _read_steps(
+        self, region: Region, offset: int, view: memoryview, step: int
+    ) -> Iterator[memoryview]:
+        """Fill `view` a step at a time, in whichever thread iterates."""
         batch = Batch(self.pool, self.progress)
-        batch.want_pieces(region, pieces)
-        batch.run()
-        if then is not None:
-            then()
+        for start in range(0, len(view), step):
+            part = view[start : start + step]
+            batch.want_pieces(region, [(offset + start, part)])
+            batch.run()
+            yield part
 
     def _scatter(self, file: Snapshot) -> None:
         file.scatter(self.file_pieces[file], self.progress)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy
 
-from tffs.checkpoints.batch import Batch, Region, allocate, blaming
+from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.strided import Finish, plan_strided, to_native, view_in
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Progress
@@ -48,8 +48,8 @@ class Stored(Entry):
 
     region: Region
     layout: Layout
-    verify: Callable[[Array], None] | None = field(default=None, compare=False)
-    """Checks the bytes of a whole read, as stored."""
+    checksum: Checksum | None = field(default=None, compare=False)
+    """Of the bytes of a whole read, as stored."""
 
     @property
     def info(self) -> TensorInfo:
@@ -62,15 +62,9 @@ class Stored(Entry):
 
     def plan_into(self, batch: Batch, memory: Array) -> Finish:
         """Like `plan`, for a dense layout, into the caller's bytes."""
-        region, layout = self.region, self.layout
-
-        def settle() -> None:
-            if self.verify is not None:
-                with blaming(region.file.path):
-                    self.verify(memory)
-            to_native(memory, layout)
-
-        batch.want(region, layout.offset, memory, then=settle)
+        layout = self.layout
+        settle = partial(to_native, memory, layout)
+        batch.want(self.region, layout.offset, memory, checksum=self.checksum, then=settle)
         return partial(view_in, memory, layout, 0)
 
     def plan_part(self, batch: Batch, box: Box) -> Finish:

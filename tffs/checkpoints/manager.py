@@ -1,6 +1,5 @@
 """Numbered checkpoints in one directory. docs/stored-formats.md defines the layout."""
 
-import atexit
 import contextlib
 import json
 import logging
@@ -8,61 +7,27 @@ import operator
 import os
 import re
 import secrets
-import threading
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, Self
 
-from tffs.checkpoints.batch import blaming
+from tffs.checkpoints.background import BackgroundSave
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.reading import load_checkpoint
-from tffs.checkpoints.writing import (
-    Contents,
-    pack_state,
-    remove_quietly,
-    write_file,
-    write_small_file,
-)
+from tffs.checkpoints.storing import Contents, remove_quietly, write_file, write_small_file
+from tffs.checkpoints.writing import pack_state
 from tffs.core import directories, listing, reads
 from tffs.core.default import engine_of, filesystem_or_default
 from tffs.core.engine import RESTARTS
 from tffs.core.filesystem import FileSystem
 from tffs.core.stores import Location, PathLike
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
-from tffs.formats.errors import Damaged, Refused
+from tffs.formats.errors import Damaged, Refused, blaming
 from tffs.formats.strict_json import parse_object
 
 _VERSION = 1
 _LARGEST_MANIFEST = 1 << 20
 _MANIFEST = re.compile(r"step-(0|[1-9][0-9]*)\.tffs\.json")
 _DATA = re.compile(r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.safetensors")
-
-_unreported: set["_Upload"] = set()
-
-
-class _Upload:
-    """A save in the background. Its thread is no daemon, so the interpreter waits for it."""
-
-    def __init__(self, manager: "CheckpointManager", step: int, work: Callable[[], None]) -> None:
-        self.process = os.getpid()
-        self.description = f"step {step} in {manager._directory.path!r}"
-        self.error: BaseException | None = None
-        self.done = threading.Event()
-        _unreported.add(self)
-        try:
-            threading.Thread(target=self._run, args=(work,), name="tffs-save", daemon=False).start()
-        except RuntimeError:  # Out of threads, or exiting.
-            self._run(work)
-
-    def _run(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-            _unreported.discard(self)
-        except BaseException as error:
-            error.add_note(f"This is from the background save of {self.description}")
-            self.error = error
-        finally:
-            self.done.set()
 
 
 class CheckpointManager:
@@ -84,7 +49,7 @@ class CheckpointManager:
         self._directory = self._engine.locate(directory)
         if self._directory.store.scheme == "file":  # A later chdir must not move the run.
             self._directory = self._engine.locate(os.path.join(os.getcwd(), self._directory.path))
-        self._upload: _Upload | None = None
+        self._in_flight: BackgroundSave | None = None
 
     def save(
         self, step: int, state: Any, *, wait: bool = True, progress: ProgressOption = False
@@ -104,15 +69,14 @@ class CheckpointManager:
         if wait:
             work()
         else:
-            self._upload = _Upload(self, step, work)
+            self._in_flight = BackgroundSave(f"step {step} in {self._directory.path!r}", work)
 
     def wait(self) -> None:
         """Return once no save is in flight. Raises its failure, once."""
-        upload = self._finish_upload()
-        self._upload = None
-        if upload is not None and upload.error is not None:
-            _unreported.discard(upload)
-            raise upload.error
+        if (save := self._in_flight) is not None:
+            save.wait()
+            self._in_flight = None
+            save.raise_failure()
 
     def steps(self) -> list[int]:
         """The whole steps in the store now, ascending."""
@@ -131,7 +95,8 @@ class CheckpointManager:
         Raises FileNotFoundError only if the store answers that there is no such step.
         """
         wanted = None if step is None else _whole_number(step, "step", 0)
-        self._finish_upload()
+        if (save := self._in_flight) is not None:
+            save.wait()
         missing = None
         for _ in range(RESTARTS):
             steps = self.steps()
@@ -159,14 +124,6 @@ class CheckpointManager:
 
     def __reduce__(self) -> Any:
         return _unpickle, (self._directory.path, self._keep, self._fs)
-
-    def _finish_upload(self) -> _Upload | None:
-        upload = self._upload
-        if upload is None or upload.process != os.getpid():
-            return None
-        while not upload.done.wait(1.0):  # As long as the upload's own deadlines allow.
-            pass
-        return upload
 
     def _commit(self, step: int, contents: Contents, progress: ProgressOption) -> None:
         name = f"step-{step}.{secrets.token_hex(8)}.tffs.safetensors"
@@ -256,13 +213,3 @@ def _whole_number(value: Any, name: str, least: int) -> int:
 
 def _unpickle(directory: str, keep: int | None, fs: FileSystem) -> CheckpointManager:
     return CheckpointManager(directory, keep=keep, fs=fs)
-
-
-@atexit.register
-def _report_at_exit() -> None:
-    for upload in _unreported.copy():
-        if upload.process == os.getpid():
-            upload.done.wait()
-            if upload.error is not None:
-                message = "The save of %s failed: %s"
-                logging.getLogger("tffs").error(message, upload.description, upload.error)

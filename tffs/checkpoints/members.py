@@ -4,11 +4,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tffs.checkpoints.batch import Batch, Region, allocate, blaming, view_of
+from tffs.checkpoints.batch import Batch, Region, allocate, view_of
 from tffs.core.planner import Piece
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Progress, Snapshot
-from tffs.formats.errors import Damaged
+from tffs.formats.errors import Damaged, blaming
 from tffs.formats.zips import LOCAL_HEADER, Member
 
 _FETCH_BYTES = 4 << 20
@@ -94,7 +94,7 @@ class DeflatedMember(Region):
                         break
                     done += len(inflated)
                     if done > member.size:
-                        raise Damaged(f"A zip bomb: {what.lower()} inflates past its stated size")
+                        raise Damaged(f"A zip bomb: {what} inflates past its stated size")
                     checksum = zlib.crc32(inflated, checksum)
                     yield inflated
                     if end <= done and end < member.size:

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from functools import partial
 
 from tffs.checkpoints.archive import Archive
-from tffs.checkpoints.batch import Region, blaming, view_of
+from tffs.checkpoints.batch import Checksum, Region
 from tffs.checkpoints.entries import Entry, Stored, Unreadable, entry_for
 from tffs.checkpoints.members import check_crc, read_starts, region_of
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Snapshot
 from tffs.formats import npy
-from tffs.formats.arrays import Array, Layout, Read
-from tffs.formats.errors import Damaged, Refused
+from tffs.formats.arrays import Layout, Read
+from tffs.formats.errors import Damaged, Refused, blaming
 from tffs.formats.zips import Member
 
 _USUAL_HEADER = 128
@@ -65,8 +65,5 @@ def _entry(region: Region, member: Member, head: bytes) -> Entry:
         raise Damaged(f"Member {member.name!r:.200} is larger than its array")
     if member.is_deflated:  # Inflating checks the CRC.
         return Stored(region, layout)
-    return Stored(region, layout, partial(_verify, member, zlib.crc32(head[: layout.offset])))
-
-
-def _verify(member: Member, header_crc: int, data: Array) -> None:
-    check_crc(member, zlib.crc32(view_of(data), header_crc))
+    header_crc = zlib.crc32(head[: layout.offset])
+    return Stored(region, layout, Checksum(zlib.crc32, partial(check_crc, member), header_crc))

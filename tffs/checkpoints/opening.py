@@ -3,20 +3,24 @@
 import contextlib
 import errno
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tffs.checkpoints import numpy_files, tensorflow_files, torch_files
-from tffs.checkpoints.archive import Archive, Files, base_name, read_whole, reader_of, sibling
-from tffs.checkpoints.batch import blaming
+from tffs.checkpoints.archive import Archive, Files, read_whole, reader_of, sibling
 from tffs.checkpoints.safetensors_files import open_safetensors
 from tffs.core import listing
+from tffs.core.engine import RESTARTS, Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
-from tffs.errors import path_error
+from tffs.errors import CorruptFileError, FileChangedError, path_error
 from tffs.formats import shard_index, tensor_bundle, zips
 from tffs.formats.arrays import Read
 from tffs.formats.detection import Format, detect
-from tffs.formats.errors import Damaged
+from tffs.formats.errors import Damaged, blaming
+from tffs.formats.urls import base_name, spelled_for, split_query
+
+Result = TypeVar("Result")
 
 # What a folder is taken to mean, the first that it holds.
 _USUAL_NAMES = (
@@ -33,12 +37,45 @@ _NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.")
 _MISSING = (FileNotFoundError, NotADirectoryError)
 
 
-def open_archive(files: Files, location: Location, names: Sequence[str] | None) -> Archive:
+def with_archive(
+    engine: Engine,
+    location: Location,
+    use: Callable[[Archive, Files], Result],
+    *,
+    names: Sequence[str] | None = None,
+    keep_open: bool = False,
+) -> Result:
+    """Call `use` on one version of a checkpoint, and start again unseen if it changes."""
+    restarts = 0
+    while True:
+        files = Files(engine)
+        try:
+            result = use(_open_archive(files, location, names), files)
+        except BaseException as error:
+            files.close()
+            restarts += 1
+            if restarts < RESTARTS and _is_due_to_change(error, files):
+                continue
+            raise
+        if not keep_open:
+            files.close()
+        return result
+
+
+def _is_due_to_change(error: BaseException, files: Files) -> bool:
+    if isinstance(error, FileChangedError):
+        files.any_changed()  # Its other files have probably been replaced too.
+        return True
+    # An index that has since been replaced names shards that are gone, or do not match it.
+    return isinstance(error, CorruptFileError) and files.has_index and files.any_changed()
+
+
+def _open_archive(files: Files, location: Location, names: Sequence[str] | None) -> Archive:
     """With `names`, files that hold none of them may be left unopened."""
     location, file = _find_file(files, location)
     with blaming(file.path):
         read = reader_of(file)
-        is_index = base_name(location).endswith(".index")
+        is_index = base_name(location.path).endswith(".index")
         kind = detect(read, file.stat.size, otherwise=Format.TF_INDEX if is_index else None)
         if kind is Format.TF_STATE:
             files.has_index = True
@@ -78,7 +115,7 @@ def _open_sharded(
         contents.setdefault(shard_of[name], []).append(name)
 
     def open_shard(shard: str) -> Archive:
-        file = files.open_named(sibling(location, shard), index.path)
+        file = files.open_named(sibling(location, spelled_for(location.path, shard)), index.path)
         with blaming(file.path):
             read = reader_of(file)
             archive = _open_single(files, file, read, detect(read, file.stat.size))
@@ -99,11 +136,9 @@ def _open_sharded(
 
 
 def _find_file(files: Files, location: Location) -> tuple[Location, Snapshot]:
-    name = base_name(location)
+    name = base_name(location.path)
     if data_shard := _DATA_SHARD.fullmatch(name):
         location = sibling(location, f"{data_shard[1]}.index")
-    # A name with no usual suffix is likely TensorFlow's prefix, so that index is tried first.
-    is_usual = not name or data_shard or name.endswith((*_FILE_SUFFIXES, *_INDEX_SUFFIXES))
     try:
         return location, files.open(location)
     except IsADirectoryError:
@@ -114,17 +149,27 @@ def _find_file(files: Files, location: Location) -> tuple[Location, Snapshot]:
             failure: OSError = error
     except FileNotFoundError as error:
         failure = error
-    for suffix in _INDEX_SUFFIXES[:: 1 if is_usual else -1] if name else ():
+    if name and not data_shard and (found := _find_index(files, location, name)):
+        return found
+    raise failure
+
+
+def _find_index(files: Files, location: Location, name: str) -> tuple[Location, Snapshot] | None:
+    """The index of the sharded model or TensorFlow checkpoint that `name` stands for."""
+    is_prefix = not name.endswith((*_FILE_SUFFIXES, *_INDEX_SUFFIXES))  # As TensorFlow's are.
+    for suffix in reversed(_INDEX_SUFFIXES) if is_prefix else _INDEX_SUFFIXES:
         index = sibling(location, name + suffix)
         try:
             return index, files.open(index)
-        except OSError as error:
-            if (
-                not isinstance(error, (*_MISSING, IsADirectoryError))
-                and error.errno != errno.ENAMETOOLONG
-            ):
+        except (*_MISSING, IsADirectoryError):
+            pass
+        except PermissionError:
+            if not split_query(location.path)[1]:  # A signature may cover only the URL given.
                 raise
-    raise failure
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+    return None
 
 
 def _choose_in_folder(files: Files, folder: Location) -> Location:
@@ -159,7 +204,7 @@ def _find_latest(files: Files, state: Location, text: bytes) -> tuple[Location, 
     for name in dict.fromkeys([prefix, re.split(r"[/\\]", prefix)[-1]]):
         for candidate in f"{name}.index", name:  # The second is a V1 file, to be refused as such.
             if shard_index.stays_inside(candidate):
-                location = sibling(state, candidate)
+                location = sibling(state, spelled_for(state.path, candidate))
                 with contextlib.suppress(*_MISSING, IsADirectoryError):
                     return location, files.open(location)
     raise Damaged(f"It names the checkpoint {prefix!r:.200}, which is not in its folder")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tffs._forks import hold_forks
 from tffs.core.snapshot import Progress
+from tffs.formats.urls import base_name
 
 ProgressOption = bool | Progress | None
 
@@ -22,7 +23,7 @@ def reporting(option: ProgressOption, path: str, total: int) -> Iterator[Progres
         else:
             with hold_forks():
                 from tqdm import tqdm
-            name = path.rstrip("/").rpartition("/")[2]
+            name = base_name(path.rstrip("/"))
             report = stack.enter_context(
                 tqdm(desc=name, total=total, unit="B", unit_scale=True)
             ).update

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from tffs.checkpoints.archive import Archive, Load
-from tffs.checkpoints.batch import Region, blaming
+from tffs.checkpoints.batch import Region
 from tffs.checkpoints.entries import Entry, entry_for
 from tffs.checkpoints.frameworks import as_parameter
 from tffs.core.snapshot import Snapshot
 from tffs.formats import safetensors, state_tree
 from tffs.formats.arrays import Read
-from tffs.formats.errors import Damaged
+from tffs.formats.errors import Damaged, blaming
 
 
 def open_safetensors(file: Snapshot, read: Read) -> Archive:

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy
 
-from tffs.checkpoints.archive import Archive, Files, base_name, read_whole, sibling
-from tffs.checkpoints.batch import Batch, Region, allocate, blaming
+from tffs.checkpoints.archive import Archive, Files, read_whole, sibling
+from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable, as_index
 from tffs.checkpoints.strided import Finish, new_array
 from tffs.core.snapshot import Snapshot
@@ -17,8 +17,9 @@ from tffs.errors import CorruptFileError, path_error
 from tffs.formats import tensor_bundle
 from tffs.formats.arrays import Array, Box, Layout, Read, Undecodable
 from tffs.formats.crc import crc32c
-from tffs.formats.errors import Refused
+from tffs.formats.errors import Refused, blaming
 from tffs.formats.tensor_bundle import DTYPES, Record
+from tffs.formats.urls import base_name
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,9 +85,9 @@ def open_bundle(
 ) -> Archive:
     """With `names`, only their shards are opened, and only they can be looked up."""
     index = tensor_bundle.parse_index(read_whole(file, read, tensor_bundle.MAX_INDEX))
-    if not base_name(location).endswith(".index"):
+    if not base_name(location.path).endswith(".index"):
         raise Refused("A TensorFlow index must be named <prefix>.index, to lead to its data")
-    prefix = base_name(location).removesuffix(".index")
+    prefix = base_name(location.path).removesuffix(".index")
     records = index.records
     wanted = (
         records if names is None else {name: records[name] for name in names if name in records}
@@ -116,7 +117,8 @@ def open_bundle(
             return _Strings(name, record, region, index.swapped)
         dtype = DTYPES[record.dtype]
         layout = Layout.packed(dtype, record.shape, record.offset, swapped=index.swapped)
-        return Stored(region, layout, partial(_verify, name, record.crc))
+        check = partial(tensor_bundle.check_crc, name, record.crc)
+        return Stored(region, layout, Checksum(crc32c, check))
 
     archive = Archive(file.path, {name: entry(name, record) for name, record in wanted.items()})
     archive.names = records.keys()
@@ -130,10 +132,6 @@ def _problem(record: Record) -> str | None:
     if record.slices and covered != math.prod(record.shape):
         return "some of its slices are not in this checkpoint"
     return None
-
-
-def _verify(name: str, expected: int, data: Array) -> None:
-    tensor_bundle.check_crc(name, crc32c(data), expected)
 
 
 def _common(wanted: range, held: range) -> tuple[range, range]:

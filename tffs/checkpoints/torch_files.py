@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from tffs.checkpoints.archive import Archive, Load
-from tffs.checkpoints.batch import Batch, Region, blaming
+from tffs.checkpoints.batch import Batch, Region
 from tffs.checkpoints.entries import Entry, InMemory, Stored, TensorInfo, Unreadable
 from tffs.checkpoints.frameworks import as_parameter
 from tffs.checkpoints.members import check_crc, read_starts, region_of
@@ -22,7 +22,7 @@ from tffs.core.pool import Pool
 from tffs.core.snapshot import Snapshot
 from tffs.formats import torch_save
 from tffs.formats.arrays import Array, Read, Undecodable
-from tffs.formats.errors import Damaged, Refused
+from tffs.formats.errors import Damaged, Refused, blaming
 from tffs.formats.flattening import flatten
 from tffs.formats.pickles import Placeholder
 from tffs.formats.torch_save import Tensor, Unpickler

@@ -1,58 +1,28 @@
 """The public writers. Everything is checked before the first byte is written."""
 
-import contextlib
 import logging
-import re
-import secrets
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
 
-from tffs.checkpoints.archive import base_name, sibling
 from tffs.checkpoints.entries import TensorInfo
 from tffs.checkpoints.frameworks import in_groups
+from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.reading import Tensors
-from tffs.core import directories, reads
+from tffs.checkpoints.storing import Contents, Fetch, write_file, write_shards
 from tffs.core.default import engine_of
-from tffs.core.engine import Engine
 from tffs.core.filesystem import FileSystem
 from tffs.core.settings import parse_size
-from tffs.core.snapshot import Progress
-from tffs.core.stores import Location, PathLike
-from tffs.core.uploads import start_upload
-from tffs.formats import safetensors, shard_index, state_tree
+from tffs.core.stores import PathLike
+from tffs.formats import safetensors, state_tree
 from tffs.formats.arrays import dtype_named
-from tffs.formats.errors import Damaged
 from tffs.formats.flattening import unused_name
-from tffs.plugin import Condition, Stat
 
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20
-
-# Progress is reported this often within one tensor.
-_STEP_BYTES = 64 << 20
-
-_SUFFIX = ".safetensors"
-
-Fetch = Callable[[Sequence[str]], Iterable[Outgoing]]
-
-
-@dataclass(frozen=True, slots=True)
-class Contents:
-    """One safetensors file, ready to be written."""
-
-    header: bytes
-    infos: dict[str, TensorInfo]
-    fetch: Fetch
-
-    @property
-    def nbytes(self) -> int:
-        return sum(info.nbytes for info in self.infos.values())
 
 
 def save_tensors(
@@ -90,7 +60,7 @@ def save_tensors(
         if limit is None:
             write_file(engine, location, files[0], report)
         else:
-            _write_shards(engine, location, files, report)
+            write_shards(engine, location, files, report)
 
 
 def save_checkpoint(
@@ -139,44 +109,6 @@ def pack_state(state: Any, *, snapshot: bool) -> Contents:
         stored = {name: tensor.snapshot() for name, tensor in stored.items()}
     infos = {name: tensor.info for name, tensor in stored.items()}
     return _contents(infos, metadata, lambda wanted: map(stored.__getitem__, wanted))
-
-
-def write_file(
-    engine: Engine, location: Location, contents: Contents, progress: Progress | None = None
-) -> Stat:
-    session = start_upload(engine, location, Condition(), len(contents.header) + contents.nbytes)
-    try:
-        session.write(memoryview(contents.header), borrow=True)
-        for tensor in contents.fetch(list(contents.infos)):
-            for chunk in tensor.chunks():
-                for start in range(0, len(chunk), _STEP_BYTES):
-                    session.write(step := chunk[start : start + _STEP_BYTES], borrow=True)
-                    if progress is not None:
-                        progress(len(step))
-        return session.commit()
-    except BaseException as error:
-        session.abort(hurry=not isinstance(error, Exception))
-        raise
-
-
-def write_small_file(engine: Engine, location: Location, data: bytes) -> None:
-    start_upload(engine, location, Condition(), len(data)).commit(memoryview(data))
-
-
-def remove_quietly(engine: Engine, locations: Sequence[Location]) -> None:
-    """Delete leftovers. A failure is worth a warning, but must not hide a save's result."""
-
-    def remove(location: Location) -> None:
-        try:
-            directories.remove_file(engine, location)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            pass
-        except OSError as error:
-            logging.getLogger("tffs").warning(
-                "Could not delete a file that is not needed: %s", error
-            )
-
-    engine.pool.run_all(remove, locations)
 
 
 def _contents(infos: dict[str, TensorInfo], metadata: Mapping[str, str], fetch: Fetch) -> Contents:
@@ -244,46 +176,3 @@ def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch]:
             yield from map(_outgoing, group, tensors._read_arrays(group))
 
     return infos, fetch
-
-
-def _write_shards(
-    engine: Engine, location: Location, files: list[Contents], progress: Progress | None
-) -> None:
-    """The old model stays whole until the new index replaces its own."""
-    name = base_name(location).removesuffix(shard_index.SUFFIX)
-    if not name.endswith(_SUFFIX):
-        if name != base_name(location):
-            raise ValueError(f"An index's name must end in {_SUFFIX}{shard_index.SUFFIX}")
-        location, name = location.child(f"model{_SUFFIX}"), f"model{_SUFFIX}"
-    stem, index = name.removesuffix(_SUFFIX), sibling(location, name + shard_index.SUFFIX)
-    if not shard_index.stays_inside(f"{stem}-00000000-00001-of-00001{_SUFFIX}"):
-        raise ValueError(f"An index cannot name shards of {name!r}")
-    old = _shards_in_use(engine, index)
-    names = [f"{stem}-{n + 1:05d}-of-{len(files):05d}{_SUFFIX}" for n in range(len(files))]
-    if old.intersection(names):
-        token = secrets.token_hex(4)
-        names = [f"{stem}-{token}{shard.removeprefix(stem)}" for shard in names]
-    written = []
-    try:
-        for shard, contents in zip(names, files, strict=True):
-            write_file(engine, sibling(location, shard), contents, progress)
-            written.append(sibling(location, shard))
-    except Exception:
-        remove_quietly(engine, written)
-        raise
-    shard_of = {key: shard for shard, file in zip(names, files, strict=True) for key in file.infos}
-    total = sum(file.nbytes for file in files)
-    write_small_file(engine, index, shard_index.build(shard_of, total))
-    ours = re.compile(rf"{re.escape(stem)}(-[0-9a-f]{{8}})?-\d{{5,}}-of-\d{{5,}}\{_SUFFIX}")
-    # The unsharded file of this name is being replaced too, and would be found before the index.
-    with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-        directories.remove_file(engine, sibling(location, name))
-    remove_quietly(engine, [sibling(location, shard) for shard in old if ours.fullmatch(shard)])
-
-
-def _shards_in_use(engine: Engine, index: Location) -> set[str]:
-    engine.invalidate(index)
-    with contextlib.suppress(FileNotFoundError, Damaged):
-        data = reads.read_bytes(engine, index, 0, shard_index.MAX_SIZE)
-        return set(shard_index.parse(data)[0].values())
-    return set()

@@ -34,12 +34,6 @@ class FileDataset:
         if shuffle:
             order = shuffled(order, operator.index(seed))
         self._order = order[rank::world_size]
-        self._paths = tuple(self._files.paths[file] for file in self._order)
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        """The path at each index."""
-        return self._paths
 
     def __len__(self) -> int:
         return len(self._order)

@@ -80,27 +80,27 @@ def _require_file(path: str, stat: Stat | None) -> Stat:
 def _expand_braces(pattern: str) -> list[str]:
     """`{08..10}` and `{a,b}`, as a shell expands them."""
     pieces = _BRACES.split(pattern)  # Plain text and the insides of braces, by turns.
-    choices = [
-        _choices(piece, pattern) if index % 2 else [piece] for index, piece in enumerate(pieces)
-    ]
-    _check_count(math.prod(map(len, choices)), pattern)
+    if math.prod(map(_count_choices, pieces[1::2])) > _MOST_EXPANSIONS:
+        raise ValueError(f"The braces name more than {_MOST_EXPANSIONS:,} files: {pattern!r}")
+    choices = [_choices(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
     return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
-def _choices(inside: str, pattern: str) -> list[str]:
+def _count_choices(inside: str) -> int:
+    if "," in inside:
+        return inside.count(",") + 1
+    first, last = map(int, inside.split(".."))
+    return abs(last - first) + 1
+
+
+def _choices(inside: str) -> list[str]:
     if "," in inside:
         return inside.split(",")
     ends = inside.split("..")
     is_padded = any(len(end) > 1 and end.startswith("0") for end in ends)
     width = max(map(len, ends)) if is_padded else 0
     low, high = sorted(map(int, ends))
-    _check_count(high - low + 1, pattern)
     return [str(number).zfill(width) for number in range(low, high + 1)]
-
-
-def _check_count(count: int, pattern: str) -> None:
-    if count > _MOST_EXPANSIONS:
-        raise ValueError(f"The braces name more than {_MOST_EXPANSIONS:,} files: {pattern!r}")
 
 
 def _look_up(engine: Engine, paths: Sequence[str]) -> dict[str, Stat | None]:

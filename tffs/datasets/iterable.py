@@ -16,8 +16,7 @@ from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.progress import Plan, Position, Progress, from_state, to_state
 from tffs.datasets.shuffling import ShuffleBuffer
 from tffs.datasets.splitting import Part, check_rank, new_random, shuffled, split, whole_files
-from tffs.errors import CorruptFileError, UnsupportedError, path_error
-from tffs.formats.chunks import Damage, Unreadable
+from tffs.formats.errors import blaming
 
 Sample = TypeVar("Sample")
 
@@ -67,11 +66,6 @@ class StreamedDataset(ABC, Generic[Sample]):
     def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[Sample]:
         """One file's samples."""
 
-    @property
-    def paths(self) -> tuple[str, ...]:
-        """The files of all ranks, sorted."""
-        return self._files.paths
-
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffle for the iterations to come, in persistent workers too."""
         epoch = _at_least(0, epoch, "epoch")
@@ -119,7 +113,8 @@ class StreamedDataset(ABC, Generic[Sample]):
         return {**vars(self), "_parent_rank": rank, "_progress": None}
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self.paths)} files, from {self.paths[0]!r}>"
+        paths = self._files.paths
+        return f"<{type(self).__name__} of {len(paths)} files, from {paths[0]!r}>"
 
     def _plan(self) -> Plan:
         return Plan(
@@ -159,18 +154,14 @@ class StreamedDataset(ABC, Generic[Sample]):
         count = start.samples_before_part
         with contextlib.closing(stream_parts(self._files, islice(parts, start.part, None))) as run:
             for number, (part, chunks) in enumerate(run, start.part):
-                if not count and number == 2 * len(own) + len(self.paths):
+                if not count and number == 2 * len(own) + len(self._files.paths):
                     raise ValueError(f"samples_per_rank is set, but there are no samples: {self}")
                 progress.begin_part(number, count)
-                path = self.paths[part.file]
-                try:
+                path = self._files.paths[part.file]
+                with blaming(path):
                     for sample in islice(self._parse(chunks, path), part.first, None, part.step):
                         count += 1
                         yield sample
-                except Damage as damage:
-                    raise path_error(CorruptFileError, path, str(damage)) from None
-                except Unreadable as error:
-                    raise path_error(UnsupportedError, path, str(error)) from None
 
     def _share(self, plan: Plan, epoch: int) -> list[Part]:
         parts = whole_files(self._files.sizes)

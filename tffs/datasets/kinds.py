@@ -10,9 +10,9 @@ from tffs.core.filesystem import FileSystem
 from tffs.datasets.finding import Paths
 from tffs.datasets.iterable import StreamedDataset
 from tffs.formats import lines, tar, tfrecord
+from tffs.formats.urls import base_name
 
-# By its name, which a URL's query may follow.
-_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.gz)?($|\?)", re.IGNORECASE)
+_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
 
 
 class _Options(TypedDict, total=False):
@@ -58,4 +58,4 @@ class LineDataset(StreamedDataset[str]):
 
     def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[str]:
         found = lines.read_lines(chunks, self._encoding)
-        return filter(str.strip, found) if _JSON_LINES.search(path) else found
+        return filter(str.strip, found) if _JSON_LINES.search(base_name(path)) else found

@@ -12,6 +12,7 @@ from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
 from tffs.datasets.finding import Paths, find_files
 from tffs.errors import FileChangedError, path_error
+from tffs.formats.urls import base_name
 from tffs.plugin import Stat
 
 
@@ -37,7 +38,7 @@ class PinnedFiles:
         """Of the base names and sizes, so that it survives a copy of the data to another place."""
         digest = hashlib.sha256()
         for path, size in zip(self.paths, self.sizes, strict=True):
-            digest.update(f"{size}/{path.rpartition('/')[2]}/".encode(errors="surrogatepass"))
+            digest.update(f"{size}/{base_name(path)}/".encode(errors="surrogatepass"))
         return digest.hexdigest()[:16]
 
     def locate(self, index: int) -> Location:

@@ -7,12 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import TypeVar
 
+from tffs.formats.errors import DamagedAt, Refused
+
 Item = TypeVar("Item")
 
 GZIP, ZLIB = 31, 15  # As zlib's `wbits`.
 
+# A sample is held whole, and a small compressed file can claim any size. This is protobuf's limit.
+MAX_SAMPLE = 2 << 30
+
 # The most that one step of decompression yields, however well the data was compressed.
 _INFLATED_CHUNK = 256 << 10
+
+_SKIP_STEP = 1 << 20
 
 # A tar header, the longest start of a file that a format asks to see.
 _HEAD_SIZE = 512
@@ -26,21 +33,7 @@ _OTHER_COMPRESSIONS = {
 }
 
 
-class Damage(ValueError):
-    """The bytes at an offset are not what the format requires. The caller adds the path."""
-
-    def __init__(self, cause: str, offset: int, *, inflated: bool = False) -> None:
-        where = " of the decompressed data" if inflated else ""
-        super().__init__(f"{cause} (at offset {offset}{where})")
-        self.cause = cause
-        self.offset = offset
-
-
-class Unreadable(ValueError):
-    """The file may be sound, but uses something that is not supported."""
-
-
-class _StreamDamage(Damage):
+class _StreamDamage(DamagedAt):
     """Damage to the compressed stream itself, whose offset counts stored bytes."""
 
 
@@ -63,6 +56,11 @@ class ChunkReader:
             data = self._gather(size)
         self.offset += len(data)
         return data
+
+    def skip(self, size: int) -> None:
+        """Pass over `size` bytes, or fewer at the end."""
+        while size and (data := self.read(min(size, _SKIP_STEP))):
+            size -= len(data)
 
     def _gather(self, size: int) -> bytes:
         gathered = io.BytesIO()
@@ -106,8 +104,8 @@ def parse_maybe_compressed(
         yield from parse(_inflate(chunks, kind))
     except _StreamDamage:
         raise
-    except Damage as damage:
-        raise Damage(damage.cause, damage.offset, inflated=True) from None
+    except DamagedAt as damage:
+        raise DamagedAt(damage.cause, damage.offset, inflated=True) from None
 
 
 def _compression(head: bytes, may_be_zlib: bool) -> int | None:
@@ -117,7 +115,7 @@ def _compression(head: bytes, may_be_zlib: bool) -> int | None:
         return ZLIB
     for name, signature in _OTHER_COMPRESSIONS.items():
         if re.match(signature, head):
-            raise Unreadable(f"The file is compressed with {name}. Unpack it, or use gzip")
+            raise Refused(f"The file is compressed with {name}. Unpack it, or use gzip")
     return None
 
 

@@ -7,10 +7,7 @@ import google_crc32c
 
 def crc32c(data: Any, running: int = 0) -> int:
     """The CRC of any contiguous bytes-like object, continued from `running`."""
-    try:
-        return int(google_crc32c.extend(running, data))
-    except TypeError:  # Older releases take `bytes` and arrays, but no memoryview or bytearray.
-        return int(google_crc32c.extend(running, bytes(data)))
+    return int(google_crc32c.extend(running, data))
 
 
 def mask(crc: int) -> int:

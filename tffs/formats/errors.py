@@ -1,9 +1,35 @@
-"""What parsers raise. They know no paths, so their callers turn these into the public errors."""
+"""What parsers raise. They know no paths, so their callers add one with `blaming`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tffs.errors import CorruptFileError, UnsupportedError, path_error
 
 
 class Damaged(ValueError):
     """The bytes break the format's rules, or one of our limits."""
 
 
+class DamagedAt(Damaged):
+    """Damage at a known place in a file that is read from start to end."""
+
+    def __init__(self, cause: str, offset: int, *, inflated: bool = False) -> None:
+        where = " of the decompressed data" if inflated else ""
+        super().__init__(f"{cause} (at offset {offset}{where})")
+        self.cause = cause
+        self.offset = offset
+
+
 class Refused(Exception):
     """The bytes are valid, but use something that we do not read."""
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Turn a parser's complaint into the public error that names the file."""
+    try:
+        yield
+    except Damaged as error:
+        raise path_error(CorruptFileError, path, str(error)) from None
+    except Refused as error:
+        raise path_error(UnsupportedError, path, str(error)) from None

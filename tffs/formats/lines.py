@@ -5,7 +5,11 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from tffs.formats.chunks import Damage, parse_maybe_compressed, peek
+from tffs.formats.chunks import parse_maybe_compressed, peek
+from tffs.formats.errors import DamagedAt
+
+# In characters, which can take four bytes each.
+MAX_LINE = 256 << 20
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -24,20 +28,25 @@ def read_lines(chunks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
     )
 
 
-def _split(texts: Iterator[str]) -> Iterator[list[str]]:
+def _split(texts: Iterator[tuple[int, str]]) -> Iterator[list[str]]:
     unfinished: list[str] = []
-    for text in texts:
+    length = 0
+    for offset, text in texts:
         *lines, rest = text.split("\n")
+        if length + len(lines[0] if lines else rest) > MAX_LINE:
+            raise DamagedAt(f"A line runs over the limit of {MAX_LINE} characters", offset)
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
-            unfinished.clear()
+            unfinished, length = [], 0
             yield lines
         unfinished.append(rest)
+        length += len(rest)
     if last := "".join(unfinished):
         yield [last]
 
 
-def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[int, str]]:
+    """The offset and the text of each chunk."""
     head, chunks = peek(chunks)
     encoding = encoding or _encoding_of(head)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
@@ -49,10 +58,10 @@ def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
             cause = f"Not {encoding} text: {error.reason}. Pass the file's encoding="
-            raise Damage(cause, end - len(error.object) + error.start) from None
+            raise DamagedAt(cause, end - len(error.object) + error.start) from None
         except UnicodeError as error:
-            raise Damage(f"Not {encoding} text: {error}", end - len(chunk)) from None
-        yield text if started else text.removeprefix("\ufeff")
+            raise DamagedAt(f"Not {encoding} text: {error}", end - len(chunk)) from None
+        yield end - len(chunk), text if started else text.removeprefix("\ufeff")
         started = started or bool(text)
 
 
@@ -62,5 +71,5 @@ def _encoding_of(head: bytes) -> str:
             return encoding
     if 0 in head[:4]:  # UTF-16 would pass for UTF-8, with a NUL after each letter.
         cause = "A NUL byte: this is binary, or needs an encoding= such as 'utf-16-le'"
-        raise Damage(cause, head.index(0))
+        raise DamagedAt(cause, head.index(0))
     return "utf-8"

@@ -80,7 +80,7 @@ def parse_index(data: bytes) -> Index:
     return Index(shard_count, swapped, named)
 
 
-def check_crc(name: str, actual: int, expected: int) -> None:
+def check_crc(name: str, expected: int, actual: int) -> None:
     if crc.mask(actual) != expected:
         raise Damaged(f"Tensor {name!r:.200} fails its CRC check")
 
@@ -95,7 +95,7 @@ def decode_strings(name: str, record: Record, data: bytes, *, swapped: bool) -> 
         raise Damaged(f"The string lengths of tensor {name!r:.200} do not add up")
     order: Any = "big" if swapped else "little"
     running = crc.crc32c(b"".join(size.to_bytes(8 if size >> 32 else 4, order) for size in sizes))
-    check_crc(name, crc.crc32c(data[position:], running), record.crc)
+    check_crc(name, record.crc, crc.crc32c(data[position:], running))
     edges = itertools.accumulate(sizes, initial=position + 4)
     strings = numpy.empty(len(sizes), object)
     strings[:] = [data[start:end] for start, end in itertools.pairwise(edges)]

@@ -3,8 +3,9 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-from tffs.formats.chunks import ChunkReader, Damage, parse_maybe_compressed
+from tffs.formats.chunks import MAX_SAMPLE, ChunkReader, parse_maybe_compressed
 from tffs.formats.crc import masked_crc32c
+from tffs.formats.errors import DamagedAt
 
 _HEADER = struct.Struct("<QI")
 _CRC_SIZE = 4
@@ -17,6 +18,8 @@ def read_records(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def frame(payload: bytes) -> tuple[bytes, bytes]:
     """What goes before and after a payload."""
+    if len(payload) > MAX_SAMPLE:
+        raise ValueError(f"The record has {len(payload)} bytes, over the limit of {MAX_SAMPLE}")
     header = _HEADER.pack(len(payload), masked_crc32c(len(payload).to_bytes(8, "little")))
     return header, masked_crc32c(payload).to_bytes(_CRC_SIZE, "little")
 
@@ -30,16 +33,18 @@ def _records(chunks: Iterator[bytes]) -> Iterator[bytes]:
     offset = 0
     while header := read(_HEADER.size):
         if len(header) < _HEADER.size:
-            raise Damage("The file ends inside a record's header", offset)
+            raise DamagedAt("The file ends inside a record's header", offset)
         length, length_crc = _HEADER.unpack(header)
         if masked_crc32c(header[:8]) != length_crc:
             hint = "" if offset else ", so this may not be a TFRecord file"
-            raise Damage(f"A record's length fails its CRC{hint}", offset)
+            raise DamagedAt(f"A record's length fails its CRC{hint}", offset)
+        if length > MAX_SAMPLE:
+            raise DamagedAt(f"A record has {length} bytes, over the limit of {MAX_SAMPLE}", offset)
         payload = read(length)
         crc = read(_CRC_SIZE)
         if len(crc) < _CRC_SIZE:
-            raise Damage(f"The file ends inside a record of {length} bytes", offset)
+            raise DamagedAt(f"The file ends inside a record of {length} bytes", offset)
         if masked_crc32c(payload) != int.from_bytes(crc, "little"):
-            raise Damage("A record fails its CRC", offset)
+            raise DamagedAt("A record fails its CRC", offset)
         yield payload
         offset += _HEADER.size + length + _CRC_SIZE

@@ -11,6 +11,8 @@ from tffs.formats.errors import Damaged, Refused
 
 LOCAL_HEADER = 30
 
+MAX_DIRECTORY = 256 << 20  # Over two million members.
+
 _BEST_DEFLATE_RATIO = 1040
 
 # Arrays of zeros do shrink a thousandfold, so only a file that is both large and hollow is a bomb.
@@ -116,8 +118,12 @@ class _Stream:
 
     def read(self, length: int = -1) -> bytes:
         left = self._size - self._position
+        length = left if length < 0 else min(length, left)
+        if length > MAX_DIRECTORY:
+            cause = f"The zip's directory claims {length} bytes, over the limit of {MAX_DIRECTORY}"
+            raise _ReadFailed(Damaged(cause))
         try:
-            data = self._read(self._position, left if length < 0 else min(length, left))
+            data = self._read(self._position, length)
         except Exception as error:
             raise _ReadFailed(error) from None
         self._position += len(data)

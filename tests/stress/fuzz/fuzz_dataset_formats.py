@@ -14,7 +14,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tffs.formats"]):
-    from tffs.formats import chunks, example, lines, tar, tfrecord
+    from tffs.formats import errors, example, lines, tar, tfrecord
 
 from tests.support.shards import in_chunks, tar_of, tfrecord_of
 
@@ -24,7 +24,7 @@ RECORDS = (Path(__file__).parents[2] / "fixtures" / "records" / "plain.tfrecord"
 def outcome(parse, pieces):
     try:
         return list(parse(pieces))
-    except (chunks.Damage, chunks.Unreadable):
+    except (errors.DamagedAt, errors.Refused):
         return None
 
 
