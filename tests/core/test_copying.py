@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from tests.support.filesystems import noise
+from tests.support.markers import FULL_MARKERS, check_a_full_marker_is_kept
 from tests.support.places import Place
 from tffs import FileChangedError, UnsupportedError
 from tffs.core import copying, uploads
@@ -191,14 +192,21 @@ def test_moving_thousands_of_markers_writes_only_those_of_empty_directories(make
     make_fs().rename(f"{objects.url}/old", f"{objects.url}/new")
     assert objects.names() == sorted(f"new/{n}/hollow/" for n in range(1000))
     assert objects.counts()["put"] == 1000
-    assert len(objects.log) <= 1010
+    assert len(objects.log) <= 1015
 
 
-def test_bytes_in_a_folder_marker_are_not_deleted_by_a_move(make_fs, objects):
-    objects.put("old/marker/", b"bytes")
+@pytest.mark.parametrize("marker", FULL_MARKERS)
+def test_bytes_in_a_folder_marker_are_never_lost(s3, bucket, tmp_path, marker):
+    check_a_full_marker_is_kept(s3.fs, bucket, tmp_path, marker)
+
+
+@pytest.mark.parametrize("marker", ["old/", "old/inner/"])
+def test_a_marker_that_is_filled_during_a_move_is_not_deleted(make_fs, objects, marker):
+    objects.put("old/f", b"f")
+    objects.before = lambda operation, path: operation == "put" and objects.put(marker, b"bytes")
     with pytest.raises(UnsupportedError, match="marker holds bytes"):
         make_fs().rename(f"{objects.url}/old", f"{objects.url}/new")
-    assert objects.get("old/marker/") == b"bytes"
+    assert objects.get(marker) == b"bytes"
 
 
 def test_ctrl_c_stops_the_copies_that_other_threads_are_making(make_fs, objects):

@@ -61,6 +61,15 @@ def test_get_writes_nothing_outside_its_target(fs, spy, top, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("method", ["copy", "mv"])
+def test_a_copy_to_a_disk_writes_nothing_outside_its_target(fs, spy, top, tmp_path, method):
+    spy.put("d/fine", b"1")
+    spy.put("d/../../escaped", b"2")
+    with pytest.raises(tffs.UnsupportedError, match="outside"):
+        getattr(fs, method)(f"{top}/d", f"file{tmp_path}/in/out/", recursive=True)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_mv_renames_a_tree_or_moves_it_into_a_directory(fs, folder):
     fs.mv(f"{folder}/src", f"{folder}/new", recursive=True)
     assert contents(fs, f"{folder}/new") == TREE

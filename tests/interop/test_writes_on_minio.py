@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.filesystems import noise
+from tests.support.markers import FULL_MARKERS, check_a_full_marker_is_kept
 from tests.support.programs import output_of
 from tffs import FileChangedError
 from tffs_s3 import uploads as s3_uploads
@@ -136,6 +137,11 @@ def test_odd_keys_and_markers_survive_a_trip_to_disk_and_back(fs, bucket, tmp_pa
     fs.rename(tmp_path / "f", f"{bucket.url}/g")
     assert sorted(bucket.keys()) == sorted(f"g/{key}" for key in keys)
     assert [bucket.get(f"g/{key}").decode() for key in keys[:-1]] == keys[:-1]
+
+
+@pytest.mark.parametrize("marker", FULL_MARKERS)
+def test_bytes_in_a_folder_marker_are_never_lost(fs, bucket, tmp_path, marker):
+    check_a_full_marker_is_kept(fs, bucket, tmp_path, marker)
 
 
 def test_a_forked_childs_exit_leaves_the_upload_and_the_parents_exit_aborts_its_own(bucket):

@@ -119,6 +119,16 @@ def run_by_size(
     engine.pool.run_all(work, large, ahead=_LARGE_AT_ONCE)
 
 
+def refuse_bytes_in_markers(top: Location, entries: Iterable[listing.Entry] = ()) -> None:
+    """A key that ends in "/" counts as a directory, so no copy would have the bytes in it."""
+    if top.store.plugin.real_directories:
+        return
+    full = [top.child(name + "/").path for name, stat in entries if stat.is_dir and stat.size]
+    if full or listing.marker_size(top):
+        cause = "The folder marker holds bytes, which cannot be copied"
+        raise path_error(UnsupportedError, full[0] if full else as_directory(top.path), cause)
+
+
 def _copy_in_store(
     engine: Engine,
     source: Location,
@@ -216,6 +226,7 @@ def _copy_tree(
 ) -> dict[str, Stat]:
     """Returns the stat of each file as it was copied, by relative name."""
     entries = listing.descendants(engine, source, follow_links=True)
+    refuse_bytes_in_markers(source, entries)
     store = target.store
     if store.plugin.real_directories:
         _check_names_fit_a_disk(source, entries)
@@ -272,10 +283,8 @@ def _refuse_special_file(source: Location, stat: Stat) -> None:
 def _unchanged(engine: Engine, source: Location, copied: dict[str, Stat]) -> list[listing.Entry]:
     """List a copied tree, to delete it. Raises if it holds anything that was not copied."""
     entries = listing.descendants(engine, source)
+    refuse_bytes_in_markers(source, entries)
     for name, stat in entries:
-        if stat.is_dir and stat.size and not source.store.plugin.real_directories:
-            cause = "The folder marker holds bytes, which no copy has, so the tree was not deleted"
-            raise path_error(UnsupportedError, source.child(name + "/").path, cause)
         if not stat.is_dir and (name not in copied or copied[name].version != stat.version):
             cause = "The file changed while its tree was being moved, so the tree was not deleted"
             raise path_error(FileChangedError, source.child(name).path, cause)

@@ -83,6 +83,20 @@ def descendants(
     return found
 
 
+def marker_size(directory: Location) -> int:
+    """The bytes in the key `directory/` itself, which only a listing from its parent shows."""
+    store, parent = directory.store, directory.parent()
+    if parent is None or store.plugin.real_directories:
+        return 0
+    marker = as_directory(directory.path).removeprefix(parent.path)
+    try:
+        first_page = store.call(store.plugin.list_tree, parent.path, marker, None)
+    except UnsupportedError:
+        return 0
+    own = (stat for name, stat in first_page.entries if stat.is_dir and name + "/" == marker)
+    return next(own, DIRECTORY).size
+
+
 def look_at_each(
     engine: Engine, store: Store, look: Callable[[Item], list[Entry]], items: Iterable[Item]
 ) -> Iterator[list[Entry]]:
@@ -106,7 +120,9 @@ def pages(
         ticket = engine.stats.ticket()
         store_id = plugin.store_id()
         page = store.call(operation, path, prefix, token, requests=int(cached))
-        entries = [entry for entry in page.entries if entry[0].startswith(prefix)]
+        entries = list(page.entries)
+        if prefix:
+            entries = [entry for entry in entries if entry[0].startswith(prefix)]
         if cached:
             stats = (
                 ((store_id, plugin.real_path(join(path, name))), stat)

@@ -1,1 +1,1 @@
-"""fsspec and PyTorch."""
+"""tffs behind the interfaces of other libraries."""

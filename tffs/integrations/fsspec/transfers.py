@@ -74,12 +74,7 @@ class Transfers(Contents):
         pairs = plan(
             AbstractFileSystem.get, self, rpath, lpath, recursive=recursive, maxdepth=maxdepth
         )
-        if not isinstance(lpath, list | tuple):
-            top = os.path.abspath(self._locate_local(lpath).path)
-            for source, target in pairs:
-                if os.path.commonpath([top, os.path.abspath(target)]) != top:
-                    cause = "The name would lead outside the target directory"
-                    raise path_error(UnsupportedError, self._url(source), cause)
+        self._refuse_escapes(pairs, lpath, self._locate_local)
         self._run(pairs, self._locate, self._download, callback)
 
     def put(
@@ -110,9 +105,7 @@ class Transfers(Contents):
         **kwargs: Any,
     ) -> None:
         refuse_s3_arguments(str(path2), kwargs)
-        pairs = plan(
-            AbstractFileSystem.copy, self, path1, path2, recursive=recursive, maxdepth=maxdepth
-        )
+        pairs = self._plan_copy(path1, path2, recursive, maxdepth)
         missing_ok = recursive if on_error is None else on_error != "raise"
         self._run(pairs, self._locate, self._send, callback, missing_ok=missing_ok)
 
@@ -145,11 +138,30 @@ class Transfers(Contents):
                 if maxdepth is None and not into:
                     copying.rename(engine, source, target, overwrite=False)
                     return
-        self._move_each(
-            plan(
-                AbstractFileSystem.copy, self, path1, path2, recursive=recursive, maxdepth=maxdepth
-            )
+        self._move_each(self._plan_copy(path1, path2, recursive, maxdepth))
+
+    def _plan_copy(
+        self, source: Any, target: Any, recursive: bool, maxdepth: int | None
+    ) -> list[Pair]:
+        pairs = plan(
+            AbstractFileSystem.copy, self, source, target, recursive=recursive, maxdepth=maxdepth
         )
+        self._refuse_escapes(pairs, target, self._locate)
+        return pairs
+
+    def _refuse_escapes(
+        self, pairs: list[Pair], destination: Any, locate: Callable[[str], Location]
+    ) -> None:
+        """A key may hold `..`, which a disk would follow."""
+        if isinstance(destination, list | tuple):
+            return  # The caller has named each target.
+        store, path = locate(destination)
+        if store.plugin.real_directories:
+            top = os.path.abspath(path)
+            for source, target in pairs:
+                if os.path.commonpath([top, os.path.abspath(locate(target).path)]) != top:
+                    cause = "The name would lead outside the target directory"
+                    raise path_error(UnsupportedError, self._url(source), cause)
 
     def _move_each(self, pairs: list[Pair]) -> None:
         engine = self._engine
@@ -179,6 +191,7 @@ class Transfers(Contents):
             move,
             None,
         )
+        engine.pool.run_all(copying.refuse_bytes_in_markers, emptied)
         self._remove_if_empty(emptied)
 
     def _remove_if_empty(self, locations: list[Location]) -> None:
