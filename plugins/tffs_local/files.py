@@ -9,12 +9,13 @@ from tffs.plugin import Stat, path_error
 
 
 def describe(status: os.stat_result) -> Stat:
+    size, mtime = status.st_size, status.st_mtime_ns
+    if S_ISREG(status.st_mode):
+        # A listing does this for every file, and % is quicker than an f-string with formats.
+        return Stat(size, mtime, False, "%x-%x-%x" % (status.st_ino, size, mtime))  # noqa: UP031
     if S_ISDIR(status.st_mode):
-        return Stat(0, status.st_mtime_ns, is_dir=True, version="")
-    if not S_ISREG(status.st_mode):  # A pipe, a device or a link: its bytes have no version.
-        return Stat(status.st_size, status.st_mtime_ns, is_dir=False, version="")
-    version = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
-    return Stat(status.st_size, status.st_mtime_ns, is_dir=False, version=version)
+        return Stat(0, mtime, is_dir=True, version="")
+    return Stat(size, mtime, is_dir=False, version="")  # A pipe, device or link has no version.
 
 
 @contextlib.contextmanager

@@ -81,11 +81,16 @@ class LocalPlugin(Plugin):
             return DirectUpload(path, descriptor), os.fstat(descriptor).st_size
 
     def list(self, path: str, prefix: str, token: str | None) -> Page:
-        entries = []
-        with os.scandir(path) as children:
-            for child in children:
-                if child.name.startswith(prefix) and (stat := _describe_child(child)):
-                    entries.append((child.name, stat))
+        # From a descriptor, each stat looks up one name and not the whole path.
+        directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            with errors_name(path):
+                names = [name for name in os.listdir(directory) if name.startswith(prefix)]
+                entries = [
+                    (name, stat) for name in names if (stat := _describe_in(directory, name))
+                ]
+        finally:
+            os.close(directory)
         return Page(entries)
 
     def delete(self, path: str) -> None:
@@ -134,12 +139,12 @@ def _is_kernel_path(path: str) -> bool:
     return os.path.abspath(path).startswith(_KERNEL_PATHS)
 
 
-def _describe_child(child: os.DirEntry[str]) -> Stat | None:
+def _describe_in(directory: int, name: str) -> Stat | None:
     try:
-        return describe(child.stat())
+        return describe(os.stat(name, dir_fd=directory))
     except OSError:
         try:
-            return describe(child.stat(follow_symlinks=False))  # A link that leads nowhere.
+            return describe(os.lstat(name, dir_fd=directory))  # A link that leads nowhere.
         except FileNotFoundError:
             return None  # Deleted since the directory was read.
 

@@ -4,7 +4,7 @@ import errno
 import fnmatch
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 
 from tffs.core import listing
@@ -121,7 +121,8 @@ class _Matcher:
                 entries = []
             if part == "**":
                 self._listed[directory] = entries
-        return [(directory + name, stat) for name, stat in entries if self._matches(part, name)]
+        matches = _name_test(part, self._include_hidden)
+        return [(directory + name, stat) for name, stat in entries if matches(name)]
 
     def _below(self, top: str) -> list[Entry]:
         """All that `**` reaches. Links are followed, as `glob.glob` does, but not round a loop."""
@@ -175,17 +176,19 @@ class _Matcher:
         ends = (slash.end() for slash in re.finditer("/", path))
         return any(path[:end] in self._whole_trees for end in ends)
 
-    def _matches(self, part: str, name: str) -> bool:
-        if name.startswith(".") and not (self._include_hidden or part.startswith(".")):
-            return False
-        return fnmatch.fnmatchcase(name, part) and (bool(name) or part in ("", "**"))
-
     def _locate(self, path: str) -> Location:
         # With no base, a name that was found, such as "s3:", must not be read as a scheme.
         return self._engine.locate(path if self._base else "./" + path)
 
     def _real_path(self, directory: str) -> str:
         return self._store.plugin.real_path(self._locate(directory).path)
+
+
+@lru_cache(maxsize=256)
+def _name_test(part: str, include_hidden: bool) -> Callable[[str], object]:
+    not_hidden = "" if include_hidden or part.startswith(".") else r"(?!\.)"
+    not_empty = "" if part in ("", "**") else r"(?!\Z)"  # As the middle name of `d//x` is.
+    return re.compile(not_hidden + not_empty + fnmatch.translate(part)).match
 
 
 def _named(engine: Engine, location: Location, spelling: str) -> list[Entry]:
