@@ -90,3 +90,14 @@ def test_s3_options_go_before_or_after_the_command(run, bucket):
     assert run("ls", bucket.url, *endpoint, "--region", "us-east-1").lines == ["key"]
     assert "--endpoint-url must be" in run("ls", "--endpoint-url", "x", status=1).errors
     assert "nobody" in run("ls", bucket.url, *endpoint, "--profile", "nobody", status=1).errors
+
+
+@pytest.mark.parametrize("flag", ["--endpoint-url", "--region", "--profile"])
+def test_a_bad_s3_option_is_named_by_its_flag(run, flag):
+    assert f"option {flag} must be" in run("ls", flag, "\n", "s3://bucket", status=1).errors
+
+
+def test_missing_credentials_point_to_the_flag_for_public_buckets(run, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert "--no-sign-request" in run("ls", "s3://bucket", status=1).errors

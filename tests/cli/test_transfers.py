@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tffs
+from tffs.cli import removal
 
 TREE = {"src/a": b"1", "src/sub/b": b"22"}
 
@@ -137,3 +139,19 @@ def test_cp_reads_a_pipe_by_name(run):
     run("cp", f"/dev/fd/{reading}", "out")
     os.close(reading)
     assert Path("out").read_bytes() == b"data"
+
+
+def test_rm_of_a_remote_tree_counts_each_file_on_its_bar(run, spy, monkeypatch):
+    counts, totals = [], []
+
+    @contextlib.contextmanager
+    def bar(total, **style):
+        totals.append(total())
+        counts.clear()
+        yield counts.append
+
+    for name, data in TREE.items():
+        spy.put(name, data)
+    monkeypatch.setattr(removal, "progress_bar", bar)
+    run("rm", "-r", f"{spy.url}/src")
+    assert totals[-1] == sum(counts) == len(TREE)

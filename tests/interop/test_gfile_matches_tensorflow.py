@@ -232,3 +232,4 @@ def test_handlers_for_tensorflows_errors_keep_working(tmp_path):
         assert isinstance(error, tf.errors.NotFoundError)
         assert error.filename == str(tmp_path / "absent")
         assert error.filename in error.message
+        assert (error.op, error.node_def, error.experimental_payloads) == (None, None, {})

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import tffs
-from tffs.cli import browsing, cache, tensors, transfers
+from tffs.cli import browsing, cache, removal, tensors, transfers
 from tffs.cli.operands import store_options
 from tffs.cli.output import complain, is_closed_pipe, report
 
@@ -69,7 +69,7 @@ for _command in (
     browsing.cat,
     transfers.cp,
     transfers.mv,
-    transfers.rm,
+    removal.rm,
     tensors.inspect,
     tensors.convert,
     cache.cache,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tffs.cli.operands import Command, byte_size, open_engine, store_options
+from tffs.cli.operands import byte_size, open_engine, store_options
 from tffs.cli.output import (
     counted,
     format_size,
@@ -29,18 +29,15 @@ from tffs.plugin import Stat
 if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
 
-
-def _tier_options(command: Command) -> Command:
-    size = click.option(
-        "--size",
-        type=byte_size,
-        metavar="SIZE",
-        help="The most it may hold. Default: TFFS_DISK_CACHE_SIZE, or 20GiB.",
-    )
-    directory = click.option(
-        "--dir", "directory", metavar="PATH", help="Where it is. Default: TFFS_DISK_CACHE_DIR."
-    )
-    return directory(size(command))
+_directory_option = click.option(
+    "--dir", "directory", metavar="PATH", help="Where it is. Default: TFFS_DISK_CACHE_DIR."
+)
+_size_option = click.option(
+    "--size",
+    type=byte_size,
+    metavar="SIZE",
+    help="The most it may hold. Default: TFFS_DISK_CACHE_SIZE, or 20GiB.",
+)
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
@@ -52,7 +49,8 @@ def cache(context: click.Context) -> None:
 
 
 @cache.command()
-@_tier_options
+@_directory_option
+@_size_option
 @json_option
 def info(directory: str | None, size: int | None, as_json: bool) -> None:
     """Show how full the disk cache is."""
@@ -72,7 +70,8 @@ def info(directory: str | None, size: int | None, as_json: bool) -> None:
 
 @cache.command()
 @click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
-@_tier_options
+@_directory_option
+@_size_option
 @quiet_option
 @store_options
 def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet: bool) -> None:
@@ -98,10 +97,10 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
 
 
 @cache.command()
-@_tier_options
-def clear(directory: str | None, size: int | None) -> None:
+@_directory_option
+def clear(directory: str | None) -> None:
     """Empty the disk cache. Other files in its directory stay."""
-    _, disk = _open_tier(directory, size, must_exist=True)
+    _, disk = _open_tier(directory, None, must_exist=True)
     before = disk.usage().size
     disk.clear()
     print_lines([f"Freed {format_size(max(before - disk.usage().size, 0))}"])

@@ -1,10 +1,13 @@
 """What the commands share in reading their arguments: the store's options, paths and sizes."""
 
+import errno
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+from tffs.cli.output import S3_FLAGS
 from tffs.core import globbing
 from tffs.core.default import engine_of
 from tffs.core.engine import Engine
@@ -15,6 +18,12 @@ from tffs.errors import path_error
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _S3_OPTIONS = "tffs.s3"
+_FLAG_DETAILS: dict[str, dict[str, Any]] = {
+    "anonymous": {"is_flag": True, "help": "Use no credentials."},
+    "region_name": {"metavar": "NAME", "help": "The AWS region."},
+    "profile_name": {"metavar": "NAME", "help": "The AWS profile."},
+    "endpoint_url": {"metavar": "URL", "help": "Another S3 store."},
+}
 
 
 def byte_size(text: str) -> int:
@@ -35,14 +44,9 @@ def store_options(command: Command) -> Command:
         if value:
             context.meta.setdefault(_S3_OPTIONS, {})[option.name] = value
 
-    options: list[tuple[str, str, dict[str, Any]]] = [
-        ("--no-sign-request", "anonymous", {"is_flag": True, "help": "Use no credentials."}),
-        ("--region", "region_name", {"metavar": "NAME", "help": "The AWS region."}),
-        ("--profile", "profile_name", {"metavar": "NAME", "help": "The AWS profile."}),
-        ("--endpoint-url", "endpoint_url", {"metavar": "URL", "help": "Another S3 store."}),
-    ]
-    for flag, name, details in options:
-        command = click.option(flag, name, expose_value=False, callback=keep, **details)(command)
+    for name, flag in S3_FLAGS.items():
+        option = click.option(flag, name, expose_value=False, callback=keep, **_FLAG_DETAILS[name])
+        command = option(command)
     return command
 
 
@@ -74,3 +78,12 @@ def expand(engine: Engine, operand: str) -> list[str]:
     if not matches:
         raise path_error(FileNotFoundError, operand, "Nothing matches the pattern")
     return matches
+
+
+def refuse_special_directory(operand: str, verb: str) -> None:
+    path = operand.removeprefix("file://")
+    if "://" not in path and (
+        path.rstrip("/").rpartition("/")[2] in (".", "..")
+        or (path and os.path.abspath(path).strip("/") == "")
+    ):
+        raise OSError(errno.EINVAL, f"Refusing to {verb} '.', '..' or '/'", operand)

@@ -17,10 +17,12 @@ _BAR_DELAY_SECONDS = 0.5
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress bar.")
 
-# What the library calls an option, and what it is called here.
-_OPTION_NAMES = {
-    "set the S3 option anonymous": "use --no-sign-request",
-    "The S3 option endpoint_url": "--endpoint-url",
+# What the library calls an S3 option, and what it is called here, in errors too.
+S3_FLAGS = {
+    "anonymous": "--no-sign-request",
+    "region_name": "--region",
+    "profile_name": "--profile",
+    "endpoint_url": "--endpoint-url",
 }
 
 _bars: list[Any] = []
@@ -81,8 +83,8 @@ def print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
 
 
 def complain(message: str) -> None:
-    for words, ours in _OPTION_NAMES.items():
-        message = message.replace(words, ours)
+    for name, flag in S3_FLAGS.items():
+        message = message.replace(f"S3 option {name}", f"option {flag}")
     for bar in _bars:
         bar.clear()
     sys.stderr.write(f"tffs: {escaped(message)}\n")

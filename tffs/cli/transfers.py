@@ -1,8 +1,6 @@
-"""`cp`, `mv` and `rm`."""
+"""`cp` and `mv`."""
 
-import contextlib
 import errno
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import IO, NamedTuple
@@ -10,9 +8,15 @@ from typing import IO, NamedTuple
 import click
 
 from tffs.cli.browsing import PIECE_BYTES, print_file
-from tffs.cli.operands import expand, is_directory, open_engine, store_options
+from tffs.cli.operands import (
+    expand,
+    is_directory,
+    open_engine,
+    refuse_special_directory,
+    store_options,
+)
 from tffs.cli.output import Failures, progress_bar, quiet_option
-from tffs.core import copying, directories, listing
+from tffs.core import copying, listing
 from tffs.core.cancellation import Scope
 from tffs.core.engine import Engine
 from tffs.core.opening import open_file
@@ -22,9 +26,6 @@ from tffs.errors import path_error
 from tffs.plugin import Condition, Stat
 
 _STANDARD_STREAM = "-"
-
-# How many deletes go between two steps of the progress bar: as many as the core sends at once.
-_DELETES_PER_STEP = 4000
 
 _no_clobber_option = click.option(
     "-n", "--no-clobber", is_flag=True, help="Fail, and do not replace, if the target exists."
@@ -104,7 +105,7 @@ def mv(paths: Sequence[str], no_clobber: bool, quiet: bool) -> None:
     if _STANDARD_STREAM in paths:
         raise click.UsageError("Only cp takes - for standard input or output.")
     for source in sources:
-        _refuse_special_directory(source, "move")
+        refuse_special_directory(source, "move")
     engine, failures = open_engine(), Failures()
 
     def move(job: _Job, progress: Progress) -> None:
@@ -114,58 +115,10 @@ def mv(paths: Sequence[str], no_clobber: bool, quiet: bool) -> None:
     _run(engine, jobs, move, failures, quiet=quiet)
 
 
-@click.command()
-@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
-@click.option("-r", "-R", "--recursive", is_flag=True, help="Delete directories, with all in them.")
-@click.option("-f", "--force", is_flag=True, help="Ignore what does not exist.")
-@quiet_option
-@store_options
-def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
-    """Delete files or directories."""
-    for operand in paths:
-        _refuse_special_directory(operand, "delete")
-    engine, failures = open_engine(), Failures()
-    ignored = (FileNotFoundError, NotADirectoryError) if force else ()
-    targets: list[str] = []
-    for operand in paths:
-        with failures.reported(), contextlib.suppress(*ignored):
-            targets += expand(engine, operand)
-    trees: list[Location] = []
-
-    def remove(path: str) -> None:
-        with failures.reported(), contextlib.suppress(*ignored):
-            location = engine.locate(path)
-            try:
-                directories.remove_file(engine, location)
-            except IsADirectoryError:
-                if not recursive:
-                    raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
-                trees.append(location)
-        progress(1)
-
-    with progress_bar(
-        lambda: len(targets), quiet=quiet or len(targets) < 2, unit="file"
-    ) as progress:
-        engine.pool.run_all(remove, dict.fromkeys(targets))
-    for tree in sorted(trees, key=lambda tree: tree.path):
-        with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
-            _remove_tree(engine, tree, quiet=quiet)
-    failures.exit_if_any()
-
-
 def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
     if len(paths) < 2:
         raise click.UsageError("Missing argument 'DST'." if paths else "Missing argument 'SRC'.")
     return paths[:-1], paths[-1]
-
-
-def _refuse_special_directory(operand: str, verb: str) -> None:
-    path = operand.removeprefix("file://")
-    if "://" not in path and (
-        path.rstrip("/").rpartition("/")[2] in (".", "..")
-        or (path and os.path.abspath(path).strip("/") == "")
-    ):
-        raise OSError(errno.EINVAL, f"Refusing to {verb} '.', '..' or '/'", operand)
 
 
 def _plan(
@@ -290,17 +243,3 @@ def _store(
     with open_file(engine, target.path, "xb" if no_clobber else "wb", None, None, None) as file:
         while piece := stream.read(PIECE_BYTES):
             progress(file.write(piece))
-
-
-def _remove_tree(engine: Engine, top: Location, *, quiet: bool) -> None:
-    if top.store.plugin.real_directories:
-        directories.remove_tree(engine, top)
-        return
-    entries = listing.descendants(engine, top)
-    paths = [top.child(name).path for name, stat in entries if not stat.is_dir]
-    with progress_bar(lambda: len(paths), quiet=quiet, unit="file") as progress:
-        for start in range(0, len(paths), _DELETES_PER_STEP):
-            batch = paths[start : start + _DELETES_PER_STEP]
-            directories.remove_files(engine, top, batch)
-            progress(len(batch))
-    directories.remove_listed(engine, top, [entry for entry in entries if entry[1].is_dir])

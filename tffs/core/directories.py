@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tffs.core import listing
 from tffs.core.engine import Engine
+from tffs.core.snapshot import Progress
 from tffs.core.stores import Location, Store
 from tffs.core.uploads import refuse_read_only
 from tffs.errors import UnsupportedError, path_error
@@ -68,8 +69,16 @@ def remove_tree(engine: Engine, location: Location) -> None:
     remove_listed(engine, location, entries)
 
 
-def remove_listed(engine: Engine, top: Location, entries: Sequence[listing.Entry]) -> None:
-    """Remove a directory and the listed things in it, and nothing that has come since."""
+def remove_listed(
+    engine: Engine,
+    top: Location,
+    entries: Sequence[listing.Entry],
+    progress: Progress | None = None,
+) -> None:
+    """Remove a directory and the listed things in it, and nothing that has come since.
+
+    `progress` hears the number of files in each batch that a remote store has deleted.
+    """
     store = top.store
     plugin = store.plugin
     files, directories = [], []
@@ -80,7 +89,7 @@ def remove_listed(engine: Engine, top: Location, entries: Sequence[listing.Entry
         else:
             files.append(path)
     try:
-        remove_files(engine, top, files)
+        remove_files(engine, top, files, progress)
         if plugin.real_directories:
             for path in sorted(directories, reverse=True):  # Children go before their parents.
                 _remove_if_there(store, plugin.remove_directory, path)
@@ -91,14 +100,20 @@ def remove_listed(engine: Engine, top: Location, entries: Sequence[listing.Entry
         engine.invalidate_tree(top)
 
 
-def remove_files(engine: Engine, top: Location, paths: Sequence[str]) -> None:
+def remove_files(
+    engine: Engine, top: Location, paths: Sequence[str], progress: Progress | None = None
+) -> None:
     """Delete files of `top`'s store in batches. The caller invalidates."""
     refuse_read_only(top)
-    _remove_in_batches(engine, top.store, top.store.plugin.delete, paths)
+    _remove_in_batches(engine, top.store, top.store.plugin.delete, paths, progress)
 
 
 def _remove_in_batches(
-    engine: Engine, store: Store, remove_one: Callable[[str], None], paths: Sequence[str]
+    engine: Engine,
+    store: Store,
+    remove_one: Callable[[str], None],
+    paths: Sequence[str],
+    progress: Progress | None = None,
 ) -> None:
     def remove_batch(start: int) -> None:
         batch = paths[start : start + _DELETE_BATCH]
@@ -106,6 +121,8 @@ def _remove_in_batches(
             store.call(store.plugin.delete_many, batch, requests=0)
         except UnsupportedError:
             engine.pool.run_all(lambda path: _remove_if_there(store, remove_one, path), batch)
+        if progress is not None:
+            progress(len(batch))
 
     if store.plugin.uses_descriptors:  # Threads only slow a local disk.
         for path in paths:

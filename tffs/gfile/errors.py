@@ -14,17 +14,11 @@ class OpError(OSError):
     """The base of every gfile error. `error_code` is TensorFlow's status code."""
 
     error_code: ClassVar[int] = 2
-    op = None
-    node_def = None
     _errno: ClassVar[int] = errno.EIO
 
     @property
     def message(self) -> str:
         return str(self)
-
-    @property
-    def experimental_payloads(self) -> dict[bytes, bytes]:
-        return {}
 
 
 class UnknownError(OpError):
@@ -190,4 +184,7 @@ def _combined(kind: type[OpError], also: type[Exception], theirs: type[Exception
     def reduce(error: OpError) -> tuple[Any, ...]:
         return _build, (kind, also, OSError.__reduce__(error)[1]), vars(error)
 
-    return type(kind.__name__, (kind, *more), {"__module__": __name__, "__reduce__": reduce})
+    members: dict[str, Any] = {"__module__": __name__, "__reduce__": reduce}
+    if theirs is not Exception:  # Its own properties read what only its constructor sets.
+        members |= {"op": None, "node_def": None, "experimental_payloads": property(lambda _: {})}
+    return type(kind.__name__, (kind, *more), members)

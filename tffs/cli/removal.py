@@ -1,0 +1,62 @@
+"""`rm`."""
+
+import contextlib
+from collections.abc import Sequence
+
+import click
+
+from tffs.cli.operands import expand, open_engine, refuse_special_directory, store_options
+from tffs.cli.output import Failures, progress_bar, quiet_option
+from tffs.core import directories, listing
+from tffs.core.engine import Engine
+from tffs.core.stores import Location
+from tffs.errors import path_error
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("-r", "-R", "--recursive", is_flag=True, help="Delete directories, with all in them.")
+@click.option("-f", "--force", is_flag=True, help="Ignore what does not exist.")
+@quiet_option
+@store_options
+def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
+    """Delete files or directories."""
+    for operand in paths:
+        refuse_special_directory(operand, "delete")
+    engine, failures = open_engine(), Failures()
+    ignored = (FileNotFoundError, NotADirectoryError) if force else ()
+    targets: list[str] = []
+    for operand in paths:
+        with failures.reported(), contextlib.suppress(*ignored):
+            targets += expand(engine, operand)
+    trees: list[Location] = []
+
+    def remove(path: str) -> None:
+        with failures.reported(), contextlib.suppress(*ignored):
+            location = engine.locate(path)
+            try:
+                directories.remove_file(engine, location)
+            except IsADirectoryError:
+                if not recursive:
+                    raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
+                trees.append(location)
+        progress(1)
+
+    with progress_bar(
+        lambda: len(targets), quiet=quiet or len(targets) < 2, unit="file"
+    ) as progress:
+        engine.pool.run_all(remove, dict.fromkeys(targets))
+    for tree in sorted(trees, key=lambda tree: tree.path):
+        with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
+            _remove_tree(engine, tree, quiet=quiet)
+    failures.exit_if_any()
+
+
+def _remove_tree(engine: Engine, top: Location, *, quiet: bool) -> None:
+    if top.store.plugin.real_directories:
+        directories.remove_tree(engine, top)
+        return
+    entries = listing.descendants(engine, top)
+    files = sum(not stat.is_dir for _, stat in entries)
+    with progress_bar(lambda: files, quiet=quiet, unit="file") as progress:
+        directories.remove_listed(engine, top, entries, progress)
