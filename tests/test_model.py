@@ -206,8 +206,10 @@ class FileSystemModel(RuleBasedStateMachine):
         self.settle()
         if files := entry_files(self.directory):
             victim = random.Random(seed).choice(files)
-            data = victim.read_bytes()
-            victim.write_bytes(data[:-1] + bytes([data[-1] ^ 0xFF]))
+            last = victim.read_bytes()[-1]
+            with victim.open("r+b") as file:  # In place, which leaves its holes.
+                file.seek(-1, 2)
+                file.write(bytes([last ^ 0xFF]))
 
     @rule()
     def list_everything(self):

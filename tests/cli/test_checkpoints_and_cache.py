@@ -71,7 +71,7 @@ def test_info_and_clear(run, spy, monkeypatch):
     run("cache", "warm", spy.put("f", bytes(300_000)))
     Path("tier/mine").touch()
     usage = json.loads(run("cache", "info", "--json").output)
-    assert usage["entries"] == 2 and usage["size"] >= 300_000 and usage["capacity"] == 64 << 20
+    assert usage["entries"] == 1 and usage["size"] >= 300_000 and usage["capacity"] == 64 << 20
     assert "Capacity:   1.0 GiB" in run("cache", "info", "--size", "1GiB").lines
     run("cache", "clear")
     assert json.loads(run("cache", "info", "--json").output)["entries"] == 0

@@ -22,5 +22,6 @@ def entry_files(directory):
 
 
 def bytes_on_disk(directory):
-    """The entries' sizes, each rounded up to a page as a disk does."""
-    return sum(-(-os.path.getsize(path) // 4096) * 4096 for path in entry_files(directory))
+    """The entries' sizes less their holes, each rounded up to a page as a disk does."""
+    statuses = map(os.stat, entry_files(directory))
+    return sum(-(-min(s.st_size, s.st_blocks * 512) // 4096) * 4096 for s in statuses)

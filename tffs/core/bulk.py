@@ -1,7 +1,7 @@
 """Bulk reads: straight into the destination, past the memory tier but through the disk tier."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -16,6 +16,12 @@ Request = TypeVar("Request")
 
 # Reading the disk tier is work for the cores, and more threads only wait for the interpreter.
 _DISK_READS_AT_ONCE = min(max(os.cpu_count() or 1, 2), 8)
+
+# Short enough that the cores finish together.
+_DISK_READ_BYTES = 8 << 20
+
+# One system call fills at most 1,024 views, and reads eight blocks.
+_MOST_VIEWS = 100
 
 
 def scatter(
@@ -34,23 +40,24 @@ def scatter(
         run_requests(source, partial(_receive_pieces, source, report), requests)
         return
     by_block = _cut_into_blocks(missing, source.block_size)
-    runs = list(planner.plan_runs(sorted(by_block), max(limit // source.block_size, 1)))
-    left: list[range] = []
+    left: list[int] = []
+
+    def runs(indices: Iterable[int], size: int) -> list[range]:
+        return list(planner.plan_runs(sorted(indices), max(size // source.block_size, 1)))
 
     def from_disk(scope: Scope, run: range) -> None:
         blocks = _Blocks(by_block, source, scope)
         stop = source.read_from_disk(run, scope, blocks.deliver, blocks.destination)
         report(blocks.size(range(run.start, stop)))
-        if stop < run.stop:
-            left.append(range(stop, run.stop))
+        left.extend(range(stop, run.stop))
 
     def from_anywhere(scope: Scope, run: range) -> None:
         blocks = _Blocks(by_block, source, scope)
         source.fetch(run, scope, blocks.deliver, destination=blocks.destination)
         report(blocks.size(run))
 
-    run_requests(source, from_disk, runs, at_once=_DISK_READS_AT_ONCE)
-    run_requests(source, from_anywhere, sorted(left, key=lambda run: run.start))
+    run_requests(source, from_disk, runs(by_block, _DISK_READ_BYTES), at_once=_DISK_READS_AT_ONCE)
+    run_requests(source, from_anywhere, runs(left, limit))
 
 
 def run_requests(
@@ -115,11 +122,17 @@ class _Blocks:
         for start, view in self._by_block[index]:
             self._scope.write(view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
 
-    def destination(self, index: int) -> memoryview | None:
-        """The memory of a block that is wanted whole and in one place."""
+    def destination(self, index: int) -> list[memoryview] | None:
+        """The memory of a block whose every byte is wanted in exactly one place."""
         pieces = self._by_block[index]
-        view = pieces[0][1]
-        return view if len(pieces) == 1 and len(view) == self._source.block_length(index) else None
+        filled = 0
+        for start, view in pieces:
+            if start != filled:
+                return None
+            filled += len(view)
+        if filled < self._source.block_length(index) or len(pieces) > _MOST_VIEWS:
+            return None
+        return [view for _, view in pieces]
 
     def size(self, run: range) -> int:
         return sum(len(view) for index in run for _, view in self._by_block[index])
@@ -128,7 +141,7 @@ class _Blocks:
 def _cut_into_blocks(pieces: Sequence[Piece], block_size: int) -> dict[int, list[Piece]]:
     """Each block's share of the pieces, with offsets from the block's start."""
     by_block: dict[int, list[Piece]] = {}
-    for offset, view in pieces:
+    for offset, view in sorted(pieces, key=lambda piece: piece[0]):
         index, start = divmod(offset, block_size)
         while view:
             by_block.setdefault(index, []).append((start, view[: block_size - start]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tffs.cache.blocks import FileKey
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 3.0
 
 Deliver = Callable[[int, bytes], object]
-Destination = Callable[[int], memoryview | None]
+Destination = Callable[[int], Sequence[memoryview] | None]
+"""The views that make up a block, in order, or None if it is to be delivered as `bytes`."""
 
 
 class BlockSource:
@@ -110,17 +111,21 @@ class BlockSource:
         entries = None if disk is None else disk.entries(self.file, self.block_size)
         if disk is None or entries is None:
             return indices.start
-        for index in indices:
-            view, block = destination(index), None
-            if view is None:
-                if not entries.exists(index):
-                    return index
-                block = NewBytes(self.block_length(index))
-                view = block.view
-            if not scope.write(entries.read_into, index, view, disk.clock()):
-                return index
-            count = len(view)
-            self.engine.counters.bytes_from_disk += count
-            if block is not None:
-                deliver(index, block.finish())
+        for run in entries.split(indices):
+            if not entries.may_have(run.start):
+                return run.start
+            new: dict[int, NewBytes] = {}
+            blocks = [
+                destination(index)
+                or [new.setdefault(index, NewBytes(self.block_length(index))).view]
+                for index in run
+            ]
+            stop = run.start + scope.write(entries.read_into, run.start, blocks, disk.clock())
+            size = min(stop * self.block_size, self.file.size) - run.start * self.block_size
+            self.engine.counters.bytes_from_disk += size
+            for index, block in new.items():
+                if index < stop:
+                    deliver(index, block.finish())
+            if stop < run.stop:
+                return stop
         return indices.stop

@@ -19,7 +19,7 @@ from tffs.cache.blocks import FileKey
 from tffs.cache.disk import Entries, tier
 from tffs.core import sources
 
-BLOCK = 3900  # With its header, an entry is one page.
+BLOCK = 3900  # With its header, a block takes one page.
 PAGE = 4096
 DATA = noise(10 * BLOCK + 7)
 
@@ -80,25 +80,47 @@ def test_a_new_version_never_gets_the_old_blocks(process, spy):
         lambda data, other: data[:-100] + bytes(100),
         lambda data, other: data[: len(data) // 2],
         lambda data, other: b"",
-        lambda data, other: data[:7] + b"\x02" + data[8:],
+        lambda data, other: data[:7] + b"\x03" + data[8:],
         lambda data, other: other,
     ],
     ids=["flipped bit", "zeroed tail", "torn", "empty", "newer format", "another block"],
 )
-def test_a_bad_entry_is_a_miss_and_is_mended(process, spy, directory, damage):
+def test_a_bad_block_is_a_miss_and_is_mended(process, spy, directory, damage):
     path = spy.put("f", DATA)
     process().read_bytes(path)
-    victim, other = [file for file in entry_files(directory) if file.stat().st_size > BLOCK][:2]
-    victim.write_bytes(damage(victim.read_bytes(), other.read_bytes()))
+    entry = max(entry_files(directory), key=os.path.getsize)
+    others, last = entry.read_bytes()[: 7 * PAGE], entry.read_bytes()[7 * PAGE :]
+    entry.write_bytes(others + damage(last, others[:PAGE]))
     assert [fetched_by(process(), path, expected=DATA) for _ in range(2)] == [BLOCK, 0]
 
 
-def test_an_entry_of_format_1_still_reads(tmp_path):
-    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "disk-tier-v1", tmp_path / "root")
+def test_an_entry_with_holes_is_charged_for_what_it_holds(process, spy, directory):
+    fs, path = process(), spy.put("f", DATA)
+    assert fs.read_bytes(path, 6 * BLOCK, 1) + fs.read_bytes(path, 3 * BLOCK, 1)
+    assert fs._engine.disk.usage().size == bytes_on_disk(directory) == 3 * PAGE
+    next(directory.rglob("index.sqlite")).unlink()
+    assert fs._engine.disk.usage().size == 3 * PAGE
+    assert fetched_by(fs, path, expected=DATA) == len(DATA) - 2 * BLOCK
+    assert fs._engine.disk.usage().size == bytes_on_disk(directory) == 11 * PAGE
+
+
+@pytest.mark.parametrize("step", [7, 1000, BLOCK + 1])
+def test_blocks_on_disk_fill_pieces_of_any_size(process, spy, step):
+    fs, path = process(), spy.put("f", DATA)
+    fs.prefetch(path)
+    for length in (step - 1, step, step + 1):  # With gaps, edge to edge, and overlapping.
+        offsets = range(0, len(DATA), step)[::-1]
+        pieces = fs.read_ranges(path, [(offset, length) for offset in offsets])
+        assert pieces == [DATA[offset : offset + length] for offset in offsets]
+    assert fs.metrics()["bytes_fetched"] == len(DATA)
+
+
+def test_an_entry_of_format_2_still_reads(tmp_path):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "disk-tier-v2", tmp_path / "root")
     entries = Entries(str(tmp_path / "root"), FileKey(("store", "s3://b/é"), "etag", 12), 8)
-    block = memoryview(bytearray(4))
-    assert entries.read_into(1, block, now=1)
-    assert block == b"89ab"
+    data = memoryview(bytearray(12))
+    assert entries.read_into(0, [[data[:8]], [data[8:]]], now=1) == 2
+    assert data == b"0123456789ab"
 
 
 def test_a_damaged_or_deleted_index_is_rebuilt_from_the_files(process, spy, directory):
@@ -106,9 +128,9 @@ def test_a_damaged_or_deleted_index_is_rebuilt_from_the_files(process, spy, dire
     process().read_bytes(path)
     [index] = directory.rglob("index.sqlite")
     index.write_bytes(noise(9000))
-    assert process()._engine.disk.usage()[:2] == (11, 11 * PAGE)
+    assert process()._engine.disk.usage()[:2] == (2, 11 * PAGE)
     index.unlink()
-    assert process()._engine.disk.usage()[:2] == (11, 11 * PAGE)
+    assert process()._engine.disk.usage()[:2] == (2, 11 * PAGE)
 
 
 def test_the_directory_may_be_deleted_while_in_use(process, spy, directory, caplog):
@@ -120,7 +142,7 @@ def test_the_directory_may_be_deleted_while_in_use(process, spy, directory, capl
 
 
 def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
-    fs = process(pages=8)
+    fs = process(pages=12)
     fs.read_bytes(spy.put("f", DATA))
     [root] = directory.iterdir()
     assert not any(path.stat().st_mode & 0o077 for path in [root, *entry_files(directory)])
@@ -139,7 +161,7 @@ def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
 def test_a_planted_link_in_place_of_its_folder_is_not_used(process, spy, directory, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     directory.mkdir()
-    (directory / f"tffs-v1-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
+    (directory / f"tffs-v2-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
     assert process().read_bytes(spy.put("f", DATA)) == DATA
     assert not list((tmp_path / "elsewhere").iterdir())
 

@@ -1,7 +1,7 @@
-"""One file for each block. docs/stored-formats.md describes it.
+"""The files that hold blocks, eight neighbours to an entry. docs/stored-formats.md describes them.
 
-An entry is written in place, and believed only if its identity and checksum are right. So a torn,
-damaged or foreign file is a miss, and reading needs no lock.
+A block is written in place, and believed only if its identity and checksum are right. So a missing,
+torn, damaged or foreign one is a miss, and reading needs no lock.
 """
 
 import contextlib
@@ -10,13 +10,17 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import google_crc32c
 
 from tffs.cache.blocks import FileKey
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# With a file for each block, a large read spent a third of its time opening and closing them.
+BLOCKS_PER_ENTRY = 8
 
 _MAGIC = b"TFFSBLK"
 _HEAD = struct.Struct("<7sBQQI")  # Magic, format version, offset, length, identity's length.
@@ -25,55 +29,98 @@ _NAME = re.compile(r"[0-9a-f]{16}\.block")
 _FOLDERS = "0123456789abcdef"
 
 # What a file takes from a disk is a whole number of these.
-_PAGE = 4096
+PAGE = 4096
+
+_READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class Addition(NamedTuple):
+    """Blocks that are about to be written to one entry."""
+
+    key: int
+    blocks: int
+    charge: int
+    full_charge: int  # Of the entry with all its blocks.
+    is_start: bool  # If not, a new file takes one more page, for its first bytes.
 
 
 class Entries:
-    """The entries of one file version. Their keys are consecutive, so a run is one lock's range."""
+    """The entries of one file version. Their keys are consecutive, and so are its blocks' locks."""
 
     def __init__(self, root: str, file: FileKey, block_size: int) -> None:
         self._root = root
         self._size = file.size
         self._block_size = block_size
         self._identity = json.dumps([*file.name, file.version, file.size]).encode()
+        self._head_size = _HEAD.size + len(self._identity) + _CHECKSUM.size
+        self._slot_size = round_to_pages(self._head_size + block_size)
         digest = hashlib.sha256(b"%d %s" % (block_size, self._identity)).digest()
-        self.first_key = int.from_bytes(digest[:8], "big") >> 2
+        self._first_key = int.from_bytes(digest[:8], "big") >> 6
+        self.first_lock = self._first_key * BLOCKS_PER_ENTRY
 
     def length(self, index: int) -> int:
         return min(self._block_size, self._size - index * self._block_size)
 
-    def charge(self, index: int) -> int:
-        size = _HEAD.size + len(self._identity) + _CHECKSUM.size + self.length(index)
-        return round_to_pages(size)
+    @staticmethod
+    def split(indices: range) -> Iterator[range]:
+        """Cut a run of blocks where one entry ends and the next begins."""
+        start = indices.start
+        while start < indices.stop:
+            stop = min(start - start % BLOCKS_PER_ENTRY + BLOCKS_PER_ENTRY, indices.stop)
+            yield range(start, stop)
+            start = stop
 
-    def exists(self, index: int) -> bool:
-        return os.access(entry_path(self._root, self.first_key + index), os.F_OK)
+    def additions(self, indices: range) -> list[Addition]:
+        """What storing a run of blocks would add to each entry."""
+        additions = []
+        for run in self.split(indices):
+            number, slot = divmod(run.start, BLOCKS_PER_ENTRY)
+            last = min((number + 1) * BLOCKS_PER_ENTRY, -(-self._size // self._block_size)) - 1
+            charge = self._end(run[-1]) - slot * self._slot_size
+            key = self._first_key + number
+            additions.append(Addition(key, len(run), charge, self._end(last), is_start=not slot))
+        return additions
 
-    def read_into(self, index: int, buffer: memoryview, now: int) -> bool:
-        """Fill `buffer` with a whole block, and note its use. After a miss it holds rubbish."""
-        expected = self._head(index)
-        head = bytearray(len(expected) + _CHECKSUM.size)
-        try:
-            descriptor = os.open(entry_path(self._root, self.first_key + index), _READ_FLAGS)
-        except OSError:
-            return False
-        is_right = False
-        try:
-            if os.preadv(descriptor, [head, buffer], 0) != len(head) + len(buffer):
-                return False
-            if head != expected + _CHECKSUM.pack(google_crc32c.value(buffer)):
-                return False
-            is_right = True  # Even on a read-only disk, where the next call fails.
-            os.utime(descriptor, ns=(now, now))
-            return True
-        except OSError:
-            return is_right
-        finally:
-            os.close(descriptor)
+    def may_have(self, index: int) -> bool:
+        return os.access(self._path(index), os.F_OK)
+
+    def first_written(self, indices: range) -> int:
+        """The first block that has been begun, whether or not it is right, or else the end."""
+        for run in self.split(indices):
+            with contextlib.suppress(OSError), self._opened(run.start) as descriptor:
+                for index in run:
+                    head = self._head(index)
+                    if os.pread(descriptor, len(head), self._start(index)) == head:
+                        return index
+        return indices.stop
+
+    def read_into(self, first: int, blocks: Sequence[Sequence[memoryview]], now: int) -> int:
+        """Fill neighbouring blocks of one entry, each in one or more views, and note its use.
+
+        Returns how many in a row are right. The others may hold rubbish.
+        """
+        heads = [bytearray(self._head_size) for _ in blocks]
+        padding = bytearray(self._slot_size - self._head_size - self._block_size)
+        buffers: list[bytearray | memoryview] = []
+        for head, views in zip(heads, blocks, strict=True):
+            buffers += (padding, head, *views)
+        right = 0
+        with contextlib.suppress(OSError), self._opened(first) as descriptor:
+            left = os.preadv(descriptor, buffers[1:], self._start(first))
+            for index, (head, views) in enumerate(zip(heads, blocks, strict=True), first):
+                is_whole = left >= self._head_size + self.length(index)
+                if not is_whole or head != self._head(index) + _checksum(views):
+                    break
+                left -= self._slot_size
+                right += 1
+            if right:
+                os.utime(descriptor, ns=(now, now))  # Last, since it fails on a read-only disk.
+        return right
 
     def write(self, index: int, data: bytes, now: int) -> None:
-        path = entry_path(self._root, self.first_key + index)
-        head = self._head(index) + _CHECKSUM.pack(google_crc32c.value(data))
+        path, start = self._path(index), self._start(index)
+        head = self._head(index) + _checksum([data])
         try:
             descriptor = os.open(path, _WRITE_FLAGS, 0o600)
         except FileNotFoundError:
@@ -81,15 +128,31 @@ class Entries:
                 os.mkdir(os.path.dirname(path), 0o700)
             descriptor = os.open(path, _WRITE_FLAGS, 0o600)
         try:
-            written = os.writev(descriptor, [head, data])
+            if start:
+                os.pwrite(descriptor, _MAGIC, 0)  # By which `scan` knows the file as ours.
+            written = os.pwritev(descriptor, [head, data], start)
             while written < len(head) + len(data):  # On a full disk, the next write says so.
-                written += os.write(descriptor, (head + data)[written:])
+                written += os.pwrite(descriptor, (head + data)[written:], start + written)
             os.utime(descriptor, ns=(now, now))
-        except BaseException:
-            remove(self._root, self.first_key + index)
-            raise
         finally:
             os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _opened(self, index: int) -> Iterator[int]:
+        descriptor = os.open(self._path(index), _READ_FLAGS)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _path(self, index: int) -> str:
+        return entry_path(self._root, self._first_key + index // BLOCKS_PER_ENTRY)
+
+    def _start(self, index: int) -> int:
+        return index % BLOCKS_PER_ENTRY * self._slot_size
+
+    def _end(self, index: int) -> int:
+        return self._start(index) + round_to_pages(self._head_size + self.length(index))
 
     def _head(self, index: int) -> bytes:
         offset, identity = index * self._block_size, self._identity
@@ -98,16 +161,12 @@ class Entries:
         )
 
 
-_READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
-
-
 def entry_path(root: str, key: int) -> str:
     return f"{root}/{key & 15:x}/{key:016x}.block"
 
 
 def round_to_pages(size: int) -> int:
-    return -(-size // _PAGE) * _PAGE
+    return -(-size // PAGE) * PAGE
 
 
 def last_used(root: str, key: int) -> int:
@@ -129,9 +188,17 @@ def scan(root: str) -> Iterator[tuple[int, int, int]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(f"{root}/{folder}") as files:
             for file in files:
                 key = int(file.name[:16], 16) if _NAME.fullmatch(file.name) else -1
-                if 0 <= key < 1 << 63 and file.path == entry_path(root, key) and _is_ours(file):
+                if 0 <= key < 1 << 59 and file.path == entry_path(root, key) and _is_ours(file):
                     status = file.stat()
-                    yield key, round_to_pages(status.st_size), status.st_mtime_ns
+                    size = min(status.st_size, status.st_blocks * 512)  # Less its holes.
+                    yield key, round_to_pages(size), status.st_mtime_ns
+
+
+def _checksum(pieces: Sequence[bytes | memoryview]) -> bytes:
+    checksum = 0
+    for piece in pieces:
+        checksum = google_crc32c.extend(checksum, piece)
+    return _CHECKSUM.pack(checksum)
 
 
 def _is_ours(file: os.DirEntry[str]) -> bool:

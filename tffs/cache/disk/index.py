@@ -4,8 +4,8 @@ A row is committed before its file is written, and deleted after its file is, so
 killed at any moment leaves no file uncounted. Hits never come here: they set the file's time,
 which is looked at when the entry is about to be evicted.
 
-The policy: a block that was never seen evicts the least recently used, so a new working set
-displaces an old one at once. A block that was evicted before is a sign of repeated passes over
+The policy: an entry that was never seen evicts the least recently used, so a new working set
+displaces an old one at once. An entry that was evicted before is a sign of repeated passes over
 more than fits, where LRU would never hit. It displaces only an entry that has gone unused for its
 own last two visits; failing that, it passes through a small window, long enough for processes
 that are reading it together.
@@ -25,7 +25,7 @@ _WINDOW_SHARE = 0.03
 _INDEX_SHARE = 0.01
 _BYTES_PER_GHOST = 4096
 
-# The most entries that one block's admission looks at, which keeps the index's lock brief.
+# The most entries that one admission looks at, which keeps the index's lock brief.
 _MOST_STEPS = 128
 
 # How many of those may be spared for having been hit. After an epoch, all of them have been.
@@ -105,38 +105,21 @@ class Index:
             if self._database.in_transaction:
                 execute("ROLLBACK")
 
-    def admit(self, first: int, charges: Sequence[int], now: int, *, insist: bool) -> int:
-        """Make room for consecutive keys. Returns how many of them may now be written."""
-        execute = self._database.execute
-        span = (first, first + len(charges) - 1)
-        between = "WHERE key BETWEEN ? AND ?"
-        counted = dict(execute(f"SELECT key, charge FROM entries {between}", span))
-        ghosts = {row[0]: row[1:] for row in execute(f"SELECT * FROM ghosts {between}", span)}
-        rows = []
+    def admit(self, additions: Sequence[entries.Addition], now: int, *, insist: bool) -> int:
+        """Make room for a run of blocks. Returns how many of them may now be written."""
         admitted = 0
-        for key, charge in enumerate(charges, first):
-            if key in counted:  # Its file was damaged, or never written.
-                if counted[key] < charge:
-                    break
-            else:
-                used, used_before = ghosts.get(key, (0, None))
-                queue = self._make_room(charge, None if insist else used_before)
-                if queue is None:
-                    break
-                rows.append((key, charge, queue, now, used))
-                self._sizes[queue] += charge
+        for addition in additions:
+            if not self._admit(addition, now, insist):
+                break
             admitted += 1
-        self._database.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", rows)
-        self.count += len(rows)
-        if ghosts:
-            self._ghosts -= execute(
-                f"DELETE FROM ghosts {between}", (first, first + admitted - 1)
-            ).rowcount
-            # Those that found no room were visited all the same.
-            execute(f"UPDATE ghosts SET used_before = used, used = ? {between}", (now, *span))
+        # Those that found no room were visited all the same.
+        self._database.executemany(
+            "UPDATE ghosts SET used_before = used, used = ? WHERE key = ?",
+            [(now, addition.key) for addition in additions[admitted:] if addition.is_start],
+        )
         if self._ghosts > self._most_ghosts:
-            self._forget_ghosts(first)
-        return admitted
+            self._forget_ghosts(additions[0].key)
+        return sum(addition.blocks for addition in additions[:admitted])
 
     def clear_some(self, after: int, limit: int) -> int | None:
         """Remove entries with keys above `after`. Returns the last key, or None at the end."""
@@ -150,20 +133,44 @@ class Index:
         self._ghosts = 0
         return None
 
-    def _make_room(self, charge: int, idle_since: int | None) -> int | None:
-        """Evict until `charge` fits, and return its queue.
+    def _admit(self, addition: entries.Addition, now: int, insist: bool) -> bool:
+        execute, key = self._database.execute, addition.key
+        if row := execute("SELECT charge, queue FROM entries WHERE key = ?", (key,)).fetchone():
+            # A block that was damaged or never written is charged again, as far as a full entry.
+            charge = max(min(addition.charge, addition.full_charge - row[0]), 0)
+            if self._make_room(charge, None, _MAIN if insist else row[1]) is None:
+                return False
+            execute("UPDATE entries SET charge = charge + ? WHERE key = ?", (charge, key))
+            self._sizes[row[1]] += charge
+            return True
+        ghost = execute("SELECT used, used_before FROM ghosts WHERE key = ?", (key,)).fetchone()
+        used, used_before = ghost or (0, None)
+        charge = addition.charge + (0 if addition.is_start else entries.PAGE)
+        queue = self._make_room(charge, None if insist else used_before, _MAIN)
+        if queue is None:
+            return False
+        execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", (key, charge, queue, now, used))
+        self._sizes[queue] += charge
+        self.count += 1
+        if ghost:
+            self._ghosts -= execute("DELETE FROM ghosts WHERE key = ?", (key,)).rowcount
+        return True
+
+    def _make_room(self, charge: int, idle_since: int | None, queue: int) -> int | None:
+        """Evict until `charge` fits, and return the queue that it ends up in.
 
         With `idle_since`, an entry of the main queue gives way only if unused since then.
         """
         if charge > self._capacity:
             return None
-        queue = _MAIN
         for step in range(_MOST_STEPS):
             if self.size + charge <= self._capacity:
                 return queue
             incoming = charge if queue == _WINDOW else 0
             window_is_full = self._sizes[_WINDOW] + incoming > self._window_capacity
-            source = _WINDOW if self._sizes[_WINDOW] and window_is_full else _MAIN
+            is_on_trial = queue == _MAIN and idle_since is not None
+            from_window = self._sizes[_WINDOW] and window_is_full and not is_on_trial
+            source = _WINDOW if from_window else _MAIN
             oldest = self._oldest(source)
             if oldest is None and source == _MAIN:
                 oldest = self._oldest(source := _WINDOW)
@@ -193,12 +200,13 @@ class Index:
             execute(f"UPDATE entries SET used = ({newest}) WHERE key = ?", (queue, key))
 
     def _remove(self, key: int, charge: int, queue: int) -> bool:
-        if not self._locks.acquire(key):
+        locks = (key * entries.BLOCKS_PER_ENTRY, entries.BLOCKS_PER_ENTRY)
+        if not self._locks.acquire(*locks):
             return False
         try:
             entries.remove(self._root, key)
         finally:
-            self._locks.release(key)
+            self._locks.release(*locks)
         self._database.execute("DELETE FROM entries WHERE key = ?", (key,))
         self._sizes[queue] -= charge
         self.count -= 1

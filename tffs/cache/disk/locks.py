@@ -1,6 +1,6 @@
-"""Who is writing or evicting which entries, among threads and processes.
+"""Who is writing or evicting which blocks, among threads and processes.
 
-Entry `key` is byte `key` of an empty file, locked with POSIX record locks: the kernel releases
+Each block has a byte of an empty file, locked with POSIX record locks: the kernel releases
 those of a killed process, and a forked child inherits none. They belong to a whole process, which
 loses them all if it closes any descriptor of the file. So a process has one `KeyLocks` for each
 directory, and `_held` settles matters between its threads.
@@ -32,7 +32,7 @@ class KeyLocks:
                 if stale >= 0:
                     os.close(stale)
 
-    def acquire(self, key: int, count: int = 1) -> bool:
+    def acquire(self, key: int, count: int) -> bool:
         """Take `count` consecutive keys, all or none, without waiting."""
         owner = object()
         taken = 0
@@ -51,7 +51,7 @@ class KeyLocks:
                 self._held.pop(key + offset, None)
         return False
 
-    def release(self, key: int, count: int = 1) -> None:
+    def release(self, key: int, count: int) -> None:
         if count > 0:
             try:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, key)

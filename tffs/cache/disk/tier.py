@@ -55,12 +55,12 @@ class Claim:
                 return
             self._index += 1
             self._locked -= 1
-            self._tier.locks.release(self._entries.first_key + self._index - 1)
+            self._tier.locks.release(self._entries.first_lock + self._index - 1, 1)
 
     def keep_first(self, count: int) -> None:
         """Unlock all but the next `count` blocks."""
         extra, self._locked = self._locked - count, min(self._locked, count)
-        self._tier.locks.release(self._entries.first_key + self._index + count, extra)
+        self._tier.locks.release(self._entries.first_lock + self._index + count, extra)
 
 
 class DiskCache(Guarded):
@@ -142,22 +142,25 @@ class DiskCache(Guarded):
     def _lock_and_admit(self, claim: Claim, entries: Entries, index: int, insist: bool) -> bool:
         if self._index is None:
             self._in_index(lambda index: None)  # Opens the locks too.
-        key, count = entries.first_key + index, claim.count
+        key, count = entries.first_lock + index, claim.count
         while count and not self.locks.acquire(key, count):
             count //= 2
         if not count:
             return False
         claim._locked = count
-        if entries.exists(index):
+        indices = range(index, index + count)
+        stop = entries.first_written(indices)
+        if stop == index:
             scratch = memoryview(bytearray(entries.length(index)))
-            if entries.read_into(index, scratch, self.clock()):
+            if entries.read_into(index, [[scratch]], self.clock()):
                 claim.count = 0
                 return True
-        claim.count = next((n for n in range(1, count) if entries.exists(index + n)), count)
+            stop = entries.first_written(indices[1:])
+        claim.count = stop - index
         claim.keep_first(claim.count)
-        charges = [entries.charge(index + n) for n in range(claim.count)]
+        additions = entries.additions(range(index, stop))
         claim.keep_first(
-            self._in_index(lambda table: table.admit(key, charges, self.clock(), insist=insist))
+            self._in_index(lambda table: table.admit(additions, self.clock(), insist=insist))
         )
         return True
 
