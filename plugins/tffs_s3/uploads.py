@@ -239,7 +239,10 @@ class S3Upload(Upload):
             raise transient(refusal.as_error(url))
         if refusal.status == 412 and condition.must_be_absent:
             raise path_error(FileExistsError, url)
-        if refusal.code == "NoSuchUpload" or condition.version is None:
+        if refusal.code == "NoSuchUpload":
+            cause = "The upload was aborted, or it landed unheard and the file has changed since"
+            raise path_error(FileChangedError, url, cause)
+        if condition.version is None:
             raise refusal
         raise path_error(FileChangedError, url, "The file is not the required version")
 

@@ -28,8 +28,11 @@ def test_a_soak_returns_only_whole_versions_and_leaks_nothing(bucket, tmp_path):
     def work(generator):
         path, kind = generator.choice(paths), generator.randrange(20)
         if kind == 0:
-            with fs.open(path, "wb") as file:
-                file.write(generator.choice(VERSIONS))
+            try:
+                with fs.open(path, "wb") as file:
+                    file.write(generator.choice(VERSIONS))
+            except tffs.FileChangedError:  # Its reply was lost, and another thread wrote next.
+                return outcomes.append("overtaken")
         elif kind == 1:
             assert len(fs.listdir(f"{bucket.url}/d")) == len(paths)
         elif kind < 5:

@@ -13,6 +13,7 @@ import pytest
 from tests.support import faults
 from tests.support.filesystems import noise
 from tests.support.wire import HASTY, raises_naming
+from tffs import FileChangedError
 
 DATA = noise(600_000)
 TWO_PARTS = noise((5 << 20) + 100)
@@ -204,6 +205,20 @@ def test_a_multipart_upload_survives_a_fault_at_each_step(bucket, proxy, connect
     assert proxy.injected == 6
     assert bucket.get("f") == bucket.get("g") == TWO_PARTS
     assert bucket.open_uploads() == []
+
+
+def test_an_upload_replaced_while_its_reply_was_lost_is_a_conflict(bucket, proxy, connect):
+    def complete_and_replace(exchange):
+        exchange.forward()
+        bucket.put("f", b"theirs")
+        exchange.drop()
+
+    fs, path = connect(proxy), f"{bucket.url}/f"
+    proxy.script(complete_and_replace, on="CompleteMultipartUpload")
+    proxy.script(faults.refuse(404, "NoSuchUpload"), on="CompleteMultipartUpload", times=None)
+    with raises_naming(FileChangedError, path, "changed since"):
+        fs.write_bytes(path, TWO_PARTS)
+    assert bucket.get("f") == b"theirs"
 
 
 def test_blanks_while_an_upload_is_completed_are_no_stall(
