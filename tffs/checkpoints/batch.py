@@ -28,8 +28,7 @@ _FOLLOW_UPS_AT_ONCE = 12
 # each is checked while others are still being read.
 _OWN_TASK_BYTES = 1 << 20
 
-# A checksum is taken of each step while the processor's cache still holds it. google-crc32c lets
-# other threads run only from 1 MiB up.
+# A checksum is taken of each step while the processor's cache still holds it.
 _CHECKSUM_STEP = 2 << 20
 
 

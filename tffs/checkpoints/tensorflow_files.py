@@ -16,7 +16,7 @@ from tffs.core.stores import Location
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats import tensor_bundle
 from tffs.formats.arrays import Array, Box, Layout, Read, Undecodable
-from tffs.formats.crc import crc32c
+from tffs.formats.crc import crc32c_in_parallel
 from tffs.formats.errors import Refused, blaming
 from tffs.formats.tensor_bundle import DTYPES, Record
 from tffs.formats.urls import base_name
@@ -118,7 +118,7 @@ def open_bundle(
         dtype = DTYPES[record.dtype]
         layout = Layout.packed(dtype, record.shape, record.offset, swapped=index.swapped)
         check = partial(tensor_bundle.check_crc, name, record.crc)
-        return Stored(region, layout, Checksum(crc32c, check))
+        return Stored(region, layout, Checksum(crc32c_in_parallel, check))
 
     archive = Archive(file.path, {name: entry(name, record) for name, record in wanted.items()})
     archive.names = records.keys()
