@@ -4,6 +4,7 @@ Where a checksum would stop every mutation at the door, the bytes are wrapped in
 """
 
 import contextlib
+import io
 import logging
 import pickle
 import zipfile
@@ -15,8 +16,11 @@ from tests.support.checkpoint_builders import block, table_around, tensor
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, members_of, zip_of
 from tffs.formats import sorted_table
+from tffs.formats.errors import Damaged
+from tffs.formats.torch_save import Tensor, Unpickler
 
 FOLDER = "memory://fuzzed"
+SLOW_BYTES = 4 << 20
 
 
 def read(name):
@@ -33,7 +37,7 @@ def exercise(data, name="m", beside=None):
         with contextlib.suppress(tffs.CorruptFileError, tffs.UnsupportedError):
             with tffs.open_tensors(path) as lazy:
                 infos = {key: lazy.info(key) for key in lazy}
-                if sum(info.nbytes for info in infos.values()) > 1 << 22:
+                if sum(info.nbytes for info in infos.values()) > SLOW_BYTES:
                     return  # Allowed, but slow.
                 for key, info in list(infos.items())[-3:]:
                     if info.shape and not info.problem:
@@ -49,7 +53,7 @@ def pickle_of(name):
     return next(data for key, data in members_of(FIXTURES / name).items() if "data.pkl" in key)
 
 
-STORAGES = {f"m/data/{key}": bytes(480) for key in range(20)}
+KEYS = set(map(str, range(20)))
 SHARD = {"m.data-00000-of-00001": read("tf/plain.data-00000-of-00001")}
 STATE = next((FIXTURES / "tffs-v1").glob("*.safetensors"))
 STATE_TENSORS = dict.fromkeys(["rng", "fortran", "model.weight", "model.half", "blob"], MATRIX)
@@ -59,6 +63,20 @@ with safetensors.safe_open(STATE, "np") as _file:
 
 def exercise_tree(data):
     exercise(safetensors.numpy.save(STATE_TENSORS, {"tffs.state": data.decode("latin-1")}))
+
+
+def exercise_pickle(data):
+    """Most mutations fail to parse, and building a zip around each would take most of the time."""
+    found = []
+    unpickler = Unpickler(lambda value: found.append(value) or value)
+    try:
+        unpickler.load(io.BytesIO(data))
+    except Damaged:
+        return
+    if sum(item.layout.nbytes for item in found if isinstance(item, Tensor)) > SLOW_BYTES:
+        return  # `exercise` sees only the tensors that have names, but loads them all.
+    storages = {f"m/data/{key}": bytes(480) for key in unpickler.storage_sizes if key in KEYS}
+    exercise(zip_of({"m/data.pkl": data, **storages}))
 
 
 def exercise_manifest(data):
@@ -74,7 +92,7 @@ TARGETS = {
     "manifest": (exercise_manifest, [read("tffs-v1/step-7.tffs.json")]),
     "shard_index": (exercise, [read("sharded-bin/pytorch_model.bin.index.json")]),
     "pickle": (
-        lambda data: exercise(zip_of({"m/data.pkl": data, **STORAGES})),
+        exercise_pickle,
         [pickle_of(f"torch/{name}.pt") for name in ("state", "protocol5", "unusual", "module")]
         + [tensor((2, 2), (1, 2)) + b".", pickle.dumps({1: (MATRIX[0], MATRIX[0, 0], {b"a"})}, 2)],
     ),

@@ -9,8 +9,14 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["tffs.formats", "tffs.checkpoints"]):
-    from tests.support.checkpoint_fuzzing import TARGETS
+# atheris instruments whatever part of tffs is first imported in its block, and `import tffs` loads
+# nothing by itself. So the core comes before the block, and the parsers by name inside it.
+import tffs.core.default
+
+with atheris.instrument_imports(include=["tffs"]):
+    import tffs.checkpoints  # noqa: F401
+
+from tests.support.checkpoint_fuzzing import TARGETS
 
 
 def main(name, *options):
