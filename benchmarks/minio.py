@@ -75,6 +75,10 @@ class Minio:
         self.stop()
         shutil.rmtree(self._root, ignore_errors=True)
 
+    @property
+    def trash(self) -> Path:
+        return self._root / "data" / ".minio.sys" / "tmp" / ".trash"
+
     def start(self) -> None:
         """Returns once the server takes requests. Does nothing if it is running."""
         if self._process is not None:

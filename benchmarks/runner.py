@@ -56,6 +56,7 @@ def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) ->
 def _run_once(row_name: str, contender: str, venue: Venue) -> Sample:
     sample_file = venue.scratch / "sample.json"
     sample_file.unlink(missing_ok=True)
+    venue.empty_trash()
     environment = dict(os.environ)
     if venue.endpoint:
         environment["AWS_ENDPOINT_URL"] = venue.endpoint

@@ -53,6 +53,7 @@ def rename_object(venue: Venue, mebibytes: int) -> Work:
 
     def work() -> None:
         filesystem.rename(url, f"{url}-moved")
+        venue.empty_trash()
         filesystem.rename(f"{url}-moved", url)
         assert filesystem.metrics()["bytes_fetched"] < MIB
 
@@ -135,6 +136,7 @@ JOBS: dict[str, tuple[Callable[[Venue, int], Work], int, str]] = {
 
 
 def run(name: str, size: int, venue: Venue) -> Sample:
+    venue.empty_trash()
     return measure(JOBS[name][0](venue, size), venue)[0]
 
 

@@ -34,7 +34,9 @@ def minio_venue(*, tls: bool) -> Iterator[Venue]:
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = (
             f"127.0.0.1,{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}".rstrip(",")
         )
-        venue = Venue(scratch, "bench", "", minio.region, minio.endpoint, minio.ca_file, link)
+        venue = Venue(
+            scratch, "bench", "", minio.region, minio.endpoint, minio.ca_file, link, minio.trash
+        )
         boto3.Session().client("s3", endpoint_url=minio.endpoint).create_bucket(Bucket=venue.bucket)
         fixtures.put_warm_up_object(venue)
         yield venue

@@ -1,5 +1,6 @@
 """Where a run takes place, as a row and its contenders see it."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Venue:
     store_endpoint: str = ""
     ca_file: str | None = None
     link: Link | None = None
+    trash: Path | None = None
 
     @property
     def endpoint(self) -> str:
@@ -26,6 +28,11 @@ class Venue:
     def direct(self) -> "Venue":
         """The same data without the link's delay or counters, for setting up and checking."""
         return replace(self, link=None)
+
+    def empty_trash(self) -> None:
+        """MinIO keeps what was deleted for minutes, and here its data is in memory."""
+        for path in self.trash.glob("*") if self.trash else ():
+            shutil.rmtree(path, ignore_errors=True)
 
     def key(self, name: str) -> str:
         return f"{self.prefix}{name}"
