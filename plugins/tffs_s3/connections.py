@@ -5,6 +5,7 @@ import socket
 import ssl
 import time
 from collections import deque
+from collections.abc import Sequence
 
 import httptools
 
@@ -34,7 +35,7 @@ class ConnectionPool:
         self._closed = False
 
     def exchange(
-        self, head: bytes, body: memoryview | None, timeout: float, *, expects_body: bool
+        self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects_body: bool
     ) -> "Response":
         """Send a request, and return once the reply's headers are in."""
         connection = self._take_idle()
@@ -125,12 +126,12 @@ class Response:
         self.has_begun = False
 
     def start(
-        self, head: bytes, body: memoryview | None, timeout: float, expects_body: bool
+        self, head: bytes, body: Sequence[memoryview], timeout: float, expects_body: bool
     ) -> "Response":
         self._pace = Pace(timeout)
         try:
             sent_whole = self._send(head, body, timeout)
-            self._receive_head(timeout + len(body or b"") / _SLOWEST_INGEST, expects_body)
+            self._receive_head(timeout + sum(map(len, body)) / _SLOWEST_INGEST, expects_body)
             self._reusable &= sent_whole
         except BaseException:
             self._reusable = False
@@ -205,17 +206,18 @@ class Response:
             self._failure = error.with_traceback(None)  # For after the bytes that did come.
         return done
 
-    def _send(self, head: bytes, body: memoryview | None, timeout: float) -> bool:
+    def _send(self, head: bytes, body: Sequence[memoryview], timeout: float) -> bool:
         connection = self._connection
         if connection.gettimeout() != timeout:
             connection.settimeout(timeout)
-        if body is None or len(body) <= _HEAD_READ:
-            connection.sendall(head + body if body else head)
+        if not body or sum(map(len, body)) <= _HEAD_READ:
+            connection.sendall(b"".join([head, *body]))
             return True
         connection.sendall(head)
         try:
-            while body:  # `sendall` would put one timeout on the whole body.
-                body = body[connection.send(body[: 1 << 20]) :]
+            for piece in body:
+                while piece:  # `sendall` would put one timeout on the whole body.
+                    piece = piece[connection.send(piece[: 1 << 20]) :]
         except (ConnectionError, ssl.SSLError):
             return False  # The store may have refused early, and said why.
         return True

@@ -1,11 +1,12 @@
 """The lean transport: the hot operations, signed here and sent on pooled sockets.
 
-It takes the same parameters as boto3's client, and answers in the same shape.
+It takes the same parameters as boto3's client, and answers in the same shape. On both
+transports, a request's Body is a list of views.
 """
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,10 +82,10 @@ def call(
     timeout: float,
 ) -> Reply:
     method = METHODS[operation]
-    body: memoryview | None = parameters.get("Body")
+    body: Sequence[memoryview] = parameters.get("Body", ())
     if method == "POST":
         upload = parameters.get("MultipartUpload")
-        body = memoryview(documents.list_of_parts(upload["Parts"]) if upload else b"")
+        body = [memoryview(documents.list_of_parts(upload["Parts"]) if upload else b"")]
     head = _request_head(route, credentials, operation, parameters, body)
     try:
         response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
@@ -110,7 +111,7 @@ def _request_head(
     credentials: signing.Credentials | None,
     operation: str,
     parameters: Mapping[str, Any],
-    body: memoryview | None,
+    body: Sequence[memoryview],
 ) -> bytes:
     headers = {"host": route.host}
     query: dict[str, object] = {}
@@ -134,7 +135,10 @@ def _request_head(
     elif "ChecksumCRC32C" in parameters:
         payload_hash = "UNSIGNED-PAYLOAD"  # The checksum's header is signed instead.
     else:
-        payload_hash = hashlib.sha256(body).hexdigest()
+        digest = hashlib.sha256()
+        for piece in body:
+            digest.update(piece)
+        payload_hash = digest.hexdigest()
     if credentials is not None:
         signing.sign(
             method,
@@ -148,8 +152,8 @@ def _request_head(
         )
     elif body:
         headers["x-amz-content-sha256"] = payload_hash
-    if body is not None:
-        headers["content-length"] = str(len(body))
+    if body:
+        headers["content-length"] = str(sum(map(len, body)))
     target = f"{path}?{query_text}" if query_text else path
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
     return f"{method} {target} HTTP/1.1\r\n{_COMMON_HEADERS}{lines}\r\n".encode()

@@ -35,7 +35,9 @@ class MockEnded(Exception):
 def call(client: Any, operation: str, url: str, parameters: Mapping[str, Any]) -> Reply:
     """Lets no exception of botocore's out, except as a cause."""
     if "Body" in parameters:
-        parameters = {**parameters, "Body": _ViewReader(parameters["Body"])}
+        pieces = parameters["Body"]
+        body = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+        parameters = {**parameters, "Body": _ViewReader(body)}
     try:
         fields = getattr(client, xform_name(operation))(**parameters)
     except exceptions.ClientError as error:

@@ -6,8 +6,8 @@ import hashlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import google_crc32c
@@ -86,9 +86,12 @@ class S3Upload(Upload):
         if "plain puts" in self._client.lacks:
             digest = hashlib.md5(data, usedforsecurity=False).digest()
             extra["ContentMD5"] = base64.b64encode(digest).decode()
-        return self._publish("PutObject", len(data), Body=data, **extra)
+        return self._publish("PutObject", len(data), Body=[data], **extra)
 
     def write(self, index: int, data: memoryview) -> None:
+        self.write_pieces(index, [data])
+
+    def write_pieces(self, index: int, pieces: Sequence[memoryview]) -> None:
         if index >= MOST_PARTS:
             cause = f"An upload has at most {MOST_PARTS} parts: raise the S3 option part_size"
             raise OSError(errno.EFBIG, cause, self._address.url)
@@ -96,9 +99,9 @@ class S3Upload(Upload):
             part: dict[str, Any] = {"PartNumber": index + 1}
             upload_id = self._begin()
             if self._uses_crc:
-                part["ChecksumCRC32C"] = _crc32c(data)
-            reply = self._call("UploadPart", UploadId=upload_id, Body=data, **part)
-            self._parts[index] = ({**part, "ETag": self._etag(reply)}, len(data))
+                part["ChecksumCRC32C"] = _crc32c(pieces)
+            reply = self._call("UploadPart", UploadId=upload_id, Body=pieces, **part)
+            self._parts[index] = ({**part, "ETag": self._etag(reply)}, sum(map(len, pieces)))
 
     def commit(self) -> Stat:
         if not self._parts:
@@ -171,7 +174,7 @@ class S3Upload(Upload):
                     and "ContentMD5" not in parameters
                 ):
                     self._client.lacks.add("plain puts")
-                    return self.put(parameters["Body"])
+                    return self.put(*parameters["Body"])
                 raise
         mtime = parse_time(reply.headers.get("date", ""))
         return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
@@ -364,5 +367,6 @@ def _equal_parts(address: Address, size: int, least: int) -> int:
     return part_size
 
 
-def _crc32c(data: memoryview) -> str:
-    return base64.b64encode(google_crc32c.value(data).to_bytes(4, "big")).decode()
+def _crc32c(pieces: Sequence[memoryview]) -> str:
+    checksum = reduce(google_crc32c.extend, pieces, 0)
+    return base64.b64encode(checksum.to_bytes(4, "big")).decode()

@@ -80,8 +80,8 @@ def test_a_reader_whose_read_ahead_is_evicted_asks_for_less(make_fs, spy):
     file = fs.open(path, "rb")
     for _ in range(100):
         file.read(4 * KIB)
-        until(lambda: not file.snapshot._unfinished_background())
-        fs._engine.blocks.drop(file.snapshot.file.name)
+        until(lambda: not file._snapshot._unfinished_background())
+        fs._engine.blocks.drop(file._snapshot.file.name)
     assert bytes_requested(spy) <= 3 * 400 * KIB
 
 
@@ -93,5 +93,5 @@ def test_idle_files_hold_nothing_outside_the_budget_and_block_no_read(make_fs, s
         file.read(8 * KIB)
         file.read(8 * KIB)
     check_memory_tier(fs._engine.blocks)
-    assert not any(file.snapshot.first_blocks for file in files)
+    assert not any(file._snapshot.first_blocks for file in files)
     assert files[0].read() == data[16 * KIB :]

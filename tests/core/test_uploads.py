@@ -68,6 +68,30 @@ def test_the_callers_buffer_may_be_reused_after_write(fs, objects):
     assert objects.get("f") == b"a" * 3 * MIB
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_kept_and_copied_writes_stays_in_order(fs, objects, seed):
+    chance, data = random.Random(seed), noise(MIB * (1 + seed % 4 * 2), seed)
+    source = io.BytesIO(data)
+    with fs.open(f"{objects.url}/f", "wb") as file:
+        while piece := source.read(chance.choice([9, 70_000, 300_000, MIB // 2, MIB + 1])):
+            reused = bytearray(piece)
+            file.write(chance.choice([piece, piece, reused, memoryview(reused).toreadonly()]))
+            reused[:] = bytes(len(reused))
+    assert objects.get("f") == data
+
+
+def test_bytes_are_written_with_no_copy(fs, objects):
+    piece = bytes(MIB // 4)
+    with fs.open(f"{objects.url}/f", "wb") as file:
+        tracemalloc.start()
+        try:
+            for _ in range(3):
+                file.write(piece)
+            assert tracemalloc.get_traced_memory()[1] < len(piece)
+        finally:
+            tracemalloc.stop()
+
+
 def test_threads_that_share_a_writer_never_split_a_write(fs, objects):
     objects.part_size = 1000
     records = [bytes([n]) * 333 for n in range(200)]

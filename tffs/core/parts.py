@@ -23,24 +23,38 @@ class Part:
         self.capacity = capacity
         self.size = 0
         self._likely_to_fill = likely_to_fill
-        self._memory: bytearray | memoryview = bytearray()
+        self._room: memoryview | None = None
+        self._pieces: list[bytearray | memoryview] = []
 
-    def add(self, data: memoryview) -> None:
-        if self._likely_to_fill and not self.size:
-            self._memory = _spare_memory(self.capacity)
-        self._memory[self.size : self.size + len(data)] = data
+    def add(self, data: memoryview, *, borrow: bool = False) -> None:
+        """Copy `data` in. With `borrow` it will not change, and may be kept as it is."""
+        if self._likely_to_fill and not self.size and not borrow:
+            self._room = _spare_memory(self.capacity)
+        if self._room is not None:
+            self._room[self.size : self.size + len(data)] = data
+        elif borrow:
+            self._pieces.append(data)
+        elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
+            last += data
+        else:
+            self._pieces.append(bytearray(data))
         self.size += len(data)
 
-    def take(self) -> memoryview:
-        """All the bytes. The part is finished."""
-        memory, self._memory = self._memory, bytearray()
-        return memoryview(memory)[: self.size]
+    def pieces(self) -> list[memoryview]:
+        """All the bytes. No more can be added."""
+        if self._room is not None:
+            return [self._room[: self.size]]
+        return [memoryview(piece) for piece in self._pieces]
 
+    def whole(self) -> memoryview:
+        pieces = self.pieces()
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
-def recycle(sent: memoryview) -> None:
-    """Keep the memory of a `Part` that has been sent: new pages cost more than filling them."""
-    if len(sent) <= _LARGEST_SPARE:
-        _spares.append(sent)
+    def release(self, *, recycle: bool) -> None:
+        """Drop the bytes. `recycle` keeps their room: new pages cost more than filling them."""
+        room, self._room, self._pieces = self._room, None, []
+        if recycle and room is not None and len(room) <= _LARGEST_SPARE:
+            _spares.append(room)
 
 
 def drop_spares() -> None:

@@ -38,7 +38,7 @@ class Reader(io.BufferedIOBase):
 
     def __init__(self, snapshot: Snapshot, name: str) -> None:
         self.name = name
-        self.snapshot = snapshot
+        self._snapshot = snapshot
         self._lock = threading.RLock()
         self._position = 0
         self._buffer = b""
@@ -101,7 +101,7 @@ class Reader(io.BufferedIOBase):
     def read1(self, size: int | None = -1, /) -> bytes:
         size = _as_limit(size)
         with self._lock:
-            if size < sys.maxsize and size >= self.snapshot.buffer_size:
+            if size < sys.maxsize and size >= self._snapshot.buffer_size:
                 return self.read(size)
             start = self._buffered()
             data = self._buffer[start : start + size]
@@ -148,7 +148,7 @@ class Reader(io.BufferedIOBase):
         with self._lock:
             self._open = False
             self._buffer = b""
-            self.snapshot.close()
+            self._snapshot.close()
             super().close()
 
     def __del__(self) -> None:
@@ -168,19 +168,19 @@ class Reader(io.BufferedIOBase):
 
     def _refill(self, position: int) -> bytes:
         # Ending on a multiple of the buffer's size keeps a small read within one block.
-        size = self.snapshot.buffer_size
+        size = self._snapshot.buffer_size
         data = self._read_at(position, size - position % size)
         self._buffer, self._buffer_start = data, position
         return data
 
     def _read_at(self, position: int, size: int) -> bytes:
-        return self.snapshot.read(position, size)
+        return self._snapshot.read(position, size)
 
     def _read_into_at(self, position: int, view: memoryview) -> int:
-        return self.snapshot.read_into(position, view)
+        return self._snapshot.read_into(position, view)
 
     def _size(self) -> int:
-        return self.snapshot.stat.size
+        return self._snapshot.stat.size
 
     def _check_open(self) -> None:
         if not self._open:
@@ -191,22 +191,22 @@ class Reader(io.BufferedIOBase):
 
 
 class LocalReader(Reader):
-    snapshot: DescriptorSnapshot
+    _snapshot: DescriptorSnapshot
 
     def fileno(self) -> int:
         self._check_open()
         # Reads here never move the descriptor's own position, which its next user will expect.
-        os.lseek(self.snapshot.descriptor, self._position, os.SEEK_SET)
-        return self.snapshot.descriptor
+        os.lseek(self._snapshot.descriptor, self._position, os.SEEK_SET)
+        return self._snapshot.descriptor
 
     def _size(self) -> int:
-        return self.snapshot.current_size()
+        return self._snapshot.current_size()
 
 
 class RemoteReader(Reader):
     """Reads ahead. Until it has handed out a byte, it moves on unseen if the file changes."""
 
-    snapshot: CachedSnapshot
+    _snapshot: CachedSnapshot
 
     def __init__(
         self, engine: Engine, snapshot: CachedSnapshot, name: str, *, pinned: bool, eager: bool
@@ -261,7 +261,7 @@ class RemoteReader(Reader):
     def _adopt(self, snapshot: CachedSnapshot) -> None:
         if snapshot.keeps_blocks:
             snapshot.first_blocks = {}  # An idle file must hold no block outside the budget.
-        self.snapshot = snapshot
+        self._snapshot = snapshot
         self._file = snapshot.file
         self._ahead = ReadAhead(snapshot, self._engine.streams, eager=self._eager)
 
@@ -269,7 +269,7 @@ class RemoteReader(Reader):
         if not self._pinned:
             return self._first_read(lambda: self._read_at(position, size))
         self._announce(position, size)
-        return self._hit(position, size) or self.snapshot.read(position, size)
+        return self._hit(position, size) or self._snapshot.read(position, size)
 
     def _hit(self, position: int, size: int) -> bytes | None:
         """The bytes, if they lie in one cached block or across the edge of two."""
@@ -292,10 +292,10 @@ class RemoteReader(Reader):
         if not self._pinned:
             return self._first_read(lambda: self._read_into_at(position, view))
         self._announce(position, len(view))
-        return self.snapshot.read_into(position, view)
+        return self._snapshot.read_into(position, view)
 
     def _announce(self, position: int, size: int) -> None:
-        end = min(position + size, self.snapshot.file.size)
+        end = min(position + size, self._snapshot.file.size)
         if end > position and (last := (end - 1) // self._block_size) != self._ahead.last:
             self._ahead.advance(position // self._block_size, last)
 
@@ -303,11 +303,13 @@ class RemoteReader(Reader):
         # A size cannot be taken back, so check a remembered one first, with the block that a
         # reader who seeks to the end nearly always wants.
         if not self._pinned and not self._size_was_told:
-            if not self.snapshot.just_confirmed:
-                self._first_read(lambda: self.snapshot.read(max(self.snapshot.stat.size - 1, 0), 1))
+            if not self._snapshot.just_confirmed:
+                self._first_read(
+                    lambda: self._snapshot.read(max(self._snapshot.stat.size - 1, 0), 1)
+                )
                 self._pinned = False
             self._size_was_told = True
-        return self.snapshot.stat.size
+        return self._snapshot.stat.size
 
     def _first_read(self, read: Callable[[], Result]) -> Result:
         restarts = 0
@@ -320,9 +322,9 @@ class RemoteReader(Reader):
                 restarts += 1
                 self._ahead.stop()
                 current = self._engine.snapshot(
-                    self.snapshot.source.location, wanted=(self._position, 1)
+                    self._snapshot.source.location, wanted=(self._position, 1)
                 )
-                resized = current.stat.size != self.snapshot.stat.size
+                resized = current.stat.size != self._snapshot.stat.size
                 if restarts == RESTARTS or (resized and self._size_was_told):
                     raise
                 assert isinstance(current, CachedSnapshot)

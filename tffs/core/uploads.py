@@ -30,6 +30,9 @@ _COPIES_AHEAD = 16
 
 _STEPS_AT_ONCE = 32
 
+# A shorter write is quicker to copy than to send by itself.
+_LEAST_BORROWED = 256 << 10
+
 # An abort lets running parts end first, as they could outlive it.
 _DRAIN_SECONDS = 30.0
 
@@ -63,9 +66,10 @@ class UploadSession:
     def write(self, data: memoryview, *, borrow: bool = False) -> None:
         """Add bytes. With `borrow`, the caller leaves them alone until the session has ended."""
         part = self._part
+        borrow = borrow and self._upload.parallel and len(data) >= _LEAST_BORROWED
         if part.size + len(data) < part.capacity and not self._ended:
             try:
-                part.add(data)
+                part.add(data, borrow=borrow)
             except BaseException:
                 self.abort(hurry=True)
                 raise
@@ -79,10 +83,7 @@ class UploadSession:
                 if self._part.size == self._part.capacity:
                     self._send_gathered()
                 room = self._part.capacity - self._part.size
-                if borrow and not self._part.size and len(data) > room:
-                    self._send(data[:room])
-                else:
-                    self._part.add(data[:room])
+                self._part.add(data[:room], borrow=borrow)
                 data = data[room:]
 
     def write_file(self, source: Snapshot, progress: Progress | None = None) -> None:
@@ -125,9 +126,9 @@ class UploadSession:
                 last = None
             try:
                 if not self._index:
-                    whole = self._part.take() if last is None else last
+                    whole = self._part.whole() if last is None else last
                     stat = self._call(self._upload.put, whole)
-                    self._count(whole)
+                    self._count(len(whole))
                 else:
                     if self._part.size:
                         self._send_gathered()
@@ -138,6 +139,7 @@ class UploadSession:
                 if self._name is not None:
                     self._engine.forget(self._name)  # Even a commit that raised may have landed.
         self._ended = True
+        self._part.release(recycle=False)
         parts.drop_spares()
         _unfinished.discard(self)
         return stat
@@ -187,26 +189,23 @@ class UploadSession:
         if len(data) < self._part.capacity:
             self._part.add(data)
         elif data:
-            self._send(data)
+            self._part.add(data, borrow=True)  # It is sent before the caller has it back.
+            self._send_gathered()
 
     def _send_gathered(self) -> None:
-        self._send(self._part.take(), is_ours=self._upload.parallel)
-
-    def _send(self, data: memoryview, *, is_ours: bool = False) -> None:
-        send = partial(self._store_part, self._index, data, is_ours)
+        part, send = self._part, partial(self._store_part, self._index, self._part)
         self._index += 1
         size = self._upload.part_size(self._index)
         self._part = parts.Part(size, likely_to_fill=self._upload.parallel)
         if self._upload.parallel:
-            self._start(Task(send), len(data))
+            self._start(Task(send), part.size)
         else:
             send()
 
-    def _store_part(self, index: int, data: memoryview, is_ours: bool) -> None:
-        self._call(self._upload.write, index, data)
-        if is_ours and not self._ended:
-            parts.recycle(data)
-        self._count(data)
+    def _store_part(self, index: int, part: parts.Part) -> None:
+        self._call(self._upload.write_pieces, index, part.pieces())
+        part.release(recycle=not self._ended)
+        self._count(part.size)
 
     def _start(self, task: Task[None], size: int) -> None:
         while self._sending and self._sending[0].done:
@@ -228,8 +227,7 @@ class UploadSession:
         retrier = self._location.store.retrier(self._scope)
         return retrier.call(operation, *args, requests=int(self._name is not None))
 
-    def _count(self, data: memoryview) -> None:
-        size = len(data)
+    def _count(self, size: int) -> None:
         self._engine.counters.bytes_written += size
         self._progress(size)
 

@@ -15,6 +15,10 @@ from tffs.core.uploads import UploadSession, check_file_target, start_upload
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
 
+# `bytes` cannot change, so they are sent with no copy. The tail of a larger one would keep all of
+# it in memory until the next part is full.
+_LARGEST_KEPT = 16 << 20
+
 
 class Writer(io.BufferedIOBase):
     """Threads may share it, and each `write` stays in one piece. In a forked child it raises."""
@@ -27,7 +31,7 @@ class Writer(io.BufferedIOBase):
         self._lock = threading.RLock()
         self._inherited = False
         self._claims_to_seek = False
-        self.published: Stat | None = None
+        self._published: Stat | None = None
         repair_after_fork(self)
 
     def writable(self) -> bool:
@@ -55,7 +59,7 @@ class Writer(io.BufferedIOBase):
             self._check_open()
             if self._inherited:
                 self._session.check_usable()
-            self._session.write(view)
+            self._session.write(view, borrow=type(data) is bytes and len(data) <= _LARGEST_KEPT)
             self._position += len(view)
         return len(view)
 
@@ -64,7 +68,7 @@ class Writer(io.BufferedIOBase):
         with self._lock:
             if not self.closed:
                 try:
-                    self.published = self._session.commit()
+                    self._published = self._session.commit()
                 finally:
                     super().close()
 

@@ -69,7 +69,7 @@ class Output:
             self._size = self.size
             writer, self._writer, self._in_place, self._failed = self._writer, None, False, True
             writer.close()
-            self._failed, self._version = False, writer.published.version
+            self._failed, self._version = False, writer._published.version
 
     def abandon(self, error: BaseException) -> None:
         writer, self._writer, self._in_place = self._writer, None, False

@@ -1,6 +1,7 @@
 """The two stateful objects of the contract: a read and a write in progress."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -89,6 +90,10 @@ class Upload(ABC):
 
         May follow a failed `commit`, come twice, or after Ctrl-C meet a `write` that still runs.
         """
+
+    def write_pieces(self, index: int, pieces: Sequence[memoryview]) -> None:
+        """Like `write`, for a part that lies in several buffers. Override it to save a copy."""
+        self.write(index, pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces)))
 
     def put(self, data: memoryview) -> Stat:
         """Write and publish a file of a single part."""

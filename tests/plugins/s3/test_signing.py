@@ -16,7 +16,7 @@ ROUTE = lean.Route(None, "store.test:9000", "/bucket/", "eu-west-1")
 
 def assert_signed_as_by_botocore(operation, parameters, token, now, target):
     keys = Credentials("access", "se/cr+et", token)
-    body = bytes(parameters.get("Body", b""))
+    body = parameters.get("Body", ())
     with mock.patch.object(lean.time, "time", lambda: now):
         head = lean._request_head(ROUTE, keys, operation, parameters, body).decode()
     first, *lines = head.removesuffix("\r\n\r\n").split("\r\n")
@@ -26,7 +26,7 @@ def assert_signed_as_by_botocore(operation, parameters, token, now, target):
 
     unsigned = ("authorization", "accept-encoding", "content-length", "x-amz-content-sha256")
     headers = {name: value for name, value in sent.items() if name not in unsigned}
-    request = AWSRequest(method, f"http://{ROUTE.host}{target}", headers, body)
+    request = AWSRequest(method, f"http://{ROUTE.host}{target}", headers, b"".join(body))
     request.context["timestamp"] = sent["x-amz-date"]
     signer = S3SigV4Auth(keys, "s3", ROUTE.region)
     signer._modify_request_before_signing(request)
@@ -39,7 +39,7 @@ def assert_signed_as_by_botocore(operation, parameters, token, now, target):
 @example("a//b/../c/./ é+%25?#", b"", "  two   words ", None, 0)
 def test_an_object_request_is_signed_as_by_botocore(key, body, header, token, now):
     target = "/bucket/" + percent_encode(key, safe="/~")
-    put = {"Key": key, "Body": memoryview(body), "CacheControl": header}
+    put = {"Key": key, "Body": [body[:3], body[3:]], "CacheControl": header}
     assert_signed_as_by_botocore("PutObject", put, token, now, target)
     assert_signed_as_by_botocore("GetObject", {"Key": key, "Range": header}, token, now, target)
     start = {"Key": key, "ContentType": header}

@@ -25,14 +25,14 @@ class _FsspecReader(Reader):
 
     @property
     def details(self) -> dict[str, Any]:
-        return cast(dict[str, Any], self.fs._describe(self.path, self.snapshot.stat))
+        return cast(dict[str, Any], self.fs._describe(self.path, self._snapshot.stat))
 
     def info(self) -> dict[str, Any]:
         return self.details
 
     def __reduce__(self) -> tuple[Any, ...]:
         """xarray and Dask send open files to their workers."""
-        return _reopen, (self.fs, self.path, self.snapshot.stat, self.tell())
+        return _reopen, (self.fs, self.path, self._snapshot.stat, self.tell())
 
 
 class _RemoteFile(_FsspecReader, RemoteReader):
@@ -56,7 +56,7 @@ class PendingWriter(Writer):
             if not self._settled:
                 self._settled = True
                 self.close()
-                self.published = self._session.commit()
+                self._published = self._session.commit()
 
     def _discard(self, *, hurry: bool) -> None:
         self._settled = True
