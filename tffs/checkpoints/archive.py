@@ -7,6 +7,7 @@ from typing import Any
 
 from tffs.checkpoints.entries import Entry
 from tffs.checkpoints.frameworks import Wanted
+from tffs.core import guessing
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
@@ -24,13 +25,17 @@ Load = Callable[[Wanted], list[Any]]
 class Files:
     """The snapshots that one load holds, to be closed together."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, may_guess: bool) -> None:
         self.engine = engine
+        self._may_guess = may_guess
         self.opened: list[tuple[Location, Snapshot]] = []
         self.has_index = False
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
-        snapshot = self.engine.snapshot(location, wanted=_HEAD if head else (0, 0))
+        snapshot = guessing.guess_snapshot(self.engine, location) if self._may_guess else None
+        if snapshot is None:
+            snapshot = self.engine.snapshot(location, wanted=_HEAD if head else (0, 0))
+            guessing.remember(self.engine, snapshot)
         self.opened.append((location, snapshot))
         return snapshot
 
@@ -42,6 +47,10 @@ class Files:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             cause = f"It names {location.path!r}, which is missing"
             raise path_error(CorruptFileError, index, cause) from None
+
+    def confirm_guesses(self) -> None:
+        for _, snapshot in self.opened:
+            guessing.confirm(snapshot)
 
     def any_changed(self) -> bool:
         """Ask the store whether a file is no longer the version that was opened."""

@@ -44,13 +44,22 @@ def with_archive(
     *,
     names: Sequence[str] | None = None,
     keep_open: bool = False,
+    may_guess: bool = False,
 ) -> Result:
-    """Call `use` on one version of a checkpoint, and start again unseen if it changes."""
+    """Call `use` on one version of a checkpoint, and start again unseen if it changes.
+
+    `may_guess` is for a `use` that shows nothing until it ends: it may get an old version first.
+    """
     restarts = 0
     while True:
-        files = Files(engine)
+        files = Files(engine, may_guess=may_guess and not restarts)
         try:
-            result = use(_open_archive(files, location, names), files)
+            try:
+                result = use(_open_archive(files, location, names), files)
+            except Exception:
+                files.confirm_guesses()  # An old version's error must not show either.
+                raise
+            files.confirm_guesses()
         except BaseException as error:
             files.close()
             restarts += 1

@@ -45,6 +45,7 @@ def load_tensors(
         engine.locate(path),
         lambda archive, _: _load_flat(engine, archive, names, destination, progress),
         names=names,
+        may_guess=not progress,
     )
 
 
@@ -87,7 +88,7 @@ def load_checkpoint(
             return _load_flat(engine, archive, None, flat, progress)
         return archive.load_state(load)
 
-    return with_archive(engine, engine.locate(path), use)
+    return with_archive(engine, engine.locate(path), use, may_guess=not progress)
 
 
 def _load_flat(

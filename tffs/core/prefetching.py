@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tffs.core import bulk, planner
+from tffs.core import bulk, guessing, planner
 from tffs.core.cached import CachedSnapshot
 from tffs.core.cancellation import Scope
 from tffs.core.engine import Engine
@@ -18,6 +18,7 @@ def prefetch(engine: Engine, paths: Iterable[PathLike], progress: Progress | Non
     def bring_in(snapshot: Snapshot) -> None:
         if isinstance(snapshot, CachedSnapshot):
             _fetch_all(snapshot, stopped, report)
+            guessing.remember(engine, snapshot)
         else:
             report(snapshot.stat.size)  # The kernel caches it.
 

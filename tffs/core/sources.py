@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tffs.cache.blocks import FileKey
 from tffs.core.buffers import NewBytes
 from tffs.core.cancellation import Scope
+from tffs.core.pool import Task
 from tffs.core.stores import Location
 from tffs.core.streams import RangeStream
 from tffs.errors import FileChangedError, path_error
@@ -34,6 +35,15 @@ class BlockSource:
         self.file = file
         self.stat = stat
         self.block_size = engine.blocks.block_size
+
+        self.current: Task[Stat | None] | None = None
+        """Asks the store what is there now, if this version is a guess."""
+
+    def check_guess(self, *, wait: bool) -> None:
+        if self.current is not None and (wait or self.current.done):
+            now = self.current.result()
+            if now is None or (now.version, now.size) != (self.file.version, self.file.size):
+                raise path_error(FileChangedError, self.location.path, "The file has changed")
 
     def block_length(self, index: int) -> int:
         return min(self.block_size, self.file.size - index * self.block_size)

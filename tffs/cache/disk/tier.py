@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from tffs._forks import abandon, hold_forks
-from tffs.cache.blocks import FileKey
+from tffs.cache.blocks import FileKey, Name
 from tffs.cache.disk.entries import FORMAT_VERSION, Entries
 from tffs.cache.disk.index import Index
 from tffs.cache.disk.locks import locks_for
+from tffs.cache.disk.recent import RecentVersions
 from tffs.cache.guarded import Guarded, Reentered
 
 Result = TypeVar("Result")
@@ -75,6 +76,7 @@ class DiskCache(Guarded):
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
         self._root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
         self.locks = locks_for(self._root)
+        self._recent = RecentVersions(self._root)
         self._index: Index | None = None
         self._is_private = False
         self._index_is_stuck = False
@@ -108,6 +110,15 @@ class DiskCache(Guarded):
             yield claim if is_ours else None
         finally:
             claim.keep_first(0)
+
+    def note_seen(self, file: FileKey) -> None:
+        if self.is_writable():
+            self._recent.note(file)
+
+    def last_seen(self, name: Name) -> FileKey | None:
+        """A guess at a file's version, which only the store can confirm."""
+        self._prepare_if_due()
+        return self._recent.recall(name) if self._is_private else None
 
     def is_writable(self) -> bool:
         """Whether blocks can be stored, as far as is known."""
