@@ -1,6 +1,7 @@
 """Runs each coverage-guided fuzzer for FUZZ_SECONDS."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -23,3 +24,5 @@ def test_only_typed_errors_come_out(module, target, tmp_path):
     command += [f"-max_total_time={SECONDS}", f"-artifact_prefix={tmp_path}/"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
     assert ended.returncode == 0 and "\nDone " in ended.stderr, ended.stderr[-4000:]
+    # A parser that was imported outside atheris's block is fuzzed blindly.
+    assert int(re.findall(r"cov: (\d+)", ended.stderr)[-1]) > 20

@@ -17,8 +17,8 @@ Request = TypeVar("Request")
 # Reading the disk tier is work for the cores, and more threads only wait for the interpreter.
 _DISK_READS_AT_ONCE = min(max(os.cpu_count() or 1, 2), 8)
 
-# Short enough that the cores finish together.
-_DISK_READ_BYTES = 8 << 20
+# Threads that fill neighbouring memory slow each other: in a sweep, 16 MiB each cost a tenth more.
+_DISK_READ_BYTES = 64 << 20
 
 # One system call fills at most 1,024 views, and reads eight blocks.
 _MOST_VIEWS = 100
@@ -46,10 +46,10 @@ def scatter(
         return list(planner.plan_runs(sorted(indices), max(size // source.block_size, 1)))
 
     def from_disk(scope: Scope, run: range) -> None:
-        source.check_guess(wait=False)
         blocks = _Blocks(by_block, source, scope)
         stop = source.read_from_disk(run, scope, blocks.deliver, blocks.destination)
-        report(blocks.size(range(run.start, stop)))
+        if progress is not None:
+            progress(blocks.size(range(run.start, stop)))
         left.extend(range(stop, run.stop))
 
     def from_anywhere(scope: Scope, run: range) -> None:
@@ -57,7 +57,9 @@ def scatter(
         source.fetch(run, scope, blocks.deliver, destination=blocks.destination)
         report(blocks.size(run))
 
-    run_requests(source, from_disk, runs(by_block, _DISK_READ_BYTES), at_once=_DISK_READS_AT_ONCE)
+    share = len(by_block) * source.block_size // _DISK_READS_AT_ONCE
+    on_disk = runs(by_block, max(min(share, _DISK_READ_BYTES), limit))
+    run_requests(source, from_disk, on_disk, at_once=_DISK_READS_AT_ONCE)
     run_requests(source, from_anywhere, runs(left, limit))
 
 
@@ -123,17 +125,16 @@ class _Blocks:
         for start, view in self._by_block[index]:
             self._scope.write(view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
 
-    def destination(self, index: int) -> list[memoryview] | None:
+    def destination(self, index: int) -> list[memoryview]:
         """The memory of a block whose every byte is wanted in exactly one place."""
-        pieces = self._by_block[index]
-        filled = 0
-        for start, view in pieces:
+        views, filled = [], 0
+        for start, view in self._by_block[index]:
             if start != filled:
-                return None
+                return []
+            views.append(view)
             filled += len(view)
-        if filled < self._source.block_length(index) or len(pieces) > _MOST_VIEWS:
-            return None
-        return [view for _, view in pieces]
+        is_whole = filled == self._source.block_size or filled == self._source.block_length(index)
+        return views if is_whole and len(views) <= _MOST_VIEWS else []
 
     def size(self, run: range) -> int:
         return sum(len(view) for index in run for _, view in self._by_block[index])

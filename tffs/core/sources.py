@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 PATIENCE_SECONDS = 3.0
 
 Deliver = Callable[[int, bytes], object]
-Destination = Callable[[int], Sequence[memoryview] | None]
-"""The views that make up a block, in order, or None if it is to be delivered as `bytes`."""
+Destination = Callable[[int], Sequence[memoryview]]
+"""The views that make up a block, in order, or none if it is to be delivered as `bytes`."""
 
 
 class BlockSource:
@@ -68,7 +68,7 @@ class BlockSource:
         scope: Scope,
         deliver: Deliver,
         *,
-        destination: Destination = lambda index: None,
+        destination: Destination = lambda index: (),
         insist: bool = False,
     ) -> None:
         """Deliver each block in order. One from disk goes to its `destination`, if it has one."""
@@ -122,14 +122,15 @@ class BlockSource:
         if disk is None or entries is None:
             return indices.start
         for run in entries.split(indices):
-            if not entries.may_have(run.start):
-                return run.start
+            self.check_guess(wait=False)
+            blocks = list(map(destination, run))
             new: dict[int, NewBytes] = {}
-            blocks = [
-                destination(index)
-                or [new.setdefault(index, NewBytes(self.block_length(index))).view]
-                for index in run
-            ]
+            for index, views in zip(run, blocks, strict=True):
+                if not views:
+                    if not new and not entries.may_have(index):
+                        return run.start
+                    new[index] = NewBytes(self.block_length(index))
+                    blocks[index - run.start] = [new[index].view]
             stop = run.start + scope.write(entries.read_into, run.start, blocks, disk.clock())
             size = min(stop * self.block_size, self.file.size) - run.start * self.block_size
             self.engine.counters.bytes_from_disk += size

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import google_crc32c
+import xxhash
 
 from tffs.cache.blocks import FileKey
 
@@ -23,8 +23,7 @@ FORMAT_VERSION = 2
 BLOCKS_PER_ENTRY = 8
 
 _MAGIC = b"TFFSBLK"
-_HEAD = struct.Struct("<7sBQQI")  # Magic, format version, offset, length, identity's length.
-_CHECKSUM = struct.Struct("<I")
+_CHECKSUM_BYTES = 8
 _NAME = re.compile(r"[0-9a-f]{16}\.block")
 _FOLDERS = "0123456789abcdef"
 
@@ -53,7 +52,8 @@ class Entries:
         self._size = file.size
         self._block_size = block_size
         self._identity = json.dumps([*file.name, file.version, file.size]).encode()
-        self._head_size = _HEAD.size + len(self._identity) + _CHECKSUM.size
+        head = struct.Struct(f"<7sBQQI{len(self._identity)}sQ")
+        self._pack, self._head_size = head.pack, head.size
         self._slot_size = round_to_pages(self._head_size + block_size)
         digest = hashlib.sha256(b"%d %s" % (block_size, self._identity)).digest()
         self._first_key = int.from_bytes(digest[:8], "big") >> 6
@@ -90,7 +90,7 @@ class Entries:
         for run in self.split(indices):
             with contextlib.suppress(OSError), self._opened(run.start) as descriptor:
                 for index in run:
-                    head = self._head(index)
+                    head = self._head(index, [])[:-_CHECKSUM_BYTES]
                     if os.pread(descriptor, len(head), self._start(index)) == head:
                         return index
         return indices.stop
@@ -100,19 +100,22 @@ class Entries:
 
         Returns how many in a row are right. The others may hold rubbish.
         """
-        heads = [bytearray(self._head_size) for _ in blocks]
-        padding = bytearray(self._slot_size - self._head_size - self._block_size)
+        head_size, slot_size = self._head_size, self._slot_size
+        heads = bytearray(head_size * len(blocks))
+        padding = bytearray(slot_size - head_size - self._block_size)
         buffers: list[bytearray | memoryview] = []
-        for head, views in zip(heads, blocks, strict=True):
-            buffers += (padding, head, *views)
+        unfilled = memoryview(heads)
+        for views in blocks:
+            buffers += (padding, unfilled[:head_size], *views)
+            unfilled = unfilled[head_size:]
         right = 0
         with contextlib.suppress(OSError), self._opened(first) as descriptor:
             left = os.preadv(descriptor, buffers[1:], self._start(first))
-            for index, (head, views) in enumerate(zip(heads, blocks, strict=True), first):
-                is_whole = left >= self._head_size + self.length(index)
-                if not is_whole or head != self._head(index) + _checksum(views):
+            for index, views in enumerate(blocks, first):
+                is_whole = left >= slot_size or left >= head_size + self.length(index)
+                if not (is_whole and heads.startswith(self._head(index, views), right * head_size)):
                     break
-                left -= self._slot_size
+                left -= slot_size
                 right += 1
             if right:
                 os.utime(descriptor, ns=(now, now))  # Last, since it fails on a read-only disk.
@@ -120,7 +123,7 @@ class Entries:
 
     def write(self, index: int, data: bytes, now: int) -> None:
         path, start = self._path(index), self._start(index)
-        head = self._head(index) + _checksum([data])
+        head = self._head(index, [data])
         try:
             descriptor = os.open(path, _WRITE_FLAGS, 0o600)
         except FileNotFoundError:
@@ -154,10 +157,11 @@ class Entries:
     def _end(self, index: int) -> int:
         return self._start(index) + round_to_pages(self._head_size + self.length(index))
 
-    def _head(self, index: int) -> bytes:
+    def _head(self, index: int, data: Sequence[bytes | memoryview]) -> bytes:
         offset, identity = index * self._block_size, self._identity
-        return (
-            _HEAD.pack(_MAGIC, FORMAT_VERSION, offset, self.length(index), len(identity)) + identity
+        checksum = _checksum(data)
+        return self._pack(
+            _MAGIC, FORMAT_VERSION, offset, self.length(index), len(identity), identity, checksum
         )
 
 
@@ -194,11 +198,14 @@ def scan(root: str) -> Iterator[tuple[int, int, int]]:
                     yield key, round_to_pages(size), status.st_mtime_ns
 
 
-def _checksum(pieces: Sequence[bytes | memoryview]) -> bytes:
-    checksum = 0
+def _checksum(pieces: Sequence[bytes | memoryview]) -> int:
+    """XXH3, which takes half the time of a CRC32C."""
+    if len(pieces) == 1:
+        return xxhash.xxh3_64_intdigest(pieces[0])
+    state = xxhash.xxh3_64()
     for piece in pieces:
-        checksum = google_crc32c.extend(checksum, piece)
-    return _CHECKSUM.pack(checksum)
+        state.update(piece)
+    return state.intdigest()
 
 
 def _is_ours(file: os.DirEntry[str]) -> bool:
