@@ -59,10 +59,7 @@ class CachedSnapshot(Snapshot):
             result = NewBytes(end - offset)
             self._scatter([(offset, result.view)])
             return result.finish()
-        index, start = divmod(offset, self._block_size)
-        if start + end - offset <= self._block_size and (
-            data := self.blocks.read(self.file, index, start, start + end - offset)
-        ):
+        if data := self._hit(offset, end - offset):
             self.first_blocks = {}
             self._counters.bytes_served += end - offset
             return data
@@ -144,6 +141,19 @@ class CachedSnapshot(Snapshot):
         self.first_blocks = {}
         if self._background:
             self.stop_fetching()
+
+    def _hit(self, offset: int, length: int) -> bytes | None:
+        """The bytes, if they lie in one cached block or across the edge of two."""
+        index, start = divmod(offset, self._block_size)
+        over = start + length - self._block_size
+        if over <= 0:
+            return self.blocks.read(self.file, index, start, start + length)
+        if length > self._block_size or not self.blocks.has(self.file, index):
+            return None
+        # The likelier miss goes first, as a block that is read twice counts as hot.
+        tail = self.blocks.read(self.file, index + 1, 0, over)
+        head = tail and self.blocks.read(self.file, index, start, start + length)
+        return head + tail if head and tail else None
 
     def _record(self, ranges: Iterable[tuple[int, int]], *, bulk: bool = False) -> None:
         if self._trace is not None:

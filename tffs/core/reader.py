@@ -34,6 +34,9 @@ _LARGEST_JOIN = 4 << 20
 class Reader(io.BufferedIOBase):
     """A position and a small buffer over a snapshot. Threads and forked children may share it."""
 
+    # Python looks up the other attributes of an `io` class several times more slowly.
+    __slots__ = ("_buffer", "_buffer_start", "_direct_size", "_lock", "_open", "_position")
+
     mode = "rb"
 
     def __init__(self, snapshot: Snapshot, name: str) -> None:
@@ -206,6 +209,8 @@ class LocalReader(Reader):
 class RemoteReader(Reader):
     """Reads ahead. Until it has handed out a byte, it moves on unseen if the file changes."""
 
+    __slots__ = ("_ahead", "_block_size", "_blocks", "_counters", "_file", "_hit_limit", "_pinned")
+
     _snapshot: CachedSnapshot
 
     def __init__(
@@ -218,7 +223,7 @@ class RemoteReader(Reader):
         self._size_was_told = False
         self._block_size = engine.blocks.block_size
         self._counters = engine.counters
-        self._read_block = engine.blocks.read
+        self._blocks = engine.blocks
         # How far into a block a read may go without the snapshot, which is what keeps the trace.
         self._hit_limit = self._block_size if engine.trace is None else 0
         self._adopt(snapshot)
@@ -227,7 +232,7 @@ class RemoteReader(Reader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         # A read inside one cached block has to keep up with built-in `open`, so `_announce` and
-        # `_hit` are spelled out for it. Anything else takes the general way.
+        # the snapshot's `read` are spelled out for it. Anything else takes the general way.
         if type(size) is int and size >= _DIRECT_SIZE and self._pinned:
             with self._lock:
                 position = self._position
@@ -236,7 +241,7 @@ class RemoteReader(Reader):
                 if (
                     start + size <= self._hit_limit
                     and not 0 <= position - self._buffer_start < len(self._buffer)
-                    and (data := self._read_block(self._file, index, start, start + size))
+                    and (data := self._blocks.read(self._file, index, start, start + size))
                 ):
                     ahead = self._ahead
                     if ahead.streak or index == ahead.last + 1:
@@ -269,24 +274,7 @@ class RemoteReader(Reader):
         if not self._pinned:
             return self._first_read(lambda: self._read_at(position, size))
         self._announce(position, size)
-        return self._hit(position, size) or self._snapshot.read(position, size)
-
-    def _hit(self, position: int, size: int) -> bytes | None:
-        """The bytes, if they lie in one cached block or across the edge of two."""
-        index, start = divmod(position, self._block_size)
-        if size > self._hit_limit:
-            return None
-        tail: bytes | None = b""
-        if (over := start + size - self._block_size) > 0:
-            # The likelier miss goes first, as a block that is read twice counts as hot.
-            tail = self._read_block(self._file, index + 1, 0, over)
-        if tail is None:
-            return None
-        head = self._read_block(self._file, index, start, start + size)
-        data = head and head + tail
-        count = len(data or b"")
-        self._counters.bytes_served += count
-        return data
+        return self._snapshot.read(position, size)
 
     def _read_into_at(self, position: int, view: memoryview) -> int:
         if not self._pinned:
