@@ -1,4 +1,4 @@
-"""Runs a row: each contender in a fresh process, in turn, several times."""
+"""Runs a row: each contender in a fresh process, in turn, several times if it is quick."""
 
 import json
 import os
@@ -18,6 +18,9 @@ from benchmarks.venue import Venue
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
 _TIMEOUT_SECONDS = 600
+
+# A run this long waits on the link, and hardly varies.
+_REPEATED_BELOW_SECONDS = 20
 
 
 class ContenderError(Exception):
@@ -41,6 +44,8 @@ def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) ->
     # Taking turns spreads any drift in the machine's speed over all contenders.
     for repeat in range(1, repeats + 1):
         for contender in list(samples):
+            if any(sample.seconds > _REPEATED_BELOW_SECONDS for sample in samples[contender]):
+                continue
             try:
                 samples[contender].append(_run_once(name, contender, venue))
                 outcome = format_seconds(samples[contender][-1].seconds / row.operations)
