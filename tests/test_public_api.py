@@ -6,6 +6,7 @@
 import dataclasses
 import importlib
 import inspect
+import io
 from pathlib import Path
 
 import click
@@ -59,6 +60,12 @@ def surface():
             ("open_tensors().info()", tensors.info("w")),
         ):
             yield from (line for line in describe(name, type(made)) if "__init__" not in line)
+    for mode in ("w", "wb", "rb"):
+        with fs.open("memory://public/file", mode) as file:
+            added = set(dir(file)) - set(
+                dir(io.TextIOWrapper if mode == "w" else io.BufferedIOBase)
+            )
+            yield from (f"open({mode!r}).{name}" for name in added if not name.startswith("_"))
     yield from (f"metrics() {key}" for key in fs.metrics())
     yield from (f"options s3 {field.name}" for field in dataclasses.fields(S3Options))
     yield from describe_command("$ tffs", program)
