@@ -4,7 +4,7 @@ import contextlib
 import http.client
 import io
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import urllib3.exceptions
@@ -35,9 +35,7 @@ class MockEnded(Exception):
 def call(client: Any, operation: str, url: str, parameters: Mapping[str, Any]) -> Reply:
     """Lets no exception of botocore's out, except as a cause."""
     if "Body" in parameters:
-        pieces = parameters["Body"]
-        body = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
-        parameters = {**parameters, "Body": _ViewReader(body)}
+        parameters = {**parameters, "Body": _ViewReader(parameters["Body"])}
     try:
         fields = getattr(client, xform_name(operation))(**parameters)
     except exceptions.ClientError as error:
@@ -121,8 +119,9 @@ class _Body:
 class _ViewReader(io.RawIOBase):
     """A request body that botocore can hash and rewind, with no copy of the whole."""
 
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
+    def __init__(self, pieces: Sequence[memoryview]) -> None:
+        self._pieces = pieces
+        self._size = sum(map(len, pieces))
         self._position = 0
 
     def readable(self) -> bool:
@@ -131,11 +130,17 @@ class _ViewReader(io.RawIOBase):
     seekable = readable
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
-        self._position = offset + (0, self._position, len(self._view))[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def read(self, size: int | None = -1, /) -> bytes:
-        end = None if size is None or size < 0 else self._position + size
-        data = bytes(self._view[self._position : end])
+        start = self._position
+        end = self._size if size is None or size < 0 else start + size
+        wanted = []
+        for piece in self._pieces:
+            if start < len(piece) and end > 0:
+                wanted.append(piece[max(start, 0) : end])
+            start, end = start - len(piece), end - len(piece)
+        data = b"".join(wanted)
         self._position += len(data)
         return data

@@ -35,6 +35,12 @@ def test_a_replaced_file_loads_as_it_is_now(later, spy, load, size):
     assert load(path, fs=later)["a"].tolist() == [1] * size
 
 
+def test_a_wrong_guess_is_not_made_again(later, spy, make_fs, tmp_path):
+    path = spy.put("m", save({"a": np.ones(1)}))
+    tffs.load_tensors(path, fs=later)
+    assert make_fs(disk_cache_dir=tmp_path)._engine.disk.last_seen(("", path)) is None
+
+
 def test_an_error_that_only_the_old_version_has_does_not_show(later, spy):
     path = spy.put("m", save({"b": np.ones(1)}))
     assert tffs.load_tensors(path, keys=["b"], fs=later)["b"] == 1

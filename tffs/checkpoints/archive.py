@@ -50,7 +50,7 @@ class Files:
 
     def confirm_guesses(self) -> None:
         for _, snapshot in self.opened:
-            guessing.confirm(snapshot)
+            guessing.confirm(self.engine, snapshot)
 
     def any_changed(self) -> bool:
         """Ask the store whether a file is no longer the version that was opened."""

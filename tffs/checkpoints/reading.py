@@ -43,7 +43,7 @@ def load_tensors(
     return with_archive(
         engine,
         engine.locate(path),
-        lambda archive, _: _load_flat(engine, archive, names, destination, progress),
+        lambda archive, files: _load_flat(files, archive, names, destination, progress),
         names=names,
         may_guess=not progress,
     )
@@ -85,14 +85,14 @@ def load_checkpoint(
 
         if archive.load_state is None:
             flat = destination if framework or device is None else Destination("torch", device)
-            return _load_flat(engine, archive, None, flat, progress)
+            return _load_flat(files, archive, None, flat, progress)
         return archive.load_state(load)
 
     return with_archive(engine, engine.locate(path), use, may_guess=not progress)
 
 
 def _load_flat(
-    engine: Engine,
+    files: Files,
     archive: Archive,
     names: Sequence[str] | None,
     destination: Destination,
@@ -102,11 +102,13 @@ def _load_flat(
     entries = {}
     for name, entry in archive.look_up(archive.names if names is None else names).items():
         if names is None and (problem := entry.info.problem):
+            files.confirm_guesses()
             logging.getLogger("tffs").warning("Left out %r of %s: %s", name, archive.path, problem)
         else:
             entries[name] = archive.readable(name, entry)
     wanted = [(entry, "numpy") for entry in entries.values()]
-    return dict(zip(entries, _load(engine, archive, wanted, destination, progress), strict=True))
+    tensors = _load(files.engine, archive, wanted, destination, progress)
+    return dict(zip(entries, tensors, strict=True))
 
 
 def _load(

@@ -46,6 +46,7 @@ def scatter(
         return list(planner.plan_runs(sorted(indices), max(size // source.block_size, 1)))
 
     def from_disk(scope: Scope, run: range) -> None:
+        source.check_guess(wait=False)
         blocks = _Blocks(by_block, source, scope)
         stop = source.read_from_disk(run, scope, blocks.deliver, blocks.destination)
         if progress is not None:

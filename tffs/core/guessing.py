@@ -9,6 +9,7 @@ from tffs.core.cached import CachedSnapshot
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Snapshot
 from tffs.core.stores import Location
+from tffs.errors import FileChangedError
 from tffs.plugin import Stat
 
 # A smaller file is read long before the store answers, so a guess would gain little.
@@ -22,15 +23,20 @@ def guess_snapshot(engine: Engine, location: Location) -> Snapshot | None:
     file = engine.disk.last_seen(location.name)
     if file is None:
         return None
-    snapshot = CachedSnapshot(engine, location, file, Stat(file.size, 0, False, file.version))
+    snapshot = engine.snapshot(location, stat=Stat(file.size, 0, False, file.version))
+    assert isinstance(snapshot, CachedSnapshot)
     snapshot.source.current = engine.pool.submit(partial(engine.find, location))
     return snapshot
 
 
-def confirm(snapshot: Snapshot) -> None:
+def confirm(engine: Engine, snapshot: Snapshot) -> None:
     """Wait for the store's word, and raise FileChangedError if the snapshot was a wrong guess."""
-    if isinstance(snapshot, CachedSnapshot):
-        snapshot.source.check_guess(wait=True)
+    if engine.disk and isinstance(snapshot, CachedSnapshot):
+        try:
+            snapshot.source.check_guess(wait=True)
+        except FileChangedError:
+            engine.disk.forget_seen(snapshot.file.name)
+            raise
 
 
 def remember(engine: Engine, snapshot: Snapshot) -> None:

@@ -122,7 +122,6 @@ class BlockSource:
         if disk is None or entries is None:
             return indices.start
         for run in entries.split(indices):
-            self.check_guess(wait=False)
             blocks = list(map(destination, run))
             new: dict[int, NewBytes] = {}
             for index, views in zip(run, blocks, strict=True):

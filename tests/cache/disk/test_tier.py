@@ -252,6 +252,22 @@ def test_epochs_over_more_than_fits_still_hit(process, spy, shuffled):
     assert min(hit_ratios[1:]) >= 0.9 * 200 / 600
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("blocks", [4, 20])
+def test_epochs_hit_when_entries_come_back_a_block_at_a_time(process, spy, shuffled, blocks):
+    fs = process(pages=400)
+    paths = [spy.put(str(n), noise(blocks * BLOCK)) for n in range(800 // blocks)]
+    hit_ratios = []
+    for epoch in range(3):
+        if shuffled:
+            random.Random(epoch).shuffle(paths)
+        spy.reads.clear()
+        for path, index in itertools.product(paths, range(blocks)):
+            fs.read_bytes(path, index * BLOCK, BLOCK)
+        hit_ratios.append(1 - len(spy.reads) / 800)
+    assert min(hit_ratios[1:]) >= 0.9 * 400 / 800
+
+
 def test_a_new_working_set_displaces_an_abandoned_one_and_so_does_a_returning_one(process, spy):
     fs = process(pages=100)
     first, second = ([spy.put(f"{name}{n}", DATA) for n in range(8)] for name in "ab")

@@ -207,6 +207,15 @@ def test_a_multipart_upload_survives_a_fault_at_each_step(bucket, proxy, connect
     assert bucket.open_uploads() == []
 
 
+def test_a_part_in_many_pieces_is_sent_whole_again(bucket, proxy, connect):
+    proxy.script(faults.refuse(500, "InternalError"), on="UploadPart")
+    with connect(proxy).open(f"{bucket.url}/f", "wb") as file:
+        for start in range(0, len(TWO_PARTS), 700_001):
+            file.write(TWO_PARTS[start : start + 700_000])
+            file.write(TWO_PARTS[start + 700_000 : start + 700_001])
+    assert (bucket.get("f"), proxy.injected) == (TWO_PARTS, 1)
+
+
 def test_an_upload_replaced_while_its_reply_was_lost_is_a_conflict(bucket, proxy, connect):
     def complete_and_replace(exchange):
         exchange.forward()

@@ -146,7 +146,9 @@ class Index:
         ghost = execute("SELECT used, used_before FROM ghosts WHERE key = ?", (key,)).fetchone()
         used, used_before = ghost or (0, None)
         charge = addition.charge + (0 if addition.is_start else entries.PAGE)
-        queue = self._make_room(charge, None if insist else used_before, _MAIN)
+        # An entry grows with no further trial, so one that comes back is tried at its full size.
+        room = addition.full_charge if ghost else charge
+        queue = self._make_room(room, None if insist else used_before, _MAIN)
         if queue is None:
             return False
         execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", (key, charge, queue, now, used))
@@ -164,11 +166,13 @@ class Index:
         if charge > self._capacity:
             return None
         for step in range(_MOST_STEPS):
-            if self.size + charge <= self._capacity:
+            is_on_trial = queue == _MAIN and idle_since is not None
+            # Room that the window has left free for a moment is still the window's.
+            crowds_window = self._sizes[_MAIN] + charge > self._capacity - self._window_capacity
+            if self.size + charge <= self._capacity and not (is_on_trial and crowds_window):
                 return queue
             incoming = charge if queue == _WINDOW else 0
             window_is_full = self._sizes[_WINDOW] + incoming > self._window_capacity
-            is_on_trial = queue == _MAIN and idle_since is not None
             from_window = self._sizes[_WINDOW] and window_is_full and not is_on_trial
             source = _WINDOW if from_window else _MAIN
             oldest = self._oldest(source)
@@ -180,7 +184,7 @@ class Index:
             used = max(entries.last_used(self._root, key), recorded)
             if used > recorded:
                 self._database.execute("UPDATE entries SET used = ? WHERE key = ?", (used, key))
-            if queue == _MAIN and idle_since is not None and used >= idle_since:
+            if is_on_trial and used >= (idle_since or 0):
                 queue = _WINDOW
             elif used == recorded or source == _WINDOW or step >= _SECOND_CHANCES:
                 self._evict(key, size, source, used, used_before)

@@ -20,10 +20,11 @@ class RecentVersions:
         self._path = os.path.join(root, "recent")
 
     def note(self, file: FileKey) -> None:
-        record = _record(file)
-        if len(record) == _SLOT_BYTES:
-            with contextlib.suppress(OSError), self._opened() as table:
-                os.pwrite(table.fileno(), record, _offset(file.name))
+        if len(record := _record(file)) == _SLOT_BYTES:
+            self._write(file.name, record)
+
+    def forget(self, name: Name) -> None:
+        self._write(name, bytes(_SLOT_BYTES))
 
     def recall(self, name: Name) -> FileKey | None:
         with contextlib.suppress(OSError, TypeError, ValueError), self._opened() as table:
@@ -32,6 +33,10 @@ class RecentVersions:
             if record == _record(file := FileKey(name, version, size)):
                 return file
         return None
+
+    def _write(self, name: Name, record: bytes) -> None:
+        with contextlib.suppress(OSError), self._opened() as table:
+            os.pwrite(table.fileno(), record, _offset(name))
 
     def _opened(self) -> io.FileIO:
         return io.FileIO(os.open(self._path, _FLAGS, 0o600))

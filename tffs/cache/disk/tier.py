@@ -115,6 +115,9 @@ class DiskCache(Guarded):
         if self.is_writable():
             self._recent.note(file)
 
+    def forget_seen(self, name: Name) -> None:
+        self._recent.forget(name)
+
     def last_seen(self, name: Name) -> FileKey | None:
         """A guess at a file's version, which only the store can confirm."""
         self._prepare_if_due()
