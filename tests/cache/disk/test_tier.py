@@ -277,6 +277,17 @@ def test_a_new_working_set_displaces_an_abandoned_one_and_so_does_a_returning_on
     assert fetched_by(fs, *first) == 0
 
 
+def test_a_returning_working_set_of_single_blocks_moves_back_in(process, spy):
+    fs, seconds = process(pages=100), itertools.count(1_700_000_000 * 10**9, 10**9)
+    fs._engine.disk.clock = seconds.__next__
+    first, second = ([spy.put(f"{name}{n}", DATA) for n in range(40)] for name in "ab")
+    for paths in (first, second, second, first, first, first, first, first):
+        spy.reads.clear()
+        for path in paths:
+            fs.read_bytes(path, 9 * BLOCK, 1)
+    assert not spy.reads
+
+
 def test_a_tier_whose_every_entry_was_hit_still_admits_a_new_file(process, spy):
     fs, old, new = process(pages=400), spy.put("old", noise(390 * BLOCK)), spy.put("new", DATA * 9)
     fetched_by(fs, old, old, new)

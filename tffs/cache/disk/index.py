@@ -31,6 +31,9 @@ _MOST_STEPS = 128
 # How many of those may be spared for having been hit. After an epoch, all of them have been.
 _SECOND_CHANCES = 32
 
+# A small window can evict an entry between the requests for its first blocks and its last.
+_LONGEST_VISIT_NANOSECONDS = 5 * 10**9
+
 _MAIN, _WINDOW = 0, 1
 
 _SCHEMA = (
@@ -145,6 +148,8 @@ class Index:
             return True
         ghost = execute("SELECT used, used_before FROM ghosts WHERE key = ?", (key,)).fetchone()
         used, used_before = ghost or (0, None)
+        if ghost and not addition.is_start and now - used < _LONGEST_VISIT_NANOSECONDS:
+            used, used_before = used_before, 0  # The rest of its last visit, and not a new one.
         charge = addition.charge + (0 if addition.is_start else entries.PAGE)
         # An entry grows with no further trial, so one that comes back is tried at its full size.
         room = addition.full_charge if ghost else charge
