@@ -19,7 +19,7 @@ lint: $(VENV)/.installed
 interop: .venv-interop/.installed
 	.venv-interop/bin/pytest -q --timeout 600 tests/interop $(ARGS)
 
-# About 25 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
+# About 30 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
 stress: $(VENV)/.installed
 	$(VENV)/bin/pip install -q atheris
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal --timeout 900 tests/stress $(ARGS)

@@ -17,7 +17,7 @@ from benchmarks.samples import Sample
 from benchmarks.venue import Venue
 from benchmarks.worker import measure
 from tffs.cache.blocks import FileKey
-from tffs.cache.disk import DiskCache
+from tffs.cache.disk import DiskCache, Entries
 
 MIB = 2**20
 
@@ -103,24 +103,25 @@ def save_and_load_tensors(venue: Venue, count: int) -> Work:
 
 def churn_disk_tier(venue: Venue, entries: int) -> Work:
     """A tenth as many new entries as a full tier holds, each evicting one."""
-    directory = tempfile.TemporaryDirectory()
+    directory = tempfile.TemporaryDirectory(dir=venue.scratch)
     disk = DiskCache(directory.name, entries * 4096)
 
-    def add(name: str, count: int, run: int) -> None:
-        file = disk.entries(FileKey(("", name), "1", count), block_size=1)
+    def small_file(name: str) -> Entries:
+        file = disk.entries(FileKey(("", name), "1", 1), block_size=1)
         assert file is not None
-        for index in range(0, count, run):
-            with disk.claim(file, index, min(run, count - index), insist=True) as claim:
-                assert claim is not None
-                for _ in range(claim.count):
-                    claim.store(b"x")
+        return file
 
     def work() -> object:
-        add("new", entries // 10, run=10)
-        assert disk.usage().entries >= 0.98 * entries
+        for number in range(entries // 10):
+            with disk.claim(small_file(f"new-{number}"), 0, 1, insist=False) as claim:
+                assert claim is not None
+                claim.store(b"x")
+        assert 0.98 * entries <= disk.usage().entries <= entries
         return directory
 
-    add("old", entries, run=1000)
+    for number in range(int(entries * 0.99)):
+        small_file(str(number)).write(0, b"x", disk.clock())
+    disk.usage()  # Builds the index from the files.
     return work
 
 

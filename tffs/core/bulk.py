@@ -58,8 +58,10 @@ def scatter(
         source.fetch(run, scope, blocks.deliver, destination=blocks.destination)
         report(blocks.size(run))
 
-    share = len(by_block) * source.block_size // _DISK_READS_AT_ONCE
-    on_disk = runs(by_block, max(min(share, _DISK_READ_BYTES), limit))
+    wanted = sorted(by_block)
+    tail = max(len(wanted) - _DISK_READS_AT_ONCE * _DISK_READ_BYTES // source.block_size, 0)
+    # The last are short, so that the cores finish together.
+    on_disk = runs(wanted[:tail], _DISK_READ_BYTES) + runs(wanted[tail:], _DISK_READ_BYTES // 8)
     run_requests(source, from_disk, on_disk, at_once=_DISK_READS_AT_ONCE)
     run_requests(source, from_anywhere, runs(left, limit))
 
