@@ -49,7 +49,7 @@ class S3Options:
     requester_pays: bool = False
     extra_args: Mapping[str, Any] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
-    part_size: int = 8 << 20
+    part_size: int = 8 << 20  # In a sweep, 5 to 16 MiB wrote alike, and 32 a third slower.
     transport: str = "auto"
     session: Callable[[], Any] | None = None
 

@@ -9,7 +9,7 @@ from tffs._forks import repair_after_fork
 from tffs.core.buffers import new_memory
 from tffs.core.pool import Task
 
-# 24 parts of 8 MiB, each on a connection of 90 MB/s. In a sweep, 16 and 32 were both slower.
+# 24 parts of 8 MiB, each on a connection of 90 MB/s. In a sweep, 16 to 32 wrote alike.
 IN_FLIGHT_BYTES = 192 << 20
 
 _LARGEST_SPARE = 8 << 20

@@ -14,7 +14,7 @@ _SMALLEST_PART = 1 << 20
 # AWS advises ranges of 8 to 16 MB. Evening the requests out can make them up to twice this.
 _LARGEST_PART = 16 << 20
 
-# At 90 MB/s each, 23 Gb/s. More only compete for the interpreter, and were slower in a sweep.
+# At 90 MB/s each, 23 Gb/s. In a sweep, 24 to 48 loaded alike, and 16 or fewer were slower.
 PARTS_AT_ONCE = 32
 
 

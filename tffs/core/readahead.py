@@ -11,11 +11,14 @@ from collections.abc import Callable
 from tffs.core.cached import CachedSnapshot
 
 # The window, as a multiple of the bytes read in order. Also the most that an early stop wastes.
+# In a sweep, 4 to 16 streamed alike.
 _GROWTH = 8
 
 # Covers 25 ms of latency plus the transfer at 90 MB/s a connection, at 1.5 GB/s in all.
+# In a sweep on two cores, half of it streamed as fast, and a quarter was slower.
 _LARGEST_WINDOW = 128 << 20
 
+# Each connection is capped, so a window needs many. In a sweep, 16 to 64 streamed alike.
 _REQUESTS_PER_WINDOW = 32
 _SMALLEST_REQUEST = 1 << 20
 
