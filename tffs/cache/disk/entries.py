@@ -90,7 +90,7 @@ class Entries:
         for run in self.split(indices):
             with contextlib.suppress(OSError), self._opened(run.start) as descriptor:
                 for index in run:
-                    head = self._head(index, [])[:-_CHECKSUM_BYTES]
+                    head = self._head(index, 0)[:-_CHECKSUM_BYTES]
                     if os.pread(descriptor, len(head), self._start(index)) == head:
                         return index
         return indices.stop
@@ -101,29 +101,37 @@ class Entries:
         Returns how many in a row are right. The others may hold rubbish.
         """
         head_size, slot_size = self._head_size, self._slot_size
-        heads = bytearray(head_size * len(blocks))
+        heads = [bytearray(head_size) for _ in blocks]
         padding = bytearray(slot_size - head_size - self._block_size)
         buffers: list[bytearray | memoryview] = []
-        unfilled = memoryview(heads)
-        for views in blocks:
-            buffers += (padding, unfilled[:head_size], *views)
-            unfilled = unfilled[head_size:]
+        for head, views in zip(heads, blocks, strict=True):
+            buffers += (padding, head, *views)
         right = 0
-        with contextlib.suppress(OSError), self._opened(first) as descriptor:
+        try:
+            descriptor = os.open(self._path(first), _READ_FLAGS)
+        except OSError:
+            return 0
+        try:
             left = os.preadv(descriptor, buffers[1:], self._start(first))
-            for index, views in enumerate(blocks, first):
+            # Hashing empties the processor's caches, so the rest is quicker when done in one go.
+            checksums = list(map(_checksum, blocks[: -(-left // slot_size)]))
+            for index, checksum in enumerate(checksums, first):
                 is_whole = left >= slot_size or left >= head_size + self.length(index)
-                if not (is_whole and heads.startswith(self._head(index, views), right * head_size)):
+                if not (is_whole and heads[right] == self._head(index, checksum)):
                     break
                 left -= slot_size
                 right += 1
             if right:
                 os.utime(descriptor, ns=(now, now))  # Last, since it fails on a read-only disk.
+        except OSError:
+            pass
+        finally:
+            os.close(descriptor)
         return right
 
     def write(self, index: int, data: bytes, now: int) -> None:
         path, start = self._path(index), self._start(index)
-        head = self._head(index, [data])
+        head = self._head(index, _checksum([data]))
         try:
             descriptor = os.open(path, _WRITE_FLAGS, 0o600)
         except FileNotFoundError:
@@ -157,9 +165,8 @@ class Entries:
     def _end(self, index: int) -> int:
         return self._start(index) + round_to_pages(self._head_size + self.length(index))
 
-    def _head(self, index: int, data: Sequence[bytes | memoryview]) -> bytes:
+    def _head(self, index: int, checksum: int) -> bytes:
         offset, identity = index * self._block_size, self._identity
-        checksum = _checksum(data)
         return self._pack(
             _MAGIC, FORMAT_VERSION, offset, self.length(index), len(identity), identity, checksum
         )
