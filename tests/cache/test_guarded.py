@@ -3,13 +3,16 @@
 import contextlib
 import itertools
 import sys
+import threading
+import types
 
 import pytest
 
 from tests.support.filesystems import noise
 from tests.support.invariants import check_memory_tier
 from tests.support.waiting import until
-from tffs.cache import blocks
+from tffs.cache import blocks, guarded
+from tffs.cache.stats import StatCache
 
 DATA = noise(100)
 
@@ -90,3 +93,22 @@ def test_a_file_may_be_closed_by_a_finalizer_inside_a_change(make_fs, spy):
     file.read(8)
     fs._engine.blocks._change(file.close)
     assert fs.read_bytes(f"{spy.url}/f") == DATA
+
+
+def test_a_thread_does_not_queue_for_a_lock_that_is_soon_free(monkeypatch):
+    cache = StatCache(1.0, lambda: 0.0)
+    entered, may_leave, pauses = threading.Event(), threading.Event(), []
+    holder = threading.Thread(
+        target=cache._change, args=[lambda: (entered.set(), may_leave.wait(2))]
+    )
+
+    def pause(seconds):
+        pauses.append(seconds)
+        may_leave.set()
+        holder.join()
+
+    monkeypatch.setattr(guarded, "time", types.SimpleNamespace(sleep=pause))
+    holder.start()
+    entered.wait()
+    assert cache.lookup_or_compute("key", lambda: 1) == 1
+    assert len(pauses) == 1

@@ -8,7 +8,7 @@ Invariants:
   exceeds the capacity. Evicting a claimed block does not stop its `Arrival` from serving waiters.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
 - Every field here and in `_Block` changes under the guard, which is never held while waiting. The
-  one exception is a hit on a protected block, which is a single atomic move in `_protected`.
+  two exceptions are single atomic steps: a hit on a protected block, and the first read of a `put`.
 """
 
 import threading
@@ -133,6 +133,9 @@ class BlockCache(Guarded):
                 return None
             if block.protected:
                 self._protected.move_to_end(block)
+            elif block.read_up_to == _JUST_MISSED:
+                block.read_up_to = end
+                return data[start:end]
             else:
                 self._change_soon(self._touch, block, start, end)
         except KeyError:

@@ -7,6 +7,7 @@ without the cache.
 """
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from tffs._forks import repair_after_fork
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
+
+_PAUSE_SECONDS = 0.0002
 
 
 class Reentered(Exception):
@@ -31,8 +34,11 @@ this_thread = _ThreadState()
 
 
 class Guarded(ABC):
+    _pauses_before_queueing = 100  # Enough for every thread to have had a turn.
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._entrants = 0  # Threads that hold the lock or wait for it. Only a hint.
         self._put_off: deque[Callable[[], object]] = deque()
         repair_after_fork(self)
 
@@ -43,7 +49,10 @@ class Guarded(ABC):
     def _change(self, change: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
         if this_thread.is_changing:
             raise Reentered
+        if self._entrants > 0:
+            self._let_others_finish()
         try:
+            self._entrants += 1
             this_thread.is_changing = True
             with self._lock:
                 try:
@@ -55,6 +64,7 @@ class Guarded(ABC):
                     raise
         finally:
             this_thread.is_changing = False
+            self._entrants -= 1
 
     def _change_soon(self, change: Callable[[*Arguments], object], *args: *Arguments) -> None:
         """Make a change now, or else before the next one."""
@@ -63,7 +73,18 @@ class Guarded(ABC):
         else:
             self._change(change, *args)
 
+    def _let_others_finish(self) -> None:
+        """A thread that queues for a lock gets it before it gets the interpreter back.
+
+        That makes the next one queue too, without end, and each change five times as slow.
+        """
+        for _ in range(self._pauses_before_queueing):
+            time.sleep(_PAUSE_SECONDS)
+            if self._entrants <= 0:
+                return
+
     def _after_fork(self) -> None:
         if not self._lock.acquire(blocking=False):
             self._reset()
         self._lock = threading.Lock()
+        self._entrants = 0

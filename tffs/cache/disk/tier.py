@@ -67,6 +67,8 @@ class Claim:
 class DiskCache(Guarded):
     """The guard is for the connection to the index."""
 
+    _pauses_before_queueing = 0  # Its holder waits for the disk, and lets others run meanwhile.
+
     def __init__(
         self, directory: str, capacity: int, *, clock: Callable[[], int] = time.time_ns
     ) -> None:
