@@ -161,7 +161,7 @@ class Session:
         )
         if "@" in urlsplit(client.meta.endpoint_url).netloc:
             raise ValueError("the endpoint's URL has a user name or password in it")
-        sdk_connections.harden(client)
+        sdk_connections.harden(client)  # Also one from a session of the user's.
         events = client.meta.events
         events.register("before-sign.s3", _adjust_headers)
         events.register_first("needs-retry.s3", _leave_redirects_to_us)
@@ -219,8 +219,18 @@ class Session:
         return self._tls
 
 
+class _GuardedSession(botocore.session.Session):  # type: ignore[misc]
+    """Makes the clients that fetch credentials, from STS or SSO, as safe to fork as S3's."""
+
+    def create_client(self, *arguments: Any, **options: Any) -> Any:
+        with hold_forks():
+            client = super().create_client(*arguments, **options)
+        sdk_connections.harden(client)
+        return client
+
+
 def _new_boto3_session(options: S3Options) -> Any:
-    core = botocore.session.get_session()
+    core = _GuardedSession()
     if not _loaders:
         _loaders.append(core.get_component("data_loader"))
     core.register_component("data_loader", _loaders[0])

@@ -69,7 +69,7 @@ def test_a_slow_search_for_credentials_holds_no_fork(bucket, make_fs, monkeypatc
 
 
 IMPORTS = """
-import sys, threading, tffs
+import ssl, sys, threading, tffs
 from tffs import _forks
 
 class Watcher:
@@ -77,6 +77,12 @@ class Watcher:
         if threading.get_ident() not in _forks._holders and name not in sys.builtin_module_names:
             print(name)
 
+def shake_hands(*arguments, shake=ssl.SSLSocket.do_handshake):
+    if threading.get_ident() not in _forks._holders:
+        print("a handshake")
+    shake(*arguments)
+
+ssl.SSLSocket.do_handshake = shake_hands
 url, transport = sys.argv[1:]
 fs = tffs.FileSystem(options={"s3": {"transport": transport, "part_size": 5 << 20}})
 sys.meta_path.insert(0, Watcher())
@@ -88,9 +94,17 @@ fs.rmtree(f"{url}/d")
 """
 
 
-def test_no_module_is_first_imported_while_a_fork_may_happen(bucket, transport):
+@pytest.mark.parametrize("assumes_role", [False, True])
+def test_no_import_or_handshake_runs_while_a_fork_may_happen(
+    bucket, transport, assumes_role, tmp_path
+):
     with HostileProxy(bucket.server, tls=True) as proxy:
-        variables = {"AWS_ENDPOINT_URL": proxy.endpoint, "AWS_CA_BUNDLE": proxy.ca_file}
+        env = os.environ | {"AWS_ENDPOINT_URL": proxy.endpoint, "AWS_CA_BUNDLE": proxy.ca_file}
+        if assumes_role:  # As a Kubernetes pod does.
+            (tmp_path / "token").write_text("a token")
+            del env["AWS_ACCESS_KEY_ID"], env["AWS_SECRET_ACCESS_KEY"]
+            env["AWS_WEB_IDENTITY_TOKEN_FILE"] = str(tmp_path / "token")
+            env["AWS_ROLE_ARN"] = "arn:aws:iam::123456789012:role/training"
         command = [sys.executable, "-c", IMPORTS, bucket.url, transport]
-        result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
