@@ -76,8 +76,8 @@ def stream_object(venue: Venue, mebibytes: int) -> Work:
 def list_keys(venue: Venue, count: int) -> Work:
     filesystem, top = clients.tffs_filesystem(venue), venue.url(f"keys-{count}")
     urls = [f"{top}/{number // 1000}/{number}.jpg" for number in range(count)]
-    with ThreadPoolExecutor(8) as threads:
-        for _ in threads.map(partial(filesystem.write_bytes, data=b"x"), urls):
+    with clients.tffs_filesystem(venue.direct()) as filler, ThreadPoolExecutor(8) as threads:
+        for _ in threads.map(partial(filler.write_bytes, data=b"x"), urls):
             pass
 
     def work() -> None:
@@ -160,7 +160,8 @@ def main() -> int:
             missed |= not is_met
             print(
                 f"{name}: {size:,} to {size * 10:,} {unit}: "
-                f"{usual.seconds:.2f} to {tenfold.seconds:.2f} s, "
+                f"{usual.seconds:.2f} to {tenfold.seconds:.2f} s "
+                f"(CPU {usual.cpu_seconds:.2f} to {tenfold.cpu_seconds:.2f} s), "
                 f"{usual.memory_growth // MIB} to {tenfold.memory_growth // MIB} MiB: "
                 f"{'met' if is_met else 'MISSED'}",
                 flush=True,

@@ -95,11 +95,12 @@ class Batch:
         view = view_of(memory)
 
         def settle(steps: Iterable[memoryview]) -> None:
-            running = 0 if checksum is None else checksum.start
-            for step in steps:
-                if checksum is not None:
+            if checksum is None:
+                list(steps)  # Taking a step is what reads it.
+            else:
+                running = checksum.start
+                for step in steps:
                     running = checksum.extend(step, running)
-            if checksum is not None:
                 with blaming(region.file.path):
                     checksum.check(running)
             if then is not None:

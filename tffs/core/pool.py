@@ -79,9 +79,10 @@ class Task(Generic[Result]):
 
     def result(self) -> Result:
         """The work's result or error. The wait is as long as the work's own deadlines allow."""
-        self.run()
-        while not self.wait():
-            pass
+        if not self.done:
+            self.run()
+            while not self.wait():
+                pass
         if self.error is not None:
             try:
                 raise self.error
