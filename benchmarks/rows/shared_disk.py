@@ -14,6 +14,7 @@ from benchmarks.targets import AtMost
 from benchmarks.venue import Venue
 
 PROCESSES = 4
+TIER = "disk-tier"
 
 row = Row(
     title="Four processes load GPT-2 together",
@@ -51,17 +52,17 @@ def in_processes(set_up: Callable[[Venue], Work], venue: Venue) -> Work:
     return together
 
 
-def load_through_disk_tier(venue: Venue) -> Work:
+def load_through_disk_tier(venue: Venue, tier: str = TIER) -> Work:
     import tffs
 
-    filesystem = clients.tffs_filesystem(venue, disk_cache_dir=venue.scratch / "disk-tier")
+    filesystem = clients.tffs_filesystem(venue, disk_cache_dir=venue.scratch / tier)
     tffs.load_tensors(venue.url(clients.WARM_UP), fs=filesystem)
     return lambda: tffs.load_tensors(venue.url(GPT2), fs=filesystem)
 
 
 @row.contender("tffs")
 def with_tffs(venue: Venue) -> Work:
-    shutil.rmtree(venue.scratch / "disk-tier", ignore_errors=True)
+    shutil.rmtree(venue.scratch / TIER, ignore_errors=True)
     return in_processes(load_through_disk_tier, venue)
 
 
