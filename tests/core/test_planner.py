@@ -12,8 +12,9 @@ def spans(requests):
     return [(pieces[0][0], pieces[-1][0] + len(pieces[-1][1])) for pieces in requests]
 
 
-def test_a_large_load_is_one_wave_of_requests_that_share_no_stripe():
-    start, size = 256 << 10, 548_000_000
+@pytest.mark.parametrize("size", [320 * MIB, 512 * MIB, 548_000_000])
+@pytest.mark.parametrize("start", [0, 120, MIB - 1])
+def test_a_large_load_is_one_wave_of_requests_that_share_no_stripe(start, size):
     planned = spans(planner.plan_pieces([(start, MEMORY[:size])], planner.part_size(size)))
     assert planner.PARTS_AT_ONCE - 2 <= len(planned) <= planner.PARTS_AT_ONCE
     assert all(end % MIB == 0 for _, end in planned[:-1])

@@ -27,8 +27,11 @@ def part_size(total: int) -> int:
     """How much one request should carry, when `total` bytes are wanted at once."""
     # Whole waves of equal requests, since a last few would leave most connections idle.
     waves = total // (PARTS_AT_ONCE * _LARGEST_PART) or 1
-    size = max(_SMALLEST_PART, -(-total // (waves * PARTS_AT_ONCE)))
-    return size + -size % _STRIPE if size > _LEAST_STRIPES * _STRIPE else size
+    count = waves * PARTS_AT_ONCE
+    if total <= count * _LEAST_STRIPES * _STRIPE:
+        return max(_SMALLEST_PART, -(-total // count))
+    # The first request may lose nearly a stripe, to end on an edge.
+    return -(-(total + _STRIPE) // (count * _STRIPE)) * _STRIPE
 
 
 def plan_pieces(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
