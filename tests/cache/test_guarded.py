@@ -112,3 +112,17 @@ def test_a_thread_does_not_queue_for_a_lock_that_is_soon_free(monkeypatch):
     entered.wait()
     assert cache.lookup_or_compute("key", lambda: 1) == 1
     assert len(pauses) == 1
+
+
+def test_an_invalidation_holds_though_its_wait_is_interrupted(monkeypatch):
+    cache = StatCache(1.0, lambda: 0.0)
+    cache.lookup_or_compute("key", lambda: "old")
+
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(guarded, "time", types.SimpleNamespace(sleep=interrupt))
+        patch.setattr(cache, "_entrants", 1)
+        cache.invalidate("key")
+    assert cache.lookup_or_compute("key", lambda: "new") == "new"

@@ -19,6 +19,7 @@ from tffs._forks import repair_after_fork
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
+# About as long as it takes to wake another thread.
 _PAUSE_SECONDS = 0.0002
 
 
@@ -78,10 +79,14 @@ class Guarded(ABC):
 
         That makes the next one queue too, without end, and each change five times as slow.
         """
-        for _ in range(self._pauses_before_queueing):
-            time.sleep(_PAUSE_SECONDS)
-            if self._entrants <= 0:
-                return
+        try:
+            for _ in range(self._pauses_before_queueing):
+                time.sleep(_PAUSE_SECONDS)
+                if self._entrants <= 0:
+                    return
+        except BaseException:
+            self._put_off.append(self._reset)  # The change that is lost may be an invalidation.
+            raise
 
     def _after_fork(self) -> None:
         if not self._lock.acquire(blocking=False):

@@ -126,7 +126,8 @@ class Entries:
         except OSError:
             pass
         finally:
-            os.close(descriptor)
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
         return right
 
     def write(self, index: int, data: bytes, now: int) -> None:
