@@ -19,8 +19,8 @@ from tffs.core.pool import Task
 from tffs.core.snapshot import Progress, Snapshot
 from tffs.core.stores import Location, Store
 from tffs.errors import UnsupportedError, path_error
-from tffs.plugin import Attempt, Condition, Stat, Upload
-from tffs.plugin.attempts import running
+from tffs.plugin import Condition, Stat, Upload
+from tffs.plugin.attempts import Attempt, running
 
 Result = TypeVar("Result")
 

@@ -2,7 +2,7 @@
 
 from tffs._forks import hold_forks
 from tffs.errors import path_error
-from tffs.plugin.attempts import Attempt, current_attempt, transient
+from tffs.plugin.attempts import current_attempt, transient
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory
 from tffs.plugin.registry import register, schemes
 from tffs.plugin.transfers import Condition, Download, Upload
@@ -11,7 +11,6 @@ from tffs.plugin.values import DIRECTORY, Page, Stat
 __all__ = [
     "CONTRACT_VERSION",
     "DIRECTORY",
-    "Attempt",
     "Condition",
     "Download",
     "Page",
