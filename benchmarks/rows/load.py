@@ -104,6 +104,29 @@ def with_boto3(venue: Venue) -> Work:
     return work
 
 
+@row.contender("smart_open")
+def with_smart_open(venue: Venue) -> Work:
+    open_object = clients.smart_open_opener(venue)
+
+    def work() -> list[bytes]:
+        with open_object(GPT2, "rb") as file:
+            return [file.read()]
+
+    return work
+
+
+@row.contender("pyarrow")
+def with_pyarrow(venue: Venue) -> Work:
+    filesystem = clients.pyarrow_filesystem(venue)
+    pool = ThreadPoolExecutor(THREADS)
+
+    def work() -> list[bytes]:
+        with filesystem.open_input_file(venue.path(GPT2)) as file:
+            return list(pool.map(lambda part: file.read_at(part[1], part[0]), split(file.size())))
+
+    return work
+
+
 @row.contender("obstore")
 def with_obstore(venue: Venue) -> Work:
     store = clients.obstore_store(venue)
