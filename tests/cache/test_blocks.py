@@ -151,3 +151,14 @@ def test_tiny_files_are_charged_for_their_bookkeeping(clock):
     for name in range(5000):
         cache.put(key(str(name), size=1), 0, b"x")
     assert len(cache._files) == 1024
+
+
+def test_memory_set_aside_for_a_block_goes_when_its_claim_is_evicted(make_cache):
+    cache = make_cache(1)
+    _, [evicted] = cache.claim(key(), 0, SIZE, reading=False)
+    evicted.set_aside("room")
+    _, [held] = cache.claim(key(), SIZE, 2 * SIZE, reading=False)
+    assert evicted.take_room() is None
+    for arrival in (evicted, held):
+        arrival.set_aside("room")
+    assert [evicted.take_room(), held.take_room(), held.take_room()] == [None, "room", None]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.filesystems import noise
 from tests.support.invariants import check_memory_tier
 from tests.support.waiting import until
+from tffs.core.sources import BlockSource
 
 KIB, MIB = 1 << 10, 1 << 20
 BLOCK = 256 * KIB
@@ -95,3 +96,16 @@ def test_idle_files_hold_nothing_outside_the_budget_and_block_no_read(make_fs, s
     check_memory_tier(fs._engine.blocks)
     assert not any(file._snapshot.first_blocks for file in files)
     assert files[0].read() == data[16 * KIB :]
+
+
+def test_the_reader_allocates_its_read_ahead_so_that_one_arena_holds_it(make_fs, spy, monkeypatch):
+    data, threads, new_block = noise(16 * MIB), [], BlockSource.new_block
+
+    def noting_the_thread(source, index):
+        threads.append(threading.get_ident())
+        return new_block(source, index)
+
+    monkeypatch.setattr(BlockSource, "new_block", noting_the_thread)
+    file = make_fs().open(spy.put("f", data), "rb")
+    assert b"".join(iter(lambda: file.read(BLOCK), b"")) == data
+    assert threads == [threading.get_ident()] * 63  # The first block came with the stat.

@@ -8,14 +8,15 @@ Invariants:
   exceeds the capacity. Evicting a claimed block does not stop its `Arrival` from serving waiters.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
 - Every field here and in `_Block` changes under the guard, which is never held while waiting. The
-  two exceptions are single atomic steps: a hit on a protected block, and the first read of a `put`.
+  exceptions are single atomic steps: a hit on a protected block, the first read of a `put`, and the
+  setting and taking of `room`.
 """
 
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tffs.cache.guarded import Guarded, Reentered, this_thread
 
@@ -53,7 +54,7 @@ class Fetcher(Protocol):
 
 
 class _Block:
-    __slots__ = ("arrival", "charge", "data", "file", "index", "protected", "read_up_to")
+    __slots__ = ("arrival", "charge", "data", "file", "index", "protected", "read_up_to", "room")
 
     def __init__(self, file: FileKey, index: int, charge: int) -> None:
         self.file = file
@@ -63,6 +64,7 @@ class _Block:
         self.arrival: Arrival | None = None
         self.protected = False
         self.read_up_to = 0
+        self.room: Any = None
 
 
 class Arrival:
@@ -80,6 +82,15 @@ class Arrival:
         self._claimed_at = time.monotonic()
         self._gate = threading.Lock()
         self._gate.acquire()
+
+    def set_aside(self, room: object) -> None:
+        """Keep memory for the block while it is charged, so that an eviction frees it."""
+        if self.block.arrival is self:
+            self.block.room = room
+
+    def take_room(self) -> Any:
+        room, self.block.room = self.block.room, None
+        return room
 
     def wait(self) -> None:
         """Return once the block has come or failed, or nobody is left to bring it."""
@@ -278,7 +289,7 @@ class BlockCache(Guarded):
         return block
 
     def _set_data(self, block: _Block, data: bytes) -> None:
-        block.data, block.arrival = data, None
+        block.data, block.arrival, block.room = data, None, None
         if self.max_age is not None:
             self._added[block] = self._clock()
 
@@ -335,7 +346,7 @@ class BlockCache(Guarded):
             del self._probation[block]
         self._added.pop(block, None)
         self.used -= block.charge
-        block.arrival = block.data = None
+        block.arrival = block.data = block.room = None
 
     def _after_fork(self) -> None:
         super()._after_fork()

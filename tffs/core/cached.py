@@ -230,7 +230,11 @@ class CachedSnapshot(Snapshot):
             for arrival in run:
                 arrival.fetcher = task
             fetches.append((task, run))
-        for task, _ in fetches if background else fetches[1:]:
+        for task, run in fetches if background else fetches[1:]:
+            # glibc gives each thread an arena, which grows to the most that it ever held. If the
+            # pool's threads allocated the blocks, a long scan would take nearly twice the budget.
+            for arrival in tuple(run):
+                arrival.set_aside(self.source.new_block(arrival.index))
             self._engine.pool.start(task)
         if fetches and not background:
             fetches[0][0].run()
@@ -245,6 +249,7 @@ class CachedSnapshot(Snapshot):
                 indices,
                 self._engine.background,
                 lambda index, data: self.blocks.fill(waiting.popleft(), data),
+                room=lambda index: waiting[index - waiting[0].index].take_room(),
             )
         except Cancelled:
             pass

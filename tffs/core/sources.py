@@ -24,6 +24,12 @@ PATIENCE_SECONDS = 3.0
 Deliver = Callable[[int, bytes], object]
 Destination = Callable[[int], Sequence[memoryview]]
 """The views that make up a block, in order, or none if it is to be delivered as `bytes`."""
+Room = Callable[[int], NewBytes | None]
+"""Memory that was set aside for a block that is to be delivered, if any was."""
+
+
+def _no_room(index: int) -> None:
+    return None
 
 
 class BlockSource:
@@ -48,6 +54,9 @@ class BlockSource:
     def block_length(self, index: int) -> int:
         return min(self.block_size, self.file.size - index * self.block_size)
 
+    def new_block(self, index: int) -> NewBytes:
+        return NewBytes(self.block_length(index))
+
     def receive(
         self, offset: int, end: int, scope: Scope, use: Callable[[RangeStream], None]
     ) -> None:
@@ -69,27 +78,29 @@ class BlockSource:
         deliver: Deliver,
         *,
         destination: Destination = lambda index: (),
+        room: Room = _no_room,
         insist: bool = False,
     ) -> None:
         """Deliver each block in order. One from disk goes to its `destination`, if it has one."""
         disk = self.engine.disk
         entries = None if disk is None else disk.entries(self.file, self.block_size)
         if disk is None or entries is None:
-            self._download(indices, scope, deliver)
+            self._download(indices, scope, deliver, room)
             return
         index, waited = indices.start, 0.0
         while index < indices.stop:
-            stop = self.read_from_disk(range(index, indices.stop), scope, deliver, destination)
+            rest = range(index, indices.stop)
+            stop = self.read_from_disk(rest, scope, deliver, destination, room)
             if stop > index:
                 index, waited = stop, 0.0
                 continue
             with disk.claim(entries, index, indices.stop - index, insist=insist) as claim:
                 if claim is not None:
                     run = range(index, index + claim.count)
-                    self._download(run, scope, deliver, claim.store)
+                    self._download(run, scope, deliver, room, claim.store)
                     index = run.stop
                 elif waited >= PATIENCE_SECONDS:
-                    self._download(range(index, indices.stop), scope, deliver)
+                    self._download(rest, scope, deliver, room)
                     return
                 else:
                     pause = min(0.002 + waited / 4, 0.02)
@@ -101,11 +112,14 @@ class BlockSource:
         indices: range,
         scope: Scope,
         deliver: Deliver,
+        room: Room,
         store: Callable[[bytes], None] | None = None,
     ) -> None:
         def use(stream: RangeStream) -> None:
             for index in indices:
-                data = stream.read(self.block_length(index))
+                block = room(index) or self.new_block(index)
+                stream.fill(block.view)
+                data = block.finish()
                 if store is not None:
                     store(data)  # First, since a worker may exit as soon as it has its last block.
                 deliver(index, data)
@@ -114,7 +128,12 @@ class BlockSource:
         self.receive(indices.start * self.block_size, end, scope, use)
 
     def read_from_disk(
-        self, indices: range, scope: Scope, deliver: Deliver, destination: Destination
+        self,
+        indices: range,
+        scope: Scope,
+        deliver: Deliver,
+        destination: Destination,
+        room: Room = _no_room,
     ) -> int:
         """Like `fetch`, as far as the disk tier has the blocks. Returns the first that it lacks."""
         disk = self.engine.disk
@@ -128,7 +147,7 @@ class BlockSource:
                 if not views:
                     if not new and not entries.may_have(index):
                         return run.start
-                    new[index] = NewBytes(self.block_length(index))
+                    new[index] = room(index) or self.new_block(index)
                     blocks[index - run.start] = [new[index].view]
             stop = run.start + scope.write(entries.read_into, run.start, blocks, disk.clock())
             size = min(stop * self.block_size, self.file.size) - run.start * self.block_size
