@@ -14,6 +14,7 @@ import numpy
 
 import tffs
 from tffs.cli.app import program
+from tffs.integrations.fsspec.filesystem import TffsFileSystem
 from tffs_s3.options import S3Options
 
 MODULES = ["tffs", "tffs.datasets", "tffs.gfile", "tffs.plugin", "tffs.testing"]
@@ -68,6 +69,8 @@ def surface():
             yield from (f"open({mode!r}).{name}" for name in added if not name.startswith("_"))
     yield from (f"metrics() {key}" for key in fs.metrics())
     yield from (f"options s3 {field.name}" for field in dataclasses.fields(S3Options))
+    # Pickles of fsspec filesystems name the class.
+    yield f"{TffsFileSystem.__module__}.{TffsFileSystem.__name__}"
     yield from describe_command("$ tffs", program)
 
 

@@ -9,7 +9,9 @@ import sys
 import threading
 import time
 
+import numpy
 import pytest
+import safetensors.numpy
 
 from benchmarks.minio import Minio
 from tests.plugins.s3.test_hostile_network import *  # noqa: F403 (here, in front of MinIO)
@@ -131,6 +133,43 @@ def test_few_descriptors_only_slow_reads_down(bucket, proxy, transport):
     digest, retries = output.decode().split()
     assert digest == hashlib.sha256(b"".join(contents)).hexdigest()
     assert int(retries) > 0
+
+
+INTERRUPTED_LOAD = """
+import json, signal, sys, tffs
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fs = tffs.FileSystem(options=json.loads(sys.argv[1]), disk_cache_dir=sys.argv[3] or None)
+try:
+    tffs.load_tensors(sys.argv[2], fs=fs)
+except KeyboardInterrupt:
+    print("interrupted", flush=True)
+"""
+
+
+@pytest.mark.parametrize("has_disk_tier", [False, True])
+def test_ctrl_c_ends_a_large_load_at_once(bucket, proxy, transport, has_disk_tier, tmp_path):
+    tensors = {f"{n}": numpy.zeros(4 << 20, numpy.uint8) for n in range(16)}
+    path = bucket.put("model.safetensors", safetensors.numpy.save(tensors))
+    moving, turns, trickle = threading.Semaphore(0), itertools.count(), faults.trickle(32_000, 0.25)
+
+    def slow_after_the_header(exchange):
+        if next(turns):
+            moving.release()
+            trickle(exchange)
+        else:
+            response = exchange.forward()
+            exchange.write(exchange.head_of(response) + response.body)
+
+    proxy.script(slow_after_the_header, on="GetObject", times=None)
+    options, tier = json.dumps(proxy.options(transport=transport)), tmp_path / "tier"
+    command = [sys.executable, "-c", INTERRUPTED_LOAD, options, path, tier if has_disk_tier else ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        assert all(moving.acquire(timeout=60) for _ in range(24))
+        sent = time.monotonic()
+        child.send_signal(signal.SIGINT)
+        assert child.stdout.readline() == "interrupted\n"
+        assert time.monotonic() - sent < 1
+    assert child.returncode == 0
 
 
 INTERRUPTED = """
