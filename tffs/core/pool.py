@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 # At 25 ms a request, this many keep two cores busy with small files, and fill 40 Gb/s with large.
 MAX_THREADS = 64
 
+# Long enough to outlast a training step, so that threads are not started anew for each batch.
 _IDLE_SECONDS = 10.0
 
 

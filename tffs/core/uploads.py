@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 _COPY_BYTES = 8 << 20
 _COPIES_AHEAD = 16
 
+# Copies inside a store cost us no memory, so they get half of the pool.
 _STEPS_AT_ONCE = 32
 
 # A shorter write is quicker to copy than to send by itself.

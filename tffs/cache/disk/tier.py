@@ -26,6 +26,7 @@ _INDEX_WAIT_SECONDS = 2.0
 # After a failure to write, such as a full disk, the tier only reads for this long.
 _REST_NANOSECONDS = 30 * 10**9
 
+# Entries removed in one hold of the index, so that readers get a turn well within their wait.
 _CLEAR_BATCH = 500
 
 
