@@ -157,8 +157,7 @@ def test_ctrl_c_ends_a_large_load_at_once(bucket, proxy, transport, has_disk_tie
             moving.release()
             trickle(exchange)
         else:
-            response = exchange.forward()
-            exchange.write(exchange.head_of(response) + response.body)
+            faults.none(exchange)
 
     proxy.script(slow_after_the_header, on="GetObject", times=None)
     options, tier = json.dumps(proxy.options(transport=transport)), tmp_path / "tier"

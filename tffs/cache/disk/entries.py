@@ -107,11 +107,7 @@ class Entries:
         for head, views in zip(heads, blocks, strict=True):
             buffers += (padding, head, *views)
         right = 0
-        try:
-            descriptor = os.open(self._path(first), _READ_FLAGS)
-        except OSError:
-            return 0
-        try:
+        with contextlib.suppress(OSError), self._opened(first) as descriptor:
             left = os.preadv(descriptor, buffers[1:], self._start(first))
             # Hashing empties the processor's caches, so the rest is quicker when done in one go.
             checksums = list(map(_checksum, blocks[: -(-left // slot_size)]))
@@ -123,11 +119,6 @@ class Entries:
                 right += 1
             if right:
                 os.utime(descriptor, ns=(now, now))  # Last, since it fails on a read-only disk.
-        except OSError:
-            pass
-        finally:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
         return right
 
     def write(self, index: int, data: bytes, now: int) -> None:
