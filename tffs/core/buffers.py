@@ -29,12 +29,11 @@ def new_memory(size: int) -> memoryview:
     """Writable memory to receive into. In huge pages, which cost far less to touch, if it can."""
     if size < _HUGE_PAGE:
         return memoryview(bytearray(size))
-    # The extra lets it start on a huge page's edge, and is never touched.
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _HUGE_PAGE
+    # The kernel joins mappings that are alike and adjacent, so neighbours share a huge page.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return memoryview(memory)[start : start + size]
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class _Memory(ctypes.Array[ctypes.c_ubyte]):
