@@ -5,14 +5,14 @@ import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import httptools
 
-from tffs_s3.replies import parse_size
+from tffs_s3.replies import OUT_OF_DESCRIPTORS, parse_size
 from tffs_s3.sockets import BUSY_STORE_SECONDS, Pace, connect
 
-_LARGEST_HEAD = 256 << 10
+LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
 _HEAD_READ = 64 << 10
 _LARGEST_RECEIVE = 1 << 20
@@ -33,6 +33,7 @@ class ConnectionPool:
         self._address = (host, port)
         self._tls = tls
         self._closed = False
+        self._was_refused_descriptor = False
 
     def exchange(
         self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects_body: bool
@@ -48,6 +49,10 @@ class ConnectionPool:
                     raise
                 # The store closed it while it was idle, which is no failure of the request.
         return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
+
+    def take_spare(self) -> socket.socket | None:
+        """An idle connection that may be held for long, so none if descriptors have run out."""
+        return None if self._was_refused_descriptor else self._take_idle()
 
     def give_back(self, connection: socket.socket) -> None:
         if self._closed or len(self._idle) >= _MOST_IDLE:
@@ -77,14 +82,18 @@ class ConnectionPool:
 
     def _connect(self, timeout: float) -> socket.socket:
         host, port = self._address
-        connection = connect(host, port, timeout)
+        try:
+            connection = connect(host, port, timeout)
+        except OSError as error:
+            self._was_refused_descriptor |= error.errno in OUT_OF_DESCRIPTORS
+            raise
         if self._tls is None:
             return connection
         with connection:  # Wrapping takes the descriptor over, unless it fails first.
             return self._tls.wrap_socket(connection, server_hostname=host)
 
 
-class _Parsed:
+class Parsed:
     """Collects what httptools finds."""
 
     def __init__(self) -> None:
@@ -121,7 +130,7 @@ class Response:
         self._interrupted = False
         self._early = memoryview(b"")  # Body bytes that arrived with the headers.
         self._left: int | None = None  # None for a body of unstated length.
-        self._chunks: tuple[httptools.HttpResponseParser, _Parsed] | None = None
+        self._chunks: tuple[httptools.HttpResponseParser, Parsed] | None = None
         self._failure: OSError | None = None
         self.has_begun = False
 
@@ -178,7 +187,7 @@ class Response:
         # Flag first and check second; `close` does the opposite, so a pooled socket is never shut.
         self._interrupted = True
         if not self._closed:
-            _shut_down(self._connection)
+            shut_down(self._connection)
 
     def close(self) -> None:
         if self._closed:
@@ -187,7 +196,7 @@ class Response:
         if self._reusable and self._left == 0 and not self._early and not self._interrupted:
             self._pool.give_back(self._connection)
         else:
-            _shut_down(self._connection)  # A forked child's copy would keep it open.
+            shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
 
     def _receive(self, buffer: memoryview) -> int:
@@ -234,26 +243,24 @@ class Response:
                     raise ConnectionError("the store closed the connection without answering")
                 self.has_begun = True
                 data += more
-                if len(data) > _LARGEST_HEAD:
+                if len(data) > LARGEST_HEAD:
                     raise ConnectionError("the reply's headers are too long")
                 self._pace.note(len(more), _HEAD_READ)
-            parsed = _Parsed()
+            parsed = Parsed()
             parser = httptools.HttpResponseParser(parsed)
-            _feed(parser, data[start:end])
+            feed(parser, data[start:end])
             self.status = parser.get_status_code()
             if self.status >= 200:
                 break
             start = end  # Interim replies count towards the limit on headers.
         self.headers = headers = parsed.headers()
-        self._reusable = data.startswith(b"HTTP/1.1", start) and (
-            "close" not in headers.get("connection", "").lower()
-        )
+        self._reusable = may_reuse(parser, headers)
         self._early = memoryview(data)[end:]
         if not expects_body or self.status in (204, 304):
             self._left = 0
         elif "chunked" in headers.get("transfer-encoding", "").lower():
             self._chunks = (parser, parsed)
-            _feed(parser, data[end:])
+            feed(parser, data[end:])
             self._early = memoryview(b"")
         elif "content-length" in headers:
             self._left = parse_size(headers["content-length"])
@@ -261,13 +268,13 @@ class Response:
                 raise ConnectionError("the reply's length is not a number")
 
     def _read_chunked(
-        self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _Parsed
+        self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: Parsed
     ) -> int:
         while not parsed.body and not parsed.complete:
             data = self._connection.recv(_HEAD_READ)
             if not data:
                 raise ConnectionError("the reply ended early")
-            _feed(parser, data)
+            feed(parser, data)
             self._pace.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
         count = min(len(buffer), len(parsed.body))
         buffer[:count] = parsed.body[:count]
@@ -277,13 +284,18 @@ class Response:
         return count
 
 
-def _shut_down(connection: socket.socket) -> None:
+def may_reuse(parser: httptools.HttpResponseParser, headers: Mapping[str, str]) -> bool:
+    is_closing = "close" in headers.get("connection", "").lower()
+    return parser.get_http_version() == "1.1" and not is_closing
+
+
+def shut_down(connection: socket.socket) -> None:
     # Not a TLS socket's own method, which drops the state that another thread may be using.
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
-def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
+def feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
     try:
         parser.feed_data(data)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:

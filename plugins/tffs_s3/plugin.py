@@ -13,6 +13,7 @@ from tffs.plugin import (
     Download,
     Page,
     Plugin,
+    SentRead,
     Stat,
     Upload,
     as_directory,
@@ -72,6 +73,10 @@ class S3Plugin(Plugin):
                 raise refusal.as_error(path) from None
             is_directory = False  # The store has said itself that there is no such file.
         raise path_error(IsADirectoryError if is_directory else FileNotFoundError, path)
+
+    def send_read(self, path: str, length: int) -> SentRead | None:
+        address = parse(path)
+        return self._client.send_get(address, length) if _could_be_file(address) else None
 
     def write(self, path: str, condition: Condition, size: int | None) -> Upload:
         return S3Upload(self._client, _object_address(path), condition, size)

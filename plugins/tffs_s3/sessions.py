@@ -18,7 +18,8 @@ from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from tffs.plugin import current_attempt, hold_forks, path_error
+from tffs.errors import UnsupportedError
+from tffs.plugin import SentRead, current_attempt, hold_forks, path_error
 from tffs_s3 import lean, sdk, sdk_connections
 from tffs_s3.addresses import Address, is_ordinary_bucket
 from tffs_s3.connections import ConnectionPool
@@ -93,6 +94,15 @@ class Session:
             if self._credentials:
                 refusal.message = self._credentials.hide_in(refusal.message)
             raise
+
+    def send_get(
+        self, region: str | None, address: Address, parameters: dict[str, Any], length: int
+    ) -> SentRead | None:
+        credentials = self._credentials.current(address.url) if self._credentials else None
+        route = self._route(address, region) if self._lean else None
+        if route is None:
+            raise path_error(UnsupportedError, address.url)
+        return lean.send_get(route, credentials, address.url, parameters, length)
 
     def close(self) -> None:
         for pool in list(self._pools.values()):

@@ -1,5 +1,6 @@
 """The S3 backend with real time, random faults and forks."""
 
+import itertools
 import os
 import random
 import signal
@@ -15,7 +16,9 @@ from tests.support import faults
 from tests.support.buckets import Server
 from tests.support.filesystems import noise
 from tests.support.hostile import random_proxy
+from tests.support.waiting import Child
 from tests.support.wire import connect, proxy, transport
+from tffs.core.pipeline import Allowance
 from tffs.core.retries import RetryPolicy
 
 __all__ = ["connect", "proxy", "transport"]
@@ -68,6 +71,31 @@ def test_random_faults_never_give_a_wrong_byte(bucket, make_fs, transport, tls):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(round_trip, range(80)))
     assert fs.metrics()["retries"] > 20
+
+
+@over_http_and_tls
+def test_many_small_files_are_right_under_faults_forks_and_ctrl_c(bucket, make_fs, tls):
+    contents = [noise(int(1.03**number), number) for number in range(400)]
+    paths = [bucket.put(f"small/{number}", data) for number, data in enumerate(contents)]
+    chance = random.Random(0)
+    with random_proxy(bucket.server, seed=3, rate=0.02, tls=tls) as options:
+        fs = make_fs(options=options, retry=RetryPolicy(first_timeout=1), memory_cache_size=0)
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        for _ in range(20):
+            fs._engine.pipelining = Allowance()
+            files = fs.read_many(paths)
+            start = list(itertools.islice(files, chance.randrange(1, 400)))
+            child = Child(lambda files=files, start=start: [*start, *files] == contents)
+            assert [*start, *files] == contents and child.result()
+            ctrl_c = threading.Timer(
+                chance.uniform(0.01, 0.3), os.kill, (os.getpid(), signal.SIGINT)
+            )
+            with pytest.raises(KeyboardInterrupt):
+                ctrl_c.start()
+                while True:
+                    assert list(fs.read_many(paths)) == contents
+        signal.signal(signal.SIGINT, previous)
+    assert fs.metrics()["retries"] > 100
 
 
 @over_http_and_tls

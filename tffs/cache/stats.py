@@ -85,6 +85,16 @@ class StatCache(Guarded, Generic[Key, Value]):
         finally:
             self._change(self._land, key, flight, value)
 
+    def peek(self, key: Key) -> Value | None:
+        """The last value of `key`, however old. For hints only."""
+        if key not in self._entries or this_thread.is_changing:
+            return None
+        entry = self._change(lambda: self._entries.get(key))
+        return None if entry is None else entry[1]
+
+    def is_computing(self, key: Key) -> bool:
+        return key in self._flights
+
     def ticket(self) -> Ticket:
         """Take before a request whose results will go to `store`."""
         return Ticket(self._clock(), self._invalidations)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tffs._forks import hold_forks, repair_after_fork
 from tffs.cache.blocks import BlockCache, FileKey, Name
-from tffs.cache.stats import StatCache
+from tffs.cache.stats import StatCache, Ticket
 from tffs.core.cached import CachedSnapshot
 from tffs.core.cancellation import Scope
 from tffs.core.descriptors import DescriptorSnapshot
 from tffs.core.metrics import Counters
+from tffs.core.pipeline import Allowance
 from tffs.core.pool import Pool
 from tffs.core.readahead import Streams
 from tffs.core.retries import RetryPolicy
@@ -54,6 +55,8 @@ class Engine:
     background: Scope
     """The scope of block fetches, which belong to no one call."""
 
+    pipelining: Allowance
+
     def __init__(
         self,
         settings: Settings,
@@ -62,6 +65,7 @@ class Engine:
         retry: RetryPolicy = RetryPolicy(),  # noqa: B008 (frozen)
     ) -> None:
         self.settings = settings
+        self.clock = clock
         self.counters = Counters()
         self.pool = Pool()
         self.stores = Stores(settings.options, retry, self.counters)
@@ -137,6 +141,19 @@ class Engine:
             raise path_error(IsADirectoryError, path)
         snapshot = CachedSnapshot(self, location, FileKey(name, stat.version, stat.size), stat)
         snapshot.first_blocks, snapshot.just_confirmed = first_blocks, asked
+        return snapshot
+
+    def adopt(self, location: Location, stat: Stat, start: bytes, ticket: Ticket) -> Snapshot:
+        """Pin a version whose first blocks were fetched since `ticket`, and cache what is known."""
+        snapshot = self.snapshot(location, stat=stat)
+        assert isinstance(snapshot, CachedSnapshot)
+        self.counters.bytes_fetched += len(start)
+        self.stats.misses += 1
+        self.stats.store([(snapshot.file.name, stat)], ticket)
+        size = self.blocks.block_size
+        for index, offset in enumerate(range(0, len(start), size)):
+            block = snapshot.first_blocks[index] = start[offset : offset + size]
+            self.blocks.put(snapshot.file, index, block)
         return snapshot
 
     def read_one_version(
@@ -237,6 +254,7 @@ class Engine:
 
     def _after_fork(self) -> None:
         self.background = Scope()
+        self.pipelining = Allowance()
         self._closed = threading.Event()
         self._pruner = threading.Lock()  # Taken for good by whoever starts the thread.
 

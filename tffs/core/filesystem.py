@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, Self
 
-from tffs.core import copying, directories, globbing, listing, prefetching, reads
+from tffs.core import copying, directories, globbing, listing, many, prefetching, reads
 from tffs.core.buffers import byte_view
 from tffs.core.engine import Engine
 from tffs.core.opening import open_file
@@ -94,7 +94,7 @@ class FileSystem:
         """Yield each file's bytes in order, while later files are fetched in parallel."""
         if isinstance(paths, _ONE_PATH):
             raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
-        return reads.read_many(self._engine, paths)
+        return many.read_many(self._engine, paths)
 
     def write_bytes(
         self, path: PathLike, data: Any, *, overwrite: bool = True, if_version: str | None = None

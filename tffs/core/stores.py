@@ -47,6 +47,14 @@ class Store:
                 plugin = self._plugin
         return plugin
 
+    @property
+    def is_throttled(self) -> bool:
+        return self._pacer.pause > 0
+
+    @property
+    def first_timeout(self) -> float:
+        return self._policy.first_timeout
+
     def retrier(self, scope: Scope | None = None) -> Retrier:
         return Retrier(self._policy, self._pacer, self.counters, scope)
 

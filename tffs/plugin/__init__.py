@@ -5,7 +5,7 @@ from tffs.errors import path_error
 from tffs.plugin.attempts import current_attempt, transient
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory
 from tffs.plugin.registry import register, schemes
-from tffs.plugin.transfers import Condition, Download, Upload
+from tffs.plugin.transfers import Condition, Download, SentRead, Upload
 from tffs.plugin.values import DIRECTORY, Page, Stat
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Download",
     "Page",
     "Plugin",
+    "SentRead",
     "Stat",
     "Upload",
     "as_directory",

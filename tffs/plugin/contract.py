@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from tffs.errors import UnsupportedError, path_error
-from tffs.plugin.transfers import Condition, Download, Upload
+from tffs.plugin.transfers import Condition, Download, SentRead, Upload
 from tffs.plugin.values import Page, Stat
 
 CONTRACT_VERSION = 1
@@ -25,8 +25,8 @@ class Plugin(ABC):
     a PermissionError, never FileNotFoundError. A plugin does not cache or retry: it marks an
     error with `transient`, and the core tries again.
 
-    A later contract may add public names to this class, `Upload` and `Download`, so a plugin's own
-    names start with an underscore.
+    A later contract may add public names to this class and to those that it returns, so a plugin's
+    own names start with an underscore.
     """
 
     contract_version: ClassVar[int]
@@ -116,6 +116,14 @@ class Plugin(ABC):
         """Release connections. No call follows, though running ones may still finish."""
 
     # Optional shortcuts. After UnsupportedError, the core does the work with the operations above.
+
+    def send_read(self, path: str, length: int) -> SentRead | None:
+        """Ask for the first `length` bytes of a file, without waiting for the network.
+
+        This lets one thread read many small files. Returns None if it would have to wait, as for
+        a new connection. After that or any error, the core calls `read` instead.
+        """
+        raise path_error(UnsupportedError, path)
 
     def list_tree(self, path: str, prefix: str, token: str | None) -> Page:
         """Like `list`, at every depth, with names such as `a/b/c`.

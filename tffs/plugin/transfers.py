@@ -56,6 +56,25 @@ class Condition:
             raise path_error(FileChangedError, path, "The file is not the required version")
 
 
+class SentRead(ABC):
+    """A request whose reply the core polls for. One thread uses it at a time."""
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """A descriptor of its own, which is readable whenever `receive` can get further."""
+
+    @abstractmethod
+    def receive(self) -> tuple[Stat, bytes] | None:
+        """Take what has come, without waiting. Returns None until all that was asked for is here.
+
+        Raises OSError for any other outcome. No user sees it: the core asks again with `read`.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Called once, whether or not the reply has come."""
+
+
 class Upload(ABC):
     """One write. Nothing of it is visible before `commit` or `put` succeeds.
 

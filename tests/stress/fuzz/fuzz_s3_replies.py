@@ -4,6 +4,7 @@ Needs atheris. The targets are `http` and `listing`. Further arguments go to lib
 after a minute unless told otherwise. Only an OSError that names the path may come out.
 """
 
+import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tffs_s3", "email._parseaddr"]):
-    from tffs_s3 import S3Plugin, connections, lean
+    from tffs_s3 import S3Plugin, connections, lean, sent_reads
 
 from tffs.plugin import Condition
 
@@ -34,6 +35,7 @@ SEEDS = {
         b'HTTP/1.1 200 OK\r\netag: W/"e"\r\ncontent-length: 9\r\n' + DATE + b"\r\n123456789",
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 503 No\r\nconnection: close\r\n\r\n" + ERROR,
         b'HTTP/1.1 200 OK\r\netag: "e"\r\n\r\n <R><Key>d</Key><UploadId>u</UploadId><ETag/></R>',
+        b"HTTP/1.1 206 OK\r\netag:e\r\ncontent-range:bytes 0-3/9\r\ncontent-length:4\r\n\r\n1234",
         b"HTTP/1.1 416 No\r\ncontent-length: 0\r\n\r\n",
     ],
     "listing": [LISTING, LISTING.replace(b"false", b"true"), ERROR],
@@ -91,6 +93,9 @@ def fuzz_http(data):
         assert total <= min(4, max(download.stat.size - 2, 0))
 
     attempt(read)
+    with contextlib.suppress(OSError):  # No user sees these.
+        stat, start = sent_reads.SentGet(None, Replay(data), PATH, 4).receive()
+        assert len(start) == min(4, stat.size)
     attempt(lambda: plugin.stat(PATH))
     attempt(lambda: plugin.write(PATH, Condition(must_be_absent=True), 0).put(memoryview(b"")))
     upload = plugin.write(PATH, Condition(), None)
@@ -108,7 +113,7 @@ def fuzz_listing(data):
 
 def main():
     target = sys.argv[1]
-    connections._shut_down = lambda connection: None
+    connections.shut_down = lambda connection: None
     with tempfile.TemporaryDirectory() as corpus:
         for index, seed in enumerate(SEEDS[target]):
             Path(corpus, str(index)).write_bytes(seed)
