@@ -298,5 +298,7 @@ def shut_down(connection: socket.socket) -> None:
 def feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
     try:
         parser.feed_data(data)
+    except httptools.HttpParserCallbackError as error:
+        raise error.__context__ or error from None  # Such as Ctrl-C.
     except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
         raise ConnectionError(f"the reply is not valid HTTP ({error})") from None

@@ -5,9 +5,10 @@ import ssl
 
 import httptools
 
-from tffs.plugin import SentRead, Stat
+from tffs.plugin import SentRead, Stat, current_attempt
 from tffs_s3.connections import LARGEST_HEAD, ConnectionPool, Parsed, feed, may_reuse, shut_down
 from tffs_s3.replies import parse_size, stat_of
+from tffs_s3.sockets import Pace
 
 # Larger buffers come straight from the kernel, and cost more than the second call that they save.
 _RECEIVE_BYTES = 64 << 10
@@ -31,6 +32,7 @@ class SentGet(SentRead):
         self._reply = _OneReply()
         self._parser = httptools.HttpResponseParser(self._reply)
         self._reusable = False
+        self._pace = Pace(current_attempt().timeout)
 
     def send(self, head: bytes) -> None:
         if self._connection.gettimeout() != 0:
@@ -41,10 +43,12 @@ class SentGet(SentRead):
         return self._connection.fileno()
 
     def receive(self) -> tuple[Stat, bytes] | None:
+        room = self._room
         while not self._reply.complete:
             try:
                 data = self._connection.recv(_RECEIVE_BYTES)
             except (BlockingIOError, ssl.SSLWantReadError):
+                self._refuse_trickle(room - self._room)
                 return None
             self._room -= len(data)
             if not data or self._room < 0:
@@ -70,3 +74,9 @@ class SentGet(SentRead):
         else:
             shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
+
+    def _refuse_trickle(self, received: int) -> None:
+        try:
+            self._pace.note(received or 1, self._length + LARGEST_HEAD)  # TLS hides a part record.
+        except TimeoutError:
+            raise ConnectionError("the reply comes too slowly") from None

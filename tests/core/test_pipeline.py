@@ -2,19 +2,22 @@
 
 import errno
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import faults
 from tests.support.filesystems import noise
-from tests.support.waiting import Child
+from tests.support.waiting import Child, until
 from tests.support.wire import PATIENT, plain_proxy, proxy, raises_naming
 from tffs.core import pipeline
 from tffs.core.pipeline import Allowance
 from tffs.core.retries import RetryPolicy
 from tffs_s3 import connections
+from tffs_s3.connections import Parsed
 from tffs_s3.sent_reads import SentGet
 
 __all__ = ["plain_proxy", "proxy"]
@@ -36,6 +39,7 @@ def piped(monkeypatch):
 def warm(make_fs, bucket, monkeypatch):
     """Makes a FileSystem that has as many idle connections as it may use at once."""
     monkeypatch.setattr(pipeline, "MAX_THREADS", CONNECTIONS)
+    monkeypatch.setattr(connections, "_LONGEST_IDLE_SECONDS", 3600)
 
     def make(proxy, retry=PATIENT, **settings):
         fs = make_fs(options=proxy.options(), retry=retry, **settings)
@@ -156,6 +160,69 @@ def test_a_stall_is_given_up(warm, proxy, bucket, piped, fault):
     proxy.script(fault)
     assert list(fs.read_many(paths)) == contents
     assert piped == paths and fs.metrics()["retries"] >= 1
+
+
+def test_a_slow_reply_that_keeps_coming_is_waited_for(warm, plain_proxy, bucket, monkeypatch):
+    paths, contents = put_files(bucket, 1, size=400_000)
+    fs, receive, now = warm(plain_proxy), SentGet.receive, [0]
+    taken = threading.Semaphore(0)
+
+    def in_steps(exchange):
+        response = exchange.forward()
+        exchange.write(exchange.head_of(response))
+        for start in range(0, 400_000, 40_000):
+            taken.acquire(timeout=60)
+            exchange.write(response.body[start : start + 40_000])
+
+    def receive_later(self):
+        now[0] += PATIENT.first_timeout / 2
+        reply = receive(self)
+        taken.release()
+        return reply
+
+    monkeypatch.setattr(pipeline, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(SentGet, "receive", receive_later)
+    plain_proxy.script(in_steps)
+    assert list(fs.read_many(paths)) == contents
+    assert now[0] > 2 * PATIENT.first_timeout and len(plain_proxy.requests) == 1
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, TimeoutError, RuntimeError])
+@pytest.mark.parametrize("step", ["send", "parse"])
+def test_what_a_signal_handler_raises_gets_out(warm, plain_proxy, bucket, monkeypatch, step, kind):
+    def strike(*_):
+        raise kind("from a handler")
+
+    fs = warm(plain_proxy)
+    monkeypatch.setattr(*((SentGet, "send") if step == "send" else (Parsed, "on_body")), strike)
+    with pytest.raises(kind, match="from a handler"):
+        list(fs.read_many(put_files(bucket, 1)[0]))
+
+
+def test_bytes_that_were_handed_out_are_not_kept(make_fs, spy):
+    files = make_fs().read_many([spy.put(str(n), bytes(2 << 20)) for n in range(3)])
+    first, second = next(files), next(files)
+    until(lambda: sys.getrefcount(first) == 2)
+    assert first == second == next(files)
+
+
+def test_setting_up_the_store_does_not_count_as_slow(warm, plain_proxy, bucket, piped, clock):
+    paths, contents = put_files(bucket, 3)
+    fs = warm(plain_proxy)
+
+    def late():
+        clock.tick(2)
+        yield from paths
+
+    assert (list(fs.read_many(late())), piped) == (contents, paths)
+
+
+def test_a_read_of_another_store_leaves_the_turn_free(warm, plain_proxy, bucket, piped, spy):
+    paths, contents = put_files(bucket, 1)
+    fs = warm(plain_proxy)
+    others = fs.read_many([spy.put("a", b"a")] * 2)
+    assert next(others) == b"a"
+    assert (list(fs.read_many(paths)), piped) == (contents, paths)
 
 
 def test_connections_closed_while_idle_are_replaced(warm, proxy, bucket):

@@ -92,7 +92,7 @@ def test_many_small_files_are_right_under_faults_forks_and_ctrl_c(bucket, make_f
             )
             with pytest.raises(KeyboardInterrupt):
                 ctrl_c.start()
-                while True:
+                for _ in range(20):
                     assert list(fs.read_many(paths)) == contents
         signal.signal(signal.SIGINT, previous)
     assert fs.metrics()["retries"] > 100

@@ -37,13 +37,13 @@ def read_many(engine: Engine, paths: Iterable[PathLike]) -> Generator[bytes, Non
 
     try:
         while True:
-            take(itertools.islice(remaining, _AHEAD_FILES - len(queue)))
-            if not queue:
-                return
             if pipeline.is_inherited:  # The work under way belongs to the parent.
                 pipeline.close()
                 inherited, queue, pipeline = queue, deque(), Pipeline(engine, _SMALL_FILE)
                 take(file.path for file in inherited)
+            take(itertools.islice(remaining, _AHEAD_FILES - len(queue)))
+            if not queue:
+                return
             pipeline.wait_for(queue[0].task)
             if queue[0].unread_size(wait=True):
                 room = _AHEAD_BYTES

@@ -92,17 +92,17 @@ class Pipeline:
     def __init__(self, engine: Engine, length: int) -> None:
         self._engine = engine
         self._allowance = engine.pipelining
-        self._length = length - length % engine.blocks.block_size
+        self._length = length
         self._process = os.getpid()
         self._waiting: deque[Wanted] = deque()
         self._in_pool: list[Wanted] = []
-        self._sent: dict[int, _Sent] = {}  # By descriptor, the oldest first.
+        self._sent: dict[int, _Sent] = {}  # By descriptor, the longest silent first.
         self._repeats: dict[str, list[Wanted]] = {}  # For each sent path, who else wants it.
         self._poller = select.poll()
         self._busy_since = engine.clock()
         # With a disk tier, the store is asked for the version before any bytes.
-        self._can_send = engine.disk is None and self._length == length
-        self._has_turn = self._can_send = self._can_send and self._allowance.turn.acquire(False)
+        is_suited = engine.disk is None and length % engine.blocks.block_size == 0
+        self._can_send = is_suited and self._allowance.turn.acquire(blocking=False)
 
     @property
     def is_inherited(self) -> bool:
@@ -120,9 +120,9 @@ class Pipeline:
             elif not task.done:
                 task.run()
                 task.wait(_POLL_SECONDS if self._waiting else 1.0)
-                self._busy_since = self._engine.clock()
             self._start_waiting()
             if task.done:
+                self._forget_finished()  # They would keep their bytes alive.
                 return
 
     def close(self) -> None:
@@ -130,11 +130,14 @@ class Pipeline:
         if self.is_inherited:
             abandon(sent)  # The connections are the parent's.
             return
-        if self._has_turn:
-            self._has_turn = self._can_send = False
-            self._allowance.turn.release()
+        self._stop_sending()
         for entry in sent.values():
             entry.read.close()
+
+    def _stop_sending(self) -> None:
+        if self._can_send:
+            self._can_send = False
+            self._allowance.turn.release()
 
     def _start_waiting(self) -> None:
         while self._waiting:
@@ -144,8 +147,7 @@ class Pipeline:
                 self._allowance.rest()
                 self._engine.pool.start(self._waiting.popleft().task)
                 continue
-            if self._in_pool:
-                self._in_pool = [file for file in self._in_pool if not file.task.done]
+            self._forget_finished()
             if len(self._in_pool) + len(self._sent) >= MAX_THREADS:
                 return
             file = self._waiting.popleft()
@@ -159,18 +161,21 @@ class Pipeline:
             if path in self._repeats:
                 self._repeats[path].append(file)
                 return True
-            if store.is_throttled or not self._needs_one_request(file, location.name):
+            if not self._needs_one_request(file, location.name):
                 return False
             ticket = engine.stats.ticket()
-            read = store.plugin.send_read(path, self._length)
+            read = store.send_read(path, self._length)
         except UnsupportedError:
-            self._can_send = False
+            self._stop_sending()
             return False
-        except Exception:  # The task meets the same error, and raises it in the file's turn.
-            return False
+        except (OSError, TypeError, ValueError) as error:
+            if _is_alarm(error):
+                raise
+            return False  # The task meets the same error, and raises it in the file's turn.
         if read is None:
             return False
-        engine.counters.requests += 1
+        if not self._sent:
+            self._busy_since = engine.clock()
         descriptor = read.fileno()
         deadline = time.monotonic() + store.first_timeout
         self._sent[descriptor] = _Sent(file, location, read, ticket, deadline)
@@ -193,12 +198,18 @@ class Pipeline:
         ready = self._poller.poll(seconds * 1000)
         self._busy_since, now = self._engine.clock(), time.monotonic()
         for descriptor, _ in ready:
+            sent = self._sent[descriptor]
             try:
-                reply = self._sent[descriptor].read.receive()
-            except OSError:
+                reply = sent.read.receive()
+            except OSError as error:
+                if _is_alarm(error):
+                    raise
                 self._give_up(descriptor)
                 continue
-            if reply is not None:
+            if reply is None:
+                deadline = now + sent.location.store.first_timeout
+                self._sent[descriptor] = self._sent.pop(descriptor)._replace(deadline=deadline)
+            else:
                 self._deliver(self._remove(descriptor), *reply)
                 self._start_waiting()  # At once, so that no connection stands idle.
         while self._sent and self._sent[oldest := next(iter(self._sent))].deadline < now:
@@ -227,6 +238,16 @@ class Pipeline:
             self._in_pool.append(file)
             self._engine.pool.start(file.task)
 
+    def _forget_finished(self) -> None:
+        if self._in_pool:
+            self._in_pool = [file for file in self._in_pool if not file.task.done]
+
     def _spend_busy_time(self) -> None:
         since, self._busy_since = self._busy_since, self._engine.clock()
-        self._allowance.spend(self._busy_since - since)
+        if self._sent:  # Otherwise no reply waited, and the time may be a first import's.
+            self._allowance.spend(self._busy_since - since)
+
+
+def _is_alarm(error: Exception) -> bool:
+    """Whether a signal handler raised it. The system's timeouts have a number, and so do ours."""
+    return isinstance(error, TimeoutError) and error.errno is None

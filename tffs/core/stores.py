@@ -11,7 +11,8 @@ from tffs.cache.blocks import Name
 from tffs.core.cancellation import Scope
 from tffs.core.metrics import Counters
 from tffs.core.retries import Pacer, Retrier, RetryPolicy
-from tffs.plugin import Plugin, as_directory, registry
+from tffs.plugin import Plugin, SentRead, as_directory, registry
+from tffs.plugin.attempts import Attempt, running
 
 Result = TypeVar("Result")
 PathLike = str | os.PathLike[str]
@@ -48,10 +49,6 @@ class Store:
         return plugin
 
     @property
-    def is_throttled(self) -> bool:
-        return self._pacer.pause > 0
-
-    @property
     def first_timeout(self) -> float:
         return self._policy.first_timeout
 
@@ -61,6 +58,19 @@ class Store:
     def call(self, operation: Callable[..., Result], *args: object, requests: int = 1) -> Result:
         """Run one of the plugin's operations, with retries."""
         return self.retrier().call(operation, *args, requests=requests)
+
+    def send_read(self, path: str, length: int) -> SentRead | None:
+        """The one try that the plugin gets at this, unless the store is throttling."""
+        if self._pacer.pause:
+            return None
+        outer = running.attempt
+        try:
+            running.attempt = Attempt(self.first_timeout)
+            read = self.plugin.send_read(path, length)
+        finally:
+            running.attempt = outer
+        self.counters.requests += read is not None
+        return read
 
     def close(self) -> None:
         with self._lock:

@@ -67,7 +67,8 @@ class SentRead(ABC):
     def receive(self) -> tuple[Stat, bytes] | None:
         """Take what has come, without waiting. Returns None until all that was asked for is here.
 
-        Raises OSError for any other outcome. No user sees it: the core asks again with `read`.
+        Raises OSError for any other outcome, a trickle too. No user sees it: the core asks again
+        with `read`, as it does after silence.
         """
 
     @abstractmethod
