@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import weakref
 
@@ -93,13 +94,8 @@ def test_keeping_one_tensor_frees_the_others(tmp_path, size):
 def test_a_file_replaced_mid_load_is_loaded_again(spy, model):
     path = spy.put("m", safetensors.numpy.save(model))
     newer = {name: array + 1 for name, array in model.items()}
-    pending = [safetensors.numpy.save(newer)]
-
-    def replace(operation, _):
-        if len(spy.requests) == 4 and pending:
-            spy.put("m", pending.pop())
-
-    spy.before = replace
+    turns, data = itertools.count(1), safetensors.numpy.save(newer)
+    spy.before = lambda operation, _: next(turns) == 4 and spy.put("m", data)
     assert_same(tffs.load_tensors(path), newer)
 
 

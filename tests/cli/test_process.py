@@ -7,11 +7,11 @@ import signal
 import subprocess
 import sys
 import termios
-import time
 
 import pytest
 
 import tffs
+from tests.support.waiting import until
 
 COMMAND = [sys.executable, "-m", "tffs.cli"]
 
@@ -19,18 +19,14 @@ COMMAND = [sys.executable, "-m", "tffs.cli"]
 @contextlib.contextmanager
 def started(*arguments, **options):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # A child inherits an ignored Ctrl-C, as background jobs have it, but not a handled one.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen([*COMMAND, *map(str, arguments)], **streams | options) as process:
+        signal.signal(signal.SIGINT, previous)
         try:
             yield process
         finally:
             process.kill()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_help_and_version(run):
@@ -76,7 +72,7 @@ def test_ctrl_c_leaves_no_open_upload(bucket):
     with started("cp", "-", f"{bucket.url}/f", env=environment) as process:
         process.stdin.write(bytes(10 << 20))
         process.stdin.flush()
-        wait_until(bucket.open_uploads)
+        until(bucket.open_uploads, seconds=60)
         process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (130, b"")
     assert bucket.keys() == bucket.open_uploads() == []

@@ -11,6 +11,7 @@ import pytest
 import tffs
 from tests.support.filesystems import noise
 from tests.support.waiting import until
+from tffs.core.pool import Task
 from tffs.plugin import Download, path_error, transient
 
 MIB = 1 << 20
@@ -97,7 +98,8 @@ def test_missing_is_never_cached(make_fs, spy):
 @pytest.mark.parametrize("budget", [0, "64MiB"])
 def test_a_change_in_the_middle_of_a_call_starts_it_again_unseen(make_fs, spy, budget):
     path, new = spy.put("f", noise(4 * MIB, 1)), noise(4 * MIB, 2)
-    spy.before = lambda operation, _: len(spy.reads) == 2 and spy.put("f", new)
+    turns = itertools.count(1)
+    spy.before = lambda operation, _: next(turns) == 2 and spy.put("f", new)
     assert make_fs(memory_cache_size=budget).read_bytes(path) == new
 
 
@@ -159,17 +161,20 @@ def test_a_bulk_read_uses_the_memory_tier_but_adds_nothing(make_fs, spy):
     assert (fs.metrics()["bytes_fetched"], fs.metrics()["bytes_cached"]) == (8 * MIB, MIB)
 
 
-def test_nothing_is_written_to_a_buffer_after_its_call_has_failed(make_fs, spy):
+def test_nothing_is_written_to_a_buffer_after_its_call_has_failed(make_fs, spy, monkeypatch):
     fs, path = make_fs(memory_cache_size=0), spy.put("f", b"\1" * 4 * MIB)
     fs.stat(path)
-    may_go_on, order = threading.Event(), itertools.count()
+    may_go_on = threading.Event()
 
     def before(operation, path):
-        if threading.current_thread() is not threading.main_thread() and next(order):
-            may_go_on.wait(30)
-        else:
+        if threading.current_thread() is threading.main_thread():
             raise KeyboardInterrupt
+        may_go_on.wait(30)
 
+    def interrupted(task, timeout=None):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Task, "wait", interrupted)
     spy.before = before
     buffer = bytearray(4 * MIB)
     with pytest.raises(KeyboardInterrupt):

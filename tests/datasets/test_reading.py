@@ -4,6 +4,7 @@ import pickle
 import threading
 import time
 
+import psutil
 import pytest
 
 import tffs
@@ -128,11 +129,14 @@ def test_leaving_early_stops_the_requests_that_have_not_begun(spy, make_fs, capf
 def test_leaving_early_closes_a_local_file(put, tmp_path):
     put_lines(put, [500] * 3)
     dataset = LineDataset(f"{tmp_path}/*", shuffle=True, shuffle_buffer=2)
-    before = len(os.listdir("/dev/fd"))
+
+    def open_here():
+        return sum(str(tmp_path) in file.path for file in psutil.Process().open_files())
+
     for _ in dataset:
-        assert len(os.listdir("/dev/fd")) == before + 1
+        assert open_here() == 1
         break
-    assert len(os.listdir("/dev/fd")) == before
+    assert open_here() == 0
 
 
 def test_a_file_dataset_indexes_like_a_list(spy):

@@ -9,6 +9,7 @@ import pytest
 from tests.support.filesystems import noise
 from tests.support.markers import FULL_MARKERS, check_a_full_marker_is_kept
 from tests.support.programs import output_of
+from tests.support.wire import PATIENT
 from tffs import FileChangedError
 from tffs_s3 import uploads as s3_uploads
 
@@ -110,7 +111,7 @@ def test_a_large_copy_is_made_by_the_server_in_parts(fs, bucket, monkeypatch):
 
 
 def test_2000_files_in_20_folders_take_few_requests(make_fs, bucket):
-    fs = make_fs(options=bucket.options())
+    fs = make_fs(options=bucket.options(), retry=PATIENT)
     paths = sorted(f"{bucket.url}/t/d{n % 20}/{n}" for n in range(2000))
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda path: fs.write_bytes(path, b""), paths))

@@ -5,7 +5,6 @@ can both win, and a read or a listing can meet an object that is half replaced.
 """
 
 import io
-import sys
 import threading
 
 from moto.moto_server.werkzeug_app import (
@@ -13,7 +12,7 @@ from moto.moto_server.werkzeug_app import (
     MotoRequestHandler,
     create_backend_app,
 )
-from werkzeug.serving import run_simple
+from werkzeug.serving import make_server
 from werkzeug.wsgi import get_input_stream
 
 
@@ -30,10 +29,7 @@ def one_at_a_time(application):
 
 
 if __name__ == "__main__":
-    run_simple(
-        "127.0.0.1",
-        int(sys.argv[1]),
-        one_at_a_time(DomainDispatcherApplication(create_backend_app)),
-        threaded=True,
-        request_handler=MotoRequestHandler,
-    )
+    application = one_at_a_time(DomainDispatcherApplication(create_backend_app))
+    server = make_server("127.0.0.1", 0, application, True, request_handler=MotoRequestHandler)
+    print(server.port, flush=True)
+    server.serve_forever()

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
@@ -19,20 +18,14 @@ def free_port():
 @contextlib.contextmanager
 def moto_server():
     """Yields the endpoint of moto's server. It has a process of its own, so tests can fork."""
-    port = free_port()
-    command = [sys.executable, "-P", str(Path(__file__).with_name("atomic_moto.py")), str(port)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        deadline = time.monotonic() + 90
-        while True:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            assert process.poll() is None and time.monotonic() < deadline, "moto did not start"
-            time.sleep(0.05)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        process.kill()
-        process.wait()
+    command = [sys.executable, "-P", Path(__file__).with_name("atomic_moto.py")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            port = process.stdout.readline().decode().strip()
+            assert port, "moto did not start"
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
 
 
 class Server:

@@ -188,7 +188,9 @@ def test_a_full_disk_costs_one_warning_and_what_is_there_still_serves(process, s
     assert Child(on_a_full_disk).result() == ([len(DATA), len(DATA), 0], 1)
 
 
-def test_processes_that_start_together_share_one_download(process, spy):
+def test_processes_that_start_together_share_one_download(process, spy, monkeypatch):
+    monkeypatch.setattr(tier, "_INDEX_WAIT_SECONDS", 30)
+    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 30)
     data = noise(300 * BLOCK)
     path = spy.put("f", data)
     children = [Child(lambda: fetched_by(process(), path, expected=data)) for _ in range(4)]

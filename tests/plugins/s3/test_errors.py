@@ -9,7 +9,6 @@ import pytest
 
 import tffs
 from tests.support import faults
-from tests.support.buckets import free_port
 from tests.support.hostile import HostileProxy
 from tests.support.wire import raises_naming
 from tffs.core.retries import RetryPolicy
@@ -74,7 +73,11 @@ def test_no_credentials_until_there_are_some(bucket, make_fs, transport, monkeyp
     assert fs.read_bytes(bucket.put("f", b"abc")) == b"abc"
 
 
-def test_the_rest_of_a_write_that_was_given_up_is_never_delivered(make_fs, transport):
+def test_the_rest_of_a_write_that_was_given_up_is_never_delivered(make_fs, transport, monkeypatch):
+    def look_up(host, port, timeout):  # With no deadline, which a busy machine could miss.
+        return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+
+    monkeypatch.setattr("tffs_s3.sockets._look_up", look_up)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
@@ -90,7 +93,7 @@ def test_the_rest_of_a_write_that_was_given_up_is_never_delivered(make_fs, trans
 
 
 def test_a_refused_connection_names_the_endpoint(make_fs, transport):
-    place = f"127.0.0.1:{free_port()}"
+    place = "127.0.0.1:1"
     fs = make_fs(options={"s3": {"endpoint_url": f"http://{place}", "transport": transport}})
     try:
         raise TimeoutError("What the caller is handling has no bearing on it")
