@@ -102,8 +102,11 @@ class _Body(Pieces):
 
 def _describe(reply: Reply, size: int, expected: str | None) -> Stat:
     modified = reply.headers.get("Last-Modified")
-    moment = parsedate_tz(modified)
-    mtime_ns = mktime_tz(moment) * 10**9 if moment else 0
+    try:
+        moment = parsedate_tz(modified)
+        mtime_ns = mktime_tz(moment) * 10**9 if moment else 0
+    except (IndexError, OverflowError, ValueError):
+        mtime_ns = 0
     tag = reply.headers.get("ETag", "").removeprefix("W/")
     # A script may stamp each reply with the present time, which says nothing about the content.
     if not tag and modified == reply.headers.get("Date"):

@@ -45,13 +45,8 @@ def read_many(engine: Engine, paths: Iterable[PathLike]) -> Generator[bytes, Non
             if not queue:
                 return
             pipeline.wait_for(queue[0].task)
-            if queue[0].unread_size(wait=True):
-                room = _AHEAD_BYTES
-                for file in queue:
-                    room -= file.unread_size(wait=False)
-                    if room < 0:
-                        break
-                    file.start_reading()
+            if queue[0].large_size:
+                _start_large_reads(queue)
             yield queue.popleft().result()
     finally:
         pipeline.close()
@@ -59,25 +54,29 @@ def read_many(engine: Engine, paths: Iterable[PathLike]) -> Generator[bytes, Non
             file.task.cancel()
 
 
+def _start_large_reads(queue: Iterable["_Upcoming"]) -> None:
+    room = _AHEAD_BYTES
+    for file in queue:
+        if size := file.large_size:
+            room -= size
+            if room < 0:
+                return
+            file.start_reading()
+
+
 class _Upcoming:
-    __slots__ = ("_engine", "_large", "_reading", "fetched", "path", "task")
+    __slots__ = ("_engine", "_reading", "fetched", "large_size", "path", "task")
 
     def __init__(self, engine: Engine, path: PathLike) -> None:
         self.path = path
         self._engine = engine
-        self._large = 0
         self._reading = False
         self.task: Task[Any] = Task(self._read_if_small)
         self.fetched: Snapshot | None = None
-
-    def unread_size(self, *, wait: bool) -> int:
-        """The file's size if it has turned out to be large, or else 0."""
-        if wait:
-            self.task.result()
-        return self._large
+        self.large_size = 0  # Set once the file has turned out not to be small.
 
     def start_reading(self) -> None:
-        if self._large and not self._reading:
+        if not self._reading:
             self._reading = True
             self.task = self._engine.pool.submit(self._read)
 
@@ -88,7 +87,7 @@ class _Upcoming:
     def _read_if_small(self) -> bytes | None:
         def read(snapshot: Snapshot) -> bytes | None:
             if snapshot.stat.size > _SMALL_FILE:
-                self._large = snapshot.stat.size
+                self.large_size = snapshot.stat.size
                 return None
             return snapshot.read(0, _SMALL_FILE)
 

@@ -11,7 +11,6 @@ import safetensors.numpy
 import trustme
 
 import tffs
-from tests.support.buckets import free_port
 from tests.support.filesystems import noise
 from tests.support.web import WebServer
 from tffs.core.retries import RetryPolicy
@@ -82,6 +81,13 @@ def test_a_change_of_the_same_size_shows_within_the_ttl(any_web, fs, clock):
     any_web.put("f", b"new")
     clock.tick(6)
     assert fs.read_bytes(url) == b"new"
+
+
+@pytest.mark.parametrize("year", ["99999", "9" * 30, "soon"])
+def test_a_date_that_makes_no_sense_is_ignored(web, fs, year):
+    web.extra_headers["Last-Modified"] = f"Mon, 01 Jan {year} 00:00:00 GMT"
+    url = web.put("f", b"abc")
+    assert (fs.read_bytes(url), fs.stat(url).mtime_ns) == (b"abc", 0)
 
 
 @pytest.mark.parametrize("mark", ["etag", "date", "size"])
@@ -171,7 +177,7 @@ def test_a_refusal_is_never_taken_for_a_missing_file(web, fs, status, kind):
 
 
 def test_a_refused_connection_and_a_bad_url_name_the_path(fs):
-    url = f"http://127.0.0.1:{free_port()}/f"
+    url = "http://127.0.0.1:1/f"
     with pytest.raises(ConnectionRefusedError, match=url):
         fs.exists(url)
     with pytest.raises(OSError, match="http:///f"):
