@@ -92,10 +92,10 @@ def test_failures_and_refused_values_are_not_stored(clock):
     assert cache.lookup_or_compute("a", lambda: "file") == "file"
 
 
-def test_invalidate_says_whether_there_was_an_entry(clock):
+def test_invalidation_forgets_only_the_named_keys(clock):
     cache = StatCache(1, clock)
     cache.store([("a", 1), ("b", 1), ("c", 1)], cache.ticket())
-    assert (cache.invalidate("a"), cache.invalidate("a")) == (True, False)
+    cache.invalidate("a")
     cache.invalidate_where(lambda key: key == "b")
     assert [cache.lookup_or_compute(key, lambda: 2) for key in "abc"] == [2, 2, 1]
 

@@ -110,11 +110,9 @@ class StatCache(Guarded, Generic[Key, Value]):
         if self._ttl:
             self._change_soon(store, list(items))
 
-    def invalidate(self, key: Key) -> bool:
-        """Forget `key` and any computation of it. Returns whether it had an entry."""
-        had_entry = key in self._entries
+    def invalidate(self, key: Key) -> None:
+        """Forget `key` and any computation of it."""
         self._change_soon(self._forget, [key])
-        return had_entry
 
     def invalidate_where(self, matches: Callable[[Key], bool]) -> None:
         self._change_soon(

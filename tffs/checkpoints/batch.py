@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy
 
-from tffs.core.buffers import new_memory
+from tffs.core.buffers import HUGE_PAGE, new_memory
 from tffs.core.descriptors import DescriptorSnapshot
 from tffs.core.planner import Piece
 from tffs.core.pool import Pool
 from tffs.core.snapshot import Progress, Snapshot
 from tffs.formats.arrays import Array
 from tffs.formats.errors import blaming
-
-_HUGE_PAGE = 2 << 20
 
 # One file's bulk read can fill the pool alone. A few at once hide the slow end of each.
 _FILES_AT_ONCE = 16
@@ -43,7 +41,7 @@ class Checksum:
 
 def allocate(size: int) -> Array:
     """Aligned bytes that belong to one tensor, so that keeping it keeps no other."""
-    if size < _HUGE_PAGE:
+    if size < HUGE_PAGE:
         return numpy.empty(size, numpy.uint8)
     return numpy.frombuffer(new_memory(size), numpy.uint8)
 

@@ -18,7 +18,7 @@ from tffs.core.uploads import start_upload
 from tffs.formats import shard_index
 from tffs.formats.errors import Damaged
 from tffs.formats.urls import base_name
-from tffs.plugin import Condition, Stat
+from tffs.plugin import Condition
 
 # Progress is reported this often within one tensor.
 _STEP_BYTES = 64 << 20
@@ -43,7 +43,7 @@ class Contents:
 
 def write_file(
     engine: Engine, location: Location, contents: Contents, progress: Progress | None = None
-) -> Stat:
+) -> None:
     session = start_upload(engine, location, Condition(), len(contents.header) + contents.nbytes)
     try:
         session.write(memoryview(contents.header), borrow=True)
@@ -53,7 +53,7 @@ def write_file(
                     session.write(step := chunk[start : start + _STEP_BYTES], borrow=True)
                     if progress is not None:
                         progress(len(step))
-        return session.commit()
+        session.commit()
     except BaseException as error:
         session.abort(hurry=not isinstance(error, Exception))
         raise

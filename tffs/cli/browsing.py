@@ -33,7 +33,7 @@ PIECE_BYTES = 1 << 20
 @click.option("-l", "long", is_flag=True, help="Show sizes and times too.")
 @click.option("-h", "--human-readable", is_flag=True, help="Show sizes such as 1.5 GiB.")
 @click.option("-r", "-R", "--recursive", is_flag=True, help="List the files at every depth.")
-@click.option("-a", hidden=True, is_flag=True, expose_value=False)  # Nothing is ever hidden.
+@click.option("-a", is_flag=True, expose_value=False, help="No effect: nothing is hidden.")
 @json_option
 @store_options
 def ls(

@@ -14,10 +14,9 @@ from tffs.cli.output import (
     print_json,
     print_lines,
     print_table,
-    progress_bar,
-    quiet_option,
     shown,
 )
+from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import listing
 from tffs.core.engine import Engine
 from tffs.core.prefetching import prefetch

@@ -1,21 +1,15 @@
-"""What the commands show: names, sizes, tables, errors and progress."""
+"""What the commands show: names, sizes, tables and errors."""
 
 import contextlib
 import json
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from tffs.core.snapshot import Progress
-
-# Work that ends sooner shows no bar.
-_BAR_DELAY_SECONDS = 0.5
+from tffs.cli.progress import clear_bars
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress bar.")
 
 # What the library calls an S3 option, and what it is called here, in errors too.
 S3_FLAGS = {
@@ -24,8 +18,6 @@ S3_FLAGS = {
     "profile_name": "--profile",
     "endpoint_url": "--endpoint-url",
 }
-
-_bars: list[Any] = []
 
 
 def escaped(text: str) -> str:
@@ -85,8 +77,7 @@ def print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
 def complain(message: str) -> None:
     for name, flag in S3_FLAGS.items():
         message = message.replace(f"S3 option {name}", f"option {flag}")
-    for bar in _bars:
-        bar.clear()
+    clear_bars()
     sys.stderr.write(f"tffs: {escaped(message)}\n")
 
 
@@ -125,48 +116,3 @@ class Failures:
     def exit_if_any(self) -> None:
         if self._any:
             raise click.exceptions.Exit(1)
-
-
-@contextlib.contextmanager
-def progress_bar(
-    total: Callable[[], int | None], *, quiet: bool, unit: str = "B"
-) -> Iterator[Progress]:
-    """A bar on standard error, if that is a terminal. Only then is `total` worked out."""
-    if quiet or not sys.stderr.isatty():
-        yield lambda count: None
-        return
-    from tqdm import tqdm
-
-    lock = threading.RLock()
-    tqdm.set_lock(lock)  # Its own would import multiprocessing.
-    bar = tqdm(
-        total=total(),
-        unit=unit,
-        unit_scale=unit == "B",
-        unit_divisor=1024,
-        leave=False,
-        delay=_BAR_DELAY_SECONDS,
-        dynamic_ncols=True,
-        miniters=0,
-        smoothing=0.05,
-    )
-    done = threading.Event()
-
-    def advance(count: int) -> None:
-        with lock:
-            if not done.is_set():
-                bar.update(count)
-
-    def keep_time() -> None:
-        while not done.wait(_BAR_DELAY_SECONDS):
-            advance(0)
-
-    _bars.append(bar)
-    try:
-        threading.Thread(target=keep_time, name="tffs-bar", daemon=True).start()
-        yield advance
-    finally:
-        with lock:
-            done.set()
-            _bars.remove(bar)
-            bar.close()

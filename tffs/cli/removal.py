@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import click
 
 from tffs.cli.operands import expand, open_engine, refuse_special_directory, store_options
-from tffs.cli.output import Failures, progress_bar, quiet_option
+from tffs.cli.output import Failures
+from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import directories, listing
 from tffs.core.engine import Engine
 from tffs.core.stores import Location

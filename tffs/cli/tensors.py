@@ -13,10 +13,9 @@ from tffs.cli.output import (
     print_json,
     print_lines,
     print_table,
-    progress_bar,
-    quiet_option,
     shown,
 )
+from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core.default import engine_of
 from tffs.core.stores import join
 from tffs.errors import path_error

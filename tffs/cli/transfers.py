@@ -15,7 +15,8 @@ from tffs.cli.operands import (
     refuse_special_directory,
     store_options,
 )
-from tffs.cli.output import Failures, progress_bar, quiet_option
+from tffs.cli.output import Failures
+from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import copying, listing
 from tffs.core.cancellation import Scope
 from tffs.core.engine import Engine
@@ -30,8 +31,9 @@ _STANDARD_STREAM = "-"
 _no_clobber_option = click.option(
     "-n", "--no-clobber", is_flag=True, help="Fail, and do not replace, if the target exists."
 )
-# Neither command ever asks, but people type it.
-_force_option = click.option("-f", "--force", hidden=True, is_flag=True, expose_value=False)
+_force_option = click.option(
+    "-f", "--force", is_flag=True, expose_value=False, help="No effect: nothing ever asks."
+)
 
 
 class _Job(NamedTuple):
@@ -91,7 +93,13 @@ def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> 
 
 @click.command()
 @click.argument("paths", nargs=-1, metavar="SRC... DST")
-@click.option("-r", "--recursive", hidden=True, is_flag=True, expose_value=False)  # As in aws.
+@click.option(
+    "-r",
+    "--recursive",
+    is_flag=True,
+    expose_value=False,
+    help="No effect: a directory always moves whole.",
+)
 @_no_clobber_option
 @_force_option
 @quiet_option

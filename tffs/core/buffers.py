@@ -6,7 +6,7 @@ import mmap
 import sys
 from typing import Any
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 
 # Below this size, a copy is quicker than finding a bytes object's address.
 _LEAST_IN_PLACE = 128 << 10
@@ -27,7 +27,7 @@ def byte_view(buffer: Any, *, writable: bool = False) -> memoryview:
 
 def new_memory(size: int) -> memoryview:
     """Writable memory to receive into. In huge pages, which cost far less to touch, if it can."""
-    if size < _HUGE_PAGE:
+    if size < HUGE_PAGE:
         return memoryview(bytearray(size))
     # The kernel joins mappings that are alike and adjacent, so neighbours share a huge page.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -63,7 +63,7 @@ class NewBytes:
         memory = _Memory.from_address(address)
         memory.owner = self._data
         self.view = memoryview(memory)[:size].cast("B")
-        if size >= 2 * _HUGE_PAGE and sys.platform == "linux":
+        if size >= 2 * HUGE_PAGE and sys.platform == "linux":
             start = address - address % -mmap.PAGESIZE
             length = ctypes.c_size_t(address + size - start)
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)

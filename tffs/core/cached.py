@@ -114,7 +114,8 @@ class CachedSnapshot(Snapshot):
         served = sum(len(view) for _, view in pieces)
         self._counters.bytes_served += served
 
-    def start_fetching(self, offset: int, length: int, request_size: int | None = None) -> None:
+    def start_fetching(self, offset: int, length: int, request_size: int) -> None:
+        """Begin to bring a range that will soon be read into the memory tier, without waiting."""
         end = min(offset + length, offset + self._bulk_size, self.file.size)
         if end > offset:
             _, claimed = self.blocks.claim(self.file, offset, end, reading=False)

@@ -9,8 +9,8 @@ from tffs.core import directories, listing
 from tffs.core.cancellation import Scope
 from tffs.core.engine import RESTARTS, Engine
 from tffs.core.snapshot import Progress
-from tffs.core.stores import Location
-from tffs.core.uploads import UploadSession, check_file_target, refuse_read_only, start_upload
+from tffs.core.stores import Location, refuse_read_only
+from tffs.core.uploads import UploadSession, check_file_target, start_upload
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Condition, Stat, as_directory
 

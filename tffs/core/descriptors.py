@@ -71,9 +71,6 @@ class DescriptorSnapshot(Snapshot):
                 raise path_error(FileChangedError, self.path, "The file shrank while open")
         self._check_unchanged()
 
-    def start_fetching(self, offset: int, length: int) -> None:
-        """The kernel reads ahead by itself."""
-
     def current_size(self) -> int:
         return os.fstat(self.descriptor).st_size
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from tffs.core import listing
 from tffs.core.engine import Engine
 from tffs.core.snapshot import Progress
-from tffs.core.stores import Location, Store
-from tffs.core.uploads import refuse_read_only
+from tffs.core.stores import Location, Store, refuse_read_only
 from tffs.errors import UnsupportedError, path_error
 
 _DELETE_BATCH = 1000

@@ -50,10 +50,6 @@ class Snapshot(ABC):
         """
 
     @abstractmethod
-    def start_fetching(self, offset: int, length: int) -> None:
-        """Begin to bring a range that will soon be read into the memory tier, without waiting."""
-
-    @abstractmethod
     def close(self) -> None:
         """Release what the snapshot holds, and stop the fetches that have not begun."""
 

@@ -11,6 +11,7 @@ from tffs.cache.blocks import Name
 from tffs.core.cancellation import Scope
 from tffs.core.metrics import Counters
 from tffs.core.retries import Pacer, Retrier, RetryPolicy
+from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Plugin, SentRead, as_directory, registry
 from tffs.plugin.attempts import Attempt, running
 
@@ -108,6 +109,11 @@ class Location(NamedTuple):
         if not slash:
             return None
         return Location(self.store, self.path[:start] + head + slash)
+
+
+def refuse_read_only(location: Location) -> None:
+    if location.store.plugin.read_only:
+        raise path_error(UnsupportedError, location.path, "The store is read-only")
 
 
 def join(directory: str, relative: str) -> str:

@@ -17,7 +17,7 @@ from tffs.core.cancellation import Cancelled, Scope
 from tffs.core.engine import Engine
 from tffs.core.pool import Task
 from tffs.core.snapshot import Progress, Snapshot
-from tffs.core.stores import Location, Store
+from tffs.core.stores import Location, Store, refuse_read_only
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition, Stat, Upload
 from tffs.plugin.attempts import Attempt, running
@@ -273,11 +273,6 @@ def start_upload(
     store, path = location
     upload = store.call(store.plugin.write, path, condition, size, requests=0)
     return UploadSession(engine, location, upload)
-
-
-def refuse_read_only(location: Location) -> None:
-    if location.store.plugin.read_only:
-        raise path_error(UnsupportedError, location.path, "The store is read-only")
 
 
 def check_file_target(location: Location) -> None:

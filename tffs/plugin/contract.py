@@ -21,7 +21,7 @@ class Plugin(ABC):
     Every method may be called from many threads at once. An instance stays in the process that
     made it: a forked child gets a new one.
 
-    Errors are built-in `OSError`s or those of `tffs.errors`, and name the path. Denied access is
+    Errors are built-in `OSError`s or those of `tffs`, and name the path. Denied access is
     a PermissionError, never FileNotFoundError. A plugin does not cache or retry: it marks an
     error with `transient`, and the core tries again.
 

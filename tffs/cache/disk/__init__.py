@@ -1,6 +1,6 @@
 """The disk tier: blocks in files that all of a user's processes share, with no daemon."""
 
 from tffs.cache.disk.entries import Entries
-from tffs.cache.disk.tier import DiskCache, Usage
+from tffs.cache.disk.tier import DiskCache
 
-__all__ = ["DiskCache", "Entries", "Usage"]
+__all__ = ["DiskCache", "Entries"]

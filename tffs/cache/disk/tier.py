@@ -70,12 +70,10 @@ class DiskCache(Guarded):
 
     _pauses_before_queueing = 0  # Its holder waits for the disk, and lets others run meanwhile.
 
-    def __init__(
-        self, directory: str, capacity: int, *, clock: Callable[[], int] = time.time_ns
-    ) -> None:
+    def __init__(self, directory: str, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
-        self.clock = clock
+        self.clock = time.time_ns
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
         self._root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
         self.locks = locks_for(self._root)
