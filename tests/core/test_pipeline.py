@@ -242,8 +242,8 @@ def test_an_error_comes_in_its_files_turn(warm, plain_proxy, bucket, name, kind)
 
 
 @pytest.fixture
-def paused(warm, plain_proxy, bucket):
-    """A `read_many` whose second reply, of the old version, comes only after the first `next`."""
+def held(warm, plain_proxy, bucket):
+    """A `read_many` after its first `next`. The second reply is on its way until `release`."""
     paths, contents = put_files(bucket, 2)
     fs = warm(plain_proxy)
     fetched, release = threading.Event(), threading.Event()
@@ -257,8 +257,14 @@ def paused(warm, plain_proxy, bucket):
     plain_proxy.script(hold, on=lambda request: request.target.endswith("file-1"))
     files = fs.read_many(paths)
     assert next(files) == contents[0] and fetched.wait(60)
-    release.set()
-    return fs, files, paths[1], contents[1]
+    return release.set, fs, files, paths[1], contents[1]
+
+
+@pytest.fixture
+def paused(held):
+    release, *rest = held
+    release()
+    return rest
 
 
 def test_a_reply_that_crossed_a_write_does_not_hide_it(paused):
@@ -285,9 +291,10 @@ def test_a_paused_caller_holds_up_no_other(paused, piped):
 
 
 @pytest.mark.parametrize("child_reads", [True, False])
-def test_a_child_leaves_the_parents_replies_alone(paused, child_reads):
-    fs, files, _, old = paused
+def test_a_child_leaves_the_parents_replies_alone(held, child_reads):
+    release, fs, files, _, old = held
     assert Child(lambda: list(files) == [old] if child_reads else not files.close()).result()
+    release()
     assert (list(files), fs.metrics()["retries"]) == ([old], 0)
 
 
