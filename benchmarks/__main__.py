@@ -50,7 +50,13 @@ def _build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(row_names())}")
     add("-c", "--contenders", default="*", help="names or patterns, such as 'tffs*,obstore'")
-    add("-n", "--repeats", type=int, default=3, help="runs of each contender (default: 3)")
+    add(
+        "-n",
+        "--repeats",
+        type=int,
+        default=3,
+        help="runs of each contender (default: 3); three times as many for a close call",
+    )
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
         "--link",

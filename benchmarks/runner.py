@@ -5,7 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,9 @@ _TIMEOUT_SECONDS = 600
 
 # A run this long waits on the link, and hardly varies.
 _REPEATED_BELOW_SECONDS = 20
+
+# A close call gets this many times the runs.
+_CLOSE_CALL_FACTOR = 3
 
 
 class ContenderError(Exception):
@@ -41,9 +44,9 @@ def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) ->
     row.prepare(venue)
     samples: dict[str, list[Sample]] = {contender: [] for contender in contenders}
     failures = {}
-    # Taking turns spreads any drift in the machine's speed over all contenders.
-    for repeat in range(1, repeats + 1):
-        for contender in list(samples):
+
+    def run_round(names: Iterable[str], label: str) -> None:
+        for contender in list(names):
             if any(sample.seconds > _REPEATED_BELOW_SECONDS for sample in samples[contender]):
                 continue
             try:
@@ -53,9 +56,19 @@ def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) ->
                 del samples[contender]
                 failures[contender] = str(error)
                 outcome = f"FAILED\n{error}"
-            print(f"{name} {repeat}/{repeats} {contender}: {outcome}", file=sys.stderr)
-    verdicts = [target.judge(samples, venue) for target in row.targets]
-    return RowResult(name, row, samples, failures, verdicts)
+            print(f"{name} {label} {contender}: {outcome}", file=sys.stderr)
+
+    def judge() -> list[Verdict]:
+        return [target.judge(samples, venue) for target in row.targets]
+
+    # Taking turns spreads any drift in the machine's speed over all contenders.
+    for repeat in range(1, repeats + 1):
+        run_round(samples, f"{repeat}/{repeats}")
+    # Chosen once, and on either side of the target, so that stopping favours no outcome.
+    close = {contender for verdict in judge() for contender in verdict.close_call}
+    for _ in range(repeats * (_CLOSE_CALL_FACTOR - 1)):
+        run_round(filter(close.__contains__, samples), "close call")
+    return RowResult(name, row, samples, failures, judge())
 
 
 def _run_once(row_name: str, contender: str, venue: Venue) -> Sample:

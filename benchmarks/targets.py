@@ -10,6 +10,9 @@ from benchmarks.venue import Venue
 
 Samples = Mapping[str, Sequence[Sample]]
 
+# How far apart two medians of three can be on a shared machine.
+_NOISE = 1.25
+
 
 class Status(enum.StrEnum):
     MET = "met"
@@ -23,6 +26,8 @@ class Verdict:
     status: Status
     ratio: float | None = None
     detail: str = ""
+    close_call: tuple[str, ...] = ()
+    """The two contenders, if their ratio is so near the target that noise could decide it."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class Faster:
         own_seconds, peer_seconds, peer = race
         ratio = peer_seconds / own_seconds
         detail = f"{ratio:.2f}x as fast as {peer}"
-        return Verdict(target, _status(ratio >= self.factor), ratio, detail)
+        close_call = (self.subject, peer) if _is_near(ratio, self.factor) else ()
+        return Verdict(target, _status(ratio >= self.factor), ratio, detail, close_call)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,8 @@ class Within:
         own_seconds, peer_seconds, peer = race
         ratio = own_seconds / peer_seconds
         detail = f"{ratio:.2f}x the time of {peer}"
-        return Verdict(target, _status(ratio <= self.factor), ratio, detail)
+        close_call = (self.subject, peer) if _is_near(ratio, self.factor) else ()
+        return Verdict(target, _status(ratio <= self.factor), ratio, detail, close_call)
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,10 @@ def _race(samples: Samples, subject: str, peers: Sequence[str]) -> tuple[float, 
         return None
     fastest = min(medians, key=medians.__getitem__)
     return own_seconds, medians[fastest], fastest
+
+
+def _is_near(ratio: float, factor: float) -> bool:
+    return 1 / _NOISE < ratio / factor < _NOISE
 
 
 def _describe(peers: Sequence[str]) -> str:
