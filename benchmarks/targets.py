@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from benchmarks.samples import Sample, summarize
+from benchmarks.samples import Sample, Summary, summarize
 from benchmarks.units import format_metric
 from benchmarks.venue import Venue
 
@@ -27,7 +27,7 @@ class Verdict:
     ratio: float | None = None
     detail: str = ""
     close_call: tuple[str, ...] = ()
-    """The two contenders, if their ratio is so near the target that noise could decide it."""
+    """The two contenders, if noise could decide on which side of the target their ratio falls."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Faster:
         target = f"{self.subject} at least {self.factor:g}x as fast as {_describe(self.peers)}"
         if (race := _race(samples, self.subject, self.peers)) is None:
             return Verdict(target, Status.NOT_MEASURED)
-        own_seconds, peer_seconds, peer = race
-        ratio = peer_seconds / own_seconds
+        own_time, peer_time, peer = race
+        ratio = peer_time.median / own_time.median
         detail = f"{ratio:.2f}x as fast as {peer}"
-        close_call = (self.subject, peer) if _is_near(ratio, self.factor) else ()
+        close_call = (self.subject, peer) if _is_close(peer_time, own_time, self.factor) else ()
         return Verdict(target, _status(ratio >= self.factor), ratio, detail, close_call)
 
 
@@ -62,10 +62,10 @@ class Within:
         target = f"{self.subject} {bound} {_describe(self.peers)}"
         if (race := _race(samples, self.subject, self.peers)) is None:
             return Verdict(target, Status.NOT_MEASURED)
-        own_seconds, peer_seconds, peer = race
-        ratio = own_seconds / peer_seconds
+        own_time, peer_time, peer = race
+        ratio = own_time.median / peer_time.median
         detail = f"{ratio:.2f}x the time of {peer}"
-        close_call = (self.subject, peer) if _is_near(ratio, self.factor) else ()
+        close_call = (self.subject, peer) if _is_close(own_time, peer_time, self.factor) else ()
         return Verdict(target, _status(ratio <= self.factor), ratio, detail, close_call)
 
 
@@ -91,22 +91,26 @@ class AtMost:
 Target = Faster | Within | AtMost
 
 
-def _race(samples: Samples, subject: str, peers: Sequence[str]) -> tuple[float, float, str] | None:
-    """The subject's median time, then the fastest peer's time and name."""
-    medians = {
-        name: summary.median
+def _race(
+    samples: Samples, subject: str, peers: Sequence[str]
+) -> tuple[Summary, Summary, str] | None:
+    """The subject's time, then the fastest peer's time and name."""
+    times = {
+        name: summary
         for name in (subject, *peers)
         if (summary := summarize(samples.get(name, ()), "seconds"))
     }
-    own_seconds = medians.pop(subject, None)
-    if own_seconds is None or not medians:
+    own_time = times.pop(subject, None)
+    if own_time is None or not times:
         return None
-    fastest = min(medians, key=medians.__getitem__)
-    return own_seconds, medians[fastest], fastest
+    fastest = min(times, key=lambda name: times[name].median)
+    return own_time, times[fastest], fastest
 
 
-def _is_near(ratio: float, factor: float) -> bool:
-    return 1 / _NOISE < ratio / factor < _NOISE
+def _is_close(top: Summary, bottom: Summary, factor: float) -> bool:
+    """Whether `top / bottom` is near `factor` by the medians, or on both sides by single runs."""
+    is_near = 1 / _NOISE < top.median / bottom.median / factor < _NOISE
+    return is_near or top.low / bottom.high < factor < top.high / bottom.low
 
 
 def _describe(peers: Sequence[str]) -> str:

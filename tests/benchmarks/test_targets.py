@@ -37,6 +37,16 @@ def test_verdict(target, status, ratio):
     assert (verdict.status, verdict.ratio) == (status, ratio)
 
 
+@pytest.mark.parametrize("target", [Within(2, ["peer"]), Faster(0.5, ["peer"])])
+@pytest.mark.parametrize(
+    ("seconds", "is_close"),
+    [((1, 1, 1.9), False), ((1, 1, 2.1), True), ((1.9, 4, 4), True), ((2.1, 4, 4), False)],
+)
+def test_runs_on_both_sides_of_a_target_make_a_close_call(target, seconds, is_close):
+    verdict = target.judge({"tffs": runs(*seconds), "peer": runs(1, 1, 1)}, VENUE)
+    assert verdict.close_call == (("tffs", "peer") if is_close else ())
+
+
 @pytest.mark.parametrize("name", row_names())
 def test_a_row_loads_without_the_peers_and_its_targets_name_its_contenders(name):
     row = load_row(name)
