@@ -5,7 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 600
 # A run this long waits on the link, and hardly varies.
 _REPEATED_BELOW_SECONDS = 20
 
-# A close call gets this many times the runs.
+# A row with a close call gets this many times the runs.
 _CLOSE_CALL_FACTOR = 3
 
 
@@ -45,8 +45,8 @@ def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) ->
     samples: dict[str, list[Sample]] = {contender: [] for contender in contenders}
     failures = {}
 
-    def run_round(names: Iterable[str], label: str) -> None:
-        for contender in list(names):
+    def run_round(label: str) -> None:
+        for contender in list(samples):
             if any(sample.seconds > _REPEATED_BELOW_SECONDS for sample in samples[contender]):
                 continue
             try:
@@ -63,11 +63,13 @@ def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) ->
 
     # Taking turns spreads any drift in the machine's speed over all contenders.
     for repeat in range(1, repeats + 1):
-        run_round(samples, f"{repeat}/{repeats}")
-    # Chosen once, and on either side of the target, so that stopping favours no outcome.
-    close = {contender for verdict in judge() for contender in verdict.close_call}
-    for _ in range(repeats * (_CLOSE_CALL_FACTOR - 1)):
-        run_round(filter(close.__contains__, samples), "close call")
+        run_round(f"{repeat}/{repeats}")
+    # Decided once, and on either side of the target, so that stopping favours no outcome.
+    # All run again, or a ratio would compare medians from different minutes.
+    if any(verdict.is_close_call for verdict in judge()):
+        rounds = repeats * _CLOSE_CALL_FACTOR
+        for repeat in range(repeats + 1, rounds + 1):
+            run_round(f"{repeat}/{rounds}")
     return RowResult(name, row, samples, failures, judge())
 
 

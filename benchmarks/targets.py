@@ -26,8 +26,8 @@ class Verdict:
     status: Status
     ratio: float | None = None
     detail: str = ""
-    close_call: tuple[str, ...] = ()
-    """The two contenders, if noise could decide on which side of the target their ratio falls."""
+    is_close_call: bool = False
+    """Whether noise could decide on which side of the target the ratio falls."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Faster:
         own_time, peer_time, peer = race
         ratio = peer_time.median / own_time.median
         detail = f"{ratio:.2f}x as fast as {peer}"
-        close_call = (self.subject, peer) if _is_close(peer_time, own_time, self.factor) else ()
-        return Verdict(target, _status(ratio >= self.factor), ratio, detail, close_call)
+        is_close = _is_close(peer_time, own_time, self.factor)
+        return Verdict(target, _status(ratio >= self.factor), ratio, detail, is_close)
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Within:
         own_time, peer_time, peer = race
         ratio = own_time.median / peer_time.median
         detail = f"{ratio:.2f}x the time of {peer}"
-        close_call = (self.subject, peer) if _is_close(own_time, peer_time, self.factor) else ()
-        return Verdict(target, _status(ratio <= self.factor), ratio, detail, close_call)
+        is_close = _is_close(own_time, peer_time, self.factor)
+        return Verdict(target, _status(ratio <= self.factor), ratio, detail, is_close)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from benchmarks.targets import Within
 
 
 @pytest.mark.parametrize(("seconds", "runs"), [(0.5, 3), (0.9, 9), (1.1, 9), (2, 3)])
-def test_a_close_call_on_either_side_gets_more_runs(monkeypatch, seconds, runs):
+def test_a_close_call_on_either_side_gives_every_contender_more_runs(monkeypatch, seconds, runs):
     times = {"tffs": seconds, "quick": 1, "slow": 5}
     row = Row("A row", lambda venue: None, lambda *_: True, [Within(1, ["quick", "slow"])])
     monkeypatch.setattr(runner, "load_row", lambda name: row)
     monkeypatch.setattr(runner, "_run_once", lambda _, name, venue: Sample(times[name], 0, 0, 0))
     result = runner.run_row("row", list(times), SimpleNamespace(), 3)
-    assert [len(samples) for samples in result.samples.values()] == [runs, runs, 3]
+    assert [len(samples) for samples in result.samples.values()] == [runs] * 3

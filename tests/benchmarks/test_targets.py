@@ -44,7 +44,7 @@ def test_verdict(target, status, ratio):
 )
 def test_runs_on_both_sides_of_a_target_make_a_close_call(target, seconds, is_close):
     verdict = target.judge({"tffs": runs(*seconds), "peer": runs(1, 1, 1)}, VENUE)
-    assert verdict.close_call == (("tffs", "peer") if is_close else ())
+    assert verdict.is_close_call == is_close
 
 
 @pytest.mark.parametrize("name", row_names())
