@@ -146,6 +146,8 @@ weight = torch.arange(4096.0).reshape(64, 64)
 state = {"weight": distribute_tensor(weight, init_device_mesh("cpu", (2,)), [Shard(0)]), "step": 7}
 checkpoint.save(state, storage_writer=FsspecWriter(url, sync_files=False, **json.loads(options)))
 torch.distributed.destroy_process_group()
+# The mesh keeps gloo's threads alive, and torch aborts if one frees a tensor during a normal exit.
+os._exit(0)
 """
 
 
