@@ -15,6 +15,7 @@ import tarfile
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported after init, it keeps the group alive, and exit can abort.
 from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
 
