@@ -134,7 +134,7 @@ def test_hugging_face_datasets_streaming(place, frame, kind, tmp_path, monkeypat
 
 
 SAVE = """
-import json, os, sys
+import gc, json, os, sys
 import torch, torch.distributed, torch.distributed.checkpoint as checkpoint
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -145,9 +145,10 @@ torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=int(rank)
 weight = torch.arange(4096.0).reshape(64, 64)
 state = {"weight": distribute_tensor(weight, init_device_mesh("cpu", (2,)), [Shard(0)]), "step": 7}
 checkpoint.save(state, storage_writer=FsspecWriter(url, sync_files=False, **json.loads(options)))
+# The mesh keeps gloo's threads alive, and torch aborts if one frees a tensor during exit.
+del state
+gc.collect()
 torch.distributed.destroy_process_group()
-# The mesh keeps gloo's threads alive, and torch aborts if one frees a tensor during a normal exit.
-os._exit(0)
 """
 
 
