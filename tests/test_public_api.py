@@ -1,16 +1,20 @@
 """Pins what is public. A line may be added to public_api.txt, and never changed or removed.
 
-`python -m tests.test_public_api` prints the surface as it is now.
+A function that gains a keyword-only argument gets a second line, and its first one stays.
+`python -m tests.test_public_api` prints the surface as it is now, to merge into the record.
 """
 
+import ast
 import dataclasses
 import importlib
 import inspect
 import io
+import re
 from pathlib import Path
 
 import click
 import numpy
+import pytest
 
 import tffs
 from tffs.cli.app import program
@@ -118,9 +122,94 @@ def surface():
     return {*names(), *returned_objects(), *settings()}
 
 
-def test_the_public_names_and_signatures_are_those_on_record():
-    recorded = Path(__file__).with_name("public_api.txt").read_text().splitlines()
-    assert sorted(surface()) == recorded
+def parse(line):
+    """A signature's name, its keyword-only parameters and the rest. None for any other line."""
+    if not (match := re.fullmatch(r"(.*?\w)(\((?!\)\.).*\))", line)):
+        return None
+    # A default such as <default> is not Python until it is quoted.
+    parameters = re.sub(r"(?<==)<[^>]*>", lambda found: repr(found[0]), match[2])
+    arguments = ast.parse(f"def f{parameters}: ...").body[0].args
+    keywords = [
+        (each.arg, default and ast.unparse(default))
+        for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+    ]
+    arguments.kwonlyargs, arguments.kw_defaults = [], []
+    return match[1], keywords, ast.unparse(arguments)
+
+
+def extends(current, earlier):
+    """Whether the only difference is new keyword-only parameters that have defaults."""
+    if not (new := parse(current)) or not (old := parse(earlier)):
+        return False
+    (name, keywords, rest), (old_name, old_keywords, old_rest) = new, old
+    kept = [(key, default) for key, default in keywords if key in dict(old_keywords) or not default]
+    return (name, kept, rest) == (old_name, old_keywords, old_rest)
+
+
+def broken(recorded, current):
+    """The recorded lines that no longer hold."""
+    gone = [line for line in recorded if line not in current]
+    return [line for line in gone if not any(extends(each, line) for each in current)]
+
+
+def record():
+    return Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_every_public_name_and_signature_is_on_record():
+    assert sorted(surface() - set(record())) == []
+
+
+def test_everything_on_record_still_holds():
+    assert broken(record(), surface()) == []
+
+
+def test_the_record_is_sorted_and_has_no_repeats():
+    assert record() == sorted(set(record()))
+
+
+@pytest.mark.parametrize(
+    ("earlier", "current"),
+    [
+        ("f()", "f(*, new=None)"),
+        ("f(a, b=1)", "f(a, b=1, *, new=0)"),
+        ("f(*, a=<default>, b=None)", "f(*, a=<default>, new=<default>, b=None)"),
+        ("f(a, **options)", "f(a, *, new=False, **options)"),
+        ("f(*paths)", "f(*paths, new='a, b')"),
+        ("f().get(self)", "f().get(self, *, new=None)"),
+    ],
+)
+def test_a_signature_may_gain_keyword_only_parameters_with_defaults(earlier, current):
+    assert broken([earlier, current], {current}) == []
+
+
+@pytest.mark.parametrize(
+    "current",
+    [
+        pytest.param("f(a, *, c=2, d=<default>)", id="positional removed"),
+        pytest.param("f(a, b=1, *, c=2)", id="keyword removed"),
+        pytest.param("f(z, b=1, *, c=2, d=<default>)", id="positional renamed"),
+        pytest.param("f(a, b=1, *, z=2, d=<default>)", id="keyword renamed"),
+        pytest.param("f(a, b=0, *, c=2, d=<default>)", id="positional default changed"),
+        pytest.param("f(a, b=1, *, c=2, d=None)", id="keyword default changed"),
+        pytest.param("f(a, b=1, *, c, d=<default>)", id="default removed"),
+        pytest.param("f(a, b=1, *, d=<default>, c=2)", id="reordered"),
+        pytest.param("f(a, *, b=1, c=2, d=<default>)", id="made keyword-only"),
+        pytest.param("f(a, /, b=1, *, c=2, d=<default>)", id="made positional-only"),
+        pytest.param("f(a, b=1, new=0, *, c=2, d=<default>)", id="positional added"),
+        pytest.param("f(a, b=1, *, c=2, d=<default>, new)", id="required keyword added"),
+        pytest.param("g(a, b=1, *, c=2, d=<default>)", id="function renamed"),
+        pytest.param("f", id="no longer a function"),
+    ],
+)
+def test_any_other_change_to_a_signature_breaks_the_record(current):
+    earlier = "f(a, b=1, *, c=2, d=<default>)"
+    assert broken([earlier, current], {current}) == [earlier]
+
+
+@pytest.mark.parametrize("line", ["tffs.Stat.size", "TFFS_STAT_TTL=1.0", "open('rb').size"])
+def test_a_line_that_is_gone_breaks_the_record(line):
+    assert broken([line], set(record()) - {line}) == [line]
 
 
 if __name__ == "__main__":
