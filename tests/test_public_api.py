@@ -207,7 +207,7 @@ def test_any_other_change_to_a_signature_breaks_the_record(current):
     assert broken([earlier, current], {current}) == [earlier]
 
 
-@pytest.mark.parametrize("line", ["tffs.Stat.size", "TFFS_STAT_TTL=1.0", "open('rb').size"])
+@pytest.mark.parametrize("line", ["tffs.Stat.size", "TFFS_STAT_TTL=5.0", "open_tensors().info()"])
 def test_a_line_that_is_gone_breaks_the_record(line):
     assert broken([line], set(record()) - {line}) == [line]
 
