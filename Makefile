@@ -4,8 +4,8 @@ VENV ?= .venv
 
 .PHONY: demo test lint interop stress bench
 
-demo: $(VENV)/.installed
-	$(VENV)/bin/python examples/demo.py $(URL)
+demo: .venv-demo/.installed
+	.venv-demo/bin/python examples/demo.py $(URL)
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 $(ARGS)
@@ -30,6 +30,11 @@ bench: .venv-bench/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e '.[test,lint]'
+	touch $@
+
+.venv-demo/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q -e '.[demo]'
 	touch $@
 
 .venv-interop/.installed: pyproject.toml
