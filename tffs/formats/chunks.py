@@ -24,6 +24,7 @@ _SKIP_STEP = 1 << 20
 # A tar header, the longest start of a file that a format asks to see.
 _HEAD_SIZE = 512
 
+# Never decompressed. They are recognised so that the error names the cause.
 _OTHER_COMPRESSIONS = {
     "Zstandard": rb"\x28\xb5\x2f\xfd",
     "xz": rb"\xfd7zXZ\x00",
@@ -120,7 +121,11 @@ def _compression(head: bytes, may_be_zlib: bool) -> int | None:
 
 
 def _inflate(chunks: Iterator[bytes], kind: int) -> Iterator[bytes]:
-    """Streams may follow one another, as `cat` and bgzip leave them, and be padded with zeros."""
+    """Streams may follow one another, as `cat` and bgzip leave them, and be padded with zeros.
+
+    `gzip.GzipFile` is not used because it cannot read TFRecord's ZLIB, and does not say where
+    the damage is.
+    """
     stream = zlib.decompressobj(kind)
     end = 0
     for chunk in chunks:

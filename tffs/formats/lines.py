@@ -29,6 +29,10 @@ def read_lines(chunks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
 
 
 def _split(texts: Iterator[tuple[int, str]]) -> Iterator[list[str]]:
+    """Splits a chunk at a time, which is faster on short lines than iterating a text file.
+
+    Iterating would also hold a line of any length before the limit could refuse it.
+    """
     unfinished: list[str] = []
     length = 0
     for offset, text in texts:
@@ -46,7 +50,10 @@ def _split(texts: Iterator[tuple[int, str]]) -> Iterator[list[str]]:
 
 
 def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[int, str]]:
-    """The offset and the text of each chunk."""
+    """The offset and the text of each chunk.
+
+    This is the decoder inside `io.TextIOWrapper`, used directly so that an error has an offset.
+    """
     head, chunks = peek(chunks)
     encoding = encoding or _encoding_of(head)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
@@ -66,6 +73,7 @@ def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[int
 
 
 def _encoding_of(head: bytes) -> str:
+    """Only a byte order mark overrides UTF-8. No one codec of Python's follows all five marks."""
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
