@@ -7,14 +7,13 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
-
-import google_crc32c
 
 from tffs.errors import FileChangedError
 from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
 from tffs_s3.addresses import Address
+from tffs_s3.checksums import crc32c
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, stat_from_head
 from tffs_s3.mocks import mock_ended
@@ -99,7 +98,7 @@ class S3Upload(Upload):
             part: dict[str, Any] = {"PartNumber": index + 1}
             upload_id = self._begin()
             if self._uses_crc:
-                part["ChecksumCRC32C"] = _crc32c(pieces)
+                part["ChecksumCRC32C"] = crc32c(pieces)
             reply = self._call("UploadPart", UploadId=upload_id, Body=pieces, **part)
             self._parts[index] = ({**part, "ETag": self._etag(reply)}, sum(map(len, pieces)))
 
@@ -365,8 +364,3 @@ def _equal_parts(address: Address, size: int, least: int) -> int:
     if part_size > LARGEST_PART:
         raise OSError(errno.EFBIG, "The file is larger than an S3 object can be", address.url)
     return part_size
-
-
-def _crc32c(pieces: Sequence[memoryview]) -> str:
-    checksum = reduce(google_crc32c.extend, pieces, 0)
-    return base64.b64encode(checksum.to_bytes(4, "big")).decode()
