@@ -9,8 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import httptools
 
+from tffs_s3.native import NativeSocket, NativeTLSSocket
 from tffs_s3.replies import OUT_OF_DESCRIPTORS, parse_size
-from tffs_s3.sockets import BUSY_STORE_SECONDS, Pace, connect
+from tffs_s3.sockets import BUSY_STORE_SECONDS, StallDetector, connect
+
+Connection = ssl.SSLSocket | NativeSocket
 
 LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
@@ -28,10 +31,13 @@ _SLOWEST_INGEST = 2 << 20
 class ConnectionPool:
     """The connections to one host. Threads share it through atomic deque operations alone."""
 
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
-        self._idle: deque[tuple[socket.socket, float]] = deque()
+    def __init__(
+        self, host: str, port: int, tls: ssl.SSLContext | None, *, fast_tls: bool = False
+    ) -> None:
+        self._idle: deque[tuple[Connection, float]] = deque()
         self._address = (host, port)
         self._tls = tls
+        self._fast_tls = fast_tls
         self._closed = False
         self._was_refused_descriptor = False
 
@@ -50,11 +56,11 @@ class ConnectionPool:
                 # The store closed it while it was idle, which is no failure of the request.
         return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
 
-    def take_spare(self) -> socket.socket | None:
+    def take_spare(self) -> Connection | None:
         """An idle connection that may be held for long, so none if descriptors have run out."""
         return None if self._was_refused_descriptor else self._take_idle()
 
-    def give_back(self, connection: socket.socket) -> None:
+    def give_back(self, connection: Connection) -> None:
         if self._closed or len(self._idle) >= _MOST_IDLE:
             connection.close()
         else:
@@ -70,7 +76,7 @@ class ConnectionPool:
         while self._idle:
             self._idle.pop()[0].close()
 
-    def _take_idle(self) -> socket.socket | None:
+    def _take_idle(self) -> Connection | None:
         try:
             while True:
                 connection, since = self._idle.pop()
@@ -80,7 +86,7 @@ class ConnectionPool:
         except IndexError:
             return None
 
-    def _connect(self, timeout: float) -> socket.socket:
+    def _connect(self, timeout: float) -> Connection:
         host, port = self._address
         try:
             connection = connect(host, port, timeout)
@@ -88,9 +94,13 @@ class ConnectionPool:
             self._was_refused_descriptor |= error.errno in OUT_OF_DESCRIPTORS
             raise
         if self._tls is None:
-            return connection
+            return NativeSocket(connection)
         with connection:  # Wrapping takes the descriptor over, unless it fails first.
-            return self._tls.wrap_socket(connection, server_hostname=host)
+            secured = self._tls.wrap_socket(connection, server_hostname=host)
+        if self._fast_tls:
+            with contextlib.suppress(NotImplementedError):  # Another library has patched `ssl`.
+                return NativeTLSSocket(secured)
+        return secured
 
 
 class Parsed:
@@ -120,9 +130,9 @@ class Response:
 
     status: int
     headers: dict[str, str]
-    _pace: Pace
+    _stalls: StallDetector
 
-    def __init__(self, pool: ConnectionPool, connection: socket.socket) -> None:
+    def __init__(self, pool: ConnectionPool, connection: Connection) -> None:
         self._pool = pool
         self._connection = connection
         self._closed = False
@@ -137,7 +147,7 @@ class Response:
     def start(
         self, head: bytes, body: Sequence[memoryview], timeout: float, expects_body: bool
     ) -> "Response":
-        self._pace = Pace(timeout)
+        self._stalls = StallDetector(timeout)
         try:
             sent_whole = self._send(head, body, timeout)
             self._receive_head(timeout + sum(map(len, body)) / _SLOWEST_INGEST, expects_body)
@@ -166,9 +176,9 @@ class Response:
             self._left = left - count
         return count
 
-    def bear_with_blanks(self) -> None:
+    def allow_keepalive_blanks(self) -> None:
         """Take a trickle for a sign that the store is at work, and not for a stall."""
-        self._pace = Pace(BUSY_STORE_SECONDS)
+        self._stalls = StallDetector(BUSY_STORE_SECONDS)
 
     def read_all(self) -> bytes:
         """Read a document, such as an error or a listing, and close."""
@@ -200,13 +210,13 @@ class Response:
             self._connection.close()
 
     def _receive(self, buffer: memoryview) -> int:
-        """TLS gives 16 KiB a call. Looping here, and not in the layers above, saves much CPU."""
+        """Fills `buffer`. Looping here, and not in the layers above, saves much CPU."""
         if self._failure is not None:
             raise self._failure
-        receive, note = self._connection.recv_into, self._pace.note
+        receive, note = self._connection.recv_into, self._stalls.note
         done, size = 0, len(buffer)
         try:
-            while done < size and (count := receive(buffer[done:], size - done)):
+            while done < size and (count := receive(buffer[done:])):
                 note(count, size - done)
                 done += count
         except OSError as error:
@@ -245,7 +255,7 @@ class Response:
                 data += more
                 if len(data) > LARGEST_HEAD:
                     raise ConnectionError("the reply's headers are too long")
-                self._pace.note(len(more), _HEAD_READ)
+                self._stalls.note(len(more), _HEAD_READ)
             parsed = Parsed()
             parser = httptools.HttpResponseParser(parsed)
             feed(parser, data[start:end])
@@ -275,7 +285,7 @@ class Response:
             if not data:
                 raise ConnectionError("the reply ended early")
             feed(parser, data)
-            self._pace.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
+            self._stalls.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
         count = min(len(buffer), len(parsed.body))
         buffer[:count] = parsed.body[:count]
         del parsed.body[:count]
@@ -289,10 +299,11 @@ def may_reuse(parser: httptools.HttpResponseParser, headers: Mapping[str, str]) 
     return parser.get_http_version() == "1.1" and not is_closing
 
 
-def shut_down(connection: socket.socket) -> None:
+def shut_down(connection: Connection) -> None:
     # Not a TLS socket's own method, which drops the state that another thread may be using.
+    inner = connection.inner if isinstance(connection, NativeSocket) else connection
     with contextlib.suppress(OSError):
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+        socket.socket.shutdown(inner, socket.SHUT_RDWR)
 
 
 def feed(parser: httptools.HttpResponseParser, data: bytes) -> None:

@@ -91,7 +91,7 @@ def call(
     try:
         response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
         if method == "POST":
-            response.bear_with_blanks()
+            response.allow_keepalive_blanks()
         if operation == "GetObject" and response.status < 300:
             return Reply(response.status, response.headers, {"Body": response})
         document = response.read_all()

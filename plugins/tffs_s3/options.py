@@ -52,6 +52,11 @@ class S3Options:
     part_size: int = 8 << 20  # In a sweep, 5 to 16 MiB wrote alike, and 32 a third slower.
     transport: str = "auto"
     session: Callable[[], Any] | None = None
+    fast_tls: bool = True
+
+    @property
+    def allows_lean_transport(self) -> bool:
+        return self.transport == "auto" and self.session is None and not set(self.config) - {"s3"}
 
     def arguments_for(self, operation: str) -> dict[str, str]:
         """The boto3 parameters that these options add to an operation."""
@@ -140,6 +145,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: isinstance(value, bool) or (_is_text(value) and os.path.exists(value)),
         "True, False or the path of a CA bundle that exists",
     ),
+    "fast_tls": _FLAG,
     "requester_pays": _FLAG,
     "extra_args": _TABLE,
     "config": _TABLE,

@@ -22,6 +22,7 @@ from tffs.plugin import (
 from tffs_s3.addresses import Address, is_directory_bucket, parse
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, start_download, stat_from_head
+from tffs_s3.native import describe_tls
 from tffs_s3.options import read_options
 from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
 from tffs_s3.uploads import S3Copy, S3Upload
@@ -44,6 +45,10 @@ class S3Plugin(Plugin):
 
     def close(self) -> None:
         self._client.close()
+
+    def describe_tls(self) -> str:
+        """For logs and diagnostics. Sends no request."""
+        return describe_tls(self._client.options)
 
     def stat(self, path: str) -> Stat:
         address = parse(path)

@@ -1,7 +1,10 @@
 """Gives botocore's connections the guarantees of the lean transport's own.
 
-botocore has no public way to do so. The tests of both transports under faults and forks fail if a
-release of it changes what this relies on.
+This takes private names. botocore has no option for a client's connection class (`_endpoint`,
+`_pool_classes_by_scheme`), and urllib3 has no public hook between its TCP connection and its TLS
+handshake (`_new_conn`). Sending from the public `before-send` event would mean redoing botocore's
+proxies and certificates. The tests of both transports under faults and forks fail if a release
+changes what this relies on.
 """
 
 import http.client
@@ -23,9 +26,9 @@ def harden(client: Any) -> None:
 class _Wire(io.RawIOBase):
     """The socket under one reply."""
 
-    def __init__(self, raw: Any, patience: float) -> None:
+    def __init__(self, raw: Any, timeout: float) -> None:
         self._raw = raw
-        self.pace = sockets.Pace(patience)
+        self.stalls = sockets.StallDetector(timeout)
         self.in_head = True
 
     def readable(self) -> bool:
@@ -38,7 +41,7 @@ class _Wire(io.RawIOBase):
         count: int = self._raw.readinto(buffer)
         if not count and self.in_head:  # http.client would take half a header for a whole one.
             raise ConnectionError("the store closed the connection without answering")
-        self.pace.note(count, len(buffer))
+        self.stalls.note(count, len(buffer))
         return count
 
     def close(self) -> None:
@@ -59,7 +62,7 @@ class _Response(http.client.HTTPResponse):
         if self._is_write:
             # A store that refuses a write may close the connection, and not say that it will.
             self.will_close |= self.status >= 300
-            self._wire.pace = sockets.Pace(sockets.BUSY_STORE_SECONDS)
+            self._wire.stalls = sockets.StallDetector(sockets.BUSY_STORE_SECONDS)
 
 
 class _Plain(awsrequest.AWSHTTPConnection):  # type: ignore[misc]

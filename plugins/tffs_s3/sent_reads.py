@@ -1,14 +1,21 @@
 """A GET whose reply is taken without ever waiting. Only the plainest reply is understood."""
 
-import socket
 import ssl
 
 import httptools
 
 from tffs.plugin import SentRead, Stat, current_attempt
-from tffs_s3.connections import LARGEST_HEAD, ConnectionPool, Parsed, feed, may_reuse, shut_down
+from tffs_s3.connections import (
+    LARGEST_HEAD,
+    Connection,
+    ConnectionPool,
+    Parsed,
+    feed,
+    may_reuse,
+    shut_down,
+)
 from tffs_s3.replies import parse_size, stat_of
-from tffs_s3.sockets import Pace
+from tffs_s3.sockets import StallDetector
 
 # Larger buffers come straight from the kernel, and cost more than the second call that they save.
 _RECEIVE_BYTES = 64 << 10
@@ -23,7 +30,7 @@ class _OneReply(Parsed):
 class SentGet(SentRead):
     """The first `length` bytes of `url`, asked for on a connection from `pool`."""
 
-    def __init__(self, pool: ConnectionPool, connection: socket.socket, url: str, length: int):
+    def __init__(self, pool: ConnectionPool, connection: Connection, url: str, length: int):
         self._pool = pool
         self._connection = connection
         self._url = url
@@ -32,7 +39,7 @@ class SentGet(SentRead):
         self._reply = _OneReply()
         self._parser = httptools.HttpResponseParser(self._reply)
         self._reusable = False
-        self._pace = Pace(current_attempt().timeout)
+        self._stalls = StallDetector(current_attempt().timeout)
 
     def send(self, head: bytes) -> None:
         if self._connection.gettimeout() != 0:
@@ -77,6 +84,8 @@ class SentGet(SentRead):
 
     def _refuse_trickle(self, received: int) -> None:
         try:
-            self._pace.note(received or 1, self._length + LARGEST_HEAD)  # TLS hides a part record.
+            self._stalls.note(
+                received or 1, self._length + LARGEST_HEAD
+            )  # TLS hides a part record.
         except TimeoutError:
             raise ConnectionError("the reply comes too slowly") from None

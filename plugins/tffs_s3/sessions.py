@@ -20,7 +20,7 @@ from botocore.utils import get_environ_proxies
 
 from tffs.errors import UnsupportedError
 from tffs.plugin import SentRead, current_attempt, hold_forks, path_error
-from tffs_s3 import lean, sdk, sdk_connections
+from tffs_s3 import lean, native, sdk, sdk_connections
 from tffs_s3.addresses import Address, is_ordinary_bucket
 from tffs_s3.connections import ConnectionPool
 from tffs_s3.credentials import CredentialSource, hide
@@ -53,19 +53,18 @@ class Session:
     def __init__(self, options: S3Options, url: str, *, mocked: bool) -> None:
         self._options = options
         self._mocked = mocked
-        self._lean = (
-            not mocked
-            and options.transport == "auto"
-            and options.session is None
-            and not set(options.config) - {"s3"}
-        )
+        self._lean = options.allows_lean_transport and not mocked
         self._lock = threading.RLock()
         self._clients: dict[tuple[str | None, float | None], Any] = {}
         self._routes: dict[tuple[str, str | None], lean.Route | None] = {}
         self._pools: dict[tuple[str, str], ConnectionPool] = {}
         self._tls: ssl.SSLContext | None = None
         with self._setting_up(url):
-            self._boto3 = options.session() if options.session else _new_boto3_session(options)
+            if options.session:
+                self._boto3 = options.session()
+            else:
+                self._botocore = _GuardedSession()
+                self._boto3 = _new_boto3_session(options, self._botocore)
         unsigned = options.anonymous or options.config.get("signature_version") is UNSIGNED
         self._credentials = None if unsigned else CredentialSource(self._boto3)
 
@@ -204,7 +203,9 @@ class Session:
         place = (target.scheme, target.netloc)
         if place not in self._pools:
             tls = self._tls_context() if target.scheme == "https" else None
-            self._pools[place] = ConnectionPool(target.hostname, target.port or default_port, tls)
+            fast_tls = native.why_no_fast_tls(self._options) is None
+            port = target.port or default_port
+            self._pools[place] = ConnectionPool(target.hostname, port, tls, fast_tls=fast_tls)
         return lean.Route(
             self._pools[place],
             host=target.netloc.removesuffix(f":{default_port}"),
@@ -217,7 +218,7 @@ class Session:
         if self._tls is None:
             verify = self._options.verify
             if verify is None:
-                configured = self._boto3._session.get_config_variable("ca_bundle")
+                configured = self._botocore.get_config_variable("ca_bundle")
                 verify = configured or os.environ.get("REQUESTS_CA_BUNDLE") or True
             context = TLSContext(ssl.PROTOCOL_TLS_CLIENT)
             if verify is False:
@@ -239,8 +240,7 @@ class _GuardedSession(botocore.session.Session):  # type: ignore[misc]
         return client
 
 
-def _new_boto3_session(options: S3Options) -> Any:
-    core = _GuardedSession()
+def _new_boto3_session(options: S3Options, core: _GuardedSession) -> Any:
     if not _loaders:
         _loaders.append(core.get_component("data_loader"))
     core.register_component("data_loader", _loaders[0])

@@ -38,22 +38,22 @@ _recent_answers: dict[tuple[str, int], tuple[float, list[Any]]] = {}
 _turns = itertools.count()
 
 
-class Pace:
+class StallDetector:
     """Treats a trickle as a stall, which a socket's timeout alone would not."""
 
-    __slots__ = ("_due", "_owed", "_patience")
+    __slots__ = ("_bytes_due", "_deadline", "_timeout")
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._owed = 0.0
-        self._due = 0.0
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._bytes_due = 0.0
+        self._deadline = 0.0
 
     def note(self, received: int, wanted: int) -> None:
-        self._owed -= received
-        if self._owed <= 0:
-            self._owed = _SLOWEST_BYTES_PER_SECOND * self._patience
-            self._due = time.monotonic() + self._patience
-        elif 0 < received < wanted and time.monotonic() > self._due:
+        self._bytes_due -= received
+        if self._bytes_due <= 0:
+            self._bytes_due = _SLOWEST_BYTES_PER_SECOND * self._timeout
+            self._deadline = time.monotonic() + self._timeout
+        elif 0 < received < wanted and time.monotonic() > self._deadline:
             raise TimeoutError
 
 
