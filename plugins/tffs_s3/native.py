@@ -262,7 +262,7 @@ def _libssl() -> _Library:
     if library.keeping_gil.OpenSSL_version(0).decode() != ssl.OPENSSL_VERSION:
         raise NotImplementedError("this process has more than one OpenSSL")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    probe = context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO())
+    probe = context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="probe")
     _ssl_pointer(library.keeping_gil, getattr(probe, "_sslobj", None), context)
     return library
 

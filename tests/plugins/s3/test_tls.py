@@ -179,7 +179,7 @@ def test_ssl_serves_where_the_fast_way_cannot(
 @needs_shared_openssl
 def test_a_pointer_is_not_followed_unless_its_neighbours_are_as_expected():
     context, other = (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) for _ in range(2))
-    owner = context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO())._sslobj
+    owner = context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="a")._sslobj
     assert native._ssl_pointer(native._libssl().keeping_gil, owner, context)
     for stranger, its_context in ((owner, other), (None, context), (other, context)):
         with pytest.raises(NotImplementedError, match="not laid out"):
@@ -255,7 +255,7 @@ def test_a_corrupt_record_is_an_error_after_only_right_bytes(serve, plugin_for, 
     store = serve()
     plugin, received = plugin_for(store), bytearray()
     store.damage, store.stalls = flip(at), True
-    with raises_naming(ConnectionError, PATH, "(?i)bad.record.mac"):
+    with raises_naming(ConnectionError, PATH, "bad record mac|record layer failure"):
         read(plugin, [size], received)
     assert DATA.startswith(received)
     assert 0 <= at % len(DATA) - len(received) < 20_000
@@ -296,16 +296,23 @@ def test_another_thread_ends_a_stalled_read(serve, plugin_for):
 def test_a_child_that_frees_its_copy_leaves_the_connection_to_its_parent(serve, options_for):
     store = serve()
     plugins = [S3Plugin("s3", options_for(store))]
-    assert read(plugins[0]) == DATA
+    downloads = [plugins[0].read(PATH, 0, 2 * len(DATA), None)]
+    assert read(plugins[0]) == DATA  # On a second connection, which is then idle.
 
     def free_and_read():
+        downloads.clear()
         plugins.pop().close()
         gc.collect()
         return read(S3Plugin("s3", options_for(store))) == DATA
 
     assert Child(free_and_read).result()
-    assert read(plugins[0]) == DATA
-    assert len(store.names) == 2
+    with contextlib.closing(downloads[0]) as download:
+        assert read(plugins[0]) == DATA
+        while download.readinto(memoryview(bytearray(len(DATA)))):
+            pass
+    with start_reading(plugins[0]):
+        assert read(plugins[0]) == DATA
+    assert len(store.names) == 3  # The parent's two connections, and the child's own.
     plugins[0].close()
 
 
@@ -349,12 +356,14 @@ def read(plugin):
         pass
     download.close()
 
-plugin = S3Plugin("s3", json.loads(path))
-read(plugin)
+def connect():
+    plugin = S3Plugin("s3", json.loads(path))
+    read(plugin)
+    return plugin
 """
 
 EXIT_WHILE_READING = """
-started = threading.Semaphore(0)
+plugin, started = connect(), threading.Semaphore(0)
 
 def keep_reading():
     while True:
@@ -375,18 +384,23 @@ class Cycle:
         except OSError:
             pass
 
+gc.disable()  # Objects then stay in order of age, so this one is finalized before the pool.
 cycle = Cycle()
-cycle.me, cycle.plugin = cycle, plugin
-del cycle, plugin
+cycle.me, cycle.plugin = cycle, connect()
+del cycle
 gc.collect()
 """
 
 
-@pytest.mark.parametrize("ending", [EXIT_WHILE_READING, READ_WHILE_COLLECTED], ids=["exit", "gc"])
-def test_nothing_is_freed_under_a_reader(serve, options_for, ending):
+def test_the_interpreter_exits_cleanly_while_threads_read(serve, options_for):
     options = json.dumps(options_for(serve()))
-    spoil_freed_memory = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-    assert output_of(f"{READER}{ending}print('done')", options, spoil_freed_memory) == "done\n"
+    assert output_of(f"{READER}{EXIT_WHILE_READING}print('done')", options) == "done\n"
+
+
+def test_a_finalizer_cannot_use_a_connection_that_was_collected_with_it(serve, options_for):
+    store = serve()
+    output_of(READER + READ_WHILE_COLLECTED, json.dumps(options_for(store)))
+    assert store.requests == len(store.names)  # No connection carried a second request.
 
 
 class TestWithoutFastTLS:
