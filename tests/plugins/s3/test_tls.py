@@ -380,13 +380,14 @@ READ_WHILE_COLLECTED = """
 class Cycle:
     def __del__(self):
         try:
-            read(self.plugin)
-        except OSError:
-            pass
+            while self.download.readinto(memoryview(bytearray(1 << 20))):
+                pass
+        except OSError as error:
+            print(error)
 
-gc.disable()  # Objects then stay in order of age, so this one is finalized before the pool.
+gc.disable()  # Objects then stay in order of age, so this one is finalized before the socket.
 cycle = Cycle()
-cycle.me, cycle.plugin = cycle, connect()
+cycle.me, cycle.download = cycle, connect().read("s3://bucket/f", 0, 1 << 22, None)
 del cycle
 gc.collect()
 """
@@ -398,9 +399,8 @@ def test_the_interpreter_exits_cleanly_while_threads_read(serve, options_for):
 
 
 def test_a_finalizer_cannot_use_a_connection_that_was_collected_with_it(serve, options_for):
-    store = serve()
-    output_of(READER + READ_WHILE_COLLECTED, json.dumps(options_for(store)))
-    assert store.requests == len(store.names)  # No connection carried a second request.
+    printed = output_of(READER + READ_WHILE_COLLECTED, json.dumps(options_for(serve())))
+    assert "connection is closed" in printed or "connection gone" in printed
 
 
 class TestWithoutFastTLS:
