@@ -26,8 +26,8 @@ def block_operation(*, hits: bool) -> Operation:
         cache.put(FILE, index, data)
 
     def miss(key: int) -> None:
-        for arrival in cache.claim(FILE, key * BLOCK_SIZE, key * BLOCK_SIZE + 1, reading=True)[1]:
-            cache.fill(arrival, data)
+        for pending in cache.claim(FILE, key * BLOCK_SIZE, key * BLOCK_SIZE + 1, reading=True)[1]:
+            cache.fill(pending, data)
 
     return (lambda key: cache.read(FILE, key % HELD, 0, 64)) if hits else miss
 

@@ -36,8 +36,8 @@ def test_a_child_forked_mid_transfer_reads_the_very_blocks_in_flight(make_fs, sp
 def test_a_child_is_not_blocked_by_locks_that_were_taken_at_the_fork(make_fs, spy):
     fs, path = make_fs(), spy.put("f", DATA)
     fs.read_bytes(path)
-    engine = fs._engine
-    with engine.blocks._lock, engine.stats._lock:
+    core = fs._core
+    with core.blocks._lock, core.stats._lock:
         assert Child(lambda: fs.read_bytes(path) == DATA, seconds=10).result()
 
 

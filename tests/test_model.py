@@ -108,7 +108,7 @@ class FileSystemModel(RuleBasedStateMachine):
         return download
 
     def settle(self):
-        pool = self.fs._engine.pool
+        pool = self.fs._core.tasks.pool
         until(lambda: pool._spare == pool._threads)
 
     def path(self, name):
@@ -277,8 +277,8 @@ class FileSystemModel(RuleBasedStateMachine):
     @invariant()
     def the_books_balance(self):
         self.settle()
-        check_memory_tier(self.fs._engine.blocks)
-        if disk := self.fs._engine.disk:
+        check_memory_tier(self.fs._core.blocks)
+        if disk := self.fs._core.disk:
             assert bytes_on_disk(self.directory) <= disk.usage().size <= disk.capacity
 
 

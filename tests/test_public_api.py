@@ -18,7 +18,7 @@ import pytest
 
 import tffs
 from tffs.cli.app import program
-from tffs.core.settings import Settings
+from tffs.core import Settings
 from tffs.datasets import kinds
 from tffs.formats.pickles import Placeholder
 from tffs.integrations.fsspec import options

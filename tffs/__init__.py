@@ -52,8 +52,8 @@ _HOMES = {
     "open_tensors": "tffs.checkpoints",
     "save_checkpoint": "tffs.checkpoints",
     "save_tensors": "tffs.checkpoints",
-    "configure": "tffs.core.default",
-    "FileSystem": "tffs.core.filesystem",
+    "configure": "tffs.core",
+    "FileSystem": "tffs.core",
     "CorruptFileError": "tffs.errors",
     "FileChangedError": "tffs.errors",
     "UnsupportedError": "tffs.errors",
@@ -76,8 +76,7 @@ if TYPE_CHECKING:
         save_checkpoint,
         save_tensors,
     )
-    from tffs.core.default import configure
-    from tffs.core.filesystem import FileSystem
+    from tffs.core import FileSystem, configure
     from tffs.core.functions import (
         copy,
         exists,

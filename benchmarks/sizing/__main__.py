@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.sizing import traces
 from benchmarks.sizing.policies import POLICIES, Outcome, replay
 from benchmarks.sizing.traces import KIB, MIB
-from tffs.core.settings import parse_size
+from tffs.core import parse_size
 
 # By block size, then by cache size, then by policy.
 Results = dict[int, dict[int, dict[str, Outcome]]]

@@ -59,8 +59,8 @@ def _tffs(accesses: Sequence[_Access], capacity: int, block_size: int) -> Iterat
             yield cache.has(file, index)
             continue
         _, claimed = cache.claim(file, start, end, reading=True)
-        for arrival in claimed:
-            cache.fill(arrival, b"x")  # A block is charged by its place in its file.
+        for pending in claimed:
+            cache.fill(pending, b"x")  # A block is charged by its place in its file.
         yield not claimed
 
 

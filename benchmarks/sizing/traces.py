@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tffs.cache.blocks import FileKey
-from tffs.core.tracing import FORMAT_VERSION
+from tffs.core.runtime.tracing import FORMAT_VERSION
 
 KIB, MIB = 2**10, 2**20
 

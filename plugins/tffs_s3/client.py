@@ -4,7 +4,7 @@ import re
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tffs.plugin import SentRead, hold_forks
+from tffs.plugin import hold_forks
 from tffs_s3.addresses import Address
 from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
@@ -68,13 +68,11 @@ class Client:
             self._retire(session)
             raise
 
-    def send_get(self, address: Address, length: int) -> SentRead | None:
-        parameters = {"Key": address.key, **self.options.arguments_for("GetObject")}
+    def describe(self, address: Address) -> dict[str, str]:
         self.follow_mock()
-        session = self._session
-        if session is None:
-            return None
-        return session.send_get(self._regions.get(address.bucket), address, parameters, length)
+        return self._current_session(address.url).describe(
+            self._regions.get(address.bucket), address
+        )
 
     def follow_mock(self) -> str:
         """Start afresh whenever moto's `mock_aws` begins, ends or is reset. Returns which it is.

@@ -1,7 +1,6 @@
 """Pooled HTTP/1.1 connections whose reply bodies are received straight into a caller's memory."""
 
 import contextlib
-import socket
 import ssl
 import time
 from collections import deque
@@ -9,20 +8,20 @@ from collections.abc import Mapping, Sequence
 
 import httptools
 
+from tffs.plugin import current_attempt
 from tffs_s3.native import NativeSocket, NativeTLSSocket
-from tffs_s3.replies import OUT_OF_DESCRIPTORS, parse_size
-from tffs_s3.sockets import BUSY_STORE_SECONDS, StallDetector, connect
+from tffs_s3.replies import parse_size
+from tffs_s3.sockets import BUSY_STORE_SECONDS, StallDetector, connect, shut_down
 
 Connection = ssl.SSLSocket | NativeSocket
 
-LARGEST_HEAD = 256 << 10
+_LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
 _HEAD_READ = 64 << 10
 _LARGEST_RECEIVE = 1 << 20
 
 # S3 closes a connection that has been idle for about 20 s, and a NAT may drop one silently.
 _LONGEST_IDLE_SECONDS = 15.0
-_MOST_IDLE = 128
 
 # After a large body is sent, the store still has to take it in and store it.
 _SLOWEST_INGEST = 2 << 20
@@ -38,8 +37,8 @@ class ConnectionPool:
         self._address = (host, port)
         self._tls = tls
         self._fast_tls = fast_tls
+        self.uses_tls = tls is not None
         self._closed = False
-        self._was_refused_descriptor = False
 
     def exchange(
         self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects_body: bool
@@ -56,12 +55,8 @@ class ConnectionPool:
                 # The store closed it while it was idle, which is no failure of the request.
         return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
 
-    def take_spare(self) -> Connection | None:
-        """An idle connection that may be held for long, so none if descriptors have run out."""
-        return None if self._was_refused_descriptor else self._take_idle()
-
     def give_back(self, connection: Connection) -> None:
-        if self._closed or len(self._idle) >= _MOST_IDLE:
+        if self._closed:
             connection.close()
         else:
             self._idle.append((connection, time.monotonic()))
@@ -88,11 +83,7 @@ class ConnectionPool:
 
     def _connect(self, timeout: float) -> Connection:
         host, port = self._address
-        try:
-            connection = connect(host, port, timeout)
-        except OSError as error:
-            self._was_refused_descriptor |= error.errno in OUT_OF_DESCRIPTORS
-            raise
+        connection = connect(host, port, timeout)
         if self._tls is None:
             return NativeSocket(connection)
         with connection:  # Wrapping takes the descriptor over, unless it fails first.
@@ -103,7 +94,7 @@ class ConnectionPool:
         return secured
 
 
-class Parsed:
+class _Parsed:
     """Collects what httptools finds."""
 
     def __init__(self) -> None:
@@ -140,7 +131,7 @@ class Response:
         self._interrupted = False
         self._early = memoryview(b"")  # Body bytes that arrived with the headers.
         self._left: int | None = None  # None for a body of unstated length.
-        self._chunks: tuple[httptools.HttpResponseParser, Parsed] | None = None
+        self._chunks: tuple[httptools.HttpResponseParser, _Parsed] | None = None
         self._failure: OSError | None = None
         self.has_begun = False
 
@@ -149,6 +140,7 @@ class Response:
     ) -> "Response":
         self._stalls = StallDetector(timeout)
         try:
+            current_attempt().on_interrupt(self.interrupt)
             sent_whole = self._send(head, body, timeout)
             self._receive_head(timeout + sum(map(len, body)) / _SLOWEST_INGEST, expects_body)
             self._reusable &= sent_whole
@@ -197,7 +189,7 @@ class Response:
         # Flag first and check second; `close` does the opposite, so a pooled socket is never shut.
         self._interrupted = True
         if not self._closed:
-            shut_down(self._connection)
+            _shut_down(self._connection)
 
     def close(self) -> None:
         if self._closed:
@@ -206,7 +198,7 @@ class Response:
         if self._reusable and self._left == 0 and not self._early and not self._interrupted:
             self._pool.give_back(self._connection)
         else:
-            shut_down(self._connection)  # A forked child's copy would keep it open.
+            _shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
 
     def _receive(self, buffer: memoryview) -> int:
@@ -253,24 +245,24 @@ class Response:
                     raise ConnectionError("the store closed the connection without answering")
                 self.has_begun = True
                 data += more
-                if len(data) > LARGEST_HEAD:
+                if len(data) > _LARGEST_HEAD:
                     raise ConnectionError("the reply's headers are too long")
                 self._stalls.note(len(more), _HEAD_READ)
-            parsed = Parsed()
+            parsed = _Parsed()
             parser = httptools.HttpResponseParser(parsed)
-            feed(parser, data[start:end])
+            _feed(parser, data[start:end])
             self.status = parser.get_status_code()
             if self.status >= 200:
                 break
             start = end  # Interim replies count towards the limit on headers.
         self.headers = headers = parsed.headers()
-        self._reusable = may_reuse(parser, headers)
+        self._reusable = _may_reuse(parser, headers)
         self._early = memoryview(data)[end:]
         if not expects_body or self.status in (204, 304):
             self._left = 0
         elif "chunked" in headers.get("transfer-encoding", "").lower():
             self._chunks = (parser, parsed)
-            feed(parser, data[end:])
+            _feed(parser, data[end:])
             self._early = memoryview(b"")
         elif "content-length" in headers:
             self._left = parse_size(headers["content-length"])
@@ -278,13 +270,13 @@ class Response:
                 raise ConnectionError("the reply's length is not a number")
 
     def _read_chunked(
-        self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: Parsed
+        self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _Parsed
     ) -> int:
         while not parsed.body and not parsed.complete:
             data = self._connection.recv(_HEAD_READ)
             if not data:
                 raise ConnectionError("the reply ended early")
-            feed(parser, data)
+            _feed(parser, data)
             self._stalls.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
         count = min(len(buffer), len(parsed.body))
         buffer[:count] = parsed.body[:count]
@@ -294,19 +286,16 @@ class Response:
         return count
 
 
-def may_reuse(parser: httptools.HttpResponseParser, headers: Mapping[str, str]) -> bool:
+def _may_reuse(parser: httptools.HttpResponseParser, headers: Mapping[str, str]) -> bool:
     is_closing = "close" in headers.get("connection", "").lower()
     return parser.get_http_version() == "1.1" and not is_closing
 
 
-def shut_down(connection: Connection) -> None:
-    # Not a TLS socket's own method, which drops the state that another thread may be using.
-    inner = connection.inner if isinstance(connection, NativeSocket) else connection
-    with contextlib.suppress(OSError):
-        socket.socket.shutdown(inner, socket.SHUT_RDWR)
+def _shut_down(connection: Connection) -> None:
+    shut_down(connection.inner if isinstance(connection, NativeSocket) else connection)
 
 
-def feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
+def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
     try:
         parser.feed_data(data)
     except httptools.HttpParserCallbackError as error:

@@ -10,6 +10,15 @@ from tffs_s3.signing import Credentials
 
 _NONE_FOUND = "No AWS credentials were found. For a public bucket, set the S3 option anonymous"
 
+_PROVIDERS = {
+    "explicit": "the keys in the S3 options",
+    "env": "the variables AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "shared-credentials-file": "a profile in the AWS credentials file",
+    "config-file": "a profile in the AWS config file",
+    "iam-role": "this instance's role",
+    "container-role": "this container's role",
+}
+
 # Whether an instance role has served this process or its parent. If so, finding no credentials
 # means that the metadata service is busy, as it is when many workers start together.
 _had_instance_role = False
@@ -34,6 +43,15 @@ class CredentialSource:
         cause, may_pass = self._failure or (_NONE_FOUND, False)
         error = path_error(PermissionError, url, cause)
         raise transient(error) if may_pass else error
+
+    def describe(self, url: str) -> str:
+        """Which of boto3's providers they come from."""
+        try:
+            self.current(url)
+        except PermissionError:
+            return "none"
+        method = str(self._source.method)
+        return _PROVIDERS.get(method, f"boto3's provider {method!r}")
 
     def hide_in(self, text: str) -> str:
         if self._last is not None:

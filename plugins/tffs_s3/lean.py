@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tffs.plugin import current_attempt
 from tffs_s3 import documents, signing
 from tffs_s3.connections import ConnectionPool
 from tffs_s3.replies import Reply, network_error
-from tffs_s3.sent_reads import SentGet
 
 METHODS = {
     "AbortMultipartUpload": "DELETE",
@@ -90,6 +90,8 @@ def call(
     head = _request_head(route, credentials, operation, parameters, body)
     try:
         response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
+        request_id = response.headers.get("x-amz-request-id", "")
+        current_attempt().note_reply(operation, response.status, request_id)
         if method == "POST":
             response.allow_keepalive_blanks()
         if operation == "GetObject" and response.status < 300:
@@ -105,27 +107,6 @@ def call(
     elif method == "POST":
         fields = documents.parse_upload(url, document)
     return Reply(response.status, response.headers, fields)
-
-
-def send_get(
-    route: Route,
-    credentials: signing.Credentials | None,
-    url: str,
-    parameters: Mapping[str, Any],
-    length: int,
-) -> SentGet | None:
-    """Ask for the first `length` bytes without waiting, if a connection is free for it."""
-    connection = route.connections.take_spare()
-    if connection is None:
-        return None
-    read = SentGet(route.connections, connection, url, length)
-    try:
-        ranged = {**parameters, "Range": f"bytes=0-{length - 1}"}
-        read.send(_request_head(route, credentials, "GetObject", ranged, ()))
-    except BaseException:
-        read.close()
-        raise
-    return read
 
 
 def _request_head(

@@ -229,15 +229,13 @@ def describe_tls(options: S3Options) -> str:
     """A sentence that says what reads the TLS of a plugin with these options, and why."""
     if reason := why_no_fast_tls(options):
         return f"TLS is read through Python's ssl module, because {reason}."
-    return f"The lean transport reads TLS from {ssl.OPENSSL_VERSION} directly, without the GIL."
+    return f"TLS is read from {ssl.OPENSSL_VERSION} directly, without the GIL."
 
 
 def why_no_fast_tls(options: S3Options) -> str | None:
     """None if `NativeTLSSocket` is both wanted and safe on this Python."""
     if not options.fast_tls:
         return "the S3 option fast_tls is off"
-    if not options.allows_lean_transport:
-        return "the S3 option transport, session or config sends every request through boto3"
     try:
         _libssl()
     except NotImplementedError as error:

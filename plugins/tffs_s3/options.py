@@ -31,7 +31,7 @@ _ARGUMENTS_BY_OPERATION = {
         ("PutObject", "CreateMultipartUpload", "CopyObject"), _NEW_OBJECT + _CUSTOMER_KEY
     ),
     **dict.fromkeys(("GetObject", "HeadObject", "UploadPart", "UploadPartCopy"), _CUSTOMER_KEY),
-    "CompleteMultipartUpload": _CUSTOMER_KEY,
+    **dict.fromkeys(("CompleteMultipartUpload", "ListParts"), _CUSTOMER_KEY),
 }
 
 
@@ -55,8 +55,12 @@ class S3Options:
     fast_tls: bool = True
 
     @property
-    def allows_lean_transport(self) -> bool:
-        return self.transport == "auto" and self.session is None and not set(self.config) - {"s3"}
+    def option_that_needs_boto3(self) -> str | None:
+        if self.transport != "auto":
+            return "transport"
+        if self.session is not None:
+            return "session"
+        return "config" if set(self.config) - {"s3"} else None
 
     def arguments_for(self, operation: str) -> dict[str, str]:
         """The boto3 parameters that these options add to an operation."""

@@ -13,7 +13,6 @@ from tffs.plugin import (
     Download,
     Page,
     Plugin,
-    SentRead,
     Stat,
     Upload,
     as_directory,
@@ -22,7 +21,6 @@ from tffs.plugin import (
 from tffs_s3.addresses import Address, is_directory_bucket, parse
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, start_download, stat_from_head
-from tffs_s3.native import describe_tls
 from tffs_s3.options import read_options
 from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
 from tffs_s3.uploads import S3Copy, S3Upload
@@ -36,6 +34,7 @@ _NO_BATCH_CODES = {"InvalidArgument", "InvalidRequest", "MalformedXML", "Missing
 
 class S3Plugin(Plugin):
     contract_version = 1
+    may_hedge = True
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         self._client = Client(read_options(options))
@@ -43,12 +42,11 @@ class S3Plugin(Plugin):
     def store_id(self) -> str:
         return self._client.store_id()
 
+    def describe(self, path: str) -> Mapping[str, str]:
+        return self._client.describe(parse(path))
+
     def close(self) -> None:
         self._client.close()
-
-    def describe_tls(self) -> str:
-        """For logs and diagnostics. Sends no request."""
-        return describe_tls(self._client.options)
 
     def stat(self, path: str) -> Stat:
         address = parse(path)
@@ -78,10 +76,6 @@ class S3Plugin(Plugin):
                 raise refusal.as_error(path) from None
             is_directory = False  # The store has said itself that there is no such file.
         raise path_error(IsADirectoryError if is_directory else FileNotFoundError, path)
-
-    def send_read(self, path: str, length: int) -> SentRead | None:
-        address = parse(path)
-        return self._client.send_get(address, length) if _could_be_file(address) else None
 
     def write(self, path: str, condition: Condition, size: int | None) -> Upload:
         return S3Upload(self._client, _object_address(path), condition, size)

@@ -11,7 +11,7 @@ import urllib3.exceptions
 from botocore import exceptions, parsers, xform_name
 from urllib3.util.ssl_match_hostname import CertificateError
 
-from tffs.plugin import path_error
+from tffs.plugin import current_attempt, path_error
 from tffs_s3.mocks import mock_ended
 from tffs_s3.replies import Refusal, Reply, bad_reply, network_error
 
@@ -58,8 +58,15 @@ def call(client: Any, operation: str, url: str, parameters: Mapping[str, Any]) -
         if operation == "GetObject":
             fields["Body"] = _Body(fields["Body"])
         metadata = fields["ResponseMetadata"]
+        _note_reply(operation, metadata)
         return Reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], fields)
+    _note_reply(operation, response.get("ResponseMetadata", {}))
     raise _refusal(response)
+
+
+def _note_reply(operation: str, metadata: Mapping[str, Any]) -> None:
+    attempt = current_attempt()
+    attempt.note_reply(operation, metadata.get("HTTPStatusCode", 0), metadata.get("RequestId", ""))
 
 
 def _refusal(response: Mapping[str, Any]) -> Refusal:

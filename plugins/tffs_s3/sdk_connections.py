@@ -65,14 +65,21 @@ class _Response(http.client.HTTPResponse):
             self._wire.stalls = sockets.StallDetector(sockets.BUSY_STORE_SECONDS)
 
 
-class _Plain(awsrequest.AWSHTTPConnection):  # type: ignore[misc]
+class _Interruptible(http.client.HTTPConnection):
+    def send(self, data: Any) -> None:
+        if self.sock is not None:  # Or else connecting, which comes first, allows it.
+            sockets.allow_interrupt(self.sock)
+        super().send(data)
+
+
+class _Plain(awsrequest.AWSHTTPConnection, _Interruptible):  # type: ignore[misc]
     response_class = _Response
 
     def _new_conn(self) -> socket.socket:
         return _connect(self)
 
 
-class _Secure(awsrequest.AWSHTTPSConnection):  # type: ignore[misc]
+class _Secure(awsrequest.AWSHTTPSConnection, _Interruptible):  # type: ignore[misc]
     response_class = _Response
 
     def _new_conn(self) -> socket.socket:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import logging
 import os
 import re
 import ssl
@@ -18,8 +19,7 @@ from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from tffs.errors import UnsupportedError
-from tffs.plugin import SentRead, current_attempt, hold_forks, path_error
+from tffs.plugin import current_attempt, hold_forks, path_error
 from tffs_s3 import lean, native, sdk, sdk_connections
 from tffs_s3.addresses import Address, is_ordinary_bucket
 from tffs_s3.connections import ConnectionPool
@@ -28,6 +28,8 @@ from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
 from tffs_s3.replies import OUT_OF_DESCRIPTORS, Refusal, Reply, network_error
 from tffs_s3.sockets import TLSContext
+
+_log = logging.getLogger("tffs")
 
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=.+/\d{8}/([^/]+)/s3/aws4_request,")
 
@@ -53,10 +55,9 @@ class Session:
     def __init__(self, options: S3Options, url: str, *, mocked: bool) -> None:
         self._options = options
         self._mocked = mocked
-        self._lean = options.allows_lean_transport and not mocked
         self._lock = threading.RLock()
         self._clients: dict[tuple[str | None, float | None], Any] = {}
-        self._routes: dict[tuple[str, str | None], lean.Route | None] = {}
+        self._routes: dict[tuple[str, str | None], lean.Route | str] = {}
         self._pools: dict[tuple[str, str], ConnectionPool] = {}
         self._tls: ssl.SSLContext | None = None
         with self._setting_up(url):
@@ -80,12 +81,12 @@ class Session:
         url = address.url
         # First, as this may wait on the network, and setting up a client holds off forks.
         credentials = self._credentials.current(url) if self._credentials else None
-        route = self._route(address, region) if self._lean and operation in lean.METHODS else None
+        route = self._route(address, region)
         attempt = current_attempt()
         attempt.requests += 1
         timeout = attempt.timeout * (_SLOW_FACTOR if operation in _SLOW_OPERATIONS else 1)
         try:
-            if route is not None:
+            if isinstance(route, lean.Route) and operation in lean.METHODS:
                 return lean.call(route, credentials, operation, url, parameters, timeout)
             return sdk.call(self._client(region, timeout, url), operation, url, parameters)
         except Refusal as refusal:
@@ -94,14 +95,19 @@ class Session:
                 refusal.message = self._credentials.hide_in(refusal.message)
             raise
 
-    def send_get(
-        self, region: str | None, address: Address, parameters: dict[str, Any], length: int
-    ) -> SentRead | None:
-        credentials = self._credentials.current(address.url) if self._credentials else None
-        route = self._route(address, region) if self._lean else None
-        if route is None:
-            raise path_error(UnsupportedError, address.url)
-        return lean.send_get(route, credentials, address.url, parameters, length)
+    def describe(self, region: str | None, address: Address) -> dict[str, str]:
+        url = address.url
+        with self._setting_up(url):
+            settings = self._new_client(region, None, unsigned=True).meta
+        source = self._credentials.describe(url) if self._credentials else "none needed"
+        facts = {
+            "Credentials": source,
+            "Region": settings.region_name,
+            "Endpoint": settings.endpoint_url,
+        }
+        if source != "none":  # Finding a route signs a request.
+            facts |= self._describe_route(self._route(address, region))
+        return facts
 
     def close(self) -> None:
         for pool in list(self._pools.values()):
@@ -133,14 +139,23 @@ class Session:
                     self._clients[key] = self._new_client(region, timeout, unsigned=unsigned)
         return self._clients[key]
 
-    def _route(self, address: Address, region: str | None) -> lean.Route | None:
-        """How the lean transport reaches a bucket, or None if only boto3 should."""
+    def _route(self, address: Address, region: str | None) -> lean.Route | str:
+        """How the lean transport reaches a bucket, or the reason why only boto3 should."""
         key = (address.bucket, region)
         if key not in self._routes:
             with self._setting_up(address.url):
                 if key not in self._routes:
-                    self._routes[key] = self._find_route(address, region)
+                    route = self._routes[key] = self._find_route(address, region)
+                    choice = ". ".join(self._describe_route(route).values())
+                    _log.debug("transport for s3://%s: %s", address.bucket, choice)
         return self._routes[key]
+
+    def _describe_route(self, route: lean.Route | str) -> dict[str, str]:
+        if isinstance(route, str):
+            return {"Transport": f"boto3, because {route}"}
+        if route.connections.uses_tls:
+            return {"Transport": "lean", "TLS": native.describe_tls(self._options)}
+        return {"Transport": "lean"}
 
     def _new_client(self, region: str | None, timeout: float | None, *, unsigned: bool) -> Any:
         """A client that makes one try. With no `timeout`, one that only prepares requests."""
@@ -149,7 +164,7 @@ class Session:
         if options.addressing_style:
             s3["addressing_style"] = options.addressing_style
         settings = {
-            "max_pool_connections": 128,
+            "max_pool_connections": 1024,  # The core sets the real limit.
             "connect_timeout": timeout or 1,
             "read_timeout": timeout or 1,
             # The default checksums need `aws-chunked` bodies, which other stores refuse or keep.
@@ -180,25 +195,26 @@ class Session:
             events.register_last("before-send", _stay_in_mock)
         return client
 
-    def _find_route(self, address: Address, region: str | None) -> lean.Route | None:
+    def _find_route(self, address: Address, region: str | None) -> lean.Route | str:
         """Have botocore prepare a request, and copy its way if that is fully understood."""
+        if self._mocked:
+            return "moto's mock_aws is active"
+        if option := self._options.option_that_needs_boto3:
+            return f"the S3 option {option} is set"
         if not is_ordinary_bucket(address.bucket):
-            return None
+            return "this is an access point or a directory bucket"
         try:
             self._client(region, None, address.url).head_object(Bucket=address.bucket, Key="k")
         except _Intercepted as intercepted:
             request = intercepted.args[0]
         else:
-            return None
+            return "a botocore hook answers requests itself"
         target = urlsplit(request.url)
         signature = _SIGNATURE.match(os.fsdecode(request.headers.get("Authorization", b"")))
-        if (
-            target.query
-            or not target.hostname
-            or (signature is None) != (self._credentials is None)
-            or target.scheme in get_environ_proxies(request.url)
-        ):
-            return None
+        if target.query or not target.hostname or bool(signature) != bool(self._credentials):
+            return "botocore addresses or signs this bucket in an unusual way"
+        if target.scheme in get_environ_proxies(request.url):
+            return "an HTTP proxy is set"
         default_port = 443 if target.scheme == "https" else 80
         place = (target.scheme, target.netloc)
         if place not in self._pools:

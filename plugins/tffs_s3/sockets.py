@@ -15,9 +15,10 @@ import ssl
 import struct
 import threading
 import time
+from functools import partial
 from typing import Any
 
-from tffs.plugin import hold_forks
+from tffs.plugin import current_attempt, hold_forks
 from tffs_s3.replies import OUT_OF_DESCRIPTORS
 
 # A lookup that takes longer than this is waiting for a name server, and holds no lock.
@@ -80,6 +81,7 @@ class TLSContext(ssl.SSLContext):
         with hold_forks():
             secured = super().wrap_socket(sock, do_handshake_on_connect=False, **options)
         try:
+            allow_interrupt(secured)
             secured.setblocking(False)
             _shake_hands(secured, time.monotonic() + (timeout or 60))
             secured.settimeout(timeout)
@@ -101,6 +103,7 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
                 connection.settimeout(max(share, timeout / 16))
+                allow_interrupt(connection)
                 connection.connect(address)
                 connection.settimeout(timeout)
                 on_failure.pop_all()
@@ -110,6 +113,17 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
                 if error.strerror:
                     error.strerror += f" ({host}:{port})"
                 raise
+
+
+def allow_interrupt(connection: socket.socket) -> None:
+    """Let a repeat of the running request end the next wait on this socket."""
+    current_attempt().on_interrupt(partial(shut_down, connection))
+
+
+def shut_down(connection: socket.socket) -> None:
+    # Not a TLS socket's own method, which drops the state that another thread may be using.
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def _addresses(host: str, port: int, timeout: float) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tffs.errors import FileChangedError
 from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
-from tffs_s3.addresses import Address
+from tffs_s3.addresses import Address, is_directory_bucket
 from tffs_s3.checksums import crc32c
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, stat_from_head
@@ -71,6 +71,7 @@ class S3Upload(Upload):
         self._uses_crc = False
         self._aborted = False
         self._began_in_mock = bool(client.follow_mock())
+        self._tries: list[int] = []  # The index of each part, once for each time that it was sent.
         self._parts: dict[int, tuple[dict[str, Any], int]] = {}
 
     def part_size(self, index: int) -> int:
@@ -99,6 +100,7 @@ class S3Upload(Upload):
             upload_id = self._begin()
             if self._uses_crc:
                 part["ChecksumCRC32C"] = crc32c(pieces)
+            self._tries.append(index)
             reply = self._call("UploadPart", UploadId=upload_id, Body=pieces, **part)
             self._parts[index] = ({**part, "ETag": self._etag(reply)}, sum(map(len, pieces)))
 
@@ -152,6 +154,12 @@ class S3Upload(Upload):
         if not reply.fields.get("UploadId"):
             raise bad_reply(self._address.url, "names no upload")
         self._uses_crc = reply.headers.get("x-amz-checksum-algorithm", "").upper() == "CRC32C"
+        # A hedge's loser may replace the winner's part, which is harmless if their ETags are equal.
+        self.may_hedge = (
+            reply.headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
+            and "SSECustomerKey" not in self._client.options.extra_args
+            and not is_directory_bucket(self._address.bucket)
+        )
         return str(reply.fields["UploadId"])
 
     def _new_object(self) -> dict[str, Any]:
@@ -167,6 +175,9 @@ class S3Upload(Upload):
             except Refusal as refusal:
                 if refusal.status in (404, 409, 412) and refusal.code != "NoSuchBucket":
                     return self._after_conflict(operation, refusal)
+                if refusal.code == "InvalidPart" and len(self._tries) > len(self._parts):
+                    self._take_stored_etags()
+                    return self.commit()
                 if (
                     _wants_md5(refusal)
                     and operation == "PutObject"
@@ -177,6 +188,19 @@ class S3Upload(Upload):
                 raise
         mtime = parse_time(reply.headers.get("date", ""))
         return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
+
+    def _take_stored_etags(self) -> None:
+        """A part that was given up may have landed after its repeat, with the same bytes."""
+        self._tries, marker = [], 0
+        while True:
+            page = self._call("ListParts", UploadId=self._upload_id, PartNumberMarker=marker).fields
+            for stored in page.get("Parts", ()):
+                part, size = self._parts.get(stored.get("PartNumber", 0) - 1, ({}, None))
+                if stored.get("Size") == size:
+                    part["ETag"] = stored.get("ETag", "")
+            if not page.get("IsTruncated") or page.get("NextPartNumberMarker", 0) <= marker:
+                return
+            marker = page["NextPartNumberMarker"]
 
     def _check_first(self, operation: str) -> Stat | None:
         """Check a condition that other stores ignore. Returns the stat if an earlier try landed.

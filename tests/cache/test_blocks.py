@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.invariants import check_memory_tier
-from tffs.cache.blocks import Arrival, BlockCache, FileKey
+from tffs.cache.blocks import BlockCache, FileKey, PendingBlock
 
 SIZE = 16
 
@@ -26,8 +26,8 @@ def make_cache(clock):
 def fetches(cache, file, index, start=0, end=SIZE):
     """Read part of a block, and say whether it had to be fetched."""
     _, claimed = cache.claim(file, index * SIZE + start, index * SIZE + end, reading=True)
-    for arrival in claimed:
-        cache.fill(arrival, bytes(SIZE))
+    for pending in claimed:
+        cache.fill(pending, bytes(SIZE))
     return bool(claimed)
 
 
@@ -61,31 +61,31 @@ def test_another_version_shares_no_block(make_cache):
 @pytest.mark.parametrize("capacity", [0, SIZE - 1])
 def test_a_block_that_cannot_fit_still_reaches_its_reader(clock, capacity):
     cache = BlockCache(capacity, SIZE, max_age=None, clock=clock)
-    [slot], [arrival] = cache.claim(key(), 0, SIZE, reading=True)
-    cache.fill(arrival, b"x" * SIZE)
+    [slot], [pending] = cache.claim(key(), 0, SIZE, reading=True)
+    cache.fill(pending, b"x" * SIZE)
     assert (slot.data, cache.used, cache.read(key(), 0, 0, 1)) == (b"x" * SIZE, 0, None)
 
 
 def test_a_second_miss_waits_for_the_first_fetch(make_cache):
     cache = make_cache(4)
-    _, [arrival] = cache.claim(key(), 0, 8, reading=True)
-    assert cache.claim(key(), 8, SIZE, reading=True) == ([arrival], [])
+    _, [pending] = cache.claim(key(), 0, 8, reading=True)
+    assert cache.claim(key(), 8, SIZE, reading=True) == ([pending], [])
 
 
 def test_blocks_in_flight_count_and_can_be_evicted_without_losing_their_waiters(make_cache):
     cache = make_cache(2)
     _, claimed = cache.claim(key(), 0, 3 * SIZE, reading=False)
     assert cache.used == 2 * SIZE
-    for arrival in claimed:
-        cache.fill(arrival, bytes([arrival.index]) * SIZE)
-    assert [arrival.data[0] for arrival in claimed] == [0, 1, 2]
+    for pending in claimed:
+        cache.fill(pending, bytes([pending.index]) * SIZE)
+    assert [pending.data[0] for pending in claimed] == [0, 1, 2]
     assert list(cache.peek(key())) == [1, 2]
 
 
 def test_a_failed_fetch_gives_its_room_back_and_can_be_tried_again(make_cache):
     cache = make_cache(2)
-    _, [arrival] = cache.claim(key(), 0, 1, reading=True)
-    cache.fail(arrival, OSError())
+    _, [pending] = cache.claim(key(), 0, 1, reading=True)
+    cache.fail(pending, OSError())
     assert cache.used == 0
     assert fetches(cache, key(), 0)
 
@@ -102,7 +102,7 @@ def test_a_fetch_that_outlives_a_drop_does_not_disturb_its_successor(make_cache)
 
 def test_a_waiter_is_not_left_waiting_for_a_claim_that_nobody_fetches(make_cache):
     [slot], _ = make_cache(2).claim(key(), 0, 1, reading=True)
-    assert isinstance(slot, Arrival)
+    assert isinstance(slot, PendingBlock)
     slot.wait()
     assert slot.data is None
 
@@ -156,9 +156,9 @@ def test_tiny_files_are_charged_for_their_bookkeeping(clock):
 def test_memory_set_aside_for_a_block_goes_when_its_claim_is_evicted(make_cache):
     cache = make_cache(1)
     _, [evicted] = cache.claim(key(), 0, SIZE, reading=False)
-    evicted.set_aside("room")
+    evicted.keep_buffer("room")
     _, [held] = cache.claim(key(), SIZE, 2 * SIZE, reading=False)
-    assert evicted.take_room() is None
-    for arrival in (evicted, held):
-        arrival.set_aside("room")
-    assert [evicted.take_room(), held.take_room(), held.take_room()] == [None, "room", None]
+    assert evicted.take_buffer() is None
+    for pending in (evicted, held):
+        pending.keep_buffer("room")
+    assert [evicted.take_buffer(), held.take_buffer(), held.take_buffer()] == [None, "room", None]

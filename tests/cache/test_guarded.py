@@ -59,7 +59,7 @@ def test_an_interrupt_anywhere_leaves_the_right_bytes_and_the_books_balanced(cro
         with contextlib.suppress(KeyboardInterrupt), striking_at(call_number, interrupt) as struck:
             read()
         read()
-        check_memory_tier(fs._engine.blocks)
+        check_memory_tier(fs._core.blocks)
         if not struck:
             break
     assert call_number > 200
@@ -80,18 +80,18 @@ def test_a_handler_may_write_and_read_wherever_it_lands(crowded, spy):
         if not struck:
             break
         assert int(fs.read_bytes(saved)) == call_number
-    pool = fs._engine.pool
+    pool = fs._core.tasks.pool
     until(lambda: pool._spare == pool._threads)
-    check_memory_tier(fs._engine.blocks)
+    check_memory_tier(fs._core.blocks)
     assert call_number > 200
 
 
 def test_a_file_may_be_closed_by_a_finalizer_inside_a_change(make_fs, spy):
     fs = make_fs(block_size=4)
-    fs._engine.pool._max_threads = 0  # Its read-ahead stays queued.
+    fs._core.tasks.pool.max_threads = 0  # Its read-ahead stays queued.
     file = fs.open(spy.put("f", DATA), "rb")
     file.read(8)
-    fs._engine.blocks._change(file.close)
+    fs._core.blocks._change(file.close)
     assert fs.read_bytes(f"{spy.url}/f") == DATA
 
 

@@ -40,7 +40,7 @@ def begin(threads, cache, key, result):
 
 def join(threads, cache, key, compute):
     future = threads.submit(cache.lookup_or_compute, key, compute)
-    until(lambda: cache._flights[key].landed is not None)
+    until(lambda: cache._computations[key].ended is not None)
     return future
 
 

@@ -12,7 +12,7 @@ from tffs.errors import path_error
 
 
 def settings_of(fs):
-    return fs._engine.settings
+    return fs._core.settings
 
 
 @pytest.mark.parametrize(

@@ -113,14 +113,14 @@ def test_an_error_in_a_later_file_waits_for_its_turn(spy):
 def test_leaving_early_stops_the_requests_that_have_not_begun(spy, make_fs, capfd):
     put_lines(spy.put, [5] * 200)
     fs = make_fs()
-    fs._engine.pool._max_threads = 1
+    fs._core.tasks.pool.max_threads = 1
     dataset = LineDataset(f"{spy.url}/*", fs=fs)
     release = threading.Event()
     spy.before = lambda operation, path: path.endswith("000.txt") or release.wait(30)
     for _ in dataset:
         break
     release.set()
-    last = fs._engine.pool.submit(time.time)  # The one thread reaches this after all the rest.
+    last = fs._core.tasks.pool.submit(time.time)  # The one thread reaches this after all the rest.
     assert last.wait(30)
     assert len(spy.reads) <= 2
     assert capfd.readouterr() == ("", "")

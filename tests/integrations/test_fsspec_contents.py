@@ -10,8 +10,8 @@ import fsspec
 import pytest
 
 import tffs
-from tffs.core.reader import Reader
-from tffs.core.writer import Writer
+from tffs.core.read import Reader
+from tffs.core.write import Writer
 
 DATA = bytes(range(10))
 EDGES = (None, 0, 3, 10, 20, -1, -4, -20)

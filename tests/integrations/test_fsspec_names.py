@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 import tffs
-from tffs.core.default import engine_of
+from tffs.core import components_of
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_instances_with_equal_options_share_one_cache(spy, top):
 
 def test_with_no_options_it_follows_configure(fs):
     configured = tffs.configure(stat_ttl=0)
-    assert fs._engine is engine_of(configured)
+    assert fs._core is components_of(configured)
 
 
 def test_info_is_the_same_from_a_listing_and_a_stat_on_s3(bucket):

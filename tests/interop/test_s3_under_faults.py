@@ -19,7 +19,7 @@ from tests.support import faults
 from tests.support.buckets import Server
 from tests.support.filesystems import noise
 from tests.support.wire import connect, plain_proxy, proxy, raises_naming, transport
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 
 __all__ = ["connect", "plain_proxy", "proxy", "transport"]
 

@@ -28,7 +28,7 @@ def entry_points(monkeypatch):
 
 
 def plugin_of(fs, url):
-    return fs._engine.locate(url).store.plugin
+    return fs._core.locate(url).store.plugin
 
 
 def test_a_backend_is_imported_only_when_its_scheme_is_used():
@@ -83,7 +83,7 @@ def test_an_alias_shares_files_caches_and_options(make_fs):
 
 
 def test_s3a_is_s3(make_fs):
-    assert make_fs()._engine.locate("s3a://b/k").path == "s3://b/k"
+    assert make_fs()._core.locate("s3a://b/k").path == "s3://b/k"
 
 
 def test_a_loop_of_aliases_is_reported():

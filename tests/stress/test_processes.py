@@ -97,7 +97,7 @@ def test_processes_killed_while_filling_the_disk_tier_leave_it_right(bucket, tmp
         time.sleep(0.1 + generator.random() * 0.2)
         for child in children:
             child.kill()
-        assert bytes_on_disk(tmp_path) <= fs._engine.disk.usage().size <= 16 * MIB
+        assert bytes_on_disk(tmp_path) <= fs._core.disk.usage().size <= 16 * MIB
         assert fs.read_bytes(generator.choice(paths)) == DATA
     assert fs.metrics()["bytes_from_disk"] and not caplog.records
 

@@ -18,8 +18,7 @@ from tests.support.filesystems import noise
 from tests.support.hostile import random_proxy
 from tests.support.waiting import Child
 from tests.support.wire import connect, proxy, transport
-from tffs.core.pipeline import Allowance
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 
 __all__ = ["connect", "proxy", "transport"]
 
@@ -82,7 +81,6 @@ def test_many_small_files_are_right_under_faults_forks_and_ctrl_c(bucket, make_f
         fs = make_fs(options=options, retry=RetryPolicy(first_timeout=1), memory_cache_size=0)
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         for _ in range(20):
-            fs._engine.pipelining = Allowance()
             files = fs.read_many(paths)
             start = list(itertools.islice(files, chance.randrange(1, 400)))
             child = Child(lambda files=files, start=start: [*start, *files] == contents)

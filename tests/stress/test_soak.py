@@ -57,11 +57,11 @@ def test_a_soak_returns_only_whole_versions_and_leaks_nothing(bucket, tmp_path):
             for _ in range(30):
                 time.sleep(SECONDS / 30)
                 resident.append(process.memory_info().rss)
-        pool = fs._engine.pool
+        pool = fs._core.tasks.pool
         until(lambda: pool._spare == pool._threads, seconds=120)
-        check_memory_tier(fs._engine.blocks)
+        check_memory_tier(fs._core.blocks)
         assert bytes_on_disk(tmp_path) <= 32 * MIB
-        assert not fs._engine.disk.locks._held and not fs._engine.stats._flights
+        assert not fs._core.disk.locks._held and not fs._core.stats._computations
         print(Counter(outcomes), fs.metrics(), [size // MIB for size in resident])
         assert fs.metrics()["retries"] > 0
         fs.close()

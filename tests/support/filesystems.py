@@ -2,10 +2,9 @@
 
 import random
 
-from tffs.core.engine import Engine
-from tffs.core.filesystem import from_engine
-from tffs.core.retries import RetryPolicy
-from tffs.core.settings import read_settings
+from tffs.core import Components, read_settings
+from tffs.core.filesystem import from_components
+from tffs.core.store import HedgePolicy, RetryPolicy
 
 
 class Clock:
@@ -19,10 +18,12 @@ class Clock:
         self.now += seconds
 
 
-def new_filesystem(clock, *, retry=None, options=None, **settings):
-    """Time stands still unless `clock` is ticked, and retries do not sleep."""
+def new_filesystem(clock, *, retry=None, hedging=None, options=None, retry_time=0, **settings):
+    """Time stands still unless `clock` is ticked, so nothing is late. Retries do not sleep."""
     retry = retry or RetryPolicy(sleep=lambda seconds: None)
-    return from_engine(Engine(read_settings(options, **settings), clock=clock, retry=retry))
+    hedging = hedging or HedgePolicy(clock=clock)
+    settings = read_settings(options, retry_time=retry_time, **settings)
+    return from_components(Components(settings, clock=clock, retry=retry, hedging=hedging))
 
 
 def noise(size, seed=0):

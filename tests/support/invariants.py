@@ -9,9 +9,9 @@ def check_memory_tier(cache):
         assert all(cache._files.values())
         assert len(blocks) == len(cache._probation) + len(cache._protected)
         assert all(b in (cache._protected if b.protected else cache._probation) for b in blocks)
-        assert all((block.data is None) != (block.arrival is None) for block in blocks)
+        assert all((block.data is None) != (block.pending is None) for block in blocks)
         assert all(len(block.data or b"") <= block.charge for block in blocks)
-        assert all(block.room is None for block in blocks if block.data is not None)
+        assert all(block.buffer is None for block in blocks if block.data is not None)
         assert cache.used == sum(block.charge for block in blocks) <= cache.capacity
         assert cache._protected_used == sum(block.charge for block in cache._protected)
         filled = {block for block in blocks if block.data is not None}

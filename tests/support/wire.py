@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.support.hostile import HostileProxy
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 
 TRANSPORTS = {"lean": "auto", "boto3": "boto3"}
 

@@ -92,7 +92,7 @@ def run_case(monkeypatch):
         register("faulty", plugin, replace=True)
         case = getattr(ConformanceSuite(), name)
         with FileSystem() as fs:
-            given = {"_fs": fs, "_ground": Ground(fs._engine.locate(f"faulty://{uuid.uuid4()}"))}
+            given = {"_fs": fs, "_ground": Ground(fs._core.locate(f"faulty://{uuid.uuid4()}"))}
             given |= {"kind": "absent", "mode": "wb", "operation": "copy", **arguments}
             code = case.__code__
             case(*(given[name] for name in code.co_varnames[1 : code.co_argcount]))

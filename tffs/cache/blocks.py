@@ -5,11 +5,11 @@ Invariants:
   to `_protected` when bytes of it are read a second time. Eviction takes from `_probation` first,
   so a scan, however it is cut into reads, cannot flush the hot set.
 - A block is charged from the moment it is claimed, so read-ahead in flight counts, and `used` never
-  exceeds the capacity. Evicting a claimed block does not stop its `Arrival` from serving waiters.
+  exceeds the capacity. Evicting a claimed block does not keep it from those who wait for it.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
 - Every field here and in `_Block` changes under the guard, which is never held while waiting. The
   exceptions are single atomic steps: a hit on a protected block, the first read of a `put`, and the
-  setting and taking of `room`.
+  setting and taking of `buffer`.
 """
 
 import threading
@@ -45,7 +45,7 @@ class FileKey(NamedTuple):
 
 
 class Fetcher(Protocol):
-    """The work that will fill an arrival."""
+    """The work that will fill a pending block."""
 
     def run(self) -> None:
         """Do the work in this thread, unless another has started it."""
@@ -54,20 +54,20 @@ class Fetcher(Protocol):
 
 
 class _Block:
-    __slots__ = ("arrival", "charge", "data", "file", "index", "protected", "read_up_to", "room")
+    __slots__ = ("buffer", "charge", "data", "file", "index", "pending", "protected", "read_up_to")
 
     def __init__(self, file: FileKey, index: int, charge: int) -> None:
         self.file = file
         self.index = index
         self.charge = charge
         self.data: bytes | None = None
-        self.arrival: Arrival | None = None
+        self.pending: PendingBlock | None = None
         self.protected = False
         self.read_up_to = 0
-        self.room: Any = None
+        self.buffer: Any = None
 
 
-class Arrival:
+class PendingBlock:
     """A block on its way. Whoever claimed it sets `fetcher`, and then fills or fails it."""
 
     __slots__ = ("_claimed_at", "_gate", "block", "data", "done", "error", "fetcher", "index")
@@ -83,14 +83,14 @@ class Arrival:
         self._gate = threading.Lock()
         self._gate.acquire()
 
-    def set_aside(self, room: object) -> None:
+    def keep_buffer(self, buffer: object) -> None:
         """Keep memory for the block while it is charged, so that an eviction frees it."""
-        if self.block.arrival is self:
-            self.block.room = room
+        if self.block.pending is self:
+            self.block.buffer = buffer
 
-    def take_room(self) -> Any:
-        room, self.block.room = self.block.room, None
-        return room
+    def take_buffer(self) -> Any:
+        buffer, self.block.buffer = self.block.buffer, None
+        return buffer
 
     def wait(self) -> None:
         """Return once the block has come or failed, or nobody is left to bring it."""
@@ -112,7 +112,7 @@ class Arrival:
             self.fetcher = None
 
 
-Slots = list[bytes | Arrival]
+Slots = list[bytes | PendingBlock]
 
 
 class BlockCache(Guarded):
@@ -156,31 +156,32 @@ class BlockCache(Guarded):
 
     def claim(
         self, file: FileKey, offset: int, end: int, *, reading: bool
-    ) -> tuple[Slots, list[Arrival]]:
+    ) -> tuple[Slots, list[PendingBlock]]:
         """Look up the blocks that cover a byte range.
 
-        Returns each block's bytes or arrival, and the arrivals that the caller must now fetch.
+        Returns each block's bytes or `PendingBlock`, and those of the latter that are now the
+        caller's to fetch.
         Read-ahead is not `reading`: it leaves the order and the counts of hits alone.
         """
         indices = range(offset // self.block_size, (end - 1) // self.block_size + 1)
         try:
             return self._change(self._claim, file, indices, offset, end, reading)
         except Reentered:
-            unshared = [Arrival(_Block(file, index, 0)) for index in indices]
+            unshared = [PendingBlock(_Block(file, index, 0)) for index in indices]
             return list(unshared), unshared
 
-    def fill(self, arrival: Arrival, data: bytes) -> None:
+    def fill(self, pending: PendingBlock, data: bytes) -> None:
         try:
-            self._change_soon(self._settle, arrival, data)
+            self._change_soon(self._settle, pending, data)
         finally:
-            arrival._finish(data, None)
+            pending._finish(data, None)
 
-    def fail(self, arrival: Arrival, error: Exception | None) -> None:
+    def fail(self, pending: PendingBlock, error: Exception | None) -> None:
         """Give up a claim, unless it was filled. No `error` means that it was never tried."""
         try:
-            self._change_soon(self._settle, arrival, None)
+            self._change_soon(self._settle, pending, None)
         finally:
-            arrival._finish(None, error)
+            pending._finish(None, error)
 
     def put(self, file: FileKey, index: int, data: bytes) -> None:
         """Add a block that was fetched before its version was known, and so without a claim."""
@@ -221,19 +222,19 @@ class BlockCache(Guarded):
 
     def _claim(
         self, file: FileKey, indices: range, offset: int, end: int, reading: bool
-    ) -> tuple[Slots, list[Arrival]]:
+    ) -> tuple[Slots, list[PendingBlock]]:
         if self.max_age is not None:
             self._expire(self.max_age)
         found: Slots = []
-        claimed: list[Arrival] = []
+        claimed: list[PendingBlock] = []
         for index in indices:
             block = self._find(file, index)
-            slot = None if block is None else block.arrival or block.data
+            slot = None if block is None else block.pending or block.data
             if block is None or slot is None:
                 block = self._admit(file, index)
-                slot = Arrival(block)
+                slot = PendingBlock(block)
                 if self._is_held(block):
-                    block.arrival = slot
+                    block.pending = slot
                 claimed.append(slot)
                 self.misses += reading
             else:
@@ -244,9 +245,9 @@ class BlockCache(Guarded):
                 self._touch(block, max(offset - base, 0), end - base)
         return found, claimed
 
-    def _settle(self, arrival: Arrival, data: bytes | None) -> None:
-        block = arrival.block
-        if block.arrival is arrival and self._is_held(block):
+    def _settle(self, pending: PendingBlock, data: bytes | None) -> None:
+        block = pending.block
+        if block.pending is pending and self._is_held(block):
             if data is None:
                 self._remove(block)
             else:
@@ -289,7 +290,7 @@ class BlockCache(Guarded):
         return block
 
     def _set_data(self, block: _Block, data: bytes) -> None:
-        block.data, block.arrival, block.room = data, None, None
+        block.data, block.pending, block.buffer = data, None, None
         if self.max_age is not None:
             self._added[block] = self._clock()
 
@@ -346,7 +347,7 @@ class BlockCache(Guarded):
             del self._probation[block]
         self._added.pop(block, None)
         self.used -= block.charge
-        block.arrival = block.data = block.room = None
+        block.pending = block.data = block.buffer = None
 
     def _after_fork(self) -> None:
         super()._after_fork()

@@ -33,14 +33,14 @@ class Ticket(NamedTuple):
     invalidations: int
 
 
-class _Flight(Generic[Value]):
-    __slots__ = ("landed", "pilot", "started", "value")
+class _Computation(Generic[Value]):
+    __slots__ = ("ended", "started", "thread", "value")
 
     def __init__(self, started: float) -> None:
         self.started = started
-        self.pilot = get_ident()  # A thread that meets its own flight was interrupted in it.
+        self.thread = get_ident()  # If this thread asks again, it was interrupted in here.
         self.value: Value | None = None
-        self.landed: threading.Event | None = None  # Made by the first thread that waits.
+        self.ended: threading.Event | None = None  # Made by the first thread that waits.
 
 
 class StatCache(Guarded, Generic[Key, Value]):
@@ -68,32 +68,22 @@ class StatCache(Guarded, Generic[Key, Value]):
         if not self._ttl or this_thread.is_changing:
             self.misses += 1
             return compute()
-        value, flight, landed = self._change(self._look_up, key, self._clock())
-        if flight is not None and landed is not None:
-            landed.wait(_LONGEST_WAIT_SECONDS)
-            value = flight.value
+        value, computation, ended = self._change(self._look_up, key, self._clock())
+        if computation is not None and ended is not None:
+            ended.wait(_LONGEST_WAIT_SECONDS)
+            value = computation.value
             if value is None:
                 # All waiters try at once, so a dead store costs each of them two waits at most.
-                flight = self._change(self._take_off, key, self._clock())
+                computation = self._change(self._begin, key, self._clock())
         if value is not None:
             self.hits += 1
             return value
-        assert flight is not None
+        assert computation is not None
         try:
             value = compute()
             return value
         finally:
-            self._change(self._land, key, flight, value)
-
-    def peek(self, key: Key) -> Value | None:
-        """The last value of `key`, however old. For hints only."""
-        if key not in self._entries or this_thread.is_changing:
-            return None
-        entry = self._change(lambda: self._entries.get(key))
-        return None if entry is None else entry[1]
-
-    def is_computing(self, key: Key) -> bool:
-        return key in self._flights
+            self._change(self._end, key, computation, value)
 
     def ticket(self) -> Ticket:
         """Take before a request whose results will go to `store`."""
@@ -116,45 +106,49 @@ class StatCache(Guarded, Generic[Key, Value]):
 
     def invalidate_where(self, matches: Callable[[Key], bool]) -> None:
         self._change_soon(
-            lambda: self._forget(list(filter(matches, (*self._flights, *self._entries))))
+            lambda: self._forget(list(filter(matches, (*self._computations, *self._entries))))
         )
 
     def _reset(self) -> None:
         self._invalidations += 1
         self._entries: LRUCache[Key, tuple[float, Value]] = LRUCache(self._max_entries)
-        self._flights: dict[Key, _Flight[Value]] = {}
+        self._computations: dict[Key, _Computation[Value]] = {}
 
     def _look_up(
         self, key: Key, now: float
-    ) -> tuple[Value | None, _Flight[Value] | None, threading.Event | None]:
-        """A fresh value; or another's flight and its event; or a flight of the caller's own."""
+    ) -> tuple[Value | None, _Computation[Value] | None, threading.Event | None]:
+        """A fresh value; or another thread's computation and its event; or a new computation."""
         entry = self._entries.get(key)
         if entry is not None and now - entry[0] <= self._ttl:
             return entry[1], None, None
-        flight = self._flights.get(key)
-        if flight is None or now - flight.started > self._ttl or flight.pilot == get_ident():
-            return None, self._take_off(key, now), None
-        flight.landed = flight.landed or threading.Event()
-        return None, flight, flight.landed
+        computation = self._computations.get(key)
+        if (
+            computation is None
+            or now - computation.started > self._ttl
+            or computation.thread == get_ident()
+        ):
+            return None, self._begin(key, now), None
+        computation.ended = computation.ended or threading.Event()
+        return None, computation, computation.ended
 
     def _forget(self, keys: list[Key]) -> None:
         self._invalidations += 1
         for key in keys:
-            self._flights.pop(key, None)
+            self._computations.pop(key, None)
             self._entries.pop(key, None)
 
-    def _take_off(self, key: Key, now: float) -> _Flight[Value]:
+    def _begin(self, key: Key, now: float) -> _Computation[Value]:
         self.misses += 1
-        flight = self._flights[key] = _Flight(now)
-        return flight
+        computation = self._computations[key] = _Computation(now)
+        return computation
 
-    def _land(self, key: Key, flight: _Flight[Value], value: Value | None) -> None:
-        if self._flights.get(key) is flight:
-            del self._flights[key]
-            if value is not None and self._store(key, value, flight.started):
-                flight.value = value
-        if flight.landed is not None:
-            flight.landed.set()
+    def _end(self, key: Key, computation: _Computation[Value], value: Value | None) -> None:
+        if self._computations.get(key) is computation:
+            del self._computations[key]
+            if value is not None and self._store(key, value, computation.started):
+                computation.value = value
+        if computation.ended is not None:
+            computation.ended.set()
 
     def _store(self, key: Key, value: Value, started: float) -> bool:
         entry = self._entries.get(key)
@@ -165,5 +159,5 @@ class StatCache(Guarded, Generic[Key, Value]):
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._flights = {}
+        self._computations = {}
         self.hits = self.misses = 0

@@ -7,10 +7,9 @@ from typing import Any
 
 from tffs.checkpoints.entries import Entry
 from tffs.checkpoints.frameworks import Wanted
-from tffs.core import guessing
-from tffs.core.engine import Engine
-from tffs.core.snapshot import Snapshot
-from tffs.core.stores import Location
+from tffs.core.read import Guess, Guesses, Snapshot, Snapshots
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Location
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged
@@ -25,17 +24,26 @@ Load = Callable[[Wanted], list[Any]]
 class Files:
     """The snapshots that one load holds, to be closed together."""
 
-    def __init__(self, engine: Engine, *, may_guess: bool) -> None:
-        self.engine = engine
-        self._may_guess = may_guess
+    def __init__(
+        self, snapshots: Snapshots, tasks: TaskGroup, guesses: Guesses | None, *, may_guess: bool
+    ) -> None:
+        self.tasks = tasks
         self.opened: list[tuple[Location, Snapshot]] = []
         self.has_index = False
+        self._may_guess = may_guess
+        self._snapshots = snapshots
+        self._guesses = guesses
+        self._guessed: list[Guess] = []
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
-        snapshot = guessing.guess_snapshot(self.engine, location) if self._may_guess else None
-        if snapshot is None:
-            snapshot = self.engine.snapshot(location, wanted=_HEAD if head else (0, 0))
-            guessing.remember(self.engine, snapshot)
+        guesses = self._guesses
+        if guesses is not None and self._may_guess and (guess := guesses.guess(location)):
+            self._guessed.append(guess)
+            snapshot = guess.snapshot
+        else:
+            snapshot = self._snapshots.pin(location, [_HEAD] if head else [])
+            if guesses is not None:
+                guesses.remember(snapshot)
         self.opened.append((location, snapshot))
         return snapshot
 
@@ -49,17 +57,17 @@ class Files:
             raise path_error(CorruptFileError, index, cause) from None
 
     def confirm_guesses(self) -> None:
-        for _, snapshot in self.opened:
-            guessing.confirm(self.engine, snapshot)
+        for guess in self._guessed:
+            guess.confirm()
 
     def any_changed(self) -> bool:
         """Ask the store whether a file is no longer the version that was opened."""
 
         def changed(item: tuple[Location, Snapshot]) -> bool:
-            stat = self.engine.find(item[0], fresh=True)
+            stat = item[0].find(fresh=True)
             return stat is None or stat.version != item[1].stat.version
 
-        return any(list(self.engine.pool.map(changed, self.opened)))
+        return any(list(self.tasks.map(changed, self.opened)))
 
     def close(self) -> None:
         for _, snapshot in self.opened:

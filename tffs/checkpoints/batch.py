@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy
 
-from tffs.core.buffers import HUGE_PAGE, new_memory
-from tffs.core.descriptors import DescriptorSnapshot
-from tffs.core.planner import Piece
-from tffs.core.pool import Pool
-from tffs.core.snapshot import Progress, Snapshot
+from tffs.core.read import LocalSnapshot, Piece, Snapshot
+from tffs.core.runtime import HUGE_PAGE, Progress, TaskGroup, new_memory
 from tffs.formats.arrays import Array
 from tffs.formats.errors import blaming
 
@@ -69,8 +66,8 @@ class Region:
 class Batch:
     """Add what is wanted, then `run`. Belongs to one thread."""
 
-    def __init__(self, pool: Pool, progress: Progress | None = None) -> None:
-        self.pool = pool
+    def __init__(self, tasks: TaskGroup, progress: Progress | None = None) -> None:
+        self.tasks = tasks
         self.progress = progress
         self.file_pieces: defaultdict[Snapshot, list[Piece]] = defaultdict(list)
         self.checks: list[Callable[[], object]] = []
@@ -104,7 +101,7 @@ class Batch:
             if then is not None:
                 then()
 
-        is_local = region.is_seekable and isinstance(region.file, DescriptorSnapshot)
+        is_local = region.is_seekable and isinstance(region.file, LocalSnapshot)
         if is_local and len(memory) >= _OWN_TASK_BYTES:
             step = len(view) if checksum is None else _CHECKSUM_STEP
             self.follow_ups.append(partial(settle, self._read_steps(region, offset, view, step)))
@@ -120,14 +117,11 @@ class Batch:
         for region, pieces in self._wanted.items():
             region.request(pieces, self)
         while self.file_pieces:
-            if len(self.file_pieces) == 1:
-                self._scatter(*self.file_pieces)
-            else:
-                self.pool.run_all(self._scatter, self.file_pieces, ahead=_FILES_AT_ONCE)
+            self.tasks.run_all(self._read_file, self.file_pieces, at_once=_FILES_AT_ONCE)
             self.file_pieces.clear()
             while self.checks:
                 self.checks.pop()()
-        self.pool.run_all(lambda work: work(), self.follow_ups, ahead=_FOLLOW_UPS_AT_ONCE)
+        self.tasks.run_all(lambda _, work: work(), self.follow_ups, at_once=_FOLLOW_UPS_AT_ONCE)
         while self._last_steps:
             self._last_steps.pop()()
         self._wanted.clear()
@@ -137,12 +131,12 @@ class Batch:
         self, region: Region, offset: int, view: memoryview, step: int
     ) -> Iterator[memoryview]:
         """Fill `view` a step at a time, in whichever thread iterates."""
-        batch = Batch(self.pool, self.progress)
+        batch = Batch(self.tasks, self.progress)
         for start in range(0, len(view), step):
             part = view[start : start + step]
             batch.want_pieces(region, [(offset + start, part)])
             batch.run()
             yield part
 
-    def _scatter(self, file: Snapshot) -> None:
-        file.scatter(self.file_pieces[file], self.progress)
+    def _read_file(self, _: TaskGroup, file: Snapshot) -> None:
+        file.read_into(self.file_pieces[file], self.progress, bulk=True)

@@ -11,8 +11,7 @@ import numpy
 
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.strided import Finish, plan_strided, to_native, view_in
-from tffs.core.pool import Pool
-from tffs.core.snapshot import Progress
+from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import Array, Box, Layout, Shape, Undecodable
 
 
@@ -118,9 +117,11 @@ def as_index(box: Box) -> Any:
     return (*(slice(axis.start, axis.stop, axis.step) for axis in box), ...)
 
 
-def read_entries(pool: Pool, entries: Sequence[Entry], progress: Progress | None) -> list[Array]:
+def read_entries(
+    tasks: TaskGroup, entries: Sequence[Entry], progress: Progress | None
+) -> list[Array]:
     """Read distinct entries at once. Those that share bytes in the file share them in memory."""
-    batch = Batch(pool, progress)
+    batch = Batch(tasks, progress)
     finishers: dict[int, Finish] = {}
     for group in overlapping(entries):
         memory = _plan_shared(batch, group)

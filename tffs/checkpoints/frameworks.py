@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from tffs._forks import hold_forks
 from tffs.checkpoints.entries import Entry, dtype_name, read_entries
 from tffs.checkpoints.staging import Staging
-from tffs.core.pool import Pool
-from tffs.core.snapshot import Progress
+from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import Array
 
 Item = TypeVar("Item")
@@ -48,7 +47,7 @@ class Destination:
                 raise ValueError(f"device={device!r} needs framework='torch'")
             self._device = _checked_device(device)
 
-    def load(self, pool: Pool, wanted: Wanted, progress: Progress | None = None) -> list[Any]:
+    def load(self, tasks: TaskGroup, wanted: Wanted, progress: Progress | None = None) -> list[Any]:
         """Read the entries at once. Equal entries give one object."""
         saved_as = dict(wanted)
         entries = list(saved_as)
@@ -56,10 +55,10 @@ class Destination:
         if self._device is not None:
             groups = list(in_groups(entries, lambda entry: entry.info.nbytes, _GROUP_BYTES))
         arrays = (
-            read_entries(pool, entries, progress)
+            read_entries(tasks, entries, progress)
             if len(groups) == 1
             else _drain(
-                pool.map(lambda group: read_entries(pool, group, progress), groups, ahead=2)
+                tasks.map(lambda group: read_entries(tasks, group, progress), groups, ahead=2)
             )
         )
         values = self.deliver(zip(arrays, saved_as.values(), strict=True))

@@ -20,7 +20,7 @@ class Tensors(Mapping[str, Any]):
     def __init__(self, archive: Archive, files: Files, destination: Destination) -> None:
         self._archive = archive
         self._files = files
-        self._pool = files.engine.pool
+        self._tasks = files.tasks
         self._destination = destination
         self._closed = False
         self._look_ahead = 0
@@ -41,7 +41,7 @@ class Tensors(Mapping[str, Any]):
         def read(index: Any) -> Any:
             self._check_open()
             box, arrangement = split_index(index, entry.info.shape)
-            batch = Batch(self._pool)
+            batch = Batch(self._tasks)
             is_whole = tuple(map(len, box)) == entry.info.shape
             finish = entry.plan(batch) if is_whole else entry.plan_part(batch, box)
             batch.run()
@@ -62,7 +62,7 @@ class Tensors(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         self._check_open()
         entry = self._archive.readable(name, self._entry(name))
-        return self._destination.load(self._pool, [(entry, "numpy")])[0]
+        return self._destination.load(self._tasks, [(entry, "numpy")])[0]
 
     def __contains__(self, name: object) -> bool:
         return name in self._archive.names
@@ -88,7 +88,7 @@ class Tensors(Mapping[str, Any]):
     def _read_arrays(self, names: Sequence[str]) -> list[Array]:
         self._check_open()
         wanted = [(entry, "numpy") for entry in self._archive.look_up(names).values()]
-        return Destination("numpy", None).load(self._pool, wanted)
+        return Destination("numpy", None).load(self._tasks, wanted)
 
     def _entry(self, name: str) -> Entry:
         archive = self._archive

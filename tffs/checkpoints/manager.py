@@ -15,11 +15,9 @@ from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.reading import load_checkpoint
 from tffs.checkpoints.storing import Contents, remove_quietly, write_file, write_small_file
 from tffs.checkpoints.writing import pack_state
-from tffs.core import directories, listing, reads
-from tffs.core.default import engine_of, filesystem_or_default
-from tffs.core.engine import RESTARTS
-from tffs.core.filesystem import FileSystem
-from tffs.core.stores import Location, PathLike
+from tffs.core import FileSystem, components_of, filesystem_or_default, tree
+from tffs.core.read import read_bytes, restart_on_change
+from tffs.core.store import Location, PathLike
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
 from tffs.formats.errors import Damaged, Refused, blaming
 from tffs.formats.strict_json import parse_object
@@ -45,10 +43,10 @@ class CheckpointManager:
     ) -> None:
         self._keep = None if keep is None else _whole_number(keep, "keep", 1)
         self._fs = filesystem_or_default(fs)
-        self._engine = engine_of(self._fs)
-        self._directory = self._engine.locate(directory)
+        self._core = components_of(self._fs)
+        self._directory = self._core.locate(directory)
         if self._directory.store.scheme == "file":  # A later chdir must not move the run.
-            self._directory = self._engine.locate(os.path.join(os.getcwd(), self._directory.path))
+            self._directory = self._core.locate(os.path.join(os.getcwd(), self._directory.path))
         self._in_flight: BackgroundSave | None = None
 
     def save(
@@ -97,8 +95,9 @@ class CheckpointManager:
         wanted = None if step is None else _whole_number(step, "step", 0)
         if (save := self._in_flight) is not None:
             save.wait()
-        missing = None
-        for _ in range(RESTARTS):
+        missing: list[str] = []
+
+        def attempt() -> tuple[int, Any]:
             steps = self.steps()
             if not steps or (wanted is not None and wanted not in steps):
                 what = "No checkpoint" if wanted is None else f"No step {wanted}"
@@ -109,12 +108,19 @@ class CheckpointManager:
                 return chosen, load_checkpoint(
                     path, framework=framework, device=device, progress=progress, fs=self._fs
                 )
-            except FileNotFoundError as error:  # The saver may just have pruned or replaced it.
-                if missing == error.filename:
-                    break
-                missing = error.filename
-        cause = f"The step's file {missing!r} is missing"
-        raise path_error(CorruptFileError, self._manifest(chosen).path, cause)
+            except FileNotFoundError as error:
+                cause = f"The step's file {error.filename!r} is missing"
+                raise path_error(CorruptFileError, self._manifest(chosen).path, cause) from error
+
+        def may_be_pruned(error: OSError) -> bool:
+            """The saver may just have pruned or replaced the step, unless a file stays missing."""
+            gone = error.__cause__
+            if not isinstance(gone, FileNotFoundError) or gone.filename in missing:
+                return False
+            missing.append(gone.filename)
+            return True
+
+        return restart_on_change(attempt, may_be_pruned)
 
     def __enter__(self) -> Self:
         return self
@@ -128,12 +134,12 @@ class CheckpointManager:
     def _commit(self, step: int, contents: Contents, progress: ProgressOption) -> None:
         name = f"step-{step}.{secrets.token_hex(8)}.tffs.safetensors"
         with reporting(progress, f"step {step}", contents.nbytes) as report:
-            write_file(self._engine, self._directory.child(name), contents, report)
+            write_file(self._core.uploads, self._directory.child(name), contents, report)
         manifest = json.dumps({"version": _VERSION, "step": step, "file": name}) + "\n"
         replaced = []
         with contextlib.suppress(FileNotFoundError, CorruptFileError, UnsupportedError):
             replaced.append(self._data_name(step))
-        write_small_file(self._engine, self._manifest(step), manifest.encode())
+        write_small_file(self._core.uploads, self._manifest(step), manifest.encode())
         try:
             self._prune(step, replaced)
         except OSError as error:  # The step is saved, and the next save prunes again.
@@ -150,20 +156,20 @@ class CheckpointManager:
                 old.remove(step)
                 data.pop(step, None)
             else:
-                directories.remove_file(self._engine, self._manifest(step))
+                tree.remove_file(self._manifest(step))
         for step, names in data.items():
             if step in old or (step < saved and step not in steps):
                 unused += names
             elif step < saved and len(names) > 1:
                 in_use = self._data_name(step)
                 unused += [name for name in names if name != in_use]
-        remove_quietly(self._engine, [self._directory.child(name) for name in set(unused)])
+        remove_quietly(self._core.tasks, [self._directory.child(name) for name in set(unused)])
 
     def _list(self) -> tuple[set[int], dict[int, list[str]]]:
         """The steps that have a manifest, and the data files of any step."""
         steps, data = set(), defaultdict(list)
         try:
-            entries = list(listing.children(self._engine, self._directory, "step-"))
+            entries = list(tree.children(self._directory, "step-"))
         except FileNotFoundError as error:
             self._check_store_exists(error)
             entries = []
@@ -179,7 +185,7 @@ class CheckpointManager:
         top = self._directory
         while (parent := top.parent()) is not None:
             top = parent
-        if not top.store.plugin.real_directories and self._engine.find(top, fresh=True) is None:
+        if not top.store.plugin.real_directories and top.find(fresh=True) is None:
             raise path_error(OSError, self._directory.path, error.strerror) from error
 
     def _manifest(self, step: int) -> Location:
@@ -187,8 +193,8 @@ class CheckpointManager:
 
     def _data_name(self, step: int) -> str:
         location = self._manifest(step)
-        self._engine.invalidate(location)
-        data = reads.read_bytes(self._engine, location, 0, _LARGEST_MANIFEST)
+        location.invalidate()
+        data = read_bytes(self._core.snapshots, location, 0, _LARGEST_MANIFEST)
         with blaming(location.path):
             manifest = parse_object(data, "The manifest")
             version, name = manifest.get("version"), manifest.get("file")

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tffs.checkpoints.batch import Batch, Region, allocate, view_of
-from tffs.core.planner import Piece
-from tffs.core.pool import Pool
-from tffs.core.snapshot import Progress, Snapshot
+from tffs.core.read import Piece, Snapshot
+from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.errors import Damaged, blaming
 from tffs.formats.zips import LOCAL_HEADER, Member
 
@@ -55,15 +54,15 @@ class DeflatedMember(Region):
 
     def request(self, pieces: list[Piece], batch: Batch) -> None:
         if pieces:
-            batch.follow_ups.append(partial(self._fill, pieces, batch.pool, batch.progress))
+            batch.follow_ups.append(partial(self._fill, pieces, batch.tasks, batch.progress))
 
-    def _fill(self, pieces: list[Piece], pool: Pool, progress: Progress | None) -> None:
+    def _fill(self, pieces: list[Piece], tasks: TaskGroup, progress: Progress | None) -> None:
         end = max(offset + len(view) for offset, view in pieces)
         waiting = sorted(pieces, key=lambda piece: piece[0], reverse=True)
         active: list[Piece] = []
         position = 0
         with blaming(self.file.path):
-            for inflated in self._inflate(pool, end):
+            for inflated in self._inflate(tasks, end):
                 data = memoryview(inflated)
                 stop = position + len(data)
                 while waiting and waiting[-1][0] < stop:
@@ -76,13 +75,13 @@ class DeflatedMember(Region):
                 active = [piece for piece in active if piece[0] + len(piece[1]) > stop]
                 position = stop
 
-    def _inflate(self, pool: Pool, end: int) -> Iterator[bytes]:
+    def _inflate(self, tasks: TaskGroup, end: int) -> Iterator[bytes]:
         """The first `end` bytes or more. If that is all of them, their size and CRC are checked."""
         member = self.member
         what = f"Member {member.name!r:.200}"
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         done = checksum = 0
-        for chunk in self._stored_chunks(pool, end):
+        for chunk in self._stored_chunks(tasks, end):
             for start in range(0, len(chunk), _INFLATE_BYTES):
                 data: bytes | memoryview = chunk[start : start + _INFLATE_BYTES]
                 while not inflater.eof:
@@ -104,12 +103,12 @@ class DeflatedMember(Region):
             raise Damaged(f"{what} is truncated: it inflates to {done} of {member.size} bytes")
         check_crc(member, checksum)
 
-    def _stored_chunks(self, pool: Pool, end: int) -> Iterator[memoryview]:
+    def _stored_chunks(self, tasks: TaskGroup, end: int) -> Iterator[memoryview]:
         member = self.member
         stored = StoredMember(self.file, member)
 
         def fetch(span: tuple[int, int]) -> memoryview:
-            memory, batch = allocate(span[1] - span[0]), Batch(pool)
+            memory, batch = allocate(span[1] - span[0]), Batch(tasks)
             batch.want(stored, span[0], memory)
             batch.run()
             return view_of(memory)
@@ -118,7 +117,7 @@ class DeflatedMember(Region):
         yield fetch((0, first))
         starts = range(first, member.stored_size, _FETCH_BYTES)
         spans = ((start, min(start + _FETCH_BYTES, member.stored_size)) for start in starts)
-        yield from pool.map(fetch, spans, ahead=2)
+        yield from tasks.map(fetch, spans, ahead=2)
 
 
 def region_of(file: Snapshot, member: Member, *, may_share: bool = False) -> Region:
@@ -126,9 +125,9 @@ def region_of(file: Snapshot, member: Member, *, may_share: bool = False) -> Reg
     return kind(file, member, may_share=may_share)
 
 
-def read_starts(pool: Pool, wanted: Sequence[tuple[Region, int]]) -> list[bytes]:
+def read_starts(tasks: TaskGroup, wanted: Sequence[tuple[Region, int]]) -> list[bytes]:
     """The first so many bytes of each region, all at once."""
-    batch = Batch(pool)
+    batch = Batch(tasks)
     buffers = [allocate(length) for _, length in wanted]
     for (region, _), memory in zip(wanted, buffers, strict=True):
         batch.want(region, 0, memory)

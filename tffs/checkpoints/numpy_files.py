@@ -8,8 +8,8 @@ from tffs.checkpoints.archive import Archive
 from tffs.checkpoints.batch import Checksum, Region
 from tffs.checkpoints.entries import Entry, Stored, Unreadable, entry_for
 from tffs.checkpoints.members import check_crc, read_starts, region_of
-from tffs.core.pool import Pool
-from tffs.core.snapshot import Snapshot
+from tffs.core.read import Snapshot
+from tffs.core.runtime import TaskGroup
 from tffs.formats import npy
 from tffs.formats.arrays import Layout, Read
 from tffs.formats.errors import Damaged, Refused, blaming
@@ -26,9 +26,9 @@ def open_npy(file: Snapshot, read: Read) -> Archive:
 class Npz(Archive):
     """Each array has a header of its own, which is read when the array is first named."""
 
-    def __init__(self, pool: Pool, file: Snapshot, members: dict[str, Member]) -> None:
+    def __init__(self, tasks: TaskGroup, file: Snapshot, members: dict[str, Member]) -> None:
         super().__init__(file.path, {})
-        self._pool = pool
+        self._tasks = tasks
         self._file = file
         self._members = {
             name.removesuffix(".npy"): member
@@ -46,7 +46,7 @@ class Npz(Archive):
 
         def read_heads(lengths: dict[str, int]) -> dict[str, bytes]:
             wanted = [(regions[name], min(n, new[name].size)) for name, n in lengths.items()]
-            return dict(zip(lengths, read_starts(self._pool, wanted), strict=True))
+            return dict(zip(lengths, read_starts(self._tasks, wanted), strict=True))
 
         with blaming(self.path):
             heads = read_heads(dict.fromkeys(new, _USUAL_HEADER))

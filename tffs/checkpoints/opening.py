@@ -9,10 +9,9 @@ from typing import TypeVar
 from tffs.checkpoints import numpy_files, tensorflow_files, torch_files
 from tffs.checkpoints.archive import Archive, Files, read_whole, reader_of, sibling
 from tffs.checkpoints.safetensors_files import open_safetensors
-from tffs.core import listing
-from tffs.core.engine import RESTARTS, Engine
-from tffs.core.snapshot import Snapshot
-from tffs.core.stores import Location
+from tffs.core import Components, tree
+from tffs.core.read import Snapshot, restart_on_change
+from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
 from tffs.formats import shard_index, tensor_bundle, zips
 from tffs.formats.arrays import Read
@@ -38,7 +37,7 @@ _MISSING = (FileNotFoundError, NotADirectoryError)
 
 
 def with_archive(
-    engine: Engine,
+    core: Components,
     location: Location,
     use: Callable[[Archive, Files], Result],
     *,
@@ -46,32 +45,31 @@ def with_archive(
     keep_open: bool = False,
     may_guess: bool = False,
 ) -> Result:
-    """Call `use` on one version of a checkpoint, and start again unseen if it changes.
+    """Call `use` on one version of a checkpoint, and on the new one if it changes meanwhile.
 
     `may_guess` is for a `use` that shows nothing until it ends: it may get an old version first.
     """
-    restarts = 0
-    while True:
-        files = Files(engine, may_guess=may_guess and not restarts)
-        try:
+    tries: list[Files] = []
+
+    def attempt() -> Result:
+        files = Files(core.snapshots, core.tasks, core.guesses, may_guess=may_guess and not tries)
+        tries.append(files)
+        with contextlib.ExitStack() as closing:
+            closing.callback(files.close)
             try:
                 result = use(_open_archive(files, location, names), files)
             except Exception:
                 files.confirm_guesses()  # An old version's error must not show either.
                 raise
             files.confirm_guesses()
-        except BaseException as error:
-            files.close()
-            restarts += 1
-            if restarts < RESTARTS and _is_due_to_change(error, files):
-                continue
-            raise
-        if not keep_open:
-            files.close()
-        return result
+            if keep_open:
+                closing.pop_all()
+            return result
+
+    return restart_on_change(attempt, lambda error: _is_due_to_change(error, tries[-1]))
 
 
-def _is_due_to_change(error: BaseException, files: Files) -> bool:
+def _is_due_to_change(error: OSError, files: Files) -> bool:
     if isinstance(error, FileChangedError):
         files.any_changed()  # Its other files have probably been replaced too.
         return True
@@ -110,8 +108,8 @@ def _open_single(files: Files, file: Snapshot, read: Read, kind: Format) -> Arch
     members = zips.members(read, file.stat.size)
     folder = torch_files.find_folder(members)
     if folder is None:
-        return numpy_files.Npz(files.engine.pool, file, members)
-    return torch_files.open_zip(files.engine.pool, file, members, folder)
+        return numpy_files.Npz(files.tasks, file, members)
+    return torch_files.open_zip(files.tasks, file, members, folder)
 
 
 def _open_sharded(
@@ -134,7 +132,7 @@ def _open_sharded(
         archive.look_up(contents[shard])
         return archive
 
-    shards = dict(zip(contents, files.engine.pool.map(open_shard, contents), strict=True))
+    shards = dict(zip(contents, files.tasks.map(open_shard, contents), strict=True))
     for shard in shards.values():
         metadata |= shard.metadata
     metadata.pop("total_size", None)
@@ -182,14 +180,14 @@ def _find_index(files: Files, location: Location, name: str) -> tuple[Location, 
 
 
 def _choose_in_folder(files: Files, folder: Location) -> Location:
-    children = listing.list_directory(files.engine, folder)
+    children = tree.list_directory(folder)
     names = [name for name, stat in children.items() if not stat.is_dir and name[0] != "."]
     for name in _USUAL_NAMES:
         if name in names:
             return folder.child(name)
     if "variables" in children:
         saved_model = folder.child("variables/variables.index")
-        if files.engine.find(saved_model) is not None:
+        if saved_model.find() is not None:
             return saved_model
     for suffixes in (
         (".safetensors.index.json",),

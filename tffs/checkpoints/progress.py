@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from tffs._forks import hold_forks
-from tffs.core.snapshot import Progress
+from tffs.core.runtime import Progress
 from tffs.formats.urls import base_name
 
 ProgressOption = bool | Progress | None

@@ -9,10 +9,9 @@ from tffs.checkpoints.frameworks import Destination, Wanted
 from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.opening import with_archive
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.core.default import engine_of
-from tffs.core.engine import Engine
-from tffs.core.filesystem import FileSystem
-from tffs.core.stores import PathLike
+from tffs.core import FileSystem, components_of
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import PathLike
 
 
 def load_tensors(
@@ -39,10 +38,10 @@ def load_tensors(
         raise TypeError(f"keys must be a list of names, not the single name {keys!r}")
     names = None if keys is None else list(keys)
     destination = Destination(framework or "numpy", device)
-    engine = engine_of(fs)
+    core = components_of(fs)
     return with_archive(
-        engine,
-        engine.locate(path),
+        core,
+        core.locate(path),
         lambda archive, files: _load_flat(files, archive, names, destination, progress),
         names=names,
         may_guess=not progress,
@@ -54,10 +53,10 @@ def open_tensors(
 ) -> Tensors:
     """Open what `load_tensors` takes as a mapping that reads each tensor when it is asked for."""
     destination = Destination(framework or "numpy", device)
-    engine = engine_of(fs)
+    core = components_of(fs)
     return with_archive(
-        engine,
-        engine.locate(path),
+        core,
+        core.locate(path),
         lambda archive, files: Tensors(archive, files, destination),
         keep_open=True,
     )
@@ -77,18 +76,18 @@ def load_checkpoint(
     installed. A format with no nesting gives the dict of `load_tensors`.
     """
     destination = Destination(framework, device)
-    engine = engine_of(fs)
+    core = components_of(fs)
 
     def use(archive: Archive, files: Files) -> Any:
         def load(wanted: Wanted) -> list[Any]:
-            return _load(engine, archive, wanted, destination, progress)
+            return _load(files.tasks, archive, wanted, destination, progress)
 
         if archive.load_state is None:
             flat = destination if framework or device is None else Destination("torch", device)
             return _load_flat(files, archive, None, flat, progress)
         return archive.load_state(load)
 
-    return with_archive(engine, engine.locate(path), use, may_guess=not progress)
+    return with_archive(core, core.locate(path), use, may_guess=not progress)
 
 
 def _load_flat(
@@ -107,12 +106,12 @@ def _load_flat(
         else:
             entries[name] = archive.readable(name, entry)
     wanted = [(entry, "numpy") for entry in entries.values()]
-    tensors = _load(files.engine, archive, wanted, destination, progress)
+    tensors = _load(files.tasks, archive, wanted, destination, progress)
     return dict(zip(entries, tensors, strict=True))
 
 
 def _load(
-    engine: Engine,
+    tasks: TaskGroup,
     archive: Archive,
     wanted: Wanted,
     destination: Destination,
@@ -120,4 +119,4 @@ def _load(
 ) -> list[Any]:
     total = sum(entry.info.nbytes for entry in dict(wanted)) if progress else 0
     with reporting(progress, archive.path, total) as report:
-        return destination.load(engine.pool, wanted, report)
+        return destination.load(tasks, wanted, report)

@@ -7,7 +7,7 @@ from tffs.checkpoints.archive import Archive, Load
 from tffs.checkpoints.batch import Region
 from tffs.checkpoints.entries import Entry, entry_for
 from tffs.checkpoints.frameworks import as_parameter
-from tffs.core.snapshot import Snapshot
+from tffs.core.read import Snapshot
 from tffs.formats import safetensors, state_tree
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, blaming

@@ -11,8 +11,8 @@ from tffs.checkpoints.archive import Archive, Files, read_whole, sibling
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable, as_index
 from tffs.checkpoints.strided import Finish, new_array
-from tffs.core.snapshot import Snapshot
-from tffs.core.stores import Location
+from tffs.core.read import Snapshot
+from tffs.core.store import Location
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats import tensor_bundle
 from tffs.formats.arrays import Array, Box, Layout, Read, Undecodable
@@ -105,7 +105,7 @@ def open_bundle(
             raise path_error(CorruptFileError, shard.path, cause)
         return Region(shard)
 
-    regions = dict(zip(ends, files.engine.pool.map(open_shard, ends), strict=True))
+    regions = dict(zip(ends, files.tasks.map(open_shard, ends), strict=True))
 
     def entry(name: str, record: Record) -> Entry:
         if problem := _problem(record):
@@ -145,7 +145,7 @@ def _common(wanted: range, held: range) -> tuple[range, range]:
 
 
 def _copy_part(outer: Batch, part: Entry, inside: Box | None, target: Array) -> None:
-    batch = Batch(outer.pool, outer.progress)
+    batch = Batch(outer.tasks, outer.progress)
     finish = part.plan(batch) if inside is None else part.plan_part(batch, inside)
     batch.run()
     target[...] = finish()

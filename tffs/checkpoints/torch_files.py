@@ -18,8 +18,8 @@ from tffs.checkpoints.entries import Entry, InMemory, Stored, TensorInfo, Unread
 from tffs.checkpoints.frameworks import as_parameter
 from tffs.checkpoints.members import check_crc, read_starts, region_of
 from tffs.checkpoints.strided import Finish
-from tffs.core.pool import Pool
-from tffs.core.snapshot import Snapshot
+from tffs.core.read import Snapshot
+from tffs.core.runtime import TaskGroup
 from tffs.formats import torch_save
 from tffs.formats.arrays import Array, Read, Undecodable
 from tffs.formats.errors import Damaged, Refused, blaming
@@ -72,7 +72,7 @@ def find_folder(members: dict[str, Member]) -> str | None:
     return min(folders, key=len, default=None)
 
 
-def open_zip(pool: Pool, file: Snapshot, members: dict[str, Member], folder: str) -> Archive:
+def open_zip(tasks: TaskGroup, file: Snapshot, members: dict[str, Member], folder: str) -> Archive:
     if f"{folder}constants.pkl" in members:
         raise Refused("This is a TorchScript program. Save its state_dict() with torch.save")
     pickle = members[f"{folder}data.pkl"]
@@ -83,7 +83,7 @@ def open_zip(pool: Pool, file: Snapshot, members: dict[str, Member], folder: str
     wanted = [(region_of(file, pickle), pickle.size)]
     if order := members.get(f"{folder}byteorder"):
         wanted.append((region_of(file, order), min(order.size, 8)))
-    data, *byte_order = read_starts(pool, wanted)
+    data, *byte_order = read_starts(tasks, wanted)
     if pickle.crc:  # torch can be told to write none.
         check_crc(pickle, zlib.crc32(data))
     if byte_order not in ([], [b"little"], [b"big"]):

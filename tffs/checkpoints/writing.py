@@ -13,10 +13,8 @@ from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.storing import Contents, Fetch, write_file, write_shards
-from tffs.core.default import engine_of
-from tffs.core.filesystem import FileSystem
-from tffs.core.settings import parse_size
-from tffs.core.stores import PathLike
+from tffs.core import FileSystem, components_of, parse_size
+from tffs.core.store import PathLike
 from tffs.formats import safetensors, state_tree
 from tffs.formats.arrays import dtype_named
 from tffs.formats.flattening import unused_name
@@ -45,8 +43,8 @@ def save_tensors(
             `path` is then their folder, or a name in it such as "model.safetensors".
         progress: True shows a bar. A function is called with each number of bytes done.
     """
-    engine = engine_of(fs)
-    location = engine.locate(path)
+    core = components_of(fs)
+    location = core.locate(path)
     limit = None if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
     if limit == 0:
         raise ValueError("max_shard_size must be more than 0")
@@ -58,9 +56,9 @@ def save_tensors(
     files = [_contents({name: infos[name] for name in names}, metadata, fetch) for names in groups]
     with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
         if limit is None:
-            write_file(engine, location, files[0], report)
+            write_file(core.uploads, location, files[0], report)
         else:
-            write_shards(engine, location, files, report)
+            write_shards(core, location, files, report)
 
 
 def save_checkpoint(
@@ -71,11 +69,11 @@ def save_checkpoint(
     The state may hold tensors, NumPy scalars, None, bool, int, float, str, bytes, list, tuple,
     dict, OrderedDict and Counter. Anything else is a TypeError that names its place.
     """
-    engine = engine_of(fs)
-    location = engine.locate(path)
+    core = components_of(fs)
+    location = core.locate(path)
     contents = pack_state(state, snapshot=False)
     with reporting(progress, location.path, contents.nbytes) as report:
-        write_file(engine, location, contents, report)
+        write_file(core.uploads, location, contents, report)
 
 
 def pack_state(state: Any, *, snapshot: bool) -> Contents:

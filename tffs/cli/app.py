@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import tffs
-from tffs.cli import browsing, cache, removal, tensors, transfers
+from tffs.cli import browsing, cache, doctor, removal, tensors, transfers
 from tffs.cli.operands import store_options
 from tffs.cli.output import complain, is_closed_pipe, report
 
@@ -73,6 +73,7 @@ for _command in (
     tensors.inspect,
     tensors.convert,
     cache.cache,
+    doctor.doctor,
 ):
     program.add_command(_command)
 

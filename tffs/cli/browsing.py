@@ -8,7 +8,14 @@ from typing import Any
 
 import click
 
-from tffs.cli.operands import byte_size, expand, open_engine, signed_size, store_options
+from tffs.cli.operands import (
+    byte_size,
+    expand,
+    open_core,
+    open_filesystem,
+    signed_size,
+    store_options,
+)
 from tffs.cli.output import (
     Failures,
     format_size,
@@ -18,11 +25,9 @@ from tffs.cli.output import (
     print_table,
     shown,
 )
-from tffs.core import listing
-from tffs.core.engine import Engine
-from tffs.core.opening import open_file
-from tffs.core.snapshot import Progress
-from tffs.core.stores import join
+from tffs.core import Components, FileSystem, components_of, tree
+from tffs.core.runtime import Progress
+from tffs.core.store import Entry, join
 from tffs.plugin import Stat, as_directory
 
 PIECE_BYTES = 1 << 20
@@ -40,18 +45,18 @@ def ls(
     paths: Sequence[str], long: bool, human_readable: bool, recursive: bool, as_json: bool
 ) -> None:
     """List directories, files, or what a quoted pattern with * matches."""
-    engine, failures = open_engine(), Failures()
+    core, failures = open_core(), Failures()
     found: list[tuple[str, str, Stat]] = []  # The path, the name to show, and the stat.
     for operand in paths or ["."]:
         with failures.reported():
-            matches = expand(engine, operand)
+            matches = expand(core, operand)
             if matches != [operand] and not recursive:
-                stats = engine.pool.map(lambda path: engine.stat(engine.locate(path)), matches)
+                stats = core.tasks.map(lambda path: core.locate(path).stat(), matches)
                 found += zip(matches, matches, stats, strict=True)
                 continue
             is_alone = len(paths) <= 1 and matches == [operand]
             for match in matches:
-                for name, entry in _entries(engine, match, recursive=recursive):
+                for name, entry in _entries(core, match, recursive=recursive):
                     path = join(match, name) if name else match
                     found.append((path, name if name and is_alone else path, entry))
     names = [shown(as_directory(name) if entry.is_dir else name) for _, name, entry in found]
@@ -75,8 +80,8 @@ def ls(
 @store_options
 def stat(path: str, as_json: bool) -> None:
     """Show the size, time and version of a file."""
-    engine = open_engine()
-    found = engine.stat(engine.locate(path))
+    core = open_core()
+    found = core.locate(path).stat()
     if as_json:
         print_json(_as_json(path, found))
         return
@@ -109,16 +114,16 @@ def stat(path: str, as_json: bool) -> None:
 @store_options
 def cat(paths: Sequence[str], offset: int, length: int | None) -> None:
     """Print files, or a range of each one's bytes."""
-    engine, failures = open_engine(), Failures()
+    fs, failures = open_filesystem(), Failures()
     for operand in paths:
         with failures.reported():
-            for path in expand(engine, operand):
-                print_file(engine, path, offset=offset, length=length)
+            for path in expand(components_of(fs), operand):
+                print_file(fs, path, offset=offset, length=length)
     failures.exit_if_any()
 
 
 def print_file(
-    engine: Engine,
+    fs: FileSystem,
     path: str,
     *,
     offset: int = 0,
@@ -126,7 +131,7 @@ def print_file(
     progress: Progress | None = None,
 ) -> None:
     left = sys.maxsize if length is None else length
-    with open_file(engine, path, "rb", None, None, None) as file:
+    with fs.open(path, "rb") as file:
         if offset:
             file.seek(offset if offset > 0 else max(file.seek(0, os.SEEK_END) + offset, 0))
         while left and (piece := file.read(min(left, PIECE_BYTES))):
@@ -137,22 +142,24 @@ def print_file(
     sys.stdout.buffer.flush()
 
 
-def _entries(engine: Engine, path: str, *, recursive: bool) -> list[listing.Entry]:
+def _entries(core: Components, path: str, *, recursive: bool) -> list[Entry]:
     """What is in a directory, or a file itself under the name ""."""
-    location = engine.locate(path)
+    location = core.locate(path)
     try:
-        entries = list((listing.descendants if recursive else listing.children)(engine, location))
+        entries = (
+            tree.descendants(core.tasks, location) if recursive else list(tree.children(location))
+        )
     except NotADirectoryError:
         entries = []
     except PermissionError:  # Someone who may not list may still know a file's name.
-        if engine.stat(location).is_dir:
+        if location.stat().is_dir:
             raise
         entries = []
     if not entries:
-        own = engine.stat(location)
+        own = location.stat()
         return [] if own.is_dir else [("", own)]
     if recursive:  # A directory is shown only if nothing in it is.
-        inside = listing.by_directory(entries)
+        inside = tree.by_directory(entries)
         entries = [entry for entry in entries if not (entry[1].is_dir and inside[entry[0] + "/"])]
     return sorted((entry for entry in entries if entry[0]), key=lambda entry: entry[0])
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tffs.cli.operands import byte_size, open_engine, store_options
+from tffs.cli.operands import byte_size, open_core, store_options
 from tffs.cli.output import (
     counted,
     format_size,
@@ -17,11 +17,8 @@ from tffs.cli.output import (
     shown,
 )
 from tffs.cli.progress import progress_bar, quiet_option
-from tffs.core import listing
-from tffs.core.engine import Engine
-from tffs.core.prefetching import prefetch
-from tffs.core.settings import UNSET
-from tffs.core.stores import join
+from tffs.core import UNSET, Components, tree
+from tffs.core.store import join
 from tffs.errors import path_error
 from tffs.plugin import Stat
 
@@ -53,8 +50,8 @@ def cache(context: click.Context) -> None:
 @json_option
 def info(directory: str | None, size: int | None, as_json: bool) -> None:
     """Show how full the disk cache is."""
-    engine, disk = _open_tier(directory, size, must_exist=True)
-    usage, directory = disk.usage(), str(engine.settings.disk_cache_dir)
+    core, disk = _open_tier(directory, size, must_exist=True)
+    usage, directory = disk.usage(), str(core.settings.disk_cache_dir)
     if as_json:
         print_json({"directory": directory, **usage._asdict()})
         return
@@ -79,9 +76,9 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
     PATTERN is a file, a directory, or a quoted pattern such as 's3://bucket/data/*.tar' or
     's3://bucket/shard-{000..127}.tar'.
     """
-    engine, disk = _open_tier(directory, size, must_exist=False)
+    core, disk = _open_tier(directory, size, must_exist=False)
     disk.usage()  # A read would only warn of a directory that it cannot use.
-    files = {path: stat for pattern in patterns for path, stat in _files(engine, pattern).items()}
+    files = {path: stat for pattern in patterns for path, stat in _files(core, pattern).items()}
     total = sum(stat.size for stat in files.values())
     if total > disk.capacity:
         raise click.ClickException(
@@ -89,9 +86,9 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
             f"{format_size(disk.capacity)}. Name fewer files, or give a larger --size."
         )
     with progress_bar(lambda: total, quiet=quiet) as progress:
-        prefetch(engine, files, progress)
+        core.snapshots.prefetch(map(core.locate, files), progress)
     if not quiet:
-        fetched = format_size(engine.counters.bytes_fetched)
+        fetched = format_size(core.metrics.bytes_fetched)
         print_lines([f"{counted(len(files), 'file')}, {format_size(total)} ({fetched} downloaded)"])
 
 
@@ -107,31 +104,31 @@ def clear(directory: str | None) -> None:
 
 def _open_tier(
     directory: str | None, size: int | None, *, must_exist: bool
-) -> tuple[Engine, "DiskCache"]:
-    engine = open_engine(
+) -> tuple[Components, "DiskCache"]:
+    core = open_core(
         disk_cache_dir=UNSET if directory is None else directory,
         disk_cache_size=UNSET if size is None else size,
     )
-    directory = engine.settings.disk_cache_dir
+    directory = core.settings.disk_cache_dir
     if directory is None:
         raise click.UsageError("Name the cache's directory with --dir or TFFS_DISK_CACHE_DIR.")
-    if engine.disk is None:
+    if core.disk is None:
         raise click.UsageError("A size of 0 turns the disk cache off.")
     if must_exist and not os.path.exists(directory):
         raise path_error(FileNotFoundError, directory)
-    return engine, engine.disk
+    return core, core.disk
 
 
-def _files(engine: Engine, pattern: str) -> dict[str, Stat]:
+def _files(core: Components, pattern: str) -> dict[str, Stat]:
     from tffs.datasets.finding import find_files  # Too slow an import for every command.
 
-    location = engine.locate(pattern)
-    if location.store.plugin.uses_descriptors:
+    location = core.locate(pattern)
+    if location.store.is_local:
         raise ValueError(f"Local files are read in place, and never cached: {pattern!r}")
     try:
-        return find_files(engine, pattern)
+        return find_files(core, pattern)
     except IsADirectoryError as error:
         if error.filename != pattern:
             raise
-        entries = listing.descendants(engine, location)
+        entries = tree.descendants(core.tasks, location)
         return {join(pattern, name): stat for name, stat in entries if not stat.is_dir}

@@ -8,11 +8,8 @@ from typing import Any, TypeVar
 import click
 
 from tffs.cli.output import S3_FLAGS
-from tffs.core import globbing
-from tffs.core.default import engine_of
-from tffs.core.engine import Engine
-from tffs.core.filesystem import FileSystem
-from tffs.core.settings import parse_size
+from tffs.core import Components, FileSystem, components_of, parse_size, tree
+from tffs.core.store import Location
 from tffs.errors import path_error
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -55,26 +52,26 @@ def open_filesystem(**settings: Any) -> FileSystem:
     return FileSystem(options={"s3": s3} if s3 else None, **settings)
 
 
-def open_engine(**settings: Any) -> Engine:
-    return engine_of(open_filesystem(**settings))
+def open_core(**settings: Any) -> Components:
+    return components_of(open_filesystem(**settings))
 
 
-def is_directory(engine: Engine, destination: str) -> bool:
+def is_directory(destination: Location) -> bool:
     try:
-        existing = engine.find(engine.locate(destination))
+        existing = destination.find()
     except PermissionError:  # Someone who may only write can still upload.
         return False
     return existing is not None and existing.is_dir
 
 
-def expand(engine: Engine, operand: str) -> list[str]:
+def expand(core: Components, operand: str) -> list[str]:
     """No shell can expand a URL, so an operand with `*` that names nothing itself is a pattern.
 
     `?` and `[` alone do not make one: they are common in keys, and a wrong guess could delete.
     """
-    if "*" not in operand or engine.find(engine.locate(operand)) is not None:
+    if "*" not in operand or core.locate(operand).find() is not None:
         return [operand]
-    matches = list(globbing.glob(engine, operand))
+    matches = list(tree.glob(core.tasks, core.locate, operand))
     if not matches:
         raise path_error(FileNotFoundError, operand, "Nothing matches the pattern")
     return matches

@@ -74,11 +74,15 @@ def print_table(rows: Sequence[Sequence[str]], alignments: str) -> None:
     )
 
 
-def complain(message: str) -> None:
+def with_flags(message: str) -> str:
     for name, flag in S3_FLAGS.items():
         message = message.replace(f"S3 option {name}", f"option {flag}")
+    return message
+
+
+def complain(message: str) -> None:
     clear_bars()
-    sys.stderr.write(f"tffs: {escaped(message)}\n")
+    sys.stderr.write(f"tffs: {escaped(with_flags(message))}\n")
 
 
 def report(error: Exception) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tffs.core.snapshot import Progress
+from tffs.core.runtime import Progress
 
 # Work that ends sooner shows no bar.
 _BAR_DELAY_SECONDS = 0.5

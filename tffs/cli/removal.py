@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import click
 
-from tffs.cli.operands import expand, open_engine, refuse_special_directory, store_options
+from tffs.cli.operands import expand, open_core, refuse_special_directory, store_options
 from tffs.cli.output import Failures
 from tffs.cli.progress import progress_bar, quiet_option
-from tffs.core import directories, listing
-from tffs.core.engine import Engine
-from tffs.core.stores import Location
+from tffs.core import tree
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Location
 from tffs.errors import path_error
 
 
@@ -24,19 +24,19 @@ def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
     """Delete files or directories."""
     for operand in paths:
         refuse_special_directory(operand, "delete")
-    engine, failures = open_engine(), Failures()
+    core, failures = open_core(), Failures()
     ignored = (FileNotFoundError, NotADirectoryError) if force else ()
     targets: list[str] = []
     for operand in paths:
         with failures.reported(), contextlib.suppress(*ignored):
-            targets += expand(engine, operand)
+            targets += expand(core, operand)
     trees: list[Location] = []
 
-    def remove(path: str) -> None:
+    def remove(_: TaskGroup, path: str) -> None:
         with failures.reported(), contextlib.suppress(*ignored):
-            location = engine.locate(path)
+            location = core.locate(path)
             try:
-                directories.remove_file(engine, location)
+                tree.remove_file(location)
             except IsADirectoryError:
                 if not recursive:
                     raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
@@ -46,18 +46,18 @@ def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
     with progress_bar(
         lambda: len(targets), quiet=quiet or len(targets) < 2, unit="file"
     ) as progress:
-        engine.pool.run_all(remove, dict.fromkeys(targets))
-    for tree in sorted(trees, key=lambda tree: tree.path):
+        core.tasks.run_all(remove, dict.fromkeys(targets))
+    for top in sorted(trees, key=lambda top: top.path):
         with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
-            _remove_tree(engine, tree, quiet=quiet)
+            _remove_tree(core.tasks, top, quiet=quiet)
     failures.exit_if_any()
 
 
-def _remove_tree(engine: Engine, top: Location, *, quiet: bool) -> None:
+def _remove_tree(tasks: TaskGroup, top: Location, *, quiet: bool) -> None:
     if top.store.plugin.real_directories:
-        directories.remove_tree(engine, top)
+        tree.remove_tree(tasks, top)
         return
-    entries = listing.descendants(engine, top)
+    entries = tree.descendants(tasks, top)
     files = sum(not stat.is_dir for _, stat in entries)
     with progress_bar(lambda: files, quiet=quiet, unit="file") as progress:
-        directories.remove_listed(engine, top, entries, progress)
+        tree.remove_listed(tasks, top, entries, progress)

@@ -16,8 +16,8 @@ from tffs.cli.output import (
     shown,
 )
 from tffs.cli.progress import progress_bar, quiet_option
-from tffs.core.default import engine_of
-from tffs.core.stores import join
+from tffs.core import components_of
+from tffs.core.store import join
 from tffs.errors import path_error
 
 
@@ -77,9 +77,9 @@ def convert(src: str, dst: str, max_shard_size: int | None, quiet: bool) -> None
     DST is the new file, or a directory to hold model.safetensors.
     """
     fs = open_filesystem()
-    if dst.endswith("/") or is_directory(engine_of(fs), dst):
+    if dst.endswith("/") or is_directory(components_of(fs).locate(dst)):
         dst = join(dst, "model.safetensors")
-    if engine_of(fs).locate(src).name == engine_of(fs).locate(dst).name:
+    if components_of(fs).locate(src).name == components_of(fs).locate(dst).name:
         raise path_error(FileExistsError, dst, "The new file would replace the source")
     with tffs.open_tensors(src, fs=fs) as tensors:
 

@@ -11,18 +11,16 @@ from tffs.cli.browsing import PIECE_BYTES, print_file
 from tffs.cli.operands import (
     expand,
     is_directory,
-    open_engine,
+    open_core,
+    open_filesystem,
     refuse_special_directory,
     store_options,
 )
 from tffs.cli.output import Failures
 from tffs.cli.progress import progress_bar, quiet_option
-from tffs.core import copying, listing
-from tffs.core.cancellation import Scope
-from tffs.core.engine import Engine
-from tffs.core.opening import open_file
-from tffs.core.snapshot import Progress
-from tffs.core.stores import Location
+from tffs.core import Components, FileSystem, components_of, tree
+from tffs.core.runtime import Progress, TaskGroup
+from tffs.core.store import Location
 from tffs.errors import path_error
 from tffs.plugin import Condition, Stat
 
@@ -59,36 +57,40 @@ def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> 
     tar c data | tffs cp - s3://bucket/t   - is standard input or output
     """
     sources, destination = _split(paths)
-    engine, failures = open_engine(), Failures()
+    fs, failures = open_filesystem(), Failures()
+    core = components_of(fs)
     if destination == _STANDARD_STREAM:
-        _print_files(engine, sources, quiet=quiet or sys.stdout.isatty())
+        _print_files(fs, sources, quiet=quiet or sys.stdout.isatty())
         return
     if _STANDARD_STREAM in sources:
         if len(sources) > 1:
             raise click.UsageError("Standard input must be the only source.")
         with progress_bar(lambda: None, quiet=quiet or sys.stdin.isatty()) as progress:
-            _store(engine, sys.stdin.buffer, engine.locate(destination), no_clobber, progress)
+            target = core.locate(destination)
+            _store(fs, core.tasks, sys.stdin.buffer, target, no_clobber, progress)
         return
 
-    def copy(job: _Job, progress: Progress) -> None:
+    def copy(tasks: TaskGroup, job: _Job, progress: Progress) -> None:
         source, stat, target = job
         if stat is not None and _is_stream(source, stat):
-            with open_file(engine, source.path, "rb", None, None, None) as stream:
-                _store(engine, stream, target, no_clobber, progress)
+            with fs.open(source.path, "rb") as stream:
+                _store(fs, tasks, stream, target, no_clobber, progress)
         elif stat is not None and not (stat.is_dir or no_clobber):
             # Asking about each target first would triple the requests for small files.
-            copying.copy_file(engine, source, stat, target, Condition(), progress)
+            core.copier.copy_file(tasks, source, stat, target, Condition(), progress)
         else:
             overwrite = not no_clobber
-            copying.copy(engine, source, target, overwrite=overwrite, merge=True, progress=progress)
+            core.copier.copy(
+                tasks, source, target, overwrite=overwrite, merge=True, progress=progress
+            )
 
     jobs = []
-    for job in _plan(engine, sources, destination, failures, slash_means_contents=True):
+    for job in _plan(core, sources, destination, failures, slash_means_contents=True):
         with failures.reported():
-            if (job.stat or engine.stat(job.source)).is_dir and not recursive:
+            if (job.stat or job.source.stat()).is_dir and not recursive:
                 raise path_error(IsADirectoryError, job.source.path, "Is a directory (use -r)")
             jobs.append(job)
-    _run(engine, jobs, copy, failures, quiet=quiet)
+    _run(core, jobs, copy, failures, quiet=quiet)
 
 
 @click.command()
@@ -114,13 +116,15 @@ def mv(paths: Sequence[str], no_clobber: bool, quiet: bool) -> None:
         raise click.UsageError("Only cp takes - for standard input or output.")
     for source in sources:
         refuse_special_directory(source, "move")
-    engine, failures = open_engine(), Failures()
+    core, failures = open_core(), Failures()
 
-    def move(job: _Job, progress: Progress) -> None:
-        copying.rename(engine, job.source, job.target, overwrite=not no_clobber, progress=progress)
+    def move(tasks: TaskGroup, job: _Job, progress: Progress) -> None:
+        core.copier.rename(
+            tasks, job.source, job.target, overwrite=not no_clobber, progress=progress
+        )
 
-    jobs = _plan(engine, sources, destination, failures, slash_means_contents=False)
-    _run(engine, jobs, move, failures, quiet=quiet)
+    jobs = _plan(core, sources, destination, failures, slash_means_contents=False)
+    _run(core, jobs, move, failures, quiet=quiet)
 
 
 def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
@@ -130,7 +134,7 @@ def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
 
 
 def _plan(
-    engine: Engine,
+    core: Components,
     operands: Sequence[str],
     destination: str,
     failures: Failures,
@@ -141,19 +145,19 @@ def _plan(
     paths: list[str] = []
     for operand in operands:
         with failures.reported():
-            paths += expand(engine, operand)
-    top = engine.locate(destination)
+            paths += expand(core, operand)
+    top = core.locate(destination)
     is_many = len(operands) > 1 or paths not in ([], list(operands))
-    top_is_directory = is_directory(engine, destination)
+    top_is_directory = is_directory(top)
     if is_many and not (top_is_directory or destination.endswith("/")):
         cause = "Several sources need a directory that exists, or a name that ends in '/'"
         raise path_error(NotADirectoryError, destination, cause)
 
     def job_for(path: str) -> _Job | None:
         with failures.reported():
-            source = engine.locate(path)
+            source = core.locate(path)
             is_link = source.store.plugin.is_link(source.path)
-            stat = engine.find(source) if is_link else engine.stat(source)
+            stat = source.find() if is_link else source.stat()
             name = source.path.rstrip("/").rpartition("/")[2]
             if stat is not None and stat.is_dir:
                 is_contents = name in ("", ".", "..") or (
@@ -170,7 +174,7 @@ def _plan(
 
     jobs = []
     taken = set()
-    for job in filter(None, engine.pool.map(job_for, dict.fromkeys(paths))):
+    for job in filter(None, core.tasks.map(job_for, dict.fromkeys(paths))):
         with failures.reported():
             if job.target != top and job.target in taken:
                 cause = "Another source has the same name"
@@ -182,7 +186,7 @@ def _plan(
 
 def _is_stream(source: Location, stat: Stat) -> bool:
     """A pipe, such as the shell's <(command), or a file of the kernel's. It has no true size."""
-    is_local_file = source.store.plugin.uses_descriptors and not stat.is_dir
+    is_local_file = source.store.is_local and not stat.is_dir
     return is_local_file and (not stat.version or source.path.startswith(("/proc/", "/sys/")))
 
 
@@ -192,9 +196,9 @@ def _identity(location: Location) -> tuple[str, str]:
 
 
 def _run(
-    engine: Engine,
+    core: Components,
     jobs: Sequence[_Job],
-    work: Callable[[_Job, Progress], None],
+    work: Callable[[TaskGroup, _Job, Progress], None],
     failures: Failures,
     *,
     quiet: bool,
@@ -208,46 +212,43 @@ def _run(
 
     def total() -> int | None:
         try:
-            inside = [listing.descendants(engine, job.source, follow_links=True) for job in trees]
+            inside = [tree.descendants(core.tasks, job.source, follow_links=True) for job in trees]
         except OSError:
             return None  # The work itself reports it.
         sizes = [stat.size for entries in inside for _, stat in entries]
         return sum(sizes) + sum(size for _, size in files)
 
-    scope = Scope()
-
-    def advance(count: int) -> None:
-        scope.check()
-        progress(count)
-
-    def attempt(job: _Job) -> None:
+    def attempt(tasks: TaskGroup, job: _Job) -> None:
         with failures.reported():
-            work(job, advance)
+            work(tasks, job, progress)
 
     with progress_bar(total, quiet=quiet) as progress:
-        try:
-            copying.run_by_size(engine, attempt, files)
-            for job in trees:
-                attempt(job)
-        finally:
-            scope.cancel()  # After Ctrl-C, copies in other threads stop too.
+        core.copier.run_by_size(core.tasks, attempt, files)
+        for job in trees:
+            attempt(core.tasks, job)
     failures.exit_if_any()
 
 
-def _print_files(engine: Engine, operands: Sequence[str], *, quiet: bool) -> None:
-    paths = [path for operand in operands for path in expand(engine, operand)]
+def _print_files(fs: FileSystem, operands: Sequence[str], *, quiet: bool) -> None:
+    paths = [path for operand in operands for path in expand(components_of(fs), operand)]
 
     def total() -> int:
-        return sum(engine.stat(engine.locate(path)).size for path in paths)
+        return sum(fs.stat(path).size for path in paths)
 
     with progress_bar(total, quiet=quiet) as progress:
         for path in paths:
-            print_file(engine, path, progress=progress)
+            print_file(fs, path, progress=progress)
 
 
 def _store(
-    engine: Engine, stream: IO[bytes], target: Location, no_clobber: bool, progress: Progress
+    fs: FileSystem,
+    tasks: TaskGroup,
+    stream: IO[bytes],
+    target: Location,
+    no_clobber: bool,
+    progress: Progress,
 ) -> None:
-    with open_file(engine, target.path, "xb" if no_clobber else "wb", None, None, None) as file:
+    with fs.open(target.path, "xb" if no_clobber else "wb") as file:
         while piece := stream.read(PIECE_BYTES):
+            tasks.check()
             progress(file.write(piece))

@@ -1,1 +1,10 @@
-"""Everything between the file API and the plugins."""
+"""The front door: a FileSystem, its settings, and the components that it is built from.
+
+The packages here import downwards: tree, then read and write, then store, then runtime.
+docs/architecture.md follows a read and a write through them.
+"""
+
+from tffs.core.components import Components
+from tffs.core.default import components_of, configure, filesystem_or_default
+from tffs.core.filesystem import FileSystem, shared_filesystem
+from tffs.core.settings import UNSET, Settings, parse_size, read_settings

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tffs.core.engine import Engine
+from tffs.core.components import Components
 from tffs.core.filesystem import FileSystem
 
 Parameters = ParamSpec("Parameters")
@@ -31,8 +31,8 @@ def filesystem_or_default(fs: FileSystem | None = None) -> FileSystem:
     return fs
 
 
-def engine_of(fs: FileSystem | None) -> Engine:
-    return filesystem_or_default(fs)._engine
+def components_of(fs: FileSystem | None) -> Components:
+    return filesystem_or_default(fs)._core
 
 
 def on_default(

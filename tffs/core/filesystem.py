@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import fields
-from typing import Any, Self
+from dataclasses import fields, replace
+from typing import IO, TYPE_CHECKING, Any, Self, Unpack, overload
 
-from tffs.core import copying, directories, globbing, listing, many, prefetching, reads
-from tffs.core.buffers import byte_view
-from tffs.core.engine import Engine
-from tffs.core.opening import open_file
+from tffs.core import read, tree
+from tffs.core.components import Components
+from tffs.core.opening import ReadBinary, ReadText, TextOptions, WriteBinary, WriteText, open_file
+from tffs.core.runtime import byte_view
 from tffs.core.settings import UNSET, Settings, read_settings
-from tffs.core.stores import PathLike, as_text
-from tffs.core.uploads import start_upload
+from tffs.core.store import PathLike, as_text
 from tffs.plugin import Condition, Stat
+
+if TYPE_CHECKING:
+    from tffs.core.opening import BinaryReader, BinaryWriter
+    from tffs.core.write import TextWriter
 
 _ONE_PATH = (str, os.PathLike)
 
@@ -33,6 +37,9 @@ class FileSystem:
         disk_cache_dir: A directory for the disk tier, which processes share (None: no such tier).
         disk_cache_size: The most that the disk tier holds ("20GiB").
         trace_file: A local file to which remote reads are logged, to size a cache by (None).
+        max_connections: The most requests that are open to one store at a time (64).
+        retry_time: Seconds for which a store that has answered before may be away (300).
+        hedge: Whether a request that takes far longer than usual is repeated (True).
         options: Each backend's options by scheme, such as `{"s3": {"endpoint_url": ...}}`.
     """
 
@@ -46,6 +53,9 @@ class FileSystem:
         disk_cache_dir: PathLike | None = UNSET,
         disk_cache_size: int | str = UNSET,
         trace_file: PathLike | None = UNSET,
+        max_connections: int = UNSET,
+        retry_time: float = UNSET,
+        hedge: bool = UNSET,
         options: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         settings = read_settings(
@@ -57,11 +67,26 @@ class FileSystem:
             disk_cache_dir=disk_cache_dir,
             disk_cache_size=disk_cache_size,
             trace_file=trace_file,
+            max_connections=max_connections,
+            retry_time=retry_time,
+            hedge=hedge,
         )
-        self._engine = Engine(settings)
+        self._core = Components(settings)
 
     # Reading and writing.
 
+    @overload
+    def open(self, path: PathLike, mode: ReadBinary) -> BinaryReader: ...
+    @overload
+    def open(self, path: PathLike, mode: WriteBinary) -> BinaryWriter: ...
+    @overload
+    def open(self, path: PathLike, mode: WriteText, **text: Unpack[TextOptions]) -> TextWriter: ...
+    @overload
+    def open(
+        self, path: PathLike, mode: ReadText = "r", **text: Unpack[TextOptions]
+    ) -> io.TextIOWrapper: ...
+    @overload
+    def open(self, path: PathLike, mode: str, **text: Unpack[TextOptions]) -> IO[Any]: ...
     def open(
         self,
         path: PathLike,
@@ -76,25 +101,26 @@ class FileSystem:
         A reader sees one version of the file. A writer publishes all or nothing, on `close()` or a
         clean exit from `with`; its `discard()` leaves the target as it was.
         """
-        return open_file(self._engine, path, mode, encoding, errors, newline)
+        return open_file(self._core, path, mode, encoding, errors, newline)
 
     def read_bytes(self, path: PathLike, offset: int = 0, length: int | None = None) -> bytes:
         """Read `length` bytes at `offset`, or as many as the file has from there."""
-        return reads.read_bytes(self._engine, self._engine.locate(path), offset, length)
+        return read.read_bytes(self._core.snapshots, self._core.locate(path), offset, length)
 
     def read_into(self, path: PathLike, buffer: Any, offset: int = 0) -> int:
         """Fill a writable, contiguous buffer from `offset`. Returns how many bytes were read."""
-        return reads.read_into(self._engine, self._engine.locate(path), buffer, offset)
+        return read.read_into(self._core.snapshots, self._core.locate(path), buffer, offset)
 
     def read_ranges(self, path: PathLike, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         """Read each (offset, length) of one version, in merged parallel requests."""
-        return reads.read_ranges(self._engine, self._engine.locate(path), ranges)
+        return read.read_ranges(self._core.snapshots, self._core.locate(path), ranges)
 
     def read_many(self, paths: Iterable[PathLike]) -> Iterator[bytes]:
         """Yield each file's bytes in order, while later files are fetched in parallel."""
         if isinstance(paths, _ONE_PATH):
             raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
-        return many.read_many(self._engine, paths)
+        core = self._core
+        return read.read_many(core.snapshots, core.tasks, core.budget, core.locate, paths)
 
     def write_bytes(
         self, path: PathLike, data: Any, *, overwrite: bool = True, if_version: str | None = None
@@ -104,36 +130,36 @@ class FileSystem:
         Raises FileExistsError if it exists and `overwrite` is false, and FileChangedError unless
         it is at the `Stat.version` given as `if_version`.
         """
-        location = self._engine.locate(path)
+        location = self._core.locate(path)
         if if_version is not None and not (overwrite and isinstance(if_version, str)):
             raise ValueError(f"if_version must be a Stat.version, with overwrite=True: {path!r}")
         view = byte_view(data)
         condition = Condition(must_be_absent=not overwrite, version=if_version)
-        return start_upload(self._engine, location, condition, len(view)).commit(view)
+        return self._core.uploads.write_bytes(location, view, condition)
 
     # Asking.
 
     def stat(self, path: PathLike) -> Stat:
         """Describe a file or directory, as it was at most `stat_ttl` ago."""
-        return self._engine.stat(self._engine.locate(path))
+        return self._core.locate(path).stat()
 
     def exists(self, path: PathLike) -> bool:
         """Whether anything is there. Denied access or an unreachable store raises."""
-        return self._engine.find(self._engine.locate(path)) is not None
+        return self._core.locate(path).find() is not None
 
     def isdir(self, path: PathLike) -> bool:
         """Whether a directory is there, and no file of the same name."""
-        stat = self._engine.find(self._engine.locate(path))
+        stat = self._core.locate(path).find()
         return stat is not None and stat.is_dir
 
     def isfile(self, path: PathLike) -> bool:
         """Whether a file is there."""
-        stat = self._engine.find(self._engine.locate(path))
+        stat = self._core.locate(path).find()
         return stat is not None and not stat.is_dir
 
     def listdir(self, path: PathLike) -> list[str]:
         """The names in a directory, sorted. Always asks the store."""
-        return list(listing.list_directory(self._engine, self._engine.locate(path)))
+        return list(tree.list_directory(self._core.locate(path)))
 
     def walk(
         self,
@@ -147,84 +173,92 @@ class FileSystem:
 
         With no `onerror`, a remote store's errors other than "missing" are raised.
         """
-        return listing.walk(
-            self._engine, as_text(top), topdown=topdown, onerror=onerror, followlinks=followlinks
+        return tree.walk(
+            self._core.locate,
+            as_text(top),
+            topdown=topdown,
+            onerror=onerror,
+            followlinks=followlinks,
         )
 
     def glob(
         self, pattern: PathLike, *, recursive: bool = True, include_hidden: bool = False
     ) -> list[str]:
         """The paths that match, sorted, as `glob.glob` finds them. `**` spans directories."""
+        tasks, locate, text = self._core.tasks, self._core.locate, as_text(pattern)
         return list(
-            globbing.glob(
-                self._engine, as_text(pattern), recursive=recursive, include_hidden=include_hidden
-            )
+            tree.glob(tasks, locate, text, recursive=recursive, include_hidden=include_hidden)
         )
 
     # Changing names.
 
     def mkdir(self, path: PathLike) -> None:
         """Make a directory whose parent exists."""
-        location = self._engine.locate(path)
-        directories.make_directory(self._engine, location, parents=False, exist_ok=False)
+        location = self._core.locate(path)
+        tree.make_directory(location, parents=False, exist_ok=False)
 
     def makedirs(self, path: PathLike, *, exist_ok: bool = False) -> None:
         """Make a directory and its missing parents."""
-        location = self._engine.locate(path)
-        directories.make_directory(self._engine, location, parents=True, exist_ok=exist_ok)
+        location = self._core.locate(path)
+        tree.make_directory(location, parents=True, exist_ok=exist_ok)
 
     def remove(self, path: PathLike) -> None:
         """Delete a file."""
-        directories.remove_file(self._engine, self._engine.locate(path))
+        tree.remove_file(self._core.locate(path))
 
     def rmdir(self, path: PathLike) -> None:
         """Delete an empty directory."""
-        directories.remove_directory(self._engine, self._engine.locate(path))
+        tree.remove_directory(self._core.locate(path))
 
     def rmtree(self, path: PathLike) -> None:
         """Delete a directory and all that is in it. Never follows a symbolic link."""
-        directories.remove_tree(self._engine, self._engine.locate(path))
+        tree.remove_tree(self._core.tasks, self._core.locate(path))
 
     def copy(self, src: PathLike, dst: PathLike, *, overwrite: bool = False) -> None:
         """Copy a file or tree to the exact name `dst`, on any backend.
 
         `overwrite` lets a file replace a file, and a tree an empty directory. Trees never merge.
         """
-        locate = self._engine.locate
-        copying.copy(self._engine, locate(src), locate(dst), overwrite=overwrite)
+        locate = self._core.locate
+        self._core.copier.copy(self._core.tasks, locate(src), locate(dst), overwrite=overwrite)
 
     def rename(self, src: PathLike, dst: PathLike, *, overwrite: bool = False) -> None:
         """Move a file or tree, as `copy` would. A source goes only once its copy is whole."""
-        locate = self._engine.locate
-        copying.rename(self._engine, locate(src), locate(dst), overwrite=overwrite)
+        locate = self._core.locate
+        self._core.copier.rename(self._core.tasks, locate(src), locate(dst), overwrite=overwrite)
 
     # The caches.
 
     def prefetch(self, paths: PathLike | Iterable[PathLike]) -> None:
         """Return once the files are in the disk tier, or without one, in memory, as far as fits."""
-        prefetching.prefetch(self._engine, [paths] if isinstance(paths, _ONE_PATH) else paths)
+        locations = map(self._core.locate, [paths] if isinstance(paths, _ONE_PATH) else paths)
+        self._core.snapshots.prefetch(locations)
 
     def invalidate(self, path: PathLike | None = None) -> None:
         """Forget a file, a tree or everything, so that its next use asks the store."""
-        self._engine.invalidate_tree(None if path is None else self._engine.locate(path))
+        if path is None:
+            self._core.invalidate_all()
+        else:
+            store, top = self._core.locate(path)
+            store.invalidate_tree(top)
 
     def metrics(self) -> dict[str, int]:
         """Totals for this process since the FileSystem was made. See docs/settings.md."""
-        engine = self._engine
+        core = self._core
         return {
-            **vars(engine.counters),
-            "hits": engine.blocks.hits,
-            "misses": engine.blocks.misses,
-            "evictions": engine.blocks.evictions,
-            "bytes_cached": engine.blocks.used,
-            "stat_hits": engine.stats.hits,
-            "stat_misses": engine.stats.misses,
+            **core.metrics.as_dict(),
+            "hits": core.blocks.hits,
+            "misses": core.blocks.misses,
+            "evictions": core.blocks.evictions,
+            "bytes_cached": core.blocks.used,
+            "stat_hits": core.stats.hits,
+            "stat_misses": core.stats.misses,
         }
 
     def close(self) -> None:
         """Release memory, threads and connections. An instance that pickles share stays open."""
         if self not in _shared.values():
-            self._engine.close()
+            self._core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -233,11 +267,11 @@ class FileSystem:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._engine.settings
+        settings = self._core.settings
         return _unpickle, ({item.name: getattr(settings, item.name) for item in fields(settings)},)
 
     def __repr__(self) -> str:
-        return repr(self._engine.settings).replace("Settings", "FileSystem", 1)
+        return repr(self._core.settings).replace("Settings", "FileSystem", 1)
 
 
 _shared: dict[object, FileSystem] = {}
@@ -247,18 +281,20 @@ def shared_filesystem(settings: Settings) -> FileSystem:
     """The one FileSystem of this process with these settings. It is never closed."""
     key = tuple(_fingerprint(getattr(settings, item.name)) for item in fields(settings))
     if key not in _shared:
-        _shared.setdefault(key, from_engine(Engine(settings)))
+        _shared.setdefault(key, from_components(Components(settings)))
     return _shared[key]
 
 
-def from_engine(engine: Engine) -> FileSystem:
+def from_components(core: Components) -> FileSystem:
     filesystem = FileSystem.__new__(FileSystem)
-    filesystem._engine = engine
+    filesystem._core = core
     return filesystem
 
 
 def _unpickle(values: dict[str, Any]) -> FileSystem:
-    return shared_filesystem(Settings(**values))
+    """A setting that is newer than the pickle comes from its variable, or has its default."""
+    later = {item.name: UNSET for item in fields(Settings) if item.name not in values}
+    return shared_filesystem(replace(read_settings(None, **later), **values))
 
 
 def _fingerprint(value: object) -> object:

@@ -1,9 +1,14 @@
 """`tffs.open` and the rest: the methods of FileSystem, on the default one."""
 
+from typing import TYPE_CHECKING
+
 from tffs.core.default import on_default
 from tffs.core.filesystem import FileSystem
 
-open = on_default(FileSystem.open)
+if TYPE_CHECKING:  # A bound method keeps all of its overloads, and `on_default` only the first.
+    open = FileSystem().open
+else:
+    open = on_default(FileSystem.open)
 read_bytes = on_default(FileSystem.read_bytes)
 read_into = on_default(FileSystem.read_into)
 read_ranges = on_default(FileSystem.read_ranges)

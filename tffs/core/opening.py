@@ -1,19 +1,40 @@
 """`open`: from a mode to the right file object."""
 
 import codecs
+import contextlib
 import io
-import os
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypedDict
 
-from tffs.core.engine import Engine, NotRegularFile
-from tffs.core.reader import open_reader
-from tffs.core.stores import PathLike, as_text
-from tffs.core.writer import TextWriter, open_writer
+from tffs.core.components import Components
+from tffs.core.read import NotRegularFile, Snapshot, open_reader
+from tffs.core.store import Location, PathLike, as_text
+from tffs.core.write import TextWriter, UploadSession, Writer, check_file_target
 from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Condition
+
+ReadBinary = Literal["rb", "br"]
+WriteBinary = Literal["wb", "bw", "xb", "bx", "ab", "ba"]
+ReadText = Literal["r", "rt", "tr"]
+WriteText = Literal["w", "wt", "tw", "x", "xt", "tx", "a", "at", "ta"]
+
+
+class TextOptions(TypedDict, total=False):
+    encoding: str | None
+    errors: str | None
+    newline: str | None
+
+
+if TYPE_CHECKING:  # Libraries ask for `BinaryIO`, which type checkers match only by inheritance.
+
+    class BinaryReader(io.BufferedIOBase, BinaryIO):
+        def peek(self, size: int = 0, /) -> bytes: ...
+
+    class BinaryWriter(Writer, BinaryIO): ...
 
 
 def open_file(
-    engine: Engine,
+    core: Components,
     path: PathLike,
     mode: str,
     encoding: str | None,
@@ -28,18 +49,18 @@ def open_file(
         raise ValueError(f"Illegal newline value {newline!r}: {name!r}")
     if encoding not in (None, "locale"):
         codecs.lookup(encoding)  # Before anything is created.
-    location = engine.locate(name)
+    location = core.locate(name)
     text: io.TextIOWrapper
     if kind == "r":
         try:
-            reader: Any = open_reader(engine, location, name)
+            reader: Any = open_reader(core.snapshots, core.readers, location, name)
         except NotRegularFile as error:
-            reader = open_pipe(error)
+            reader = error.as_stream()
         if binary:
             return reader
         text = io.TextIOWrapper(reader, encoding, errors, newline)
     else:
-        writer = open_writer(engine, location, name, kind)
+        writer = _open_writer(core, location, name, kind)
         if binary:
             return writer
         text = TextWriter(writer, encoding, errors, newline)
@@ -47,12 +68,43 @@ def open_file(
     return text
 
 
-def open_pipe(refusal: NotRegularFile) -> io.BufferedReader:
-    """Read a pipe or device as built-in `open` does. Opening it again could lose its bytes."""
-    with refusal.source as source:
-        raw = io.FileIO(os.dup(source.descriptor))
-        raw.name = source.path
-        return io.BufferedReader(raw)
+def _open_writer(core: Components, location: Location, name: str, kind: str) -> Writer:
+    check_file_target(location)
+    if kind == "a":
+        session, size = _start_append(core, location)
+        return Writer(session, name, "ab", size)
+    if kind == "x":
+        _refuse_existing(location)
+    session = core.uploads.start(location, Condition(must_be_absent=kind == "x"))
+    return Writer(session, name, kind + "b")
+
+
+def _refuse_existing(location: Location) -> None:
+    """Fail before the bytes are sent. The commit checks again, and it alone decides a race."""
+    try:
+        existing = location.find(fresh=True)
+    except PermissionError:  # What S3 says of a missing key, to those who may not list.
+        return
+    if existing is not None:
+        raise path_error(FileExistsError, location.path)
+
+
+def _start_append(core: Components, location: Location) -> tuple[UploadSession, int]:
+    """In place, or else by writing the old bytes again, provided that nobody replaces them."""
+
+    def rewrite(old: Snapshot) -> tuple[UploadSession, int]:
+        session = core.uploads.start(location, Condition(version=old.stat.version))
+        core.copier.add_contents(core.tasks, old, session)
+        return session, old.stat.size
+
+    with contextlib.suppress(UnsupportedError):
+        upload, size = location.store.append(location.path)
+        return core.uploads.drive(location, upload), size
+    location.invalidate()
+    try:
+        return core.snapshots.read(location, rewrite, [(0, sys.maxsize)])
+    except FileNotFoundError:
+        return core.uploads.start(location, Condition(must_be_absent=True)), 0
 
 
 def _parse_mode(mode: str, name: str) -> tuple[str, bool]:

@@ -30,6 +30,9 @@ class Settings:
     disk_cache_dir: str | None = None
     disk_cache_size: int = 20 << 30
     trace_file: str | None = None
+    max_connections: int = 64  # At 25 ms a request, enough to keep two cores busy with small files.
+    retry_time: float = 300.0
+    hedge: bool = True
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
 
 
@@ -81,6 +84,20 @@ def _parse_age(value: object, name: str) -> float | None:
     return None if math.isinf(seconds) else seconds
 
 
+def _parse_connections(value: object, name: str) -> int:
+    number = _as_float(value)
+    if isinstance(value, bool) or not (number.is_integer() and 1 <= number <= 1024):
+        raise ValueError(f"{name} must be a whole number from 1 to 1024, not {value!r}")
+    return int(number)
+
+
+def _parse_flag(value: object, name: str) -> bool:
+    text = str(value).lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return text in ("1", "true", "yes", "on")
+
+
 def _parse_local_path(value: object, name: str) -> str | None:
     if value is None:
         return None
@@ -116,4 +133,7 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "disk_cache_dir": _parse_local_path,
     "disk_cache_size": parse_size,
     "trace_file": _parse_local_path,
+    "max_connections": _parse_connections,
+    "retry_time": _parse_seconds,
+    "hedge": _parse_flag,
 }

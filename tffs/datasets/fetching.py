@@ -1,19 +1,13 @@
 """Reads files one after another, while the next ones are fetched."""
 
 import contextlib
-from collections import deque
 from collections.abc import Generator, Iterator
 
-from tffs.core.cached import CachedSnapshot
-from tffs.core.pool import MAX_THREADS
-from tffs.core.reader import read_snapshot
-from tffs.core.snapshot import Snapshot
+from tffs.core.read import Snapshot, reader_of
+from tffs.core.runtime import LookAhead
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.pytorch import loader_worker
 from tffs.datasets.splitting import Part
-
-# The most that is fetched of files whose turn has not come, if the memory budget allows.
-_AHEAD_BYTES = 32 << 20
 
 # Nobody waits for these requests yet, and S3 limits their number rather than their size.
 _REQUEST_SIZE = 4 << 20
@@ -29,44 +23,35 @@ def stream_parts(
     files: PinnedFiles, parts: Iterator[Part]
 ) -> Generator[tuple[Part, Iterator[bytes]], None, None]:
     """Each part, with its file's bytes. Closing the generator stops the fetching."""
-    budget = min(files.engine.blocks.capacity // 8, _AHEAD_BYTES)
-    upcoming: deque[tuple[Part, Snapshot | None, int]] = deque()
-    room = budget
+    core = files.core
+    limit = core.budget.next_files
+    least = max(limit // core.budget.connections, 1)
 
-    def look_ahead() -> None:
-        nonlocal room
-        while not upcoming or (room > 0 and len(upcoming) < MAX_THREADS):
-            if (part := next(parts, None)) is None:
-                return
-            snapshot, length = None, min(part.size, room)
-            # A local file needs no fetching, and would hold a descriptor while it waits.
-            if not files.locate(part.file).store.plugin.uses_descriptors:
-                snapshot = files.open(part.file)
-                assert isinstance(snapshot, CachedSnapshot)
-                snapshot.start_fetching(0, length, _REQUEST_SIZE)
-            upcoming.append((part, snapshot, length))
-            room -= length
+    def start_fetching(part: Part) -> tuple[Part, Snapshot | None]:
+        # A local file needs no fetching, and would hold a descriptor while it waits.
+        if files.locate(part.file).store.is_local:
+            return part, None
+        snapshot = files.open(part.file, tasks)
+        snapshot.read_ahead(0, limit, _REQUEST_SIZE)
+        return part, snapshot
 
-    try:
-        look_ahead()
-        while upcoming:
-            part, snapshot, length = upcoming.popleft()
-            room += length
+    with (
+        core.tasks.child() as tasks,
+        LookAhead(
+            tasks, start_fetching, parts, limit, cost=lambda part: max(min(part.size, limit), least)
+        ) as upcoming,
+    ):
+        for part, snapshot in upcoming:
             with contextlib.closing(_chunks(files, snapshot or files.open(part.file))) as chunks:
-                look_ahead()
+                upcoming.fill()
                 yield part, chunks
-    finally:
-        for _, snapshot, _ in upcoming:
-            if snapshot is not None:
-                snapshot.close()
 
 
 def _chunks(files: PinnedFiles, snapshot: Snapshot) -> Generator[bytes, None, None]:
-    engine = files.engine
-    size = _CHUNK if engine.blocks.capacity >= 4 * _CHUNK else _UNCACHED_CHUNK
-    with read_snapshot(engine, snapshot, eager=True) as file:
+    core = files.core
+    size = _CHUNK if core.budget.blocks >= 4 * _CHUNK else _UNCACHED_CHUNK
+    with reader_of(snapshot, core.readers, eager=True) as file:
         while chunk := file.read(size):
             yield chunk
-    if engine.disk is not None and isinstance(snapshot, CachedSnapshot) and loader_worker():
-        # The file's next reader is likely another worker, so this one need not keep a copy too.
-        engine.blocks.drop(snapshot.file.name)
+    if loader_worker():  # The file's next reader is likely another worker.
+        snapshot.drop_memory_copy()

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 
-from tffs.core.filesystem import FileSystem
+from tffs.core import FileSystem
 from tffs.datasets.finding import Paths
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.splitting import check_rank, shuffled
@@ -47,7 +47,7 @@ class FileDataset:
 
     def __getitems__(self, indices: Iterable[int]) -> list[tuple[str, bytes]]:
         """A batch, fetched in parallel. A DataLoader calls this by itself."""
-        return list(self._files.engine.pool.map(self.__getitem__, indices))
+        return list(self._files.core.tasks.map(self.__getitem__, indices))
 
     def __iter__(self) -> Iterator[tuple[str, bytes]]:
         return map(self.__getitem__, range(len(self)))

@@ -7,9 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tffs.core import globbing, listing
-from tffs.core.engine import Engine
-from tffs.core.stores import PathLike, as_text
+from tffs.core import Components, tree
+from tffs.core.store import PathLike, as_text
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat
 
@@ -25,44 +24,48 @@ _WORTH_LISTING = 16
 _MOST_ENTRIES_PER_FILE = 20
 
 
-def find_files(engine: Engine, paths: Paths) -> dict[str, Stat]:
+def find_files(core: Components, paths: Paths) -> dict[str, Stat]:
     """The files as the store has them now, sorted, each once. No match is an error."""
     if isinstance(paths, str | bytes | os.PathLike):
-        found = _match(engine, as_text(paths))
+        found = _match(core, as_text(paths))
     else:
         names = [as_text(path) for path in paths]
         if not names:
             raise ValueError("A dataset needs at least one file, but the list of paths is empty")
         found = {}
-        for name, stat in _look_up(engine, names).items():
-            if stat is None and (globbing.has_magic(name) or _BRACES.search(name)):
-                found.update(_match(engine, name))
+        for name, stat in _look_up(core, names).items():
+            if stat is None and (tree.has_magic(name) or _BRACES.search(name)):
+                found.update(_match(core, name))
             else:
                 found[name] = _require_file(name, stat)
     return dict(sorted(found.items()))
 
 
-def _match(engine: Engine, pattern: str) -> dict[str, Stat]:
+def _match(core: Components, pattern: str) -> dict[str, Stat]:
     expanded = _expand_braces(pattern)
     found: dict[str, Stat] = {}
     try:
-        names = [name for name in expanded if not globbing.has_magic(name)]
-        for name, stat in _look_up(engine, names).items():
+        names = [name for name in expanded if not tree.has_magic(name)]
+        for name, stat in _look_up(core, names).items():
             found[name] = _require_file(name, stat)
-        patterns = [name for name in expanded if globbing.has_magic(name)]
-        for matches in engine.pool.map(lambda name: _glob_files(engine, name), patterns):
+        patterns = [name for name in expanded if tree.has_magic(name)]
+        for matches in core.tasks.map(lambda name: _glob_files(core, name), patterns):
             found.update(matches)
     except FileNotFoundError:
         # A file may have brackets or braces in its very name.
-        itself = None if names == [pattern] else engine.find(engine.locate(pattern), fresh=True)
+        itself = None if names == [pattern] else core.locate(pattern).find(fresh=True)
         if itself is None:
             raise
         return {pattern: _require_file(pattern, itself)}
     return found
 
 
-def _glob_files(engine: Engine, pattern: str) -> dict[str, Stat]:
-    files = {path: stat for path, stat in globbing.glob(engine, pattern).items() if not stat.is_dir}
+def _glob_files(core: Components, pattern: str) -> dict[str, Stat]:
+    files = {
+        path: stat
+        for path, stat in tree.glob(core.tasks, core.locate, pattern).items()
+        if not stat.is_dir
+    }
     if not files:
         raise path_error(FileNotFoundError, pattern, "No file matches the pattern")
     return files
@@ -103,25 +106,25 @@ def _choices(inside: str) -> list[str]:
     return [str(number).zfill(width) for number in range(low, high + 1)]
 
 
-def _look_up(engine: Engine, paths: Sequence[str]) -> dict[str, Stat | None]:
+def _look_up(core: Components, paths: Sequence[str]) -> dict[str, Stat | None]:
     directories = defaultdict(set)
     for path in paths:
         directory, slash, name = path.rpartition("/")
         directories[directory + slash].add(name)
     crowded = [item for item in directories.items() if len(item[1]) >= _WORTH_LISTING]
     found: dict[str, Stat | None] = {}
-    for listed in engine.pool.map(lambda item: _list_some(engine, *item), crowded):
+    for listed in core.tasks.map(lambda item: _list_some(core, *item), crowded):
         found.update(listed)
     rest = [path for path in dict.fromkeys(paths) if path not in found]
-    stats = engine.pool.map(lambda path: engine.find(engine.locate(path), fresh=True), rest)
+    stats = core.tasks.map(lambda path: core.locate(path).find(fresh=True), rest)
     found.update(zip(rest, stats, strict=True))
     return found
 
 
-def _list_some(engine: Engine, directory: str, names: set[str]) -> dict[str, Stat]:
+def _list_some(core: Components, directory: str, names: set[str]) -> dict[str, Stat]:
     """Those of the named files that a short listing shows."""
     prefix = os.path.commonprefix(list(names))  # noqa: RUF071 (of names, by character)
-    entries = listing.children(engine, engine.locate(directory or "."), prefix)
+    entries = tree.children(core.locate(directory or "."), prefix)
     found = {}
     try:
         for name, stat in itertools.islice(entries, _MOST_ENTRIES_PER_FILE * len(names)):

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping
 from itertools import chain, cycle, islice, repeat
 from typing import Any, Generic, TypeVar
 
-from tffs.core.filesystem import FileSystem
+from tffs.core import FileSystem
 from tffs.datasets import pytorch
 from tffs.datasets.epochs import Epoch
 from tffs.datasets.fetching import stream_parts

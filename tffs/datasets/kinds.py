@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TypedDict, Unpack
 
-from tffs.core.filesystem import FileSystem
+from tffs.core import FileSystem
 from tffs.datasets.finding import Paths
 from tffs.datasets.iterable import StreamedDataset
 from tffs.formats import lines, tar, tfrecord

@@ -5,11 +5,10 @@ import os
 from array import array
 from functools import cached_property
 
-from tffs.core.default import engine_of, filesystem_or_default
-from tffs.core.engine import Engine
-from tffs.core.filesystem import FileSystem
-from tffs.core.snapshot import Snapshot
-from tffs.core.stores import Location
+from tffs.core import Components, FileSystem, components_of, filesystem_or_default
+from tffs.core.read import Snapshot
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Location
 from tffs.datasets.finding import Paths, find_files
 from tffs.errors import FileChangedError, path_error
 from tffs.formats.urls import base_name
@@ -22,7 +21,7 @@ class PinnedFiles:
     def __init__(self, paths: Paths, fs: FileSystem | None) -> None:
         # The default is settled here, so that its settings travel to spawned workers.
         self._fs = filesystem_or_default(fs)
-        found = find_files(self.engine, paths)
+        found = find_files(self.core, paths)
         self.paths = tuple(found)
         self.sizes = array("q", (stat.size for stat in found.values()))
         self._versions = tuple(stat.version for stat in found.values())
@@ -30,8 +29,8 @@ class PinnedFiles:
         self._directory = os.getcwd() if is_relative else ""
 
     @property
-    def engine(self) -> Engine:
-        return engine_of(self._fs)
+    def core(self) -> Components:
+        return components_of(self._fs)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -42,16 +41,16 @@ class PinnedFiles:
         return digest.hexdigest()[:16]
 
     def locate(self, index: int) -> Location:
-        store, path = self.engine.locate(self.paths[index])
+        store, path = self.core.locate(self.paths[index])
         return Location(
             store, os.path.join(self._directory, path) if store.scheme == "file" else path
         )
 
-    def open(self, index: int) -> Snapshot:
+    def open(self, index: int, tasks: TaskGroup | None = None) -> Snapshot:
         """Makes no request."""
         location = self.locate(index)
         stat = Stat(self.sizes[index], 0, is_dir=False, version=self._versions[index])
         try:
-            return self.engine.snapshot(location, stat=stat)
+            return self.core.snapshots.pin(location, stat=stat, tasks=tasks)
         except FileNotFoundError:
             raise path_error(FileChangedError, location.path, "The file was deleted") from None

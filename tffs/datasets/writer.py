@@ -4,10 +4,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tffs.core.buffers import byte_view
-from tffs.core.default import filesystem_or_default
-from tffs.core.filesystem import FileSystem
-from tffs.core.stores import PathLike
+from tffs.core import FileSystem, filesystem_or_default
+from tffs.core.runtime import byte_view
+from tffs.core.store import PathLike
 from tffs.formats import chunks, example, tfrecord
 
 _COMPRESSIONS = {"GZIP": chunks.GZIP, "ZLIB": chunks.ZLIB}
@@ -53,7 +52,7 @@ class TFRecordWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         if kind is None:
             self.close()
         else:

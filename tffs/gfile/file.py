@@ -7,7 +7,7 @@ import os
 from types import TracebackType
 from typing import Any, Self
 
-from tffs.core.default import engine_of, filesystem_or_default
+from tffs.core import components_of, filesystem_or_default
 from tffs.gfile.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -125,9 +125,9 @@ class GFile:
         """The file's size now, with all that this object has written."""
         if self._output is not None and self._output.is_started and not self._closed:
             return self._output.size
-        engine = engine_of(self._fs)
+        core = components_of(self._fs)
         with translating:
-            return engine.stat(engine.locate(self._path), fresh=True).size
+            return core.locate(self._path).stat(fresh=True).size
 
     def fileno(self) -> int:
         raise new_error(UnimplementedError, self._path, "A GFile has no descriptor")

@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from tffs.core.default import engine_of
-from tffs.core.default import filesystem_or_default as _fs
-from tffs.core.globbing import has_magic
+from tffs.core import components_of
+from tffs.core import filesystem_or_default as _fs
+from tffs.core.tree import has_magic
 from tffs.gfile.errors import (
     AlreadyExistsError,
     FailedPreconditionError,
@@ -176,7 +176,7 @@ def atomic_write_string_to_file(
 def has_atomic_move(path: Path) -> bool:
     """Whether the store of `path` renames in one step."""
     with translating:
-        plugin = engine_of(None).locate(os.fsdecode(path)).store.plugin
+        plugin = components_of(None).locate(os.fsdecode(path)).store.plugin
     return type(plugin).rename is not Plugin.rename
 
 

@@ -4,8 +4,7 @@ import io
 import os
 from typing import Any
 
-from tffs.core.default import engine_of
-from tffs.core.filesystem import FileSystem
+from tffs.core import FileSystem, components_of
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 
 
@@ -16,7 +15,7 @@ class Output:
     """
 
     def __init__(self, fs: FileSystem, path: str, *, append: bool, now: bool = True) -> None:
-        location = engine_of(fs).locate(path)
+        location = components_of(fs).locate(path)
         self._fs = fs
         self._is_local = location.store.scheme == "file"
         self._append = append

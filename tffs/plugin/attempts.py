@@ -1,6 +1,7 @@
 """How a backend and the core's retry loop talk to each other."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,6 +18,15 @@ class Attempt:
 
     timeout: float = 30.0
     requests: int = 0
+
+    def note_reply(self, request: str, status: int, request_id: str = "") -> None:
+        """Give the debug log the backend's name for a request, and what the store said to it."""
+
+    def on_interrupt(self, interrupt: Callable[[], object] | None) -> None:
+        """Say how another thread can end the wait that follows, in place of any earlier way.
+
+        Raises ConnectionAbortedError if this try has been interrupted already.
+        """
 
 
 class _Running(threading.local):

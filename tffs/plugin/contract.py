@@ -38,6 +38,13 @@ class Plugin(ABC):
     read_only: bool = False
     """True if nothing can be written or deleted, so that such calls are refused before any work."""
 
+    may_hedge: bool = False
+    """True if a late `stat`, `read` or listing may be repeated while it is still running.
+
+    The plugin then tells `current_attempt().on_interrupt` how to end each wait, and its downloads
+    implement `interrupt`.
+    """
+
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         """Take the user's `options[scheme]`, and raise ValueError for any that is unknown."""
         if options:
@@ -112,17 +119,17 @@ class Plugin(ABC):
         """Whether `path` is a symbolic link, which walks and deletes must not follow."""
         return False
 
+    def describe(self, path: str) -> Mapping[str, str]:
+        """How `path` is reached, by heading, for `tffs doctor` to show. Holds no secret."""
+        return {}
+
     def close(self) -> None:  # noqa: B027 (optional)
         """Release connections. No call follows, though running ones may still finish."""
 
     # Optional shortcuts. After UnsupportedError, the core does the work with the operations above.
 
     def send_read(self, path: str, length: int) -> SentRead | None:
-        """Ask for the first `length` bytes of a file, without waiting for the network.
-
-        This lets one thread read many small files. Returns None if it would have to wait, as for
-        a new connection. After that or any error, the core calls `read` instead.
-        """
+        """Not called: the core uses `read`. A plugin may still define it."""
         raise path_error(UnsupportedError, path)
 
     def list_tree(self, path: str, prefix: str, token: str | None) -> Page:

@@ -57,23 +57,16 @@ class Condition:
 
 
 class SentRead(ABC):
-    """A request whose reply the core polls for. One thread uses it at a time."""
+    """What `Plugin.send_read` returns. Kept so that plugins which subclass it still import."""
 
     @abstractmethod
-    def fileno(self) -> int:
-        """A descriptor of its own, which is readable whenever `receive` can get further."""
+    def fileno(self) -> int: ...
 
     @abstractmethod
-    def receive(self) -> tuple[Stat, bytes] | None:
-        """Take what has come, without waiting. Returns None until all that was asked for is here.
-
-        Raises OSError for any other outcome, a trickle too. No user sees it: the core asks again
-        with `read`, as it does after silence.
-        """
+    def receive(self) -> tuple[Stat, bytes] | None: ...
 
     @abstractmethod
-    def close(self) -> None:
-        """Called once, whether or not the reply has come."""
+    def close(self) -> None: ...
 
 
 class Upload(ABC):
@@ -85,6 +78,12 @@ class Upload(ABC):
 
     parallel: bool = False
     """Whether `write` may be called from many threads, in any order. If not, it is in order."""
+
+    may_hedge: bool = False
+    """Whether a late part may be written again while the first `write` of it is still running.
+
+    It counts only if the plugin's own `may_hedge` is true, and may change while parts are written.
+    """
 
     def part_size(self, index: int) -> int:
         """How many bytes to gather for part `index`. Only the last part is shorter.

@@ -4,14 +4,15 @@ import contextlib
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 
-from tffs.core.default import engine_of
-from tffs.core.filesystem import FileSystem
-from tffs.core.stores import Location, join
+from tffs.core import FileSystem, components_of
+from tffs.core.store import Location, Request, join
 from tffs.plugin import Condition, Page, Plugin, Stat
+
+Result = TypeVar("Result")
 
 BLOCK = 4096
 
@@ -43,8 +44,12 @@ class Ground:
 
     def __init__(self, location: Location) -> None:
         self.plugin: Plugin = location.store.plugin
-        self.call = location.store.call  # Repeats a call after a transient error, as the core does.
+        self._requests = location.store.requests
         self.top = location.path
+
+    def call(self, operation: Callable[..., Result], *args: object) -> Result:
+        """Repeats the call after a transient error, as the core does."""
+        return self._requests.send(Request("stat", self.top), operation, *args)
 
     def __truediv__(self, name: str) -> str:
         return join(self.top, name)
@@ -117,8 +122,8 @@ class Fixtures:
 
     @pytest.fixture
     def _ground(self, request: pytest.FixtureRequest, root: str, options: Any) -> Ground:
-        location = engine_of(_filesystem(request, "uncached", options)).locate(root)
-        location.store.call(location.store.plugin.make_directory, location.path)
+        location = components_of(_filesystem(request, "uncached", options)).locate(root)
+        location.store.make_directory(location.path)
         return Ground(location)
 
     @pytest.fixture(params=list(_SETTINGS))

@@ -1,10 +1,11 @@
 """Reading and writing, through a FileSystem."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, cast
 
 import pytest
 
-from tffs.core.filesystem import FileSystem
+from tffs.core import FileSystem
 from tffs.errors import FileChangedError
 from tffs.testing.base import BLOCK, Fixtures, Ground, fails, noise
 
@@ -68,7 +69,7 @@ class FileCases(Fixtures):
         path = _ground / "new/f"
         for size, piece, whole in [(0, "caf\u00e9", "caf\u00e9"), (5, "s\n", "caf\u00e9s\n")]:
             with _fs.open(path, "a", encoding="utf-8") as file:
-                assert file.buffer.tell() == size
+                assert cast(BinaryIO, file.buffer).tell() == size
                 file.write(piece)
             assert _fs.read_bytes(path) == whole.encode()
 
@@ -106,9 +107,9 @@ class FileCases(Fixtures):
             file.write(b"half")
             file.flush()
             raise ZeroDivisionError
-        file = _fs.open(_ground / "new", "w")
-        file.write("half")
-        file.discard()
+        text = _fs.open(_ground / "new", "w")
+        text.write("half")
+        text.discard()
         assert _ground.contents() == {"old": b"old"}
 
     def test_conditional_writes(self, _fs: FileSystem, _ground: Ground) -> None:

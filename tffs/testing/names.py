@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from tffs.core.filesystem import FileSystem
+from tffs.core import FileSystem
 from tffs.testing.base import Fixtures, Ground, fails
 from tffs.testing.files import through_a_file
 

@@ -17,7 +17,7 @@ from tests.support.invariants import bytes_on_disk, entry_files
 from tests.support.waiting import Child, until
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk import Entries, tier
-from tffs.core import sources
+from tffs.core.read import disk_tier
 
 BLOCK = 3900  # With its header, a block takes one page.
 PAGE = 4096
@@ -36,7 +36,7 @@ def process(make_fs, directory):
     def start(pages=1000, **settings):
         settings = {"memory_cache_size": 0, "block_size": BLOCK, **settings}
         fs = make_fs(disk_cache_dir=directory, disk_cache_size=pages * PAGE, **settings)
-        fs._engine.disk.clock = ticks.__next__
+        fs._core.disk.clock = ticks.__next__
         return fs
 
     return start
@@ -97,11 +97,11 @@ def test_a_bad_block_is_a_miss_and_is_mended(process, spy, directory, damage):
 def test_an_entry_with_holes_is_charged_for_what_it_holds(process, spy, directory):
     fs, path = process(), spy.put("f", DATA)
     assert fs.read_bytes(path, 6 * BLOCK, 1) + fs.read_bytes(path, 3 * BLOCK, 1)
-    assert fs._engine.disk.usage().size == bytes_on_disk(directory) == 3 * PAGE
+    assert fs._core.disk.usage().size == bytes_on_disk(directory) == 3 * PAGE
     next(directory.rglob("index.sqlite")).unlink()
-    assert fs._engine.disk.usage().size == 3 * PAGE
+    assert fs._core.disk.usage().size == 3 * PAGE
     assert fetched_by(fs, path, expected=DATA) == len(DATA) - 2 * BLOCK
-    assert fs._engine.disk.usage().size == bytes_on_disk(directory) == 11 * PAGE
+    assert fs._core.disk.usage().size == bytes_on_disk(directory) == 11 * PAGE
 
 
 @pytest.mark.parametrize("step", [7, 1000, BLOCK + 1])
@@ -128,9 +128,9 @@ def test_a_damaged_or_deleted_index_is_rebuilt_from_the_files(process, spy, dire
     process().read_bytes(path)
     [index] = directory.rglob("index.sqlite")
     index.write_bytes(noise(9000))
-    assert process()._engine.disk.usage()[:2] == (2, 11 * PAGE)
+    assert process()._core.disk.usage()[:2] == (2, 11 * PAGE)
     index.unlink()
-    assert process()._engine.disk.usage()[:2] == (2, 11 * PAGE)
+    assert process()._core.disk.usage()[:2] == (2, 11 * PAGE)
 
 
 def test_the_directory_may_be_deleted_while_in_use(process, spy, directory, caplog):
@@ -152,10 +152,10 @@ def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
         path.write_text("mine")
     (root / "index.sqlite").unlink()
     fs.read_bytes(spy.put("g", DATA))
-    fs._engine.disk.clear()
+    fs._core.disk.clear()
     assert [path.read_text() for path in foreign] == ["mine"] * 3
     assert entry_files(directory) == foreign[2:]
-    assert fs._engine.disk.usage()[:2] == (0, 0)
+    assert fs._core.disk.usage()[:2] == (0, 0)
 
 
 def test_a_planted_link_in_place_of_its_folder_is_not_used(process, spy, directory, tmp_path):
@@ -190,7 +190,7 @@ def test_a_full_disk_costs_one_warning_and_what_is_there_still_serves(process, s
 
 def test_processes_that_start_together_share_one_download(process, spy, monkeypatch):
     monkeypatch.setattr(tier, "_INDEX_WAIT_SECONDS", 30)
-    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 30)
+    monkeypatch.setattr(disk_tier, "_LONGEST_WAIT_SECONDS", 30)
     data = noise(300 * BLOCK)
     path = spy.put("f", data)
     children = [Child(lambda: fetched_by(process(), path, expected=data)) for _ in range(4)]
@@ -204,7 +204,7 @@ def test_it_keeps_to_its_size_with_many_writers(process, spy, directory):
         for n in range(4)
     ]
     assert all(child.result() for child in children)
-    assert 30 * PAGE < bytes_on_disk(directory) == process()._engine.disk.usage().size <= 40 * PAGE
+    assert 30 * PAGE < bytes_on_disk(directory) == process()._core.disk.usage().size <= 40 * PAGE
 
 
 @pytest.mark.parametrize("fate", ["killed", "stopped"])
@@ -223,7 +223,7 @@ def test_a_dead_or_stopped_downloader_blocks_nobody(process, spy, tmp_path, monk
     child = Child(stall_in_the_download)
     until((tmp_path / "stalled").exists)
     # A killed holder's locks go at once: nobody needs to lose patience.
-    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 1e9 if fate == "killed" else 0.05)
+    monkeypatch.setattr(disk_tier, "_LONGEST_WAIT_SECONDS", 1e9 if fate == "killed" else 0.05)
     os.kill(child.pid, signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
     try:
         assert fetched_by(process(), path, expected=DATA) == len(DATA)
@@ -233,7 +233,7 @@ def test_a_dead_or_stopped_downloader_blocks_nobody(process, spy, tmp_path, monk
 
 def test_a_process_stopped_inside_the_index_blocks_nobody(process, spy, directory, monkeypatch):
     fs, path = process(), spy.put("f", DATA)
-    fs._engine.disk.usage()
+    fs._core.disk.usage()
     monkeypatch.setattr(tier, "_INDEX_WAIT_SECONDS", 0.02)
     holder = sqlite3.connect(next(directory.rglob("index.sqlite")), isolation_level=None)
     holder.execute("BEGIN EXCLUSIVE")
@@ -281,7 +281,7 @@ def test_a_new_working_set_displaces_an_abandoned_one_and_so_does_a_returning_on
 
 def test_a_returning_working_set_of_single_blocks_moves_back_in(process, spy):
     fs, seconds = process(pages=100), itertools.count(1_700_000_000 * 10**9, 10**9)
-    fs._engine.disk.clock = seconds.__next__
+    fs._core.disk.clock = seconds.__next__
     first, second = ([spy.put(f"{name}{n}", DATA) for n in range(40)] for name in "ab")
     for paths in (first, second, second, first, first, first, first, first):
         spy.reads.clear()

@@ -11,7 +11,7 @@ import tffs
 from tests.support import faults
 from tests.support.hostile import HostileProxy
 from tests.support.wire import raises_naming
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 
 SECRET, TOKEN, CUSTOMER_KEY = "hidden-secret-key", "hidden-session-token", b"hidden-k" * 4
 PATH = "s3://bucket/f"

@@ -10,7 +10,7 @@ import pytest
 from tests.support.hostile import HostileProxy
 from tests.support.wire import raises_naming
 from tffs import _forks
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 from tffs_s3 import sockets
 
 

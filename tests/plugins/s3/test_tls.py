@@ -148,10 +148,13 @@ def test_the_way_that_is_asked_for_is_used_and_reported(serve, plugin_for, fast_
     assert read(plugin) == DATA
     if fast_tls:
         assert reads_by_ssl == []
-        assert f"{ssl.OPENSSL_VERSION} directly" in plugin.describe_tls()
+        assert f"{ssl.OPENSSL_VERSION} directly" in plugin.describe("s3://bucket")["TLS"]
     else:
         assert len(reads_by_ssl) > len(DATA) >> 14
-        assert "ssl module, because the S3 option fast_tls is off" in plugin.describe_tls()
+        assert (
+            "ssl module, because the S3 option fast_tls is off"
+            in plugin.describe("s3://bucket")["TLS"]
+        )
 
 
 @needs_shared_openssl
@@ -173,7 +176,7 @@ def test_ssl_serves_where_the_fast_way_cannot(
     with monkeypatch.context() as patch, contextlib.closing(S3Plugin("s3", options)) as plugin:
         patch.setattr(owner, name, value)
         assert read(plugin) == DATA
-        assert reason in plugin.describe_tls()
+        assert reason in plugin.describe("s3://bucket")["TLS"]
 
 
 @needs_shared_openssl

@@ -13,7 +13,7 @@ from fsspec.asyn import AsyncFileSystem
 
 import tffs
 from tests.support.filesystems import noise
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 from tffs_fsspec import FsspecPlugin
 
 DATA = noise(50_000)

@@ -13,7 +13,7 @@ import trustme
 import tffs
 from tests.support.filesystems import noise
 from tests.support.web import WebServer
-from tffs.core.retries import RetryPolicy
+from tffs.core.store import RetryPolicy
 from tffs_fsspec import FsspecPlugin
 
 DATA = noise(300_000)

@@ -11,7 +11,7 @@ import atheris
 
 # atheris instruments whatever part of tffs is first imported in its block, and `import tffs` loads
 # nothing by itself. So the core comes before the block, and the parsers by name inside it.
-import tffs.core.default
+import tffs.core
 
 with atheris.instrument_imports(include=["tffs"]):
     import tffs.checkpoints  # noqa: F401

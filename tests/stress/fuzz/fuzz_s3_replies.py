@@ -4,7 +4,6 @@ Needs atheris. The targets are `http` and `listing`. Further arguments go to lib
 after a minute unless told otherwise. Only an OSError that names the path may come out.
 """
 
-import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tffs_s3", "email._parseaddr"]):
-    from tffs_s3 import S3Plugin, connections, lean, sent_reads
+    from tffs_s3 import S3Plugin, connections, lean
 
 from tffs.plugin import Condition
 
@@ -93,9 +92,6 @@ def fuzz_http(data):
         assert total <= min(4, max(download.stat.size - 2, 0))
 
     attempt(read)
-    with contextlib.suppress(OSError):  # No user sees these.
-        stat, start = sent_reads.SentGet(None, Replay(data), PATH, 4).receive()
-        assert len(start) == min(4, stat.size)
     attempt(lambda: plugin.stat(PATH))
     attempt(lambda: plugin.write(PATH, Condition(must_be_absent=True), 0).put(memoryview(b"")))
     upload = plugin.write(PATH, Condition(), None)

@@ -29,6 +29,9 @@ _REST_NANOSECONDS = 30 * 10**9
 # Entries removed in one hold of the index, so that readers get a turn well within their wait.
 _CLEAR_BATCH = 500
 
+# A smaller file is read long before the store answers, so guessing its version would gain little.
+_LEAST_GUESSED = 16 << 20
+
 
 class Usage(NamedTuple):
     entries: int
@@ -113,7 +116,7 @@ class DiskCache(Guarded):
             claim.keep_first(0)
 
     def note_seen(self, file: FileKey) -> None:
-        if self.is_writable():
+        if file.size >= _LEAST_GUESSED and self.is_writable():
             self._recent.note(file)
 
     def forget_seen(self, name: Name) -> None:

@@ -1,6 +1,7 @@
 """Reading and writing through fsspec's methods."""
 
 import codecs
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,13 +9,10 @@ from typing import Any
 from fsspec.compression import compr
 from fsspec.core import get_compression
 
-from tffs.core import reads
-from tffs.core.buffers import byte_view
-from tffs.core.opening import open_file
-from tffs.core.reader import read_snapshot
-from tffs.core.snapshot import Snapshot
-from tffs.core.uploads import start_upload
-from tffs.core.writer import Writer
+from tffs.core import filesystem_or_default
+from tffs.core.read import Snapshot, read_bytes, reader_of
+from tffs.core.runtime import byte_view
+from tffs.core.write import Writer
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec import files
 from tffs.integrations.fsspec.names import Names
@@ -64,12 +62,12 @@ class Contents(Names):
         if "a" in mode and not autocommit and self._locate(path).store.plugin.real_directories:
             cause = "A transaction cannot append to this file, since that happens in place"
             raise path_error(UnsupportedError, url, cause)
-        file = open_file(self._engine, url, mode, None, None, None)
+        file = filesystem_or_default(self._filesystem).open(url, mode)
         return files.adopt(file, self, self._strip_protocol(path), pending=not autocommit)
 
     def _open_version(self, name: str, stat: Stat) -> Any:
-        snapshot = self._engine.snapshot(self._locate(name), stat=stat)
-        return files.adopt(read_snapshot(self._engine, snapshot), self, name)
+        snapshot = self._core.snapshots.pin(self._locate(name), stat=stat)
+        return files.adopt(reader_of(snapshot, self._core.readers), self, name)
 
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
@@ -77,9 +75,9 @@ class Contents(Names):
         """The bytes that `[start:end]` takes of the file."""
         location = self._locate(path)
         refuse_s3_arguments(location.path, kwargs)
-        if (start or 0) < 0 or (end or 0) < 0:
+        if _needs_size(slice(start, end)):
             return self._read_slices(path, [slice(start, end)])[0]
-        return reads.read_bytes(self._engine, location, *_without_size(slice(start, end)))
+        return read_bytes(self._core.snapshots, location, *_without_size(slice(start, end)))
 
     def cat_ranges(
         self,
@@ -146,21 +144,19 @@ class Contents(Names):
             with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
                 file.write(view)
         else:
-            start_upload(self._engine, location, condition, len(view)).commit(view)
+            self._core.uploads.write_bytes(location, view, condition)
 
     def pipe(self, path: Any, value: Any = None, **kwargs: Any) -> None:
         values = path if isinstance(path, Mapping) else {path: value}
-        self._engine.pool.run_all(lambda item: self.pipe_file(*item, **kwargs), values.items())
+        self._core.tasks.run_all(lambda _, item: self.pipe_file(*item, **kwargs), values.items())
 
     def _read_slices(self, path: Any, slices: list[slice]) -> list[bytes]:
         def read(snapshot: Snapshot) -> list[bytes]:
             spans = (part.indices(snapshot.stat.size) for part in slices)
             return snapshot.read_ranges([(start, max(end - start, 0)) for start, end, _ in spans])
 
-        first = slices[0]
-        needs_size = (first.start or 0) < 0 or (first.stop or 0) < 0
-        wanted = (0, 1) if needs_size else _without_size(first)
-        return self._engine.read_one_version(self._locate(path), read, wanted=wanted)
+        wanted = [_without_size(part) for part in slices if not _needs_size(part)]
+        return self._core.snapshots.read(self._locate(path), read, wanted or [(0, 1)])
 
     def _attempt_each(
         self, work: Callable[[str], Any], names: Iterable[str], on_error: str
@@ -175,7 +171,7 @@ class Contents(Names):
                     raise
                 return name, error
 
-        return dict(self._engine.pool.map(attempt, names))
+        return dict(self._core.tasks.map(attempt, names))
 
 
 def write_condition(mode: str) -> Condition:
@@ -184,7 +180,11 @@ def write_condition(mode: str) -> Condition:
     return Condition(must_be_absent=mode == "create")
 
 
-def _without_size(part: slice) -> tuple[int, int | None]:
+def _needs_size(part: slice) -> bool:
+    return (part.start or 0) < 0 or (part.stop or 0) < 0
+
+
+def _without_size(part: slice) -> tuple[int, int]:
     """The offset and length of a slice that has no negative end."""
     start = int(part.start or 0)
-    return start, None if part.stop is None else max(int(part.stop) - start, 0)
+    return start, sys.maxsize if part.stop is None else max(int(part.stop) - start, 0)

@@ -4,8 +4,8 @@ import io
 from collections.abc import Callable
 from typing import Any, cast
 
-from tffs.core.reader import LocalReader, Reader, RemoteReader
-from tffs.core.writer import TextWriter, Writer
+from tffs.core.read import LocalReader, Reader, RemoteReader
+from tffs.core.write import TextWriter, Writer
 from tffs.plugin import Stat
 
 

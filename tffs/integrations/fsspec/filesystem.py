@@ -4,8 +4,8 @@ import contextlib
 from collections import defaultdict
 from typing import Any
 
-from tffs.core import directories, globbing
-from tffs.core.stores import Location, Store
+from tffs.core import tree
+from tffs.core.store import Location, Store
 from tffs.errors import path_error
 from tffs.integrations.fsspec.transfers import Transfers
 
@@ -27,10 +27,10 @@ class TffsFileSystem(Transfers):
         self._make_directory(path, parents=True, exist_ok=exist_ok)
 
     def rmdir(self, path: Any) -> None:
-        directories.remove_directory(self._engine, self._locate(path))
+        tree.remove_directory(self._locate(path))
 
     def rm_file(self, path: Any) -> None:
-        directories.remove_file(self._engine, self._locate(path))
+        tree.remove_file(self._locate(path))
 
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
@@ -39,24 +39,24 @@ class TffsFileSystem(Transfers):
         paths = list(path) if isinstance(path, list | tuple) else [path]
         if not paths:
             return
-        engine = self._engine
+        core = self._core
         whole_trees = recursive and maxdepth is None
         names = self.expand_path(paths, recursive=recursive and not whole_trees, maxdepth=maxdepth)
-        kinds = dict(zip(names, engine.pool.map(self._kind, names), strict=True))
+        kinds = dict(zip(names, core.tasks.map(self._kind, names), strict=True))
         if not any(kinds.values()):
             raise path_error(FileNotFoundError, self._url(paths[0]))
         if not recursive:
             for name in self._strip_protocol(paths):
-                if not globbing.has_magic(name) and kinds[name] == "directory":
+                if not tree.has_magic(name) and kinds[name] == "directory":
                     raise path_error(IsADirectoryError, self._url(name), "Needs recursive=True")
         self._remove_files([self._locate(name) for name in names if kinds[name] == "file"])
         trees = [self._locate(name) for name in names if kinds[name] == "directory"]
         if whole_trees:
             if len(names) == 1 and not trees:
                 trees = [self._locate(names[0])]  # A file may hide a prefix of the same name.
-            for tree in trees:
+            for top in trees:
                 with contextlib.suppress(FileNotFoundError):  # Or was inside an earlier one.
-                    directories.remove_tree(engine, tree)
+                    tree.remove_tree(core.tasks, top)
         elif recursive:
             self._remove_if_empty(trees)
 
@@ -64,27 +64,23 @@ class TffsFileSystem(Transfers):
         location = self._locate(name)
         if location.store.plugin.is_link(location.path):
             return "file"
-        stat = self._engine.find(location)
+        stat = location.find()
         return None if stat is None else "directory" if stat.is_dir else "file"
 
     def _remove_files(self, locations: list[Location]) -> None:
         by_store: dict[Store, list[Location]] = defaultdict(list)
         for location in locations:
             by_store[location.store].append(location)
-        try:
-            for group in by_store.values():
-                directories.remove_files(self._engine, group[0], [file.path for file in group])
-        finally:
-            for location in locations:
-                self._engine.invalidate(location)
+        for group in by_store.values():
+            tree.remove_files(self._core.tasks, group[0], [file.path for file in group])
 
     def _make_directory(self, path: Any, *, parents: bool, exist_ok: bool) -> None:
         """On an object store this writes nothing: other tools would take a marker for a file."""
         location = self._locate(path)
         if location.store.plugin.real_directories:
-            directories.make_directory(self._engine, location, parents=parents, exist_ok=exist_ok)
+            tree.make_directory(location, parents=parents, exist_ok=exist_ok)
         elif location.store.scheme == "s3" and location.parent() is None:
             with contextlib.suppress(PermissionError):  # Writing does not need the right to list.
-                if self._engine.find(location) is None:
+                if location.find() is None:
                     cause = "The bucket does not exist, and tffs does not make buckets"
                     raise path_error(FileNotFoundError, location.path, cause)

@@ -7,10 +7,8 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from tffs.core import globbing, listing
-from tffs.core.default import engine_of
-from tffs.core.engine import Engine
-from tffs.core.stores import Location
+from tffs.core import Components, components_of, filesystem_or_default, tree
+from tffs.core.store import Entry, Location
 from tffs.errors import path_error
 from tffs.integrations.fsspec.options import filesystem_for, refuse_s3_arguments
 from tffs.plugin import DIRECTORY, Stat
@@ -30,8 +28,8 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         self._filesystem = filesystem_for(storage_options)
 
     @property
-    def _engine(self) -> Engine:
-        return engine_of(self._filesystem)
+    def _core(self) -> Components:
+        return components_of(self._filesystem)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -54,7 +52,7 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         return f"/{rest}" if scheme == "file" else f"{scheme}://{rest}"
 
     def _locate(self, path: Any) -> Location:
-        return self._engine.locate(self._url(path))
+        return self._core.locate(self._url(path))
 
     def _describe(self, name: str, stat: Stat) -> Info:
         info = {"name": name, "size": stat.size, "type": "directory" if stat.is_dir else "file"}
@@ -67,19 +65,19 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
         location = self._locate(path)
         refuse_s3_arguments(location.path, kwargs)
-        stat = self._engine.stat(location, fresh=refresh)
+        stat = location.stat(fresh=refresh)
         return self._describe(self._strip_protocol(path), stat)
 
     # fsspec's versions of these three take an unreachable store for an empty one.
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
-        return self._engine.find(self._locate(path)) is not None
+        return self._locate(path).find() is not None
 
     def isdir(self, path: Any) -> bool:
         return self._is_directory(self._locate(path))
 
     def isfile(self, path: Any) -> bool:
-        stat = self._engine.find(self._locate(path))
+        stat = self._locate(path).find()
         return stat is not None and not stat.is_dir
 
     def modified(self, path: Any, **kwargs: Any) -> datetime.datetime:
@@ -89,7 +87,7 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         return datetime.datetime.fromtimestamp(info["mtime"], datetime.UTC)
 
     def sizes(self, paths: list[Any]) -> list[int]:
-        return list(self._engine.pool.map(self.size, paths))
+        return list(self._core.tasks.map(self.size, paths))
 
     def du(
         self,
@@ -106,10 +104,10 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
     def ls(self, path: Any, detail: bool = False, **kwargs: Any) -> list[Any]:
         top = self._strip_protocol(path)
         try:
-            children = listing.list_directory(self._engine, self._locate(top))
+            children = tree.list_directory(self._locate(top))
             found = {f"{top}/{name}": stat for name, stat in children.items()}
         except NotADirectoryError:
-            found = {top: self._engine.stat(self._locate(top))}
+            found = {top: self._locate(top).stat()}
         return [self._describe(*entry) for entry in found.items()] if detail else list(found)
 
     def find(
@@ -128,7 +126,7 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         entries = self._below(location, maxdepth, prefix)
         found = {f"{top}/{name}": stat for name, stat in entries if not stat.is_dir}
         if withdirs:
-            directories = {above[:-1]: DIRECTORY for above in listing.by_directory(entries)}
+            directories = {above[:-1]: DIRECTORY for above in tree.by_directory(entries)}
             directories |= {name: stat for name, stat in entries if stat.is_dir}
             for name, stat in directories.items():
                 if name and not name.endswith("/"):
@@ -136,7 +134,7 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         if entries and not location.store.plugin.real_directories:
             own: Stat | None = DIRECTORY
         else:
-            own = None if prefix else self._engine.find(location)
+            own = None if prefix else location.find()
         if own is not None and (withdirs or not own.is_dir):
             found[top] = own
         names = sorted(found)
@@ -145,31 +143,31 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
     def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
         pattern = stringify_path(path)
         name = self._strip_protocol(pattern)
-        if globbing.has_magic(name):
+        if tree.has_magic(name):
             kwargs["prefix"] = re.split(r"[*?[]", name, maxsplit=1)[0].rpartition("/")[2]
         return super().glob(pattern, maxdepth, **kwargs)
 
     def invalidate_cache(self, path: Any = None) -> None:
-        self._engine.invalidate_tree(self._locate(path) if path else None)
+        filesystem_or_default(self._filesystem).invalidate(self._url(path) if path else None)
 
-    def _below(self, top: Location, depth: int | None, prefix: str) -> list[listing.Entry]:
-        engine = self._engine
+    def _below(self, top: Location, depth: int | None, prefix: str) -> list[Entry]:
+        core = self._core
 
-        def look(above: str) -> list[listing.Entry]:
+        def look(above: str) -> list[Entry]:
             try:
                 if depth is None:
-                    return listing.descendants(engine, top, prefix)
-                children = listing.children(engine, top.child(above), "" if above else prefix)
+                    return tree.descendants(core.tasks, top, prefix)
+                children = tree.children(top.child(above), "" if above else prefix)
                 return [(above + name, stat) for name, stat in children]
             except (FileNotFoundError, NotADirectoryError):
                 if depth is None and top.store.plugin.real_directories and self._is_directory(top):
                     raise  # Something further down vanished, so the rest was not listed.
                 return []
 
-        found: list[listing.Entry] = []
+        found: list[Entry] = []
         directories = [""]
         for _ in range(depth or 1):
-            level = [entry for entries in engine.pool.map(look, directories) for entry in entries]
+            level = [entry for entries in core.tasks.map(look, directories) for entry in entries]
             found += level
             directories = [
                 f"{name}/"
@@ -181,5 +179,5 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         return found
 
     def _is_directory(self, location: Location) -> bool:
-        stat = self._engine.find(location)
+        stat = location.find()
         return stat is not None and stat.is_dir

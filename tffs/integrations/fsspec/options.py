@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from tffs.core.filesystem import FileSystem, shared_filesystem
-from tffs.core.settings import UNSET, Settings, read_settings
+from tffs.core import UNSET, FileSystem, Settings, read_settings, shared_filesystem
 from tffs.errors import UnsupportedError, path_error
 
 _SETTINGS = [setting.name for setting in fields(Settings) if setting.name != "options"]

@@ -12,11 +12,10 @@ from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
-from tffs.core import copying, directories, globbing
-from tffs.core.cancellation import Scope
-from tffs.core.reader import read_snapshot
-from tffs.core.snapshot import Progress
-from tffs.core.stores import Location
+from tffs.core import tree
+from tffs.core.read import reader_of
+from tffs.core.runtime import Progress, TaskGroup, no_progress
+from tffs.core.store import Location
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.contents import Contents, write_condition
 from tffs.integrations.fsspec.options import refuse_s3_arguments
@@ -37,11 +36,12 @@ class Transfers(Contents):
     ) -> None:
         source = self._locate(rpath)
         refuse_s3_arguments(source.path, kwargs)
-        stat = self._engine.stat(source)
+        stat = source.stat()
         if outfile is not None or isfilelike(lpath):
-            self._stream(source, lpath if outfile is None else outfile, _progress(callback, stat))
+            file = lpath if outfile is None else outfile
+            self._stream(self._core.tasks, source, file, _progress(callback, stat))
         else:
-            self._download(source, stat, lpath, _progress(callback, stat))
+            self._download(self._core.tasks, source, stat, lpath, _progress(callback, stat))
 
     def put_file(
         self,
@@ -53,13 +53,14 @@ class Transfers(Contents):
     ) -> None:
         refuse_s3_arguments(self._url(rpath), kwargs)
         source = self._locate_local(lpath)
-        stat = self._engine.stat(source)
-        self._send(source, stat, rpath, _progress(callback, stat), write_condition(mode))
+        stat = source.stat()
+        progress, condition = _progress(callback, stat), write_condition(mode)
+        self._send(self._core.tasks, source, stat, rpath, progress, condition)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
         refuse_s3_arguments(self._url(path2), kwargs)
         source = self._locate(path1)
-        self._send(source, self._engine.stat(source, fresh=True), path2, lambda count: None)
+        self._send(self._core.tasks, source, source.stat(fresh=True), path2, no_progress)
 
     def get(
         self,
@@ -119,24 +120,24 @@ class Transfers(Contents):
     ) -> None:
         """Unlike fsspec's own, this deletes only what it has copied."""
         refuse_s3_arguments(str(path2), kwargs)
-        engine = self._engine
+        core = self._core
         is_one = not isinstance(path1, list | tuple) and not isinstance(path2, list | tuple)
-        if is_one and not globbing.has_magic(stringify_path(path1)):
+        if is_one and not tree.has_magic(stringify_path(path1)):
             source, target = self._locate(path1), self._locate(path2)
             if source.name == target.name:
                 return
             into = stringify_path(path2).endswith("/") or self._is_directory(target)
             if source.store.plugin.is_link(source.path):
                 name = source.path.rpartition("/")[2]
-                copying.rename(
-                    engine, source, target.child(name) if into else target, overwrite=True
+                core.copier.rename(
+                    core.tasks, source, target.child(name) if into else target, overwrite=True
                 )
                 return
             if self._is_directory(source):
                 if not recursive:
                     raise path_error(IsADirectoryError, source.path, "Needs recursive=True")
                 if maxdepth is None and not into:
-                    copying.rename(engine, source, target, overwrite=False)
+                    core.copier.rename(core.tasks, source, target, overwrite=False)
                     return
         self._move_each(self._plan_copy(path1, path2, recursive, maxdepth))
 
@@ -164,7 +165,7 @@ class Transfers(Contents):
                     raise path_error(UnsupportedError, self._url(source), cause)
 
     def _move_each(self, pairs: list[Pair]) -> None:
-        engine = self._engine
+        core = self._core
         places = [(self._locate(source), self._locate(target)) for source, target in pairs]
         moving = [(source, target) for source, target in places if source.name != target.name]
         taken = {source.name for source, _ in places}
@@ -175,13 +176,15 @@ class Transfers(Contents):
             taken.add(target.name)
         emptied = []
 
-        def move(source: Location, stat: Stat, target: str, progress: Progress) -> None:
+        def move(
+            tasks: TaskGroup, source: Location, stat: Stat, target: str, progress: Progress
+        ) -> None:
             if stat.is_dir and not source.store.plugin.is_link(source.path):
                 self.makedirs(target, exist_ok=True)
                 emptied.append(source)
             else:
-                copying.rename(
-                    engine, source, self._locate(target), overwrite=True, progress=progress
+                core.copier.rename(
+                    tasks, source, self._locate(target), overwrite=True, progress=progress
                 )
 
         chosen = set(moving)
@@ -191,13 +194,13 @@ class Transfers(Contents):
             move,
             None,
         )
-        engine.pool.run_all(copying.refuse_bytes_in_markers, emptied)
+        core.tasks.run_all(lambda _, folder: tree.refuse_bytes_in_markers(folder), emptied)
         self._remove_if_empty(emptied)
 
     def _remove_if_empty(self, locations: list[Location]) -> None:
         for location in sorted(locations, key=lambda location: location.path, reverse=True):
             try:
-                directories.remove_directory(self._engine, location)
+                tree.remove_directory(location)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                     raise
@@ -206,27 +209,27 @@ class Transfers(Contents):
         self,
         pairs: list[Pair],
         locate: Callable[[str], Location],
-        transfer: Callable[[Location, Stat, str, Progress], None],
+        transfer: Callable[[TaskGroup, Location, Stat, str, Progress], None],
         callback: Any,
         *,
         missing_ok: bool = False,
     ) -> None:
         """`callback` counts files, and each of its branches the bytes of one."""
-        engine, lock, scope = self._engine, threading.Lock(), Scope()
+        core, lock = self._core, threading.Lock()
         callback = callback or DEFAULT_CALLBACK
         sources = {target: source for source, target in pairs}  # As if in order: the last wins.
-        look = engine.find if missing_ok else engine.stat
-        found = engine.pool.map(lambda source: look(locate(source)), sources.values())
+        look = Location.find if missing_ok else Location.stat
+        found = core.tasks.map(lambda source: look(locate(source)), sources.values())
         stats = {target: stat for target, stat in zip(sources, found, strict=True) if stat}
         callback.set_size(len(stats))
 
-        def transfer_one(target: str) -> None:
+        def transfer_one(tasks: TaskGroup, target: str) -> None:
             with lock:
                 branch = callback.branched(sources[target], target)
             source, stat = locate(sources[target]), stats[target]
             try:
                 with branch:
-                    transfer(source, stat, target, _progress(branch, stat, scope))
+                    transfer(tasks, source, stat, target, _progress(branch, stat))
             except FileNotFoundError as error:
                 if not missing_ok or error.filename != source.path:
                     raise
@@ -234,20 +237,20 @@ class Transfers(Contents):
                 callback.relative_update(1)
 
         sizes = [(target, stat.size) for target, stat in stats.items()]
-        try:
-            copying.run_by_size(engine, transfer_one, sizes)
-        finally:
-            scope.cancel()  # After Ctrl-C, transfers in other threads stop too.
+        core.copier.run_by_size(core.tasks, transfer_one, sizes)
 
-    def _download(self, source: Location, stat: Stat, lpath: Any, progress: Progress) -> None:
+    def _download(
+        self, tasks: TaskGroup, source: Location, stat: Stat, lpath: Any, progress: Progress
+    ) -> None:
         target = self._locate_local(lpath)
         if stat.is_dir:
             os.makedirs(target.path, exist_ok=True)
         else:
-            copying.copy_file(self._engine, source, stat, target, Condition(), progress)
+            self._core.copier.copy_file(tasks, source, stat, target, Condition(), progress)
 
     def _send(
         self,
+        tasks: TaskGroup,
         source: Location,
         stat: Stat,
         path: Any,
@@ -259,30 +262,29 @@ class Transfers(Contents):
             self.makedirs(path, exist_ok=True)
         elif self._intrans:
             with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
-                self._stream(source, file, progress)
+                self._stream(tasks, source, file, progress)
         elif source.name == target.name:
             condition.check(target.path, stat)
         else:
-            copying.copy_file(self._engine, source, stat, target, condition, progress)
+            self._core.copier.copy_file(tasks, source, stat, target, condition, progress)
 
-    def _stream(self, source: Location, file: Any, progress: Progress) -> None:
-        with read_snapshot(self._engine, self._engine.snapshot(source), eager=True) as reader:
+    def _stream(self, tasks: TaskGroup, source: Location, file: Any, progress: Progress) -> None:
+        with reader_of(self._core.snapshots.pin(source), self._core.readers, eager=True) as reader:
             while data := reader.read(_STREAM_BYTES):
+                tasks.check()
                 file.write(data)
                 progress(len(data))
 
     def _locate_local(self, path: Any) -> Location:
-        return self._engine.locate(LocalFileSystem._strip_protocol(path))
+        return self._core.locate(LocalFileSystem._strip_protocol(path))
 
 
-def _progress(callback: Any, stat: Stat, scope: Scope | None = None) -> Progress:
+def _progress(callback: Any, stat: Stat) -> Progress:
     """fsspec's callbacks are not made for several threads."""
     callback, lock = callback or DEFAULT_CALLBACK, threading.Lock()
     callback.set_size(stat.size)
 
     def advance(count: int) -> None:
-        if scope is not None:
-            scope.check()
         with lock:
             callback.relative_update(count)
 

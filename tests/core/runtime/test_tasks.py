@@ -1,0 +1,86 @@
+import itertools
+import threading
+
+import pytest
+
+from tests.support.waiting import until
+from tffs.core.runtime import Cancelled, LookAhead, Metrics, Pool, TaskGroup
+from tffs.plugin import DIRECTORY, Download
+
+
+@pytest.fixture
+def tasks():
+    pool = Pool(4)
+    yield TaskGroup(pool, Metrics())
+    pool.close()
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_cancel_returns_only_once_no_transfer_can_write(tasks, depth):
+    entered, interrupted, buffer = threading.Event(), threading.Event(), bytearray(1)
+
+    class Blocked(Download):
+        def readinto(self, view):
+            entered.set()
+            assert interrupted.wait(10)
+            view[0] += 1
+            return 1
+
+        def interrupt(self):
+            interrupted.set()
+
+    top = group = tasks.child()
+    for _ in range(depth):
+        group = group.child()
+    download = Blocked(DIRECTORY, None)
+    arguments = (download.interrupt, download.readinto, memoryview(buffer))
+    threading.Thread(target=group.guard, args=arguments).start()
+    assert entered.wait(10)
+    top.cancel()
+    assert buffer == b"\1"
+    with pytest.raises(Cancelled):
+        group.guard(*arguments)
+    assert buffer == b"\1"
+
+
+def test_cancelling_a_group_leaves_its_parent_and_siblings_alone(tasks):
+    parent = tasks.child()
+    child, sibling = parent.child(), parent.child()
+    child.cancel()
+    assert [group.cancelled for group in (child, sibling, parent)] == [True, False, False]
+
+
+def test_a_failure_cancels_the_other_work_and_is_raised_after_it(tasks):
+    started, ended = threading.Event(), []
+
+    def work(group, item):
+        if item == "fails":
+            assert started.wait(30)
+            raise KeyError(item)
+        started.set()
+        until(lambda: group.cancelled)
+        ended.append(item)
+        group.check()
+
+    with pytest.raises(KeyError):
+        tasks.run_all(work, ["runs", "fails"])
+    assert ended == ["runs"]
+
+
+def test_work_that_was_cancelled_from_above_does_not_pass_for_done(tasks):
+    group = tasks.child()
+    with pytest.raises(Cancelled):
+        group.run_all(lambda _, item: group.cancel(), range(10), at_once=2)
+
+
+def test_a_look_ahead_keeps_the_order_and_its_bound(tasks):
+    taken = []
+    items = (taken.append(number) or number for number in itertools.count())
+    with LookAhead(tasks, str, items, 10, cost=lambda number: 3) as results:
+        for number in range(20):
+            assert next(results) == str(number)
+            assert len(taken) == number + 4  # Three that fit, and one that does not.
+
+
+def test_an_item_that_costs_more_than_the_limit_runs_alone(tasks):
+    assert list(LookAhead(tasks, str, [50, 1, 50], 10, cost=int)) == ["50", "1", "50"]

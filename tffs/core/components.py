@@ -1,0 +1,118 @@
+"""Builds the parts of a FileSystem, hands each the few others that it uses, and closes them."""
+
+import atexit
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tffs._forks import hold_forks
+from tffs.cache.blocks import BlockCache, Name
+from tffs.cache.stats import StatCache
+from tffs.core.read import (
+    DiskTier,
+    Guesses,
+    MemoryTier,
+    SequentialReaders,
+    Snapshots,
+    StoreTier,
+    Tier,
+)
+from tffs.core.runtime import Budget, Metrics, Pool, TaskGroup, Trace, log_to_stderr_if_asked
+from tffs.core.settings import Settings
+from tffs.core.store import HedgePolicy, Requests, RetryPolicy, Store, Stores
+from tffs.core.tree import Copier
+from tffs.core.write import Uploads
+from tffs.plugin import Plugin, Stat
+
+if TYPE_CHECKING:
+    from tffs.cache.disk import DiskCache
+
+# How long exit waits for the threads to leave their requests.
+_EXIT_SECONDS = 0.25
+
+_open: "weakref.WeakSet[Components]" = weakref.WeakSet()
+
+
+class Components:
+    """Only entry points see this whole. Tests inject the clock and the policies."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        retry: RetryPolicy = RetryPolicy(),  # noqa: B008 (frozen)
+        hedging: HedgePolicy = HedgePolicy(),  # noqa: B008 (frozen)
+    ) -> None:
+        log_to_stderr_if_asked()
+        self.settings = settings
+        budget = Budget(settings.memory_cache_size, settings.block_size, settings.max_connections)
+        self.budget = budget
+        self.metrics = metrics = Metrics()
+        self.tasks = tasks = TaskGroup(Pool(budget.connections), metrics)
+
+        # Directories are not kept: one vanishes with its last file, under another name.
+        stats: StatCache[Name, Stat] = StatCache(
+            settings.stat_ttl, clock, keep=lambda stat: not stat.is_dir
+        )
+        blocks = BlockCache(
+            budget.blocks, budget.block_size, max_age=settings.max_block_age, clock=clock
+        )
+        self.stats, self.blocks, self.disk = stats, blocks, _open_disk_cache(settings)
+
+        def new_store(scheme: str, new_plugin: Callable[[], Plugin]) -> Store:
+            requests = Requests(
+                metrics,
+                retry,
+                hedging if settings.hedge else None,
+                max_connections=budget.connections,
+                retry_time=settings.retry_time,
+            )
+            return Store(scheme, new_plugin, requests, stats, blocks)
+
+        self._stores = Stores(settings.options, new_store)
+        self.locate = self._stores.locate
+
+        below: Tier = StoreTier(budget.requests_at_once)
+        if self.disk is not None:
+            below = DiskTier(self.disk, below, budget, metrics)
+        self._memory = MemoryTier(blocks, below, tasks, budget, metrics)
+        self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
+        self.snapshots = Snapshots(self._memory, tasks, budget, metrics, self._trace)
+        self.guesses = None if self.disk is None else Guesses(self.disk, self.snapshots, tasks)
+        self.readers = SequentialReaders(budget, clock)
+        self.uploads = Uploads(tasks, budget, metrics)
+        self.copier = Copier(self.snapshots, self.uploads, budget)
+        _open.add(self)
+
+    def invalidate_all(self) -> None:
+        self.stats.invalidate_where(lambda name: True)
+        self.blocks.drop_where(lambda name: True)
+
+    def close(self) -> None:
+        self._memory.close()
+        self._stores.close()
+        self.tasks.pool.close()
+        self.invalidate_all()
+        if self.disk is not None:
+            self.disk.close()
+        if self._trace is not None:
+            self._trace.close()
+
+
+def _open_disk_cache(settings: Settings) -> "DiskCache | None":
+    if settings.disk_cache_dir is None or not settings.disk_cache_size:
+        return None
+    with hold_forks():
+        from tffs.cache.disk import DiskCache  # Few need SQLite, and it is slow to import.
+    return DiskCache(settings.disk_cache_dir, settings.disk_cache_size)
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    # A thread that is still inside OpenSSL while the process cleans up can crash it.
+    for components in list(_open):
+        components.tasks.pool.close()
+        components._memory.stop_fetching()
+        components.tasks.pool.close(wait=_EXIT_SECONDS)

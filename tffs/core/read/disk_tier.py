@@ -1,0 +1,198 @@
+"""The disk tier: reads the blocks that it has, and keeps those that come from below."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tffs.cache.blocks import Name
+from tffs.core.read import planner
+from tffs.core.read.planner import Piece
+from tffs.core.read.tiers import Allocate, Deliver, RemoteFile, Tier, size_of
+from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup
+
+if TYPE_CHECKING:  # Few programs need SQLite, and it is slow to import.
+    from tffs.cache.disk import DiskCache
+
+# Another process's download that brings no block for this long is stopped or stalled.
+_LONGEST_WAIT_SECONDS = 3.0
+
+# Threads that fill neighbouring memory slow each other: in a sweep, 16 MiB each cost a tenth more.
+_READ_BYTES = 64 << 20
+
+# One system call fills at most 1,024 views, and reads eight blocks.
+_MOST_VIEWS = 100
+
+Destination = Callable[[int], Sequence[memoryview]]
+"""The views that make up a block, in order, or none if it is to be delivered as `bytes`."""
+
+
+class DiskTier:
+    def __init__(self, cache: "DiskCache", below: Tier, budget: Budget, metrics: Metrics) -> None:
+        self._cache = cache
+        self._below = below
+        self._requests_at_once = budget.requests_at_once
+        self._reads_at_once = budget.disk_reads_at_once
+        self._metrics = metrics
+
+    def may_hold(self, name: Name) -> bool:
+        return True
+
+    def read_blocks(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        run: range,
+        deliver: Deliver,
+        allocate: Allocate,
+        destination: Destination = lambda index: (),
+        *,
+        insist: bool = False,
+    ) -> None:
+        """A block from disk goes to its `destination`, if it has one. `insist` keeps all blocks."""
+        entries = self._cache.entries(file.key, file.block_size)
+        waited = 0.0
+        while run and entries is not None:
+            stop = self._read_stored(tasks, file, run, deliver, allocate, destination)
+            if stop > run.start:
+                run, waited = range(stop, run.stop), 0.0
+                continue
+            with self._cache.claim(entries, run.start, len(run), insist=insist) as claim:
+                if claim is not None:
+                    if claim.count:
+                        keep = partial(_store_and_deliver, claim.store, deliver)
+                        self._below.read_blocks(tasks, file, run[: claim.count], keep, allocate)
+                    run = run[claim.count :]
+                elif waited >= _LONGEST_WAIT_SECONDS:
+                    break
+                else:  # Another process is fetching the first block.
+                    pause = min(0.002 + waited / 4, 0.02)
+                    time.sleep(pause)
+                    waited += pause
+        if run:
+            self._below.read_blocks(tasks, file, run, deliver, allocate)
+
+    def read_into(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        pieces: list[Piece],
+        progress: Progress,
+        request_size: int | None,
+    ) -> None:
+        """First what is on disk, on a few threads, and then the rest, on many."""
+        blocks = _BlocksOfPieces(file, pieces)
+        missing: list[int] = []
+
+        def from_disk(group: TaskGroup, run: range) -> None:
+            deliver = partial(blocks.deliver, group)
+            stop = self._read_stored(group, file, run, deliver, file.new_block, blocks.destination)
+            progress(blocks.size(range(run.start, stop)))
+            missing.extend(range(stop, run.stop))
+
+        def from_anywhere(group: TaskGroup, run: range) -> None:
+            deliver = partial(blocks.deliver, group)
+            self.read_blocks(group, file, run, deliver, file.new_block, blocks.destination)
+            progress(blocks.size(run))
+
+        wanted = blocks.indices()
+        # The last runs are short, so that the cores finish together.
+        tail = max(len(wanted) - self._reads_at_once * _READ_BYTES // file.block_size, 0)
+        runs = _runs(file, wanted[:tail], _READ_BYTES) + _runs(
+            file, wanted[tail:], _READ_BYTES // 8
+        )
+        tasks.run_all(from_disk, runs, at_once=self._reads_at_once)
+        limit = request_size or planner.part_size(size_of(pieces), self._requests_at_once)
+        runs = _runs(file, sorted(missing), limit)
+        tasks.run_all(from_anywhere, runs, at_once=self._requests_at_once)
+
+    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
+        def fetch(group: TaskGroup, run: range) -> None:
+            self.read_blocks(group, file, run, lambda *block: None, file.new_block, insist=True)
+            progress(sum(map(file.block_length, run)))
+
+        if not self._cache.is_writable():
+            return False
+        runs = _runs(file, file.indices, planner.part_size(file.key.size, self._requests_at_once))
+        tasks.run_all(fetch, runs, at_once=self._requests_at_once)
+        self._cache.note_seen(file.key)
+        return True
+
+    def _read_stored(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        indices: range,
+        deliver: Deliver,
+        allocate: Allocate,
+        destination: Destination,
+    ) -> int:
+        """Read blocks as far as the disk has them. Returns the index of the first that it lacks."""
+        entries = self._cache.entries(file.key, file.block_size)
+        if entries is None:
+            return indices.start
+        for run in entries.split(indices):
+            blocks = list(map(destination, run))
+            new: dict[int, NewBytes] = {}
+            for index, views in zip(run, blocks, strict=True):
+                if not views:
+                    if not new and not entries.may_have(index):
+                        return run.start
+                    new[index] = allocate(index)
+                    blocks[index - run.start] = [new[index].view]
+            now = self._cache.clock()
+            stop = run.start + tasks.guard(None, entries.read_into, run.start, blocks, now)
+            size = min(stop * file.block_size, file.key.size) - run.start * file.block_size
+            self._metrics.bytes_from_disk += size
+            for index, block in new.items():
+                if index < stop:
+                    deliver(index, block.finish())
+            if stop < run.stop:
+                return stop
+        return indices.stop
+
+
+class _BlocksOfPieces:
+    """Where each block's bytes go in a bulk read."""
+
+    def __init__(self, file: RemoteFile, pieces: list[Piece]) -> None:
+        self._file = file
+        self._shares: dict[int, list[Piece]] = {}  # With offsets from the block's start.
+        size = file.block_size
+        for offset, view in sorted(pieces, key=lambda piece: piece[0]):
+            index, start = divmod(offset, size)
+            while view:
+                self._shares.setdefault(index, []).append((start, view[: size - start]))
+                index, start, view = index + 1, 0, view[size - start :]
+
+    def indices(self) -> list[int]:
+        return sorted(self._shares)
+
+    def deliver(self, tasks: TaskGroup, index: int, data: bytes) -> None:
+        for start, view in self._shares[index]:
+            tasks.guard(None, view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
+
+    def destination(self, index: int) -> list[memoryview]:
+        """The memory of a block whose every byte is wanted in exactly one place."""
+        views, filled = [], 0
+        for start, view in self._shares[index]:
+            if start != filled:
+                return []
+            views.append(view)
+            filled += len(view)
+        is_whole = filled == self._file.block_size or filled == self._file.block_length(index)
+        return views if is_whole and len(views) <= _MOST_VIEWS else []
+
+    def size(self, run: range) -> int:
+        return sum(len(view) for index in run for _, view in self._shares[index])
+
+
+def _runs(file: RemoteFile, indices: Iterable[int], size: int) -> list[range]:
+    return list(planner.plan_runs(indices, size // file.block_size))
+
+
+def _store_and_deliver(
+    store: Callable[[bytes], None], deliver: Deliver, index: int, data: bytes
+) -> None:
+    store(data)  # First, since a worker may exit as soon as it has its last block.
+    deliver(index, data)

@@ -1,0 +1,74 @@
+"""Reads many files, in order and in bounded memory."""
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from tffs.core.read.local import NotRegularFile
+from tffs.core.read.pinning import Snapshots
+from tffs.core.read.ranges import read_bytes
+from tffs.core.read.snapshot import Snapshot
+from tffs.core.runtime import Budget, LookAhead, Task, TaskGroup
+from tffs.core.store import Locate, PathLike
+
+# A finished file counts as at least this much, which bounds how many wait behind a late one.
+_LEAST_COST = 32 << 10
+
+
+@dataclass(slots=True)
+class _LargeFile:
+    size: int
+    read: Task[bytes]
+    is_started: bool = False
+
+
+def read_many(
+    snapshots: Snapshots,
+    tasks: TaskGroup,
+    budget: Budget,
+    locate: Locate,
+    paths: Iterable[PathLike],
+) -> Generator[bytes, None, None]:
+    """Each file's first request brings a small one whole. Large ones follow as room allows."""
+    # Room for twice as many files as connections, so that each has its next request ready.
+    small = min(budget.first_request, budget.read_many // (2 * budget.connections))
+
+    def read_if_small(path: PathLike) -> bytes | _LargeFile:
+        def use(file: Snapshot) -> bytes | _LargeFile:
+            if file.stat.size <= small:
+                return file.read(0, small)
+            return _LargeFile(file.stat.size, Task(partial(read_bytes, snapshots, location)))
+
+        location = locate(path)
+        try:
+            return snapshots.read(location, use, [(0, small)])
+        except NotRegularFile as error:
+            with error.as_stream() as pipe:
+                return pipe.read()
+
+    def start_large_reads(files: Iterable[bytes | _LargeFile]) -> None:
+        room = budget.read_many
+        for file in (file for file in files if isinstance(file, _LargeFile)):
+            room -= file.size
+            if room >= 0 and not file.is_started:
+                file.is_started = True
+                tasks.pool.start(file.read)
+
+    with LookAhead(
+        tasks,
+        read_if_small,
+        paths,
+        budget.read_many,
+        cost=lambda path: small,
+        result_cost=lambda file: max(len(file), _LEAST_COST) if isinstance(file, bytes) else small,
+    ) as files:
+        try:
+            for file in files:
+                if isinstance(file, _LargeFile):
+                    start_large_reads([file, *(later for _, later in files.finished())])
+                    file = tasks.result_of(file.read)
+                yield file
+        finally:
+            for _, later in files.finished():
+                if isinstance(later, _LargeFile):
+                    later.read.cancel()

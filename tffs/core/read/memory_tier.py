@@ -1,0 +1,211 @@
+"""The memory tier: serves cached blocks, and has each missing one fetched once for all readers."""
+
+import copy
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from tffs._forks import repair_after_fork
+from tffs.cache.blocks import BlockCache, Name, PendingBlock, Slots
+from tffs.core.read import planner
+from tffs.core.read.planner import Piece
+from tffs.core.read.tiers import Allocate, Deliver, RemoteFile, Tier
+from tffs.core.runtime import Budget, Cancelled, Metrics, Progress, Task, TaskGroup
+
+
+class MemoryTier:
+    """A block's fetch serves whoever waits for it, so it runs in a group that no call owns."""
+
+    _fetches: TaskGroup
+
+    def __init__(
+        self, blocks: BlockCache, below: Tier, tasks: TaskGroup, budget: Budget, metrics: Metrics
+    ) -> None:
+        self.blocks = blocks
+        self._below = below
+        self._root = tasks
+        self._connections = budget.connections
+        self._at_once = budget.requests_at_once
+        self._metrics = metrics
+        self._after_fork()
+        repair_after_fork(self)
+
+    def may_hold(self, name: Name) -> bool:
+        return self.blocks.holds(name) or self._below.may_hold(name)
+
+    def read_spans(
+        self, file: RemoteFile, spans: Sequence[tuple[int, int]], known: Mapping[int, bytes]
+    ) -> list[Iterator[bytes | memoryview]]:
+        """The parts of each (start, end). `known` has blocks that need no fetching."""
+        found: list[Slots] = [[] for _ in spans]
+        claimed: dict[int, PendingBlock] = {}
+        for slots, (offset, end) in zip(found, spans, strict=True):
+            if end <= offset:
+                continue
+            slots[:], new = self.blocks.claim(file.key, offset, end, reading=True)
+            for pending in new:
+                if pending.index in known:
+                    self.blocks.fill(pending, known[pending.index])
+                elif claimed.setdefault(pending.index, pending) is not pending:
+                    self.blocks.fail(pending, None)  # Evicted since an earlier span claimed it.
+        self._fetch_now(file, list(claimed.values()))
+        return [self._parts(file, *span, slots) for span, slots in zip(spans, found, strict=True)]
+
+    def read_ahead(
+        self, owner: TaskGroup, file: RemoteFile, offset: int, end: int, request_size: int
+    ) -> None:
+        """Start to fetch a range. Cancelling `owner` drops the requests that have not begun."""
+        _, claimed = self.blocks.claim(file.key, offset, end, reading=False)
+        for task, run in self._plan(file, claimed, request_size, owner):
+            self._start(file, task, run)
+
+    def read_blocks(
+        self, tasks: TaskGroup, file: RemoteFile, run: range, deliver: Deliver, allocate: Allocate
+    ) -> None:
+        size = file.block_size
+        end = min(run.stop * size, file.key.size)
+        slots, claimed = self.blocks.claim(file.key, run.start * size, end, reading=False)
+        self._fetch_now(file, claimed)
+        for index, slot in zip(run, slots, strict=True):
+            deliver(index, self._wait_for(file, slot))
+
+    def read_into(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        pieces: list[Piece],
+        progress: Progress,
+        request_size: int | None,
+    ) -> None:
+        """Uses the blocks that are here, but adds none."""
+        held = self.blocks.peek(file.key)
+        missing, copied = planner.copy_from_blocks(held, file.block_size, pieces)
+        if copied:
+            progress(copied)
+        self._below.read_into(tasks, file, missing, progress, request_size)
+
+    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
+        def fetch(group: TaskGroup, run: range) -> None:
+            self.read_blocks(group, file, run, lambda _, data: progress(len(data)), file.new_block)
+
+        if not self._below.prefetch(tasks, file, progress):
+            # A thread holds its run until all of it is in, so all runs together must fit.
+            capacity, size = self.blocks.capacity, file.block_size
+            share = capacity // (2 * self._connections)
+            limit = min(planner.part_size(file.key.size, self._at_once), share)
+            runs = planner.plan_runs(file.indices[: -(-capacity // size)], limit // size)
+            tasks.run_all(fetch, runs, at_once=self._at_once)
+        return True
+
+    def drop_if_held_below(self, name: Name) -> None:
+        if self._below.may_hold(name):
+            self.blocks.drop(name)
+
+    def start_pruning(self) -> None:
+        """Start the thread that drops old blocks, if they have an age limit and it has not."""
+        if self.blocks.max_age is not None and self._pruning.acquire(blocking=False):
+            arguments = (weakref.ref(self.blocks), self._closed)
+            threading.Thread(target=_prune, args=arguments, name="tffs-prune", daemon=True).start()
+
+    def stop_fetching(self) -> None:
+        """Cancel the fetches under way. Whoever still needs a block fetches it again."""
+        fetches, self._fetches = self._fetches, self._root.child()
+        fetches.cancel()
+
+    def close(self) -> None:
+        self.stop_fetching()
+        self._closed.set()
+
+    def _parts(
+        self, file: RemoteFile, offset: int, end: int, slots: Slots
+    ) -> Iterator[bytes | memoryview]:
+        start = offset - offset % file.block_size
+        for slot in slots:
+            block = self._wait_for(file, slot)
+            if offset <= start and start + len(block) <= end:
+                yield block
+            else:
+                yield memoryview(block)[max(offset - start, 0) : end - start]
+            start += file.block_size
+
+    def _wait_for(self, file: RemoteFile, slot: bytes | PendingBlock) -> bytes:
+        """The block, fetched again if its fetch was cancelled or its fetcher interrupted."""
+        while not isinstance(slot, bytes):
+            self._metrics.waiting_for(slot.wait)
+            if slot.data is not None:
+                return slot.data
+            if slot.error is not None:
+                # Each waiter raises its own copy, since a traceback belongs to one thread.
+                raise copy.copy(slot.error) from slot.error.__cause__
+            self.blocks.fail(slot, None)
+            start = slot.index * file.block_size
+            [slot], claimed = self.blocks.claim(file.key, start, start + 1, reading=False)
+            self._fetch_now(file, claimed)
+        return slot
+
+    def _fetch_now(self, file: RemoteFile, claimed: list[PendingBlock]) -> None:
+        """Fetch the first run in this thread, and the others in the pool."""
+        if claimed:
+            size = planner.part_size(len(claimed) * file.block_size, self._at_once)
+            (first, _), *others = self._plan(file, claimed, size, self._root)
+            for task, run in others:
+                self._start(file, task, run)
+            self._metrics.waiting_for(first.run)
+
+    def _plan(
+        self, file: RemoteFile, claimed: list[PendingBlock], request_size: int, owner: TaskGroup
+    ) -> list[tuple[Task[None], list[PendingBlock]]]:
+        """A task for each run of neighbouring blocks. Whoever waits for a block can run it."""
+        by_index = {pending.index: pending for pending in claimed}
+        fetches = []
+        for indices in planner.plan_runs(sorted(by_index), request_size // file.block_size):
+            run = [by_index[index] for index in indices]
+            task = Task(partial(self._fetch, file, indices, run, owner))
+            for pending in run:
+                pending.fetcher = task
+            fetches.append((task, run))
+        return fetches
+
+    def _start(self, file: RemoteFile, task: Task[None], run: list[PendingBlock]) -> None:
+        # glibc gives each thread an arena, which grows to the most that it ever held. If the
+        # pool's threads allocated the blocks, a long scan would take nearly twice the budget.
+        for pending in tuple(run):
+            pending.keep_buffer(file.new_block(pending.index))
+        self._root.pool.start(task)
+
+    def _fetch(
+        self, file: RemoteFile, indices: range, run: list[PendingBlock], owner: TaskGroup
+    ) -> None:
+        waiting = deque(run)
+        run.clear()  # A delivered block is the cache's alone to keep or drop.
+        failure = None
+        try:
+            owner.check()
+            self._below.read_blocks(
+                self._fetches,
+                file,
+                indices,
+                lambda index, data: self.blocks.fill(waiting.popleft(), data),
+                lambda i: waiting[i - waiting[0].index].take_buffer() or file.new_block(i),
+            )
+        except Cancelled:
+            pass
+        except Exception as error:
+            failure = error
+        finally:
+            for pending in waiting:
+                self.blocks.fail(pending, failure)
+
+    def _after_fork(self) -> None:
+        self._fetches = self._root.child()
+        self._closed = threading.Event()
+        # Acquired once and never released, so that only one pruning thread starts.
+        self._pruning = threading.Lock()
+
+
+def _prune(cache: "weakref.ref[BlockCache]", closed: threading.Event) -> None:
+    while not closed.wait(1.0) and (blocks := cache()) is not None:
+        blocks.prune()
+        del blocks

@@ -1,0 +1,97 @@
+"""How far ahead of a sequential reader to fetch.
+
+The window starts at nothing, grows with what the reader has consumed in order, and ends at a
+seek. Readers that are on the move share a quarter of the budget. The blocks belong to the cache,
+which may evict them: a reader that finds its read-ahead gone uses a smaller window.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+
+from tffs.core.read.remote import RemoteSnapshot
+from tffs.core.runtime import Budget
+
+# The window, as a multiple of the bytes read in order. Also the most that an early stop wastes.
+# In a sweep, 4 to 16 streamed alike.
+_GROWTH = 8
+
+# Each connection is capped, so a window needs many. In a sweep, 16 to 64 streamed alike.
+_REQUESTS_PER_WINDOW = 32
+_SMALLEST_REQUEST = 1 << 20
+
+# A reader that has not reached a new block for this long gives up its share.
+_IDLE_SECONDS = 5.0
+
+
+class SequentialReaders:
+    """Shares out one FileSystem's read-ahead. Its single dict operations need no lock."""
+
+    def __init__(self, budget: Budget, clock: Callable[[], float]) -> None:
+        self._total = budget.read_ahead
+        self._window = budget.read_ahead_window
+        self._clock = clock
+        self._last_moved: dict[int, float] = {}
+        self._next_sweep = -math.inf
+
+    def share(self, reader: int) -> int:
+        """Note that `reader` is moving, and return the bytes that it may fetch ahead."""
+        now = self._last_moved[reader] = self._clock()
+        if now >= self._next_sweep:
+            self._next_sweep = now + 1.0
+            for other, moved in self._last_moved.copy().items():
+                if now - moved > _IDLE_SECONDS:
+                    self.leave(other)
+        return min(self._total // (len(self._last_moved) or 1), self._window)
+
+    def leave(self, reader: int) -> None:
+        self._last_moved.pop(reader, None)
+
+
+class ReadAhead:
+    """One reader's window. All positions and sizes are in blocks."""
+
+    def __init__(
+        self, snapshot: RemoteSnapshot, readers: SequentialReaders, *, eager: bool
+    ) -> None:
+        self._snapshot = snapshot
+        self._readers = readers
+        self._block_size = snapshot.blocks.block_size
+        self._ceiling = math.inf
+        self._fetched_to = 0
+        self.in_order = sys.maxsize if eager else 0  # Blocks read since the last seek.
+        self.last = -1 if eager else -2  # The block read last. With -2, block 0 is not "next".
+
+    def advance(self, first: int, last: int) -> None:
+        """Note a read of blocks `first` to `last`, before it is made."""
+        previous, self.last = self.last, last
+        if previous <= first <= previous + 1:
+            self.in_order += last - previous
+        elif not previous < first < self._fetched_to:  # A short skip stays inside the window.
+            if self.in_order:
+                self.stop()
+            return
+        if last > previous:
+            self._top_up(last + 1)
+
+    def stop(self) -> None:
+        self.in_order = self._fetched_to = 0
+        self._readers.leave(id(self))
+        self._snapshot.stop_reading_ahead()
+
+    def _top_up(self, following: int) -> None:
+        snapshot, key, block_size = self._snapshot, self._snapshot.file.key, self._block_size
+        if following <= self._fetched_to and not snapshot.blocks.has(key, following - 1):
+            self._ceiling = max((self._fetched_to - following) / 2, 1)
+            self._fetched_to = following
+        self._ceiling += 0.125
+        share = self._readers.share(id(self)) // block_size
+        window = int(min(self.in_order * _GROWTH, share, self._ceiling))
+        request = max(
+            window // _REQUESTS_PER_WINDOW, min(window // 2, _SMALLEST_REQUEST // block_size), 1
+        )
+        start = max(self._fetched_to, following)
+        count = (following + window - start) // request * request
+        if count > 0 and start * block_size < key.size:
+            self._fetched_to = start + count
+            snapshot.read_ahead(start * block_size, count * block_size, request * block_size)

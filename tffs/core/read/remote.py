@@ -1,0 +1,166 @@
+"""Snapshots of remote files, read through the tiers."""
+
+from collections.abc import Iterable, Sequence
+
+from tffs.core.read import planner
+from tffs.core.read.memory_tier import MemoryTier
+from tffs.core.read.planner import Piece
+from tffs.core.read.snapshot import Snapshot
+from tffs.core.read.tiers import RemoteFile, size_of
+from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup, Trace, no_progress
+
+# A file object's own buffer, outside the budget. Large enough that lines are cheap to read.
+_BUFFER_SIZE = 16 << 10
+
+
+class RemoteSnapshot(Snapshot):
+    """A small read goes through the memory tier, and a large one straight into its destination.
+
+    `first_blocks` came with the stat, and serve the first read even if the cache has lost them.
+    It is None if the version came from the stat cache or the caller, and not from the store.
+    """
+
+    def __init__(
+        self,
+        file: RemoteFile,
+        first_blocks: dict[int, bytes] | None,
+        memory: MemoryTier,
+        tasks: TaskGroup,
+        budget: Budget,
+        metrics: Metrics,
+        trace: Trace | None,
+    ) -> None:
+        self.file = file
+        self.path = file.location.path
+        self.stat = file.stat
+        self.blocks = memory.blocks
+        self.budget = budget
+        self.metrics = metrics
+        self.trace = trace
+        self.is_fresh = first_blocks is not None
+        self.buffer_size = min(file.block_size, _BUFFER_SIZE if budget.keeps_blocks else 1 << 30)
+        self._first_blocks = first_blocks or {}
+        self._memory = memory
+        self._tasks = tasks
+        self._reading_ahead: TaskGroup | None = None
+
+    def read_into(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        *,
+        bulk: bool = False,
+        request_size: int | None = None,
+    ) -> int:
+        size = self.stat.size
+        if bulk and any(offset < 0 or offset + len(view) > size for offset, view in pieces):
+            raise ValueError(f"A piece lies outside the file: {self.path!r}")
+        spans = self._spans(((offset, len(view)) for offset, view in pieces), bulk=bulk)
+        cut = [(a, view[: b - a]) for (a, b), (_, view) in zip(spans, pieces, strict=True)]
+        if bulk or self._is_large(spans):
+            self._read_past_memory(cut, progress or no_progress, request_size)
+        else:
+            found = self._memory.read_spans(self.file, spans, self.take_first_blocks())
+            for (_, view), parts in zip(cut, found, strict=True):
+                for part in parts:
+                    view[: len(part)] = part
+                    view = view[len(part) :]
+            (progress or no_progress)(size_of(cut))
+        return self._served(size_of(cut))
+
+    def read(self, offset: int, length: int) -> bytes:
+        [(start, end)] = spans = self._spans([(offset, length)])
+        if start < end and (data := self._cached(start, end - start)):
+            self._first_blocks = {}
+            self._served(end - start)
+            return data
+        return self._read_spans(spans)[0]
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Merged, and in parallel."""
+        return self._read_spans(self._spans(ranges))
+
+    def read_ahead(self, offset: int, length: int, request_size: int) -> None:
+        end = min(offset + min(length, self.budget.cached_read), self.stat.size)
+        if end > offset:
+            owner = self._reading_ahead = self._reading_ahead or self._tasks.child()
+            self._memory.read_ahead(owner, self.file, offset, end, request_size)
+
+    def stop_reading_ahead(self) -> None:
+        owner, self._reading_ahead = self._reading_ahead, None
+        if owner is not None:
+            owner.cancel()
+
+    def prefetch(self, progress: Progress) -> None:
+        self._memory.prefetch(self._tasks, self.file, progress)
+
+    def drop_memory_copy(self) -> None:
+        self._memory.drop_if_held_below(self.file.key.name)
+
+    def take_first_blocks(self) -> dict[int, bytes]:
+        blocks, self._first_blocks = self._first_blocks, {}
+        return blocks
+
+    def close(self) -> None:
+        self._first_blocks = {}
+        self.stop_reading_ahead()
+
+    def _spans(
+        self, ranges: Iterable[tuple[int, int]], *, bulk: bool = False
+    ) -> list[tuple[int, int]]:
+        """The start and end of each (offset, length), cut to the file, and added to the trace."""
+        size = self.stat.size
+        spans = [(min(offset, size), min(offset + length, size)) for offset, length in ranges]
+        if self.trace is not None:
+            self.trace.record(self.file.key, spans, bulk=bulk)
+        return spans
+
+    def _is_large(self, spans: Sequence[tuple[int, int]]) -> bool:
+        wanted, block_size = sum(end - start for start, end in spans), self.file.block_size
+        if len(spans) > 1:  # Each would bring in whole blocks.
+            touched = {edge // block_size for start, end in spans for edge in (start, end - 1)}
+            wanted = max(wanted, len(touched) * block_size)
+        return min(wanted, self.stat.size) > self.budget.cached_read
+
+    def _read_spans(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        if self._is_large(spans):
+            new = [NewBytes(end - start) for start, end in spans]
+            pieces = [(span[0], each.view) for span, each in zip(spans, new, strict=True)]
+            self._read_past_memory(pieces, no_progress, None)
+            results = [each.finish() for each in new]
+        else:
+            found = self._memory.read_spans(self.file, spans, self.take_first_blocks())
+            results = [b"".join(parts) for parts in found]
+        self._served(sum(map(len, results)))
+        return results
+
+    def _read_past_memory(
+        self, pieces: list[Piece], progress: Progress, request_size: int | None
+    ) -> None:
+        file = self.file
+        missing, copied = planner.copy_from_blocks(
+            self.take_first_blocks(), file.block_size, pieces
+        )
+        if copied:
+            progress(copied)
+        self.metrics.waiting_for(
+            self._memory.read_into, self._tasks, file, missing, progress, request_size
+        )
+
+    def _cached(self, offset: int, length: int) -> bytes | None:
+        """The bytes, if they lie in one cached block or across the edge of two."""
+        key, block_size = self.file.key, self.file.block_size
+        index, start = divmod(offset, block_size)
+        over = start + length - block_size
+        if over <= 0:
+            return self.blocks.read(key, index, start, start + length)
+        if length > block_size or not self.blocks.has(key, index):
+            return None
+        # The likelier miss goes first, as a block that is read twice counts as hot.
+        tail = self.blocks.read(key, index + 1, 0, over)
+        head = tail and self.blocks.read(key, index, start, start + length)
+        return head + tail if head and tail else None
+
+    def _served(self, count: int) -> int:
+        self.metrics.bytes_served += count
+        return count

@@ -1,0 +1,67 @@
+"""One version of one file, readable at any offset. Everything that reads is built on this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+from tffs.core.read.planner import Piece
+from tffs.core.runtime import Progress
+from tffs.plugin import Stat
+
+
+class Snapshot(ABC):
+    """A read gives bytes of the version in `stat`, or raises FileChangedError.
+
+    Threads and forked children may share a snapshot.
+    """
+
+    path: str
+    stat: Stat
+
+    buffer_size: int
+    """How much a file object should hold for small reads."""
+
+    @abstractmethod
+    def read_into(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        *,
+        bulk: bool = False,
+        request_size: int | None = None,
+    ) -> int:
+        """Fill each (offset, flat byte view) as far as the file goes. Returns the bytes read.
+
+        A `bulk` read adds nothing to the memory tier, and its pieces must lie inside the file.
+        A caller with other reads under way can ask for larger requests with `request_size`.
+        """
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytes:
+        """`length` bytes, or fewer at the end of the file."""
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """`read` for each (offset, length)."""
+        return [self.read(offset, length) for offset, length in ranges]
+
+    # The kernel caches a local file, so these three do nothing there.
+
+    def read_ahead(self, offset: int, length: int, request_size: int) -> None:  # noqa: B027
+        """Begin to bring a range that will soon be read into memory, without waiting."""
+
+    def prefetch(self, progress: Progress) -> None:
+        """Return once the file is in the lowest cache that will keep it, as far as it fits."""
+        progress(self.stat.size)
+
+    def drop_memory_copy(self) -> None:  # noqa: B027
+        """Free the file's blocks in memory, if a lower tier keeps them too."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release what the snapshot holds, and drop the read-ahead that has not begun."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

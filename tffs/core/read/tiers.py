@@ -1,0 +1,127 @@
+"""Where a remote file's bytes come from: memory, then the disk tier, then the store.
+
+Each tier serves what it has, and asks the one below it for the rest.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from tffs.cache.blocks import FileKey, Name
+from tffs.core.read import planner
+from tffs.core.read.planner import Piece
+from tffs.core.runtime import NewBytes, Progress, TaskGroup
+from tffs.core.store import Location, RangeStream
+from tffs.errors import FileChangedError, path_error
+from tffs.plugin import Stat
+
+Deliver = Callable[[int, bytes], object]
+"""Takes a block's index and its bytes."""
+
+Allocate = Callable[[int], NewBytes]
+"""Gives the memory to receive the block with this index into."""
+
+
+class RemoteFile(NamedTuple):
+    """One version of one file, as the tiers see it."""
+
+    location: Location
+    key: FileKey
+    stat: Stat
+    block_size: int
+
+    @property
+    def indices(self) -> range:
+        return range(-(-self.key.size // self.block_size))
+
+    def block_length(self, index: int) -> int:
+        return min(self.block_size, self.key.size - index * self.block_size)
+
+    def new_block(self, index: int) -> NewBytes:
+        return NewBytes(self.block_length(index))
+
+
+class Tier(Protocol):
+    def may_hold(self, name: Name) -> bool:
+        """Whether this tier or a cache below it may have bytes of some version of a file."""
+
+    def read_blocks(
+        self, tasks: TaskGroup, file: RemoteFile, run: range, deliver: Deliver, allocate: Allocate
+    ) -> None:
+        """Deliver each block of `run`, in order."""
+
+    def read_into(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        pieces: list[Piece],
+        progress: Progress,
+        request_size: int | None,
+    ) -> None:
+        """Fill the pieces, in parallel. If this raises, nothing writes to them afterwards."""
+
+    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
+        """Bring the file into the lowest cache that will keep it. False if there is none."""
+
+
+class StoreTier:
+    """The lowest tier, which has everything."""
+
+    def __init__(self, requests_at_once: int) -> None:
+        self._at_once = requests_at_once
+
+    def may_hold(self, name: Name) -> bool:
+        return False
+
+    def read_blocks(
+        self, tasks: TaskGroup, file: RemoteFile, run: range, deliver: Deliver, allocate: Allocate
+    ) -> None:
+        end = min(run.stop * file.block_size, file.key.size)
+        with _streaming(tasks, file, run.start * file.block_size, end) as stream:
+            for index in run:
+                block = allocate(index)
+                stream.fill(block.view)
+                deliver(index, block.finish())
+
+    def read_into(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        pieces: list[Piece],
+        progress: Progress,
+        request_size: int | None,
+    ) -> None:
+        limit = request_size or planner.part_size(size_of(pieces), self._at_once)
+        requests = planner.plan_pieces(pieces, limit)
+        tasks.run_all(partial(_receive, file, progress), requests, at_once=self._at_once)
+
+    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
+        return False
+
+
+def size_of(pieces: list[Piece]) -> int:
+    return sum(len(view) for _, view in pieces)
+
+
+def _receive(file: RemoteFile, progress: Progress, tasks: TaskGroup, pieces: list[Piece]) -> None:
+    last_offset, last_view = pieces[-1]
+    with _streaming(tasks, file, pieces[0][0], last_offset + len(last_view)) as stream:
+        for offset, view in pieces:
+            stream.skip_to(offset)
+            stream.fill(view)
+    progress(size_of(pieces))
+
+
+@contextlib.contextmanager
+def _streaming(tasks: TaskGroup, file: RemoteFile, offset: int, end: int) -> Iterator[RangeStream]:
+    store, path = file.location
+    # Read-ahead that outlives a test's `mock_aws` must not go on to the real store.
+    if store.plugin.store_id() != file.key.name[0]:
+        raise path_error(FileChangedError, path, "The store is another one now")
+    try:
+        with store.read(tasks, path, offset, end, file.stat) as stream:
+            yield stream
+    except FileChangedError:
+        store.invalidate_stat(file.key.name)
+        raise

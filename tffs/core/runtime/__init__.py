@@ -1,0 +1,9 @@
+"""What all of the core runs on: threads, memory, limits and counters. Knows no store or file."""
+
+from tffs.core.runtime.budget import Budget
+from tffs.core.runtime.buffers import HUGE_PAGE, NewBytes, byte_view, new_memory
+from tffs.core.runtime.logs import hide_url_secrets, log, log_to_stderr_if_asked
+from tffs.core.runtime.metrics import Metrics, Progress, no_progress
+from tffs.core.runtime.pool import Pool, Task
+from tffs.core.runtime.tasks import Cancelled, LookAhead, TaskGroup
+from tffs.core.runtime.tracing import Trace

@@ -1,0 +1,223 @@
+"""Parallel work that can be cancelled as a whole, and the two ways to run it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Generic, Self, TypeVar, TypeVarTuple
+
+from tffs.core.runtime.metrics import Metrics
+from tffs.core.runtime.pool import Pool, Task
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+# A plugin that cannot be interrupted is waited for, but not without end.
+_LONGEST_WAIT_SECONDS = 120.0
+
+# How often a caller that is waiting for one result checks whether more work may start.
+_REFILL_SECONDS = 0.01
+
+
+class Cancelled(Exception):
+    """Ends the work of a cancelled group. Never reaches a user."""
+
+
+class TaskGroup:
+    """The work of one call. Cancelling a group cancels its descendants too.
+
+    A FileSystem has one root group, which is never cancelled. Leaving a `with` block cancels.
+    """
+
+    def __init__(self, pool: Pool, metrics: Metrics, parent: TaskGroup | None = None) -> None:
+        self.pool = pool
+        self._metrics = metrics
+        self._parent = parent
+        self._cancelled = False
+        # For each thread that is inside `guard`, here or in a descendant, how to interrupt it.
+        self._guarded: dict[int, Callable[[], object] | None] = {}
+        self._guard_tables: list[dict[int, Callable[[], object] | None]] = (
+            [] if parent is None else [self._guarded, *parent._guard_tables]
+        )
+
+    def child(self) -> TaskGroup:
+        return TaskGroup(self.pool, self._metrics, self)
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled or (self._parent is not None and self._parent.cancelled)
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Cancelled
+
+    def cancel(self) -> None:
+        """Once this returns, no request of the group starts, and no guarded call runs."""
+        self._cancelled = True
+        self._guarded.pop(threading.get_ident(), None)  # Ctrl-C may have left it there.
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while self._guarded and time.monotonic() < deadline:
+            for interrupt in filter(None, self._guarded.copy().values()):
+                interrupt()
+            time.sleep(0.001)
+
+    def guard(
+        self,
+        interrupt: Callable[[], object] | None,
+        call: Callable[[*Arguments], Result],
+        *args: *Arguments,
+    ) -> Result:
+        """Make a call that uses the caller's memory. `cancel` interrupts it, and waits for it."""
+        # This registers first and checks second. `cancel` does the opposite, so one sees the other.
+        thread = threading.get_ident()
+        try:
+            for table in self._guard_tables:
+                table[thread] = interrupt
+            self.check()
+            return call(*args)
+        finally:
+            for table in self._guard_tables:
+                table.pop(thread, None)
+
+    def result_of(self, task: Task[Result]) -> Result:
+        return task.result() if task.done else self._metrics.waiting_for(task.result)
+
+    def run_all(
+        self,
+        work: Callable[[TaskGroup, Item], object],
+        items: Iterable[Item],
+        *,
+        at_once: int | None = None,
+    ) -> None:
+        """Call `work(group, item)` for each item, in parallel, in a new child group.
+
+        A failure cancels that group, and is raised once the other calls have ended.
+        """
+        items = list(items)
+        remaining = enumerate(items)  # The threads share it: taking the next item is atomic.
+        failures: dict[int, Exception] = {}
+
+        def take_items() -> None:
+            for index, item in remaining:
+                try:
+                    group.check()
+                    work(group, item)
+                except Exception as error:
+                    if not (isinstance(error, Cancelled) and failures):
+                        failures[index] = error
+                        group.cancel()
+                    return
+
+        count = min(len(items), at_once or self.pool.max_threads or 1)
+        with self.child() as group:
+            try:
+                if count == 1:
+                    take_items()
+                else:
+                    for task in [self.pool.submit(take_items) for _ in range(count)]:
+                        self.result_of(task)
+                if failures:
+                    raise failures[min(failures)]
+            finally:
+                failures.clear()  # Their tracebacks lead back here, and would keep buffers alive.
+
+    def map(
+        self, work: Callable[[Item], Result], items: Iterable[Item], *, ahead: int | None = None
+    ) -> Generator[Result, None, None]:
+        """The results in order, with at most `ahead` items under way. Closing drops the rest."""
+        with LookAhead(self, work, items, ahead or self.pool.max_threads) as results:
+            yield from results
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+
+class LookAhead(Generic[Item, Result]):
+    """Iterates over `work(item)` in order, while later items run in the pool.
+
+    The items that have started and were not yet handed out cost at most `limit` together. Once one
+    has ended, `result_cost` may find that it costs less than `cost` assumed. That makes room to go
+    on while the caller waits for a late item. One thread iterates, and a forked child may go on.
+    """
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        work: Callable[[Item], Result],
+        items: Iterable[Item],
+        limit: int,
+        *,
+        cost: Callable[[Item], int] = lambda item: 1,
+        result_cost: Callable[[Result], int] | None = None,
+    ) -> None:
+        self._tasks = tasks
+        self._work = work
+        self._items = iter(items)
+        self._limit = limit
+        self._cost = cost
+        self._result_cost = result_cost
+        self._unstarted: deque[Item] = deque()
+        self._started: deque[tuple[Item, Task[Result]]] = deque()
+        self._spent = 0
+        self._process = os.getpid()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        if self._process != os.getpid():  # The tasks are the parent's, and never end here.
+            self._unstarted.extendleft(item for item, _ in reversed(self._started))
+            self._started, self._spent, self._process = deque(), 0, os.getpid()
+        self.fill()
+        if not self._started:
+            raise StopIteration
+        if not self._started[0][1].done:
+            self._tasks._metrics.waiting_for(self._wait_for_first)
+        self._spent -= self._cost(self._started[0][0])
+        return self._started.popleft()[1].result()
+
+    def fill(self, extra: int = 0) -> None:
+        """Start as many items as fit. One always does."""
+        while True:
+            if not self._unstarted:
+                self._unstarted.extend(islice(self._items, 1))
+                if not self._unstarted:
+                    return
+            cost = self._cost(self._unstarted[0])
+            if self._started and self._spent + cost > self._limit + extra:
+                return
+            item = self._unstarted.popleft()
+            self._started.append((item, self._tasks.pool.submit(partial(self._work, item))))
+            self._spent += cost
+
+    def finished(self) -> Iterator[tuple[Item, Result]]:
+        """The items that have succeeded and were not yet handed out, with their results."""
+        return (
+            (item, task.result()) for item, task in self._started if task.done and not task.error
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._started:
+            self._started.pop()[1].cancel()
+
+    def _wait_for_first(self) -> None:
+        first, result_cost = self._started[0][1], self._result_cost
+        try:
+            first.run()
+            while not first.wait(1.0 if result_cost is None else _REFILL_SECONDS):
+                if result_cost is not None:
+                    self.fill(sum(self._cost(item) - result_cost(r) for item, r in self.finished()))
+        finally:
+            del first  # Its error's traceback may hold this frame, which would make a cycle.

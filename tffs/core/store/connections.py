@@ -1,0 +1,50 @@
+"""Keeps the requests to one store within `max_connections`."""
+
+import threading
+
+from tffs._forks import repair_after_fork
+
+# A signal handler, or Ctrl-C at a bad moment, can keep the main thread from leaving the queue.
+# Whoever has waited this long takes it out, which at worst allows one connection too many.
+_MAIN_THREAD_SECONDS = 5.0
+
+
+class ConnectionLimit:
+    """A queue of threads, the first `limit` of which may each have a request open.
+
+    Unlike a semaphore, it serves threads in order, so a caller's own read is not starved by
+    read-ahead. A thread that is in the queue passes at once, as a signal handler must. Each
+    change is one dict operation, which needs no lock.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._after_fork()
+        repair_after_fork(self)
+
+    def acquire(self) -> None:
+        me = threading.get_ident()
+        if me in self._queue:
+            return
+        self._queue[me] = None
+        if len(self._queue) > self._limit:
+            turn = self._waiting[me] = threading.Lock()
+            turn.acquire()
+            while me in list(self._queue)[self._limit :]:
+                if not turn.acquire(timeout=_MAIN_THREAD_SECONDS):
+                    self._remove(threading.main_thread().ident or 0)
+            self._waiting.pop(me, None)
+
+    def release(self) -> None:
+        self._remove(threading.get_ident())
+
+    def _remove(self, thread: int) -> None:
+        self._queue.pop(thread, None)
+        if self._waiting:
+            for admitted in [thread, *list(self._queue)[: self._limit]]:
+                if turn := self._waiting.pop(admitted, None):
+                    turn.release()
+
+    def _after_fork(self) -> None:
+        self._queue: dict[int, None] = {}
+        self._waiting: dict[int, threading.Lock] = {}

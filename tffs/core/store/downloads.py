@@ -1,0 +1,138 @@
+"""One byte range of one version, received across as many requests as it takes."""
+
+from collections.abc import Callable
+from typing import Self
+
+from tffs.core.runtime import NewBytes, TaskGroup
+from tffs.core.store.attempts import Request
+from tffs.core.store.requests import Requests
+from tffs.errors import FileChangedError, path_error
+from tffs.plugin import Download, Stat, transient
+
+# A broken body that brought this much was progress, and does not count against the retries.
+_PROGRESS_BYTES = 64 << 10
+
+_SKIP_BYTES = 256 << 10
+
+# A body that may be hedged is asked for this much at a time, so that its speed can be judged.
+_STEP_BYTES = 1 << 20
+
+
+class RangeStream:
+    """The bytes from `offset` to `end`. With no `stat`, the first reply decides the version.
+
+    A body that breaks off, or is given up for crawling, resumes at its offset on that version.
+    """
+
+    def __init__(
+        self,
+        requests: Requests,
+        read: Callable[[str, int, int, str | None], Download],
+        request: Request,
+        stat: Stat | None,
+        tasks: TaskGroup,
+    ) -> None:
+        assert request.span is not None
+        self._requests = requests
+        self._read = read
+        self._request = request
+        self._stat = stat
+        self._tasks = tasks
+        self._download: Download | None = None
+        self._abandoned: Download | None = None
+        self._watch = requests.watch(request, "body", self._abandon)
+        self._opened_at, self._end = request.span
+        self.position = self._opened_at
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+        self._watch = None  # It refers back to this stream.
+
+    def stat(self) -> Stat:
+        return self._stat or self._open().stat
+
+    def read(self, size: int) -> bytes:
+        result = NewBytes(size)
+        self.fill(result.view)
+        return result.finish()
+
+    def skip_to(self, offset: int) -> None:
+        while self.position < offset:
+            self.read(min(offset - self.position, _SKIP_BYTES))
+
+    def fill(self, buffer: memoryview) -> None:
+        """Receive exactly `len(buffer)` bytes."""
+        while buffer:
+            download = self._download or self._open()
+            try:
+                count = self._receive(download, buffer)
+            except OSError as error:
+                self._close()
+                if self._request.backoff and self.position - self._opened_at >= _PROGRESS_BYTES:
+                    self._request.backoff.progressed()
+                if download is not self._abandoned:
+                    self._requests.wait_to_retry(self._request, error)
+            else:
+                buffer = buffer[count:]
+                self.position += count
+                self._requests.metrics.bytes_fetched += count
+
+    def _receive(self, download: Download, buffer: memoryview) -> int:
+        watch = self._watch
+        if watch is None:
+            count = self._tasks.guard(download.interrupt, download.readinto, buffer)
+        else:
+            buffer = buffer[:_STEP_BYTES]
+            try:
+                watch.start(len(buffer))
+                count = self._tasks.guard(download.interrupt, download.readinto, buffer)
+                if count and download is not self._abandoned:
+                    watch.succeeded(count)
+                elif count:  # A socket that was shut down may go on giving bytes.
+                    self._close()
+            finally:
+                watch.stop()
+        if not count:
+            cause = "The store's reply ended early"
+            raise transient(path_error(ConnectionError, self._request.path, cause))
+        return count
+
+    def _abandon(self) -> None:
+        """Called by the watchdog. The receiving thread wakes, and asks for the rest itself."""
+        if download := self._download:
+            self._abandoned = download
+            download.interrupt()
+
+    def _open(self) -> Download:
+        request, expected = self._request, self._stat
+        path, version = request.path, None if expected is None else expected.version
+        request.span = (self.position, self._end)
+        length = self._end - self.position
+        try:
+            download = self._requests.send(
+                request, self._read, path, self.position, length, version
+            )
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+            if expected is None:
+                raise
+            raise path_error(FileChangedError, path, "The file was deleted while open") from error
+        self._download, self._opened_at = download, self.position
+        if expected is None:
+            self._stat = download.stat
+        elif download.stat.version != version or download.stat.size != expected.size:
+            self._close()
+            raise path_error(FileChangedError, path, "The file was replaced while open")
+        if self._watch is not None:
+            self._watch.reset()
+        return download
+
+    def _close(self) -> None:
+        download, self._download = self._download, None
+        try:
+            if download is not None:
+                download.close()
+        finally:
+            self._requests.connections.release()

@@ -1,0 +1,123 @@
+"""From a user's path to the Store that serves it."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from tffs.cache.blocks import Name
+from tffs.core.store.store import Store, join
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Plugin, Stat, registry
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(rf"({registry.SCHEME_PATTERN}):(//?)")
+
+
+class Location(NamedTuple):
+    """A store, and a path as its plugin spells it."""
+
+    store: Store
+    path: str
+
+    @property
+    def name(self) -> Name:
+        """What the caches know this path by."""
+        return self.store.name_of(self.path)
+
+    def stat(self, *, fresh: bool = False) -> Stat:
+        """As it was at most `stat_ttl` ago, or if `fresh`, as it is now."""
+        return self.store.stat(self.path, fresh=fresh)
+
+    def find(self, *, fresh: bool = False) -> Stat | None:
+        """Like `stat`, but None if nothing is there."""
+        try:
+            return self.stat(fresh=fresh)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def invalidate(self) -> None:
+        self.store.invalidate(self.path)
+
+    def refuse_if_read_only(self) -> None:
+        if self.store.plugin.read_only:
+            raise path_error(UnsupportedError, self.path, "The store is read-only")
+
+    def child(self, relative: str) -> "Location":
+        return Location(self.store, join(self.path, relative))
+
+    def parent(self) -> "Location | None":
+        """The directory that holds this path, or None at the top of the store."""
+        root = _URL.match(self.path)
+        start = root.end() if root else 0
+        head, slash, _ = self.path[start:].removesuffix("/").rpartition("/")
+        if not slash:
+            return None
+        return Location(self.store, self.path[:start] + head + slash)
+
+
+Locate = Callable[[PathLike], Location]
+
+
+def as_text(path: PathLike) -> str:
+    text = os.fspath(path)
+    if not isinstance(text, str):
+        raise TypeError(f"A path must be a str or os.PathLike of str, not {text!r}")
+    return text
+
+
+class Stores:
+    """The stores of one FileSystem, by scheme."""
+
+    def __init__(
+        self,
+        options: Mapping[str, Mapping[str, Any]],
+        new_store: Callable[[str, Callable[[], Plugin]], Store],
+    ) -> None:
+        self._new_store = new_store
+        self._stores: dict[str, Store] = {}
+        self._closed = False
+        self._options: dict[str, dict[str, Any]] = {}
+        for scheme, values in options.items():
+            try:
+                name, _ = registry.find(scheme, f"{scheme}://")
+            except OSError as error:
+                raise ValueError(f"Bad options: {error.strerror}") from None
+            self._options.setdefault(name, {}).update(values)
+        for scheme in self._options:
+            _ = self._store(scheme, scheme).plugin  # A bad option should fail now.
+
+    def locate(self, path: PathLike) -> Location:
+        text = as_text(path)
+        if self._closed:
+            raise ValueError(f"The FileSystem is closed: {text!r}")
+        url = _URL.match(text)
+        if url is None:
+            return Location(self._store("file", text), text)
+        scheme, rest = url[1].lower(), text[url.end() :]
+        if url[2] == "/" and scheme != "file":
+            if scheme in ("gs", "az", "hf", "http", "https", *registry.schemes()):
+                raise ValueError(
+                    f"{text!r} has one slash after its scheme, which is what pathlib makes of a "
+                    f"URL. Pass the str '{scheme}://{rest}' instead"
+                )
+            return Location(self._store("file", text), text)
+        store = self._store(scheme, text)
+        if store.scheme == "file":
+            return Location(store, rest if url[2] == "//" else "/" + rest)
+        return Location(store, f"{store.scheme}://{rest}")
+
+    def close(self) -> None:
+        self._closed = True
+        for store in self._stores.copy().values():
+            store.close()
+
+    def _store(self, scheme: str, path: str) -> Store:
+        store = self._stores.get(scheme)
+        if store is None:
+            name, plugin = registry.find(scheme, path)
+            store = self._new_store(name, partial(plugin, name, self._options.get(name, {})))
+            store = self._stores[scheme] = self._stores.setdefault(name, store)
+        return store

@@ -1,0 +1,115 @@
+"""The one place that every request to a store passes."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from tffs.core.runtime import Metrics, log
+from tffs.core.store.attempts import Request, Try
+from tffs.core.store.connections import ConnectionLimit
+from tffs.core.store.hedging import Race
+from tffs.core.store.retries import Backoff, Outages, RetryPolicy, Throttle, cause_of
+from tffs.core.store.stragglers import HedgePolicy, Watch, Watchdog
+from tffs.plugin.attempts import is_throttled, is_transient, running
+
+Result = TypeVar("Result")
+
+
+class Requests:
+    """Limits, retries, hedges, counts and logs the requests to one store."""
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        policy: RetryPolicy,
+        hedging: HedgePolicy | None,
+        *,
+        max_connections: int,
+        retry_time: float,
+    ) -> None:
+        self.metrics = metrics
+        self.connections = ConnectionLimit(max_connections)
+        self._policy = policy
+        self._throttle = Throttle()
+        self._outages = Outages(retry_time, policy.clock)
+        self._watchdog = None if hedging is None else Watchdog(hedging, self._throttle, metrics)
+
+    def send(self, request: Request, call: Callable[..., Result], *args: object) -> Result:
+        """Call a plugin's operation until it succeeds, or is given up.
+
+        A "read" keeps its connection for the body, so its caller must `connections.release()`.
+        """
+        return self.metrics.waiting_for(self._send, request, partial(call, *args))
+
+    def watch(self, request: Request, phase: str, repeat: Callable[[], object]) -> Watch | None:
+        """A way to have `repeat` called when this phase of the request is late, if it may be."""
+        if self._watchdog is None or not request.may_hedge:
+            return None
+        return Watch(self._watchdog, request, phase, repeat)
+
+    def wait_to_retry(self, request: Request, error: OSError) -> None:
+        """Return when it is time for the next try, or raise `error` if there is to be none."""
+        if request.tasks is not None:
+            request.tasks.check()
+        if not is_transient(error):
+            raise error
+        backoff = request.backoff = request.backoff or Backoff(self._policy)
+        backoff.note(error)
+        if backoff.is_exhausted and not (
+            request.waits_out_outages and self._outages.waits_for(request.path, backoff, error)
+        ):
+            error.add_note(f"Gave up after {backoff.failures} tries.")
+            raise error
+        cause = cause_of(error)
+        self.metrics.retries[cause] += 1
+        log.debug("retry %s %s (%s): %s", request, request.path, cause, error.strerror or error)
+        backoff.wait()
+
+    def _send(self, request: Request, call: Callable[[], Result]) -> Result:
+        while True:
+            if self._throttle.pause:
+                self._policy.pause(self._throttle.pause)
+            keeps_connection = False
+            try:
+                try:
+                    self.connections.acquire()
+                    result = self._try_with_hedges(request, call)
+                    keeps_connection = request.operation == "read"
+                    return result
+                finally:
+                    if not keeps_connection:
+                        self.connections.release()
+            except OSError as error:
+                self.wait_to_retry(request, error)
+
+    def _try_with_hedges(self, request: Request, call: Callable[[], Result]) -> Result:
+        timeout = request.backoff.timeout if request.backoff else self._policy.first_timeout
+        new_try = partial(Try, request, timeout, is_logged=log.isEnabledFor(logging.DEBUG))
+        if self._watchdog is None or not request.may_hedge:
+            return self._try(request, call, new_try())
+        race = Race(partial(self._try, request, call), new_try, self.connections)
+        return race.run(request, self._watchdog)
+
+    def _try(self, request: Request, call: Callable[[], Result], attempt: Try) -> Result:
+        if request.tasks is not None:
+            request.tasks.check()
+        outer, failure = running.attempt, None
+        try:
+            running.attempt = attempt
+            result = call()
+        except BaseException as error:
+            failure = type(error)
+            if is_throttled(error):
+                self._throttle.refused()
+            raise
+        finally:
+            running.attempt = outer
+            attempt.end(failure)
+            if count := attempt.requests or request.count:
+                self.metrics.requests[request.operation] += count
+                if failure in (None, FileNotFoundError):
+                    self._outages.answered(request.path)
+        if self._throttle.pause:
+            self._throttle.succeeded()
+        return result

@@ -1,0 +1,230 @@
+"""A plugin's operations, each made as a request, and kept in step with the caches."""
+
+import builtins
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from tffs._forks import abandon, hold_forks, repair_after_fork
+from tffs.cache.blocks import BlockCache, Name
+from tffs.cache.stats import StatCache
+from tffs.core.runtime import TaskGroup
+from tffs.core.store.attempts import Request
+from tffs.core.store.downloads import RangeStream
+from tffs.core.store.requests import Requests
+from tffs.core.store.uploads import StoreUpload
+from tffs.errors import path_error
+from tffs.plugin import Condition, Page, Plugin, Stat, Upload, as_directory
+
+Entry = tuple[str, Stat]
+"""A name in a listing, and its stat."""
+
+
+class Store:
+    """One scheme of one FileSystem. Its plugin is made on first use, and again after a fork.
+
+    Stats come from the stat cache, and listings fill it. Writing or deleting one file invalidates
+    it. Other code uses `plugin` only for what makes no request, such as `is_link`.
+    """
+
+    def __init__(
+        self,
+        scheme: str,
+        new_plugin: Callable[[], Plugin],
+        requests: Requests,
+        stats: StatCache[Name, Stat],
+        blocks: BlockCache,
+    ) -> None:
+        self.scheme = scheme
+        self.requests = requests
+        self._new_plugin = new_plugin
+        self._stats = stats
+        self._blocks = blocks
+        self._plugin: Plugin | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+        repair_after_fork(self)
+
+    @property
+    def plugin(self) -> Plugin:
+        plugin = self._plugin
+        if plugin is None:
+            with hold_forks(), self._lock:
+                if self._closed:
+                    raise ValueError("The FileSystem is closed")
+                if self._plugin is None:
+                    self._plugin = self._new_plugin()
+                plugin = self._plugin
+        return plugin
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the kernel caches its files, so that they skip tffs's caches."""
+        return self.plugin.uses_descriptors
+
+    def name_of(self, path: str) -> Name:
+        """What the caches know a path by."""
+        plugin = self.plugin
+        return plugin.store_id(), plugin.real_path(path)
+
+    # Reading.
+
+    def stat(self, path: str, *, fresh: bool = False) -> Stat:
+        if self.is_local or path.endswith("/"):
+            return self.request_stat(path)
+        name = self.name_of(path)
+        if fresh:
+            self._stats.invalidate(name)
+        return self.cached_stat(name, partial(self.request_stat, path))
+
+    def cached_stat(self, name: Name, ask: Callable[[], Stat]) -> Stat:
+        """The stat in the cache, or else the one that `ask` gets. Threads share one call."""
+        return self._stats.lookup_or_compute(name, partial(self.requests.metrics.waiting_for, ask))
+
+    def request_stat(self, path: str) -> Stat:
+        """Ask the store, and leave the stat cache alone."""
+        return self.requests.send(self._query("stat", path), self.plugin.stat, path)
+
+    def read(
+        self, tasks: TaskGroup, path: str, offset: int, end: int, stat: Stat | None
+    ) -> RangeStream:
+        """A range of the version in `stat`, or with None, of the current one."""
+        plugin = self.plugin
+        request = Request("read", path, 1, tasks, (offset, end), plugin.may_hedge)
+        return RangeStream(self.requests, plugin.read, request, stat, tasks)
+
+    def list(
+        self, path: str, prefix: str = "", *, recursive: bool = False
+    ) -> Iterator[builtins.list[Entry]]:
+        """The pages of a listing. A `recursive` one may raise UnsupportedError."""
+        token, tokens = None, set()
+        while True:
+            ticket, store_id = self._stats.ticket(), self.plugin.store_id()
+            page = self.list_page(path, prefix, token, recursive=recursive)
+            entries = [entry for entry in page.entries if entry[0].startswith(prefix)]
+            if not self.is_local:
+                real_path = self.plugin.real_path
+                stats = (
+                    ((store_id, real_path(join(path, name))), stat)
+                    for name, stat in entries
+                    if stat.version
+                )
+                self._stats.store(stats, ticket)
+            yield entries
+            token = page.next_token
+            if token is None:
+                return
+            if token in tokens:
+                raise path_error(OSError, path, "The store's listing repeats a page")
+            tokens.add(token)
+
+    def list_page(self, path: str, prefix: str, token: str | None, *, recursive: bool) -> Page:
+        """One page, exactly as the plugin gives it."""
+        operation = self.plugin.list_tree if recursive else self.plugin.list
+        return self.requests.send(self._query("list", path), operation, path, prefix, token)
+
+    # Writing. All but `write` may raise UnsupportedError.
+
+    def write(self, path: str, condition: Condition, size: int | None) -> StoreUpload:
+        request = Request("write", path, count=0)
+        return self._wrap(
+            path, self.requests.send(request, self.plugin.write, path, condition, size)
+        )
+
+    def append(self, path: str) -> tuple[StoreUpload, int]:
+        upload, size = self.requests.send(Request("write", path, count=0), self.plugin.append, path)
+        return self._wrap(path, upload), size
+
+    def copy(
+        self, source: str, stat: Stat, target: str, condition: Condition
+    ) -> tuple[StoreUpload, Sequence[Callable[[], None]]]:
+        request = Request("copy", target, count=0)
+        upload, steps = self.requests.send(
+            request, self.plugin.copy, source, stat, target, condition
+        )
+        return self._wrap(target, upload), steps
+
+    def rename(self, source: str, target: str, condition: Condition) -> None:
+        request = Request("copy", target, count=0)
+        self.requests.send(request, self.plugin.rename, source, target, condition)
+        self.invalidate_tree(source)
+        self.invalidate_tree(target)
+
+    # Deleting, and directories.
+
+    def delete(self, path: str) -> None:
+        try:
+            self.requests.send(self._change("delete", path), self.plugin.delete, path)
+        finally:
+            self.invalidate(path)
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        """May raise UnsupportedError."""
+        try:
+            self.requests.send(Request("delete", paths[0], count=0), self.plugin.delete_many, paths)
+        finally:
+            for path in paths:
+                self.invalidate(path)
+
+    def make_directory(self, path: str) -> None:
+        self.requests.send(self._change("write", path), self.plugin.make_directory, path)
+
+    def remove_directory(self, path: str) -> None:
+        self.requests.send(self._change("delete", path), self.plugin.remove_directory, path)
+
+    # The caches.
+
+    def invalidate(self, path: str) -> None:
+        if not self.is_local:
+            self._forget(self.name_of(path))
+
+    def invalidate_stat(self, name: Name) -> None:
+        """Keeps the blocks, which files that are open on the old version may still read."""
+        self._stats.invalidate(name)
+
+    def invalidate_tree(self, path: str) -> None:
+        """Forget a path and all below it."""
+        if self.is_local:
+            return
+        store_id, top = self.name_of(path)
+        inside = as_directory(top)
+
+        def matches(name: Name) -> bool:
+            return name[0] == store_id and (name[1] == top or name[1].startswith(inside))
+
+        self._stats.invalidate_where(matches)
+        self._blocks.drop_where(matches)
+
+    def close(self) -> None:
+        with self._lock:
+            plugin, self._plugin, self._closed = self._plugin, None, True
+        if plugin is not None:
+            plugin.close()
+
+    def _query(self, operation: str, path: str) -> Request:
+        plugin = self.plugin
+        return Request(
+            operation, path, int(not plugin.uses_descriptors), may_hedge=plugin.may_hedge
+        )
+
+    def _change(self, operation: str, path: str) -> Request:
+        return Request(operation, path, int(not self.is_local))
+
+    def _wrap(self, path: str, upload: Upload) -> StoreUpload:
+        invalidate = None if self.is_local else partial(self._forget, self.name_of(path))
+        return StoreUpload(self.requests, upload, path, invalidate, may_hedge=self.plugin.may_hedge)
+
+    def _forget(self, name: Name) -> None:
+        self._stats.invalidate(name)
+        self._blocks.drop(name)
+
+    def _after_fork(self) -> None:
+        if self._plugin is not None:
+            abandon(self._plugin)
+        self._plugin = None
+        self._lock = threading.Lock()
+
+
+def join(directory: str, relative: str) -> str:
+    """Add a relative name to a directory. Unlike `os.path.join`, the name is taken literally."""
+    return as_directory(directory) + relative if directory else relative

@@ -1,0 +1,14 @@
+"""Work on many names: listings, patterns, directories, copies and renames."""
+
+from tffs.core.tree.checks import refuse_bytes_in_markers
+from tffs.core.tree.copying import Copier
+from tffs.core.tree.directories import (
+    make_directory,
+    remove_directory,
+    remove_file,
+    remove_files,
+    remove_listed,
+    remove_tree,
+)
+from tffs.core.tree.globbing import glob, has_magic
+from tffs.core.tree.listing import by_directory, children, descendants, list_directory, walk

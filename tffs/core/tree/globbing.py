@@ -1,0 +1,228 @@
+"""Glob patterns, matched with as few and as narrow listings as the pattern allows."""
+
+import errno
+import fnmatch
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from itertools import chain
+
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Entry, Locate, Location, join
+from tffs.core.tree import listing
+from tffs.errors import UnsupportedError
+from tffs.plugin import DIRECTORY, Stat
+
+_MAGIC = re.compile(r"[*?[]")
+
+# The web has no listings, so in its URLs `?` starts a query and `[` an IPv6 address.
+_WEB_URL = re.compile(r"https?://", re.IGNORECASE)
+
+# Before listing many directories one by one, try whether a few flat pages hold them all. A page
+# costs about as much as this many small listings, so a failed try at most doubles the work.
+_LISTINGS_PER_PAGE = 16
+_FEWEST_PAGES = 3
+_MANY_BEFORE_DEEP = 2
+
+
+def has_magic(pattern: str) -> bool:
+    if _WEB_URL.match(pattern):
+        return "*" in pattern.partition("?")[0]
+    return _MAGIC.search(pattern) is not None
+
+
+def glob(
+    tasks: TaskGroup,
+    locate: Locate,
+    pattern: str,
+    *,
+    recursive: bool = True,
+    include_hidden: bool = False,
+) -> dict[str, Stat]:
+    """The matching paths, spelled as the pattern is and sorted, with their stats."""
+    magic = _MAGIC.search(pattern)
+    location = locate(pattern)
+    if magic is None or not has_magic(pattern):
+        return dict(_named(location, pattern))
+    base = pattern[: pattern.rfind("/", 0, magic.start()) + 1]
+    only_directories = pattern.endswith("/")
+    parts = pattern[len(base) :].removesuffix("/").split("/")
+    matcher = _Matcher(
+        tasks, locate, base, parts, recursive=recursive, include_hidden=include_hidden
+    )
+    found: dict[str, Stat] = {}
+    for path, stat in matcher.match([base], parts):
+        if only_directories and stat.is_dir:
+            found[join(path, "")] = stat
+        elif not only_directories and (path not in found or not stat.is_dir):
+            found[path] = stat
+    found.pop("", None)
+    return dict(sorted(found.items()))
+
+
+class _Matcher:
+    """Matches one part of the pattern at a time, from listings that are kept or asked for.
+
+    Directories are spelled as in the pattern: "" for the working directory, or with a last slash.
+    """
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        locate: Locate,
+        base: str,
+        parts: list[str],
+        *,
+        recursive: bool,
+        include_hidden: bool,
+    ) -> None:
+        self._tasks = tasks
+        self._locate_path = locate
+        self._base = base
+        self._recursive = recursive
+        self._include_hidden = include_hidden
+        self._listed: dict[str, list[Entry]] = {}
+        self._whole_trees: set[str] = set()  # Below these, what is not in `_listed` is missing.
+        top = self._locate(base)
+        self._store = top.store
+        self._flat_pages: Iterator[list[Entry]] | None = top.store.list(
+            top.path, _literal_start(parts[0]), recursive=True
+        )
+        self._flat_so_far: list[list[Entry]] = []
+
+    def match(self, directories: list[str], parts: list[str]) -> list[Entry]:
+        found: list[Entry] = []
+        for position, part in enumerate(parts):
+            is_last = position == len(parts) - 1
+            if not (is_last or has_magic(part)):
+                directories = [f"{directory}{part}/" for directory in directories]
+                continue
+            is_deep = self._recursive and "**" in parts[position:]
+            if len(directories) > (_MANY_BEFORE_DEEP if is_deep else self._tasks.pool.max_threads):
+                self._try_flat(max(len(directories) // _LISTINGS_PER_PAGE, _FEWEST_PAGES))
+            if is_deep and part == "**":
+                found = self._each(self._below, directories)
+                if is_last:
+                    # The directory with no name that `d//x` implies is searched, but not named.
+                    named = [entry for entry in found if not entry[0].endswith("/")]
+                    return named + self._each(self._itself, directories)
+                inner = (path + "/" for path, _ in found if path + "/" in self._listed)
+                directories = list(dict.fromkeys(chain(directories, inner)))
+            else:
+                found = self._each(partial(self._level, part), directories)
+                directories = [path + "/" for path, stat in found if stat.is_dir]
+        return found
+
+    def _each(self, look: Callable[[str], list[Entry]], directories: list[str]) -> list[Entry]:
+        if all(map(self._is_known, directories)):
+            return list(chain.from_iterable(map(look, directories)))
+        listed = listing.look_at_each(self._tasks, self._store, look, directories)
+        return list(chain.from_iterable(listed))
+
+    def _level(self, part: str, directory: str) -> list[Entry]:
+        if not has_magic(part) and self._store.plugin.real_directories:
+            return _named(self._locate(directory + part), directory + part)
+        if self._is_known(directory):
+            entries = self._listed.get(directory, [])
+        else:
+            location = self._locate(directory)
+            try:
+                entries = list(listing.children(location, _literal_start(part)))
+            except OSError as error:
+                if not _is_passed_over(location, error):
+                    raise
+                entries = []
+            if part == "**":
+                self._listed[directory] = entries
+        matches = _name_test(part, self._include_hidden)
+        return [(directory + name, stat) for name, stat in entries if matches(name)]
+
+    def _below(self, top: str) -> list[Entry]:
+        """All that `**` reaches. Links are followed, as `glob.glob` does, but not round a loop."""
+        if not self._is_known(top):
+            try:
+                flat = listing.flat_listing(self._locate(top))
+            except (FileNotFoundError, NotADirectoryError):
+                flat = []
+            if flat is not None:
+                self._keep_tree(top, flat)
+        found: list[Entry] = []
+        routes: dict[str, tuple[str, ...]] = {top: (self._real_path(top),)}
+        while routes:
+            entries = self._each(partial(self._level, "**"), list(routes))
+            found += entries
+            above, routes = routes, {}
+            for path in (path for path, stat in entries if stat.is_dir):
+                route, real = above[path[: path.rfind("/") + 1]], self._real_path(path + "/")
+                if real not in route:
+                    routes[path + "/"] = (*route, real)
+        return found
+
+    def _itself(self, directory: str) -> list[Entry]:
+        if self._listed.get(directory):
+            return [(directory, DIRECTORY)]
+        if self._is_in_whole_tree(directory[:-1]):
+            return [(directory, DIRECTORY)] if directory in self._listed else []
+        return _named(self._locate(directory), directory)
+
+    def _try_flat(self, page_limit: int) -> None:
+        try:
+            while self._flat_pages is not None and len(self._flat_so_far) <= page_limit:
+                if self._base in self._whole_trees:
+                    return
+                self._flat_so_far.append(next(self._flat_pages))
+        except StopIteration:
+            self._keep_tree(self._base, list(chain.from_iterable(self._flat_so_far)))
+        except UnsupportedError:
+            self._flat_pages = None
+
+    def _keep_tree(self, top: str, flat: list[Entry]) -> None:
+        if flat:
+            for inside, entries in listing.by_directory(flat).items():
+                self._listed[top + inside] = entries
+        self._whole_trees.add(top)
+
+    def _is_known(self, directory: str) -> bool:
+        return directory in self._listed or self._is_in_whole_tree(directory)
+
+    def _is_in_whole_tree(self, path: str) -> bool:
+        ends = (slash.end() for slash in re.finditer("/", path))
+        return any(path[:end] in self._whole_trees for end in ends)
+
+    def _locate(self, path: str) -> Location:
+        # With no base, a name that was found, such as "s3:", must not be read as a scheme.
+        return self._locate_path(path if self._base else "./" + path)
+
+    def _real_path(self, directory: str) -> str:
+        return self._store.plugin.real_path(self._locate(directory).path)
+
+
+@lru_cache(maxsize=256)
+def _name_test(part: str, include_hidden: bool) -> Callable[[str], object]:
+    not_hidden = "" if include_hidden or part.startswith(".") else r"(?!\.)"
+    not_empty = "" if part in ("", "**") else r"(?!\Z)"  # As the middle name of `d//x` is.
+    return re.compile(not_hidden + not_empty + fnmatch.translate(part)).match
+
+
+def _named(location: Location, spelling: str) -> list[Entry]:
+    """What a path with no wildcard matches, which includes a link that leads nowhere."""
+    try:
+        return [(spelling, location.stat())]
+    except OSError as error:
+        if not _is_passed_over(location, error):
+            raise
+    if not spelling.endswith("/") and location.store.plugin.is_link(location.path):
+        return [(spelling, Stat(0, 0, is_dir=False, version=""))]
+    return []
+
+
+def _is_passed_over(location: Location, error: OSError) -> bool:
+    """On a disk, `glob.glob` passes over such as lost+found. A store's refusal is an error."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return True
+    unreadable = isinstance(error, PermissionError) or error.errno == errno.ELOOP
+    return unreadable and location.store.plugin.real_directories
+
+
+def _literal_start(part: str) -> str:
+    return _MAGIC.split(part, maxsplit=1)[0]

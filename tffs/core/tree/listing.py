@@ -1,0 +1,187 @@
+"""Listings: one directory, a whole tree, and `walk`."""
+
+import errno
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Entry, Locate, Location, Store, join
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import DIRECTORY, Stat, as_directory
+
+Item = TypeVar("Item")
+Step = tuple[str, list[str], list[str]]
+
+
+def children(directory: Location, prefix: str = "") -> Iterator[Entry]:
+    """What is directly in a directory. Empty, or an error, if there is no such directory."""
+    for entries in directory.store.list(directory.path, prefix):
+        yield from entries
+
+
+def list_directory(directory: Location) -> dict[str, Stat]:
+    """A directory's children, sorted. A file wins over a directory of the same name."""
+    found: dict[str, Stat] = {}
+    for name, stat in children(directory):
+        if name not in found or not stat.is_dir:
+            found[name] = stat
+    if not found:
+        require_directory(directory)
+    found.pop("", None)  # What `d//x` makes of `d`. Joined to `d`, the name would lead back to it.
+    return dict(sorted(found.items()))
+
+
+def require_directory(location: Location) -> None:
+    if Location(location.store, as_directory(location.path)).find() is None:
+        bare = Location(location.store, location.path.removesuffix("/"))
+        missing = bare.find(fresh=True) is None
+        raise path_error(FileNotFoundError if missing else NotADirectoryError, location.path)
+
+
+def flat_listing(directory: Location, prefix: str = "") -> list[Entry] | None:
+    """A whole tree in few requests, or None if the store cannot list that way."""
+    listing = directory.store.list(directory.path, prefix, recursive=True)
+    try:
+        return [entry for entries in listing for entry in entries]
+    except UnsupportedError:
+        return None
+
+
+def descendants(
+    tasks: TaskGroup, directory: Location, prefix: str = "", *, follow_links: bool = False
+) -> list[Entry]:
+    """Every file below a directory, and at least its empty directories, by relative name."""
+    found = flat_listing(directory, prefix)
+    if found is not None:
+        return found
+    plugin = directory.store.plugin
+
+    def look(item: tuple[str, tuple[str, ...]]) -> list[Entry]:
+        above = item[0]
+        entries = children(directory.child(above), "" if above else prefix)
+        return [(above + name, stat) for name, stat in entries]
+
+    found = []
+    # Each directory of one depth, with the real paths of those that lead to it.
+    level: list[tuple[str, tuple[str, ...]]] = [("", (plugin.real_path(directory.path),))]
+    while level:
+        below = []
+        listed = look_at_each(tasks, directory.store, look, level)
+        for (_, route), entries in zip(level, listed, strict=True):
+            found += entries
+            for name in (name for name, stat in entries if stat.is_dir):
+                path = join(directory.path, name)
+                if follow_links:
+                    real = plugin.real_path(path + "/")
+                    if real in route:
+                        raise OSError(errno.ELOOP, "A symbolic link leads round in a loop", path)
+                    below.append((name + "/", (*route, real)))
+                elif not plugin.is_link(path):
+                    below.append((name + "/", ()))
+        level = below
+    return found
+
+
+def marker_size(directory: Location) -> int:
+    """The bytes in the key `directory/` itself, which only a listing from its parent shows."""
+    store, parent = directory.store, directory.parent()
+    if parent is None or store.plugin.real_directories:
+        return 0
+    marker = as_directory(directory.path).removeprefix(parent.path)
+    try:
+        first_page = store.list_page(parent.path, marker, None, recursive=True)
+    except UnsupportedError:
+        return 0
+    own = (stat for name, stat in first_page.entries if stat.is_dir and name + "/" == marker)
+    return next(own, DIRECTORY).size
+
+
+def look_at_each(
+    tasks: TaskGroup, store: Store, look: Callable[[Item], list[Entry]], items: Iterable[Item]
+) -> Iterator[list[Entry]]:
+    """Listings in order: in parallel, except on a local disk, where threads only slow them."""
+    return map(look, items) if store.is_local else tasks.map(look, items)
+
+
+def walk(
+    locate: Locate,
+    top: str,
+    *,
+    topdown: bool,
+    onerror: Callable[[OSError], object] | None,
+    followlinks: bool,
+) -> Iterator[Step]:
+    root = locate(top)
+    is_link = root.store.plugin.is_link
+
+    def report(error: OSError) -> None:
+        # A store that cannot be reached must not pass for an empty one.
+        skippable = (FileNotFoundError, NotADirectoryError)
+        if onerror is not None:
+            onerror(error)
+        elif not (isinstance(error, skippable) or root.store.plugin.real_directories):
+            raise error
+
+    def look(inside: str) -> tuple[list[str], list[str]]:
+        if levels is not None:
+            entries = levels.get(inside, [])
+        else:
+            entries = list(children(root.child(inside) if inside else root))
+        if not (inside or entries):
+            require_directory(root)
+        directories = {name for name, stat in entries if stat.is_dir}
+        return sorted(directories), sorted(name for name, stat in entries if not stat.is_dir)
+
+    try:
+        flat = flat_listing(root)
+    except OSError as error:
+        report(error)
+        return
+    levels = None if flat is None else by_directory(flat)
+    pending: list[str | Step] = [""]
+    while pending:
+        inside = pending.pop()
+        if not isinstance(inside, str):
+            yield inside
+            continue
+        try:
+            directories, files = look(inside)
+        except OSError as error:
+            report(error)
+            continue
+        # The directory with no name that `d//x` implies is walked, but not named.
+        unnamed = [""] if "" in directories else []
+        step = (_shown(top, inside), directories := directories[len(unnamed) :], files)
+        if topdown:
+            yield step
+        else:
+            pending.append(step)
+        for name in reversed(unnamed + directories):
+            if followlinks or not is_link(join(root.path, inside + name)):
+                pending.append(f"{inside}{name}/")
+
+
+def _shown(top: str, inside: str) -> str:
+    """The path of a directory in a walk, such that joining a name to it gives that name's path."""
+    if not inside:
+        return top
+    path = join(top, inside)
+    return path if path.endswith("//") else path[:-1]
+
+
+def by_directory(flat: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """The children of each directory of a flat listing, keyed "" for the top and "a/b/" below."""
+    levels: dict[str, list[Entry]] = {"": []}
+    for name, stat in flat:
+        above, slash, leaf = (name + "/" if stat.is_dir else name).rpartition("/")
+        inside = above + slash
+        if inside not in levels:
+            parent = ""
+            for part in above.split("/"):
+                if (child := f"{parent}{part}/") not in levels:
+                    levels[parent].append((part, DIRECTORY))
+                    levels[child] = []
+                parent = child
+        if not stat.is_dir:
+            levels[inside].append((leaf, stat))
+    return levels

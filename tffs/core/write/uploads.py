@@ -1,0 +1,314 @@
+"""Drives a plugin's upload: cuts bytes into parts, sends them, then commits or aborts."""
+
+import _thread
+import atexit
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from tffs.core.runtime import (
+    Budget,
+    Cancelled,
+    Metrics,
+    Progress,
+    Task,
+    TaskGroup,
+    log,
+    no_progress,
+)
+from tffs.core.store import Location, Store, StoreUpload
+from tffs.core.write import parts
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Condition, Stat
+
+# How often a writer that is waiting for its oldest part checks whether another has ended.
+_CHECK_SECONDS = 0.005
+
+# A shorter write is quicker to copy than to send by itself.
+_LEAST_BORROWED = 256 << 10
+
+# An abort lets running parts end first, as they could outlive it.
+_DRAIN_SECONDS = 30.0
+
+# Ctrl-C waits this long for an abort, which then goes on in the background.
+_HURRIED_SECONDS = 0.3
+
+# Exit waits this long for running parts, and as long again for a store that does not answer.
+_EXIT_SECONDS = 2.0
+
+_unfinished: set["UploadSession"] = set()
+
+
+class Uploads:
+    """Starts the uploads of one FileSystem."""
+
+    def __init__(self, tasks: TaskGroup, budget: Budget, metrics: Metrics) -> None:
+        self._tasks = tasks
+        self._budget = budget
+        self._metrics = metrics
+
+    def start(
+        self,
+        location: Location,
+        condition: Condition,
+        size: int | None = None,
+        *,
+        tasks: TaskGroup | None = None,
+        progress: Progress = no_progress,
+    ) -> "UploadSession":
+        check_file_target(location)
+        upload = location.store.write(location.path, condition, size)
+        return self.drive(location, upload, tasks, progress)
+
+    def drive(
+        self,
+        location: Location,
+        upload: StoreUpload,
+        tasks: TaskGroup | None = None,
+        progress: Progress = no_progress,
+    ) -> "UploadSession":
+        """`progress` hears of bytes once the store has them. Cancelling `tasks` fails the write."""
+        group = (tasks or self._tasks).child()
+        return UploadSession(location.store, upload, group, self._budget, self._metrics, progress)
+
+    def write_bytes(self, location: Location, data: memoryview, condition: Condition) -> Stat:
+        return self.start(location, condition, len(data)).commit(data)
+
+
+class UploadSession:
+    """One write, from one thread at a time. After any failure it is aborted, and stays so."""
+
+    def __init__(
+        self,
+        store: Store,
+        upload: StoreUpload,
+        tasks: TaskGroup,
+        budget: Budget,
+        metrics: Metrics,
+        progress: Progress,
+    ) -> None:
+        self._store = store
+        self._upload = upload
+        self._tasks = tasks
+        self._budget = budget
+        self._metrics = metrics
+        self._progress = progress
+        self._process = os.getpid()
+        self._index = self._offset = 0
+        self._part = parts.Part(upload.part_size(0))
+        self._sending: list[Task[None]] = []
+        self._ended = False
+        self.writes_in_place = not self._part.capacity
+        _unfinished.add(self)
+
+    def write(self, data: memoryview, *, borrow: bool = False) -> None:
+        """Add bytes. With `borrow`, the caller leaves them alone until the session has ended."""
+        part = self._part
+        borrow = borrow and self._upload.parallel and len(data) >= _LEAST_BORROWED
+        if part.size + len(data) < part.capacity and not self._ended:
+            try:
+                part.add(data, borrow=borrow)
+            except BaseException:
+                self.abort(hurry=True)
+                raise
+            return
+        with self.aborting_on_error():
+            if not self._upload.parallel:
+                self._write_in_order(data)
+                return
+            while data:
+                # A full part waits for one more byte, so that a file of one part is one request.
+                if self._part.size == self._part.capacity:
+                    self._send_gathered()
+                room = self._part.capacity - self._part.size
+                self._part.add(data[:room], borrow=borrow)
+                data = data[room:]
+
+    def run_steps(self, steps: Sequence[Callable[[], None]]) -> None:
+        """Fill the upload with a plugin's own steps, in place of `write`."""
+        with self.aborting_on_error():
+            self._index = max(len(steps), 1)
+            for step in steps:
+                self._start(partial(self._upload.copy_part, self._tasks, step), 0)
+
+    def commit(self, last: memoryview | None = None) -> Stat:
+        """Publish the file, after adding the bytes `last`."""
+        with self.aborting_on_error():
+            part = self._part
+            if last is not None and (self._index or part.size or len(last) > part.capacity):
+                self.write(last, borrow=True)
+                last = None
+            if not self._index:
+                whole = self._part.whole() if last is None else last
+                stat = self._upload.publish(self._tasks, whole)
+                self._count(len(whole))
+            else:
+                if self._part.size:
+                    self._send_gathered()
+                while self._sending:
+                    self._wait_for_a_part()
+                stat = self._upload.publish(self._tasks, None)
+        self._ended = True
+        self._part.release(recycle=False)
+        parts.drop_spares()
+        _unfinished.discard(self)
+        return stat
+
+    def abort(self, *, hurry: bool = False) -> None:
+        """Publish nothing. Does nothing in a forked child, whose parent owns the upload."""
+        if not self._stop():
+            return
+        if hurry and self._upload.parallel:
+            self._clean_up_in_background().wait(_HURRIED_SECONDS)
+        else:
+            self._clean_up()
+
+    def abort_from_finalizer(self) -> None:
+        """Garbage collection may run under any lock, so whatever could wait needs a thread."""
+        if not self._stop():
+            return
+        if self._upload.parallel or not self._upload.is_local:
+            self._clean_up_in_background()
+        else:
+            self._clean_up()
+
+    def check_usable(self) -> None:
+        if self._process != os.getpid():
+            cause = "A file that is open for writing cannot be used in a forked child"
+            raise path_error(UnsupportedError, self._upload.path, cause)
+        if self._ended:
+            cause = "The write was given up earlier, and is not published"
+            raise path_error(OSError, self._upload.path, cause)
+
+    @contextlib.contextmanager
+    def aborting_on_error(self) -> Iterator[None]:
+        self.check_usable()
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Cancelled):
+                self.check_usable()  # Another thread gave the write up.
+            self.abort(hurry=not isinstance(error, Exception))
+            raise
+
+    # Sending.
+
+    def _write_in_order(self, data: memoryview) -> None:
+        if self._part.size:
+            self._send_gathered()
+        if len(data) < self._part.capacity:
+            self._part.add(data)
+        elif data:
+            self._part.add(data, borrow=True)  # It is sent before the caller has it back.
+            self._send_gathered()
+
+    def _send_gathered(self) -> None:
+        part, index, offset = self._part, self._index, self._offset
+        self._index, self._offset = index + 1, offset + part.size
+        size = self._upload.part_size(self._index)
+        self._part = parts.Part(size, likely_to_fill=self._upload.parallel)
+        self._start(partial(self._send_part, index, offset, part), part.size)
+
+    def _send_part(self, index: int, offset: int, part: parts.Part) -> None:
+        self._upload.write(self._tasks, index, offset, part.pieces())
+        part.release(recycle=not self._ended)
+        self._count(part.size)
+
+    def _start(self, send: Callable[[], None], size: int) -> None:
+        """Run `send` in the pool, once the `size` bytes that it holds fit the budget."""
+        if not self._upload.parallel:
+            send()
+            return
+        self._collect_finished()
+        task, budget = Task(send), self._budget
+        self._sending.append(task)
+        while len(self._sending) > budget.requests_at_once or not parts.in_flight.admit(
+            task, size, budget.parts_in_flight
+        ):
+            # In the end this sends the new part from this thread, so no writer waits on another.
+            self._wait_for_a_part()
+            if not self._sending:
+                return
+        self._tasks.pool.start(task)
+
+    def _wait_for_a_part(self) -> None:
+        """Not only for the oldest: a late one must not leave the other connections idle."""
+        for oldest in self._sending[:1]:
+            self._metrics.waiting_for(oldest.run)
+            self._metrics.waiting_for(oldest.wait, _CHECK_SECONDS)
+        self._collect_finished()
+
+    def _collect_finished(self) -> None:
+        for task in [task for task in self._sending if task.done]:
+            task.result()
+            self._sending = [other for other in self._sending if other is not task]
+        self._tasks.check()  # A part that an abort has cancelled is done too, but was not sent.
+
+    def _count(self, size: int) -> None:
+        self._metrics.bytes_written += size
+        self._progress(size)
+
+    # Giving up.
+
+    def _stop(self) -> bool:
+        """Start no more requests. Returns whether it falls to the caller to clean up."""
+        if self._ended or self._process != os.getpid():
+            return False
+        self._ended = True
+        self._tasks.cancel()
+        for task in self._sending.copy():
+            task.cancel()
+        return True
+
+    def _drain(self, deadline: float) -> None:
+        for task in self._sending.copy():
+            task.wait(max(deadline - time.monotonic(), 0))
+
+    def _clean_up(self) -> None:
+        self._part = parts.Part(0)
+        parts.drop_spares()
+        self._drain(time.monotonic() + _DRAIN_SECONDS)
+        self._sending = []
+        try:
+            self._upload.abort()
+        except (OSError, ValueError) as error:
+            _report_leftover(error)
+        _unfinished.discard(self)
+
+    def _clean_up_in_background(self) -> Task[None]:
+        task = Task(self._clean_up)
+        # `threading` takes locks. If no thread can start, the exit handler does the work.
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(task.run, ())
+        return task
+
+
+def check_file_target(location: Location) -> None:
+    """Raise, with no request, if no file could ever be written there."""
+    location.refuse_if_read_only()
+    if location.path.endswith("/"):
+        raise path_error(IsADirectoryError, location.path, "A file's name cannot end in '/'")
+
+
+def _report_leftover(error: Exception) -> None:
+    log.warning("Could not clean up an unfinished write: %s", error)
+
+
+@atexit.register
+def _abort_at_exit() -> None:
+    sessions = [session for session in _unfinished.copy() if session._process == os.getpid()]
+    for session in sessions:
+        session._stop()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    unreachable: set[Store] = set()
+    for session in sessions:
+        session._drain(deadline)
+        if session._store not in unreachable:
+            try:
+                session._upload.abort_in_one_try(_EXIT_SECONDS)
+            except (OSError, ValueError) as error:
+                _report_leftover(error)
+                if isinstance(error, TimeoutError):
+                    unreachable.add(session._store)

@@ -1,0 +1,143 @@
+"""File objects for writing. Only `close()`, or a clean exit from `with`, publishes."""
+
+import io
+import threading
+from types import TracebackType
+from typing import Any
+
+from tffs._forks import repair_after_fork
+from tffs.core.runtime import byte_view, log
+from tffs.core.write.uploads import UploadSession
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Stat
+
+# `bytes` cannot change, so they are sent with no copy. The tail of a larger one would keep all of
+# it in memory until the next part is full.
+_LARGEST_KEPT = 16 << 20
+
+
+class Writer(io.BufferedIOBase):
+    """Threads may share it, and each `write` stays in one piece. In a forked child it raises."""
+
+    def __init__(self, session: UploadSession, name: str, mode: str, position: int = 0) -> None:
+        self.name = name
+        self.mode = mode
+        self._session = session
+        self._start = self._position = position
+        self._lock = threading.RLock()
+        self._inherited = False
+        self._claims_to_seek = False
+        self._published: Stat | None = None
+        repair_after_fork(self)
+
+    def writable(self) -> bool:
+        self._check_open()
+        return True
+
+    def seekable(self) -> bool:
+        return self._claims_to_seek
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        # Not even to where it is: zipfile tries that to learn whether it may go back later.
+        raise path_error(UnsupportedError, self.name, "A file that is being written cannot seek")
+
+    def fileno(self) -> int:
+        cause = "A file that is being written has no descriptor"
+        raise path_error(UnsupportedError, self.name, cause)
+
+    def tell(self) -> int:
+        self._check_open()
+        return self._position
+
+    def write(self, data: Any, /) -> int:
+        view = byte_view(data)
+        with self._lock:
+            self._check_open()
+            if self._inherited:
+                self._session.check_usable()
+            self._session.write(view, borrow=type(data) is bytes and len(data) <= _LARGEST_KEPT)
+            self._position += len(view)
+        return len(view)
+
+    def close(self) -> None:
+        """Publish the file."""
+        with self._lock:
+            if not self.closed:
+                try:
+                    self._published = self._session.commit()
+                finally:
+                    super().close()
+
+    def discard(self) -> None:
+        """Close the file, and leave the target as it was."""
+        self._discard(hurry=False)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._discard(hurry=not issubclass(kind, Exception))
+
+    def __del__(self) -> None:
+        if not self.closed:
+            super().close()
+            self._session.abort_from_finalizer()
+            written = self._position > self._start
+            if written and not (self._inherited or self._session.writes_in_place):
+                message = "%r was never closed, so what was written to it is discarded"
+                log.warning(message, self.name)
+
+    def __repr__(self) -> str:
+        return f"<tffs file {self.name!r}, mode {self.mode!r}>"
+
+    def _discard(self, *, hurry: bool) -> None:
+        with self._lock:
+            super().close()
+            self._session.abort(hurry=hurry)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError(f"I/O operation on closed file: {self.name!r}")
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._inherited = True
+
+
+class TextWriter(io.TextIOWrapper):
+    """`io.TextIOWrapper` alone would publish after an exception, and when it is collected."""
+
+    def __init__(
+        self, writer: Writer, encoding: str | None, errors: str | None, newline: str | None
+    ) -> None:
+        self._writer = writer
+        # The wrapper decides on a byte order mark from the position, but only if it can seek.
+        writer._claims_to_seek = True
+        try:
+            # Writing through leaves nothing behind in the wrapper, for a fork or a discard.
+            super().__init__(writer, encoding, errors, newline, write_through=True)
+        finally:
+            writer._claims_to_seek = False
+
+    def discard(self) -> None:
+        """Close the file, and leave the target as it was."""
+        self._writer.discard()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()  # `reconfigure` may have left text waiting in the wrapper.
+        else:
+            self._writer.__exit__(kind, error, traceback)
+
+    def __del__(self) -> None:
+        """The binary writer's own finalizer discards."""
