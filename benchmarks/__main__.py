@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import stores
 from benchmarks.chart import write_chart
+from benchmarks.link import SHAPES, TLS_LINKS
 from benchmarks.report import format_table, write_json
 from benchmarks.rows import load_row, row_names
 from benchmarks.runner import run_row
@@ -21,23 +22,24 @@ def main() -> int:
     arguments = parser.parse_args()
     plan = _plan(parser, arguments)
     if arguments.list:
-        for name, contenders in plan.items():
-            print(f"{name}: {load_row(name).title}\n    {' '.join(contenders)}")
+        for (name, link), contenders in plan.items():
+            print(f"{name}, {link}: {load_row(name).title}\n    {' '.join(contenders)}")
         return 0
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up, as on Ctrl-C.
-    link = "bucket" if arguments.bucket else arguments.link
     arguments.output.mkdir(parents=True, exist_ok=True)
-    stem = f"{'+'.join(arguments.rows) or 'all'}-{link}"
+    links = "bucket" if arguments.bucket else "+".join(arguments.link)
+    stem = f"{'+'.join(arguments.rows) or 'all'}-{links}"
     json_file, chart_file = (arguments.output / f"{stem}.{suffix}" for suffix in ("json", "png"))
     results = []
-    for name, contenders in plan.items():
+    for (name, link), contenders in plan.items():
+        repeats = arguments.repeats or 5
         # A venue for each row: MinIO keeps its data in memory, and all rows' data would not fit.
-        with _open_venue(arguments, load_row(name).uses_store) as venue:
-            results.append(run_row(name, contenders, venue, arguments.repeats))
+        with _open_venue(arguments, link, load_row(name).uses_store) as venue:
+            results.append(run_row(name, contenders, venue, repeats, extend=not arguments.repeats))
         print(f"\n{format_table(results[-1])}\n", flush=True)
-        write_json(results, link, json_file)
-    write_chart(results, link, chart_file)
+        write_json(results, json_file)
+    write_chart(results, chart_file)
     print(f"Results: {json_file} and {chart_file.name}")
 
     failed = any(result.failures for result in results)
@@ -54,16 +56,15 @@ def _build_parser() -> argparse.ArgumentParser:
         "-n",
         "--repeats",
         type=int,
-        default=3,
-        help="runs of each contender (default: 3); three times as many for a close call",
+        help="runs of each contender (default: 5, and 15 for a close call)",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
         "--link",
-        choices=["distant", "tls"],
-        default="distant",
-        help="MinIO behind a proxy that adds 25 ms a request and caps connections at 90 MB/s "
-        "(default), or directly over TLS, where traffic is not counted",
+        nargs="+",
+        choices=[*SHAPES, *TLS_LINKS],
+        default=["distant"],
+        help="how MinIO is reached (default: distant); docs/benchmarks.md describes each",
     )
     where.add_argument(
         "--bucket",
@@ -78,16 +79,22 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> dict[str, list[str]]:
-    """The contenders to run, by row."""
+def _plan(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace
+) -> dict[tuple[str, str], list[str]]:
+    """The contenders to run, by row and link."""
     if unknown := [name for name in arguments.rows if name not in row_names()]:
         parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(row_names())}")
-    if arguments.repeats < 1:
+    if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     if arguments.endpoint_url and not arguments.bucket:
         parser.error("--endpoint-url needs --bucket")
 
-    offered = {name: load_row(name).contenders for name in arguments.rows or row_names()}
+    offered = {
+        (name, link): load_row(name).contenders_on(link)
+        for name in arguments.rows or row_names()
+        for link in arguments.link
+    }
     chosen: set[str] = set()
     for pattern in arguments.contenders.split(","):
         matches = {name for row in offered.values() for name in row if fnmatchcase(name, pattern)}
@@ -98,12 +105,14 @@ def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> dic
     return {row: names for row, names in plan.items() if names}
 
 
-def _open_venue(arguments: argparse.Namespace, uses_store: bool) -> AbstractContextManager[Venue]:
+def _open_venue(
+    arguments: argparse.Namespace, link: str, uses_store: bool
+) -> AbstractContextManager[Venue]:
     if not uses_store:
         return stores.local_venue()
     if arguments.bucket:
         return stores.bucket_venue(arguments.bucket, arguments.endpoint_url)
-    return stores.minio_venue(tls=arguments.link == "tls")
+    return stores.minio_venue(link)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,20 @@ _COLORS = {"tffs": "#1668c4", "floor": "#dde1e6"}
 _PEER_COLOR = "#98a2ad"
 
 
-def write_chart(results: Sequence[RowResult], link: str, path: Path) -> None:
+def write_chart(results: Sequence[RowResult], path: Path) -> None:
     from matplotlib.figure import Figure
 
     results = [result for result in results if result.samples]
     if not results:
         return
-    columns = min(2, len(results))
+    links = {result.link for result in results}
+    columns = min(max(len(links), 2), len(results))  # With several links, a line is one row.
     lines = math.ceil(len(results) / columns)
     panel_height = 0.8 + 0.25 * max(len(result.samples) for result in results)
-    figure = Figure(figsize=(6.5 * columns, 0.5 + panel_height * lines), layout="constrained")
-    figure.suptitle(f"Median time and range; shorter is better (link: {link})", fontsize=11)
+    figure = Figure(
+        figsize=(min(6.5 * columns, 17), 0.5 + panel_height * lines), layout="constrained"
+    )
+    figure.suptitle("Median time and range; shorter is better", fontsize=11)
     for index, result in enumerate(results, start=1):
         _draw_panel(figure.add_subplot(lines, columns, index), result)
     figure.savefig(path, dpi=130)
@@ -46,8 +49,10 @@ def _draw_panel(axes: Any, result: RowResult) -> None:
         )
         label = format_seconds(time.median / result.row.operations)
         axes.bar_label(bar, [label], padding=4, fontsize=9)
-    axes.set_title(result.row.title, loc="left", fontsize=10, fontweight="bold")
-    axes.set_xlim(0, 1.18 * max(time.high for time in times.values()))
+    axes.set_title(
+        f"{result.name}, {result.link or 'local'}", loc="left", fontsize=10, fontweight="bold"
+    )
+    axes.set_xlim(0, 1.3 * max(time.high for time in times.values()))
     axes.set_xticks([])
     axes.tick_params(left=False, labelsize=9)
     axes.spines[["top", "right", "bottom"]].set_visible(False)

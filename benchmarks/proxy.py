@@ -5,10 +5,12 @@ ends. Every connection has a thread per direction. A request is delayed once, on
 `Expect: 100-continue` costs nothing extra. `benchmarks.link` runs this in a process of its own.
 """
 
+import bisect
 import contextlib
 import fcntl
 import json
 import os
+import random
 import re
 import socket
 import sys
@@ -16,9 +18,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 _HOST = "127.0.0.1"
 _STEP_BYTES = 2**20
+# A slow connection moves in steps of about this long, and not in rare large bursts.
+_STEP_SECONDS = 0.012
 _HEAD_BYTES = 2**16
 # A pump that was scheduled late may make up this much; any more would be a burst above the cap.
 _CATCH_UP_SECONDS = 0.01
@@ -35,13 +40,12 @@ class _Pump:
         self,
         source: socket.socket,
         sink: socket.socket,
-        bytes_per_second: float,
         count_bytes: Callable[[int], None],
         splice: bool,
     ) -> None:
         self._source = source
         self._sink = sink
-        self._bytes_per_second = bytes_per_second
+        self._bytes_per_second = 0.0
         self._count_bytes = count_bytes
         self._splice = splice
         self._pipe: tuple[int, int] | None = None
@@ -57,9 +61,9 @@ class _Pump:
             self._buffered += self._receive(_HEAD_BYTES)
         return self._take(found + len(marker))
 
-    def forward(self, head: bytes, *, length_if_unstated: int = 0) -> None:
+    def forward(self, head: bytes, bytes_per_second: float, *, length_if_unstated: int = 0) -> None:
         """Sends a head that was read, and the body that it announces."""
-        self._due = time.monotonic()
+        self._due, self._bytes_per_second = time.monotonic(), bytes_per_second
         if _CHUNKED.search(head):
             self._sink.sendall(head)
             self._forward_chunks()
@@ -86,7 +90,7 @@ class _Pump:
         size -= len(first)
         step = self._splice_step if self._splice and size > _HEAD_BYTES else self._copy_step
         while size:
-            size -= step(min(size, _STEP_BYTES))
+            size -= step(min(size, _STEP_BYTES, int(self._bytes_per_second * _STEP_SECONDS)))
 
     def _copy_step(self, limit: int) -> int:
         data = self._receive(limit)
@@ -125,50 +129,66 @@ class _Pump:
         raise EOFError
 
 
+def draw(shape: dict[str, Any], chance: random.Random) -> tuple[float, float]:
+    """One request's delay and speed, from the fields of a `benchmarks.link.Shape`."""
+    z, points = chance.gauss(), shape["delays"]
+    above = min(max(bisect.bisect([point[0] for point in points], z), 1), len(points) - 1)
+    (low_z, low), (high_z, high) = points[above - 1 : above + 1]
+    delay = low and low * (high / low) ** ((z - low_z) / (high_z - low_z))
+    delay += shape["late_seconds"] * (chance.random() < shape["late_share"])
+    is_slow = chance.random() < shape["slow_share"]
+    return delay, shape["slow_bytes_per_second" if is_slow else "bytes_per_second"]
+
+
 class _Proxy:
-    def __init__(
-        self, upstream_port: int, delay_seconds: float, bytes_per_second: float, splice: bool
-    ) -> None:
+    def __init__(self, upstream_port: int, splice: bool) -> None:
         self._upstream_port = upstream_port
-        self._delay_seconds = delay_seconds
-        self._bytes_per_second = bytes_per_second
         self._splice = splice and hasattr(os, "splice")
         self._lock = threading.Lock()
+        self._shape: dict[str, Any] = {}
+        self._chance = random.Random()
         self._traffic = {"requests": 0, "bytes_down": 0, "bytes_up": 0}
 
-    def report_traffic(self, client: socket.socket) -> None:
-        with client, self._lock:
-            client.sendall(json.dumps(self._traffic).encode())
+    def control(self, client: socket.socket) -> None:
+        """Takes a new shape or null, and answers with the counters."""
+        with client, client.makefile("rb") as lines:
+            shape = json.loads(lines.readline())
+            with self._lock:
+                if shape is not None:
+                    self._shape, self._chance = shape, random.Random(shape["seed"])
+                client.sendall(json.dumps(self._traffic).encode())
 
     def relay(self, client: socket.socket) -> None:
         address = (_HOST, self._upstream_port)
         with client, contextlib.suppress(OSError), socket.create_connection(address) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            methods: deque[bytes] = deque()
+            asked: deque[tuple[bytes, float]] = deque()
             replies = threading.Thread(
-                target=self._relay_replies, args=(server, client, methods), daemon=True
+                target=self._relay_replies, args=(server, client, asked), daemon=True
             )
             replies.start()
-            self._relay_requests(client, server, methods)
+            self._relay_requests(client, server, asked)
             replies.join()
 
     def _relay_requests(
-        self, client: socket.socket, server: socket.socket, methods: deque[bytes]
+        self, client: socket.socket, server: socket.socket, asked: deque[tuple[bytes, float]]
     ) -> None:
         pump = self._pump(client, server, "bytes_up")
         with contextlib.closing(pump), contextlib.suppress(EOFError, OSError):
             while True:
                 head = pump.read_through(b"\r\n\r\n")
                 self._count("requests", 1)
-                methods.append(head.partition(b" ")[0])
-                time.sleep(self._delay_seconds)
-                pump.forward(head)
+                with self._lock:
+                    delay, rate = draw(self._shape, self._chance)
+                asked.append((head.partition(b" ")[0], rate))
+                time.sleep(delay)
+                pump.forward(head, rate)
         with contextlib.suppress(OSError):
             server.shutdown(socket.SHUT_WR)
 
     def _relay_replies(
-        self, server: socket.socket, client: socket.socket, methods: deque[bytes]
+        self, server: socket.socket, client: socket.socket, asked: deque[tuple[bytes, float]]
     ) -> None:
         pump = self._pump(server, client, "bytes_down")
         with contextlib.closing(pump), contextlib.suppress(EOFError, OSError):
@@ -176,11 +196,12 @@ class _Proxy:
                 head = pump.read_through(b"\r\n\r\n")
                 status = int(head.split(maxsplit=2)[1])
                 is_interim = status < 200
-                method = methods.popleft() if methods and not is_interim else None
+                unasked = (b"", self._shape["bytes_per_second"])
+                method, rate = asked.popleft() if asked and not is_interim else unasked
                 if is_interim or method == b"HEAD" or status in (204, 304):
                     client.sendall(head)
                 else:
-                    pump.forward(head, length_if_unstated=sys.maxsize)
+                    pump.forward(head, rate, length_if_unstated=sys.maxsize)
         for end in (client, server):  # Wakes the other pump.
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -189,7 +210,7 @@ class _Proxy:
         def count_bytes(size: int) -> None:
             self._count(counter, size)
 
-        return _Pump(source, sink, self._bytes_per_second, count_bytes, self._splice)
+        return _Pump(source, sink, count_bytes, self._splice)
 
     def _count(self, counter: str, amount: int) -> None:
         with self._lock:
@@ -211,5 +232,5 @@ def _serve(handle: Callable[[socket.socket], None]) -> int:
 
 if __name__ == "__main__":
     proxy = _Proxy(**json.loads(sys.argv[1]))
-    print(_serve(proxy.relay), _serve(proxy.report_traffic), flush=True)
+    print(_serve(proxy.relay), _serve(proxy.control), flush=True)
     sys.stdin.read()  # Ends with the parent, however that dies.

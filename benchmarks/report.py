@@ -36,13 +36,16 @@ _LIBRARIES = (
 
 
 def format_table(result: RowResult) -> str:
-    table = [["contender", *_HEADINGS.values()]]
+    table = [["contender", "worst", *_HEADINGS.values()]]
     for contender, samples in result.samples.items():
         cells = [_format_cell(samples, metric, result.row.operations) for metric in _HEADINGS]
-        table.append([contender, *cells])
+        worst = max(sample.seconds for sample in samples) / result.row.operations
+        table.append([contender, format_metric("seconds", worst), *cells])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
 
-    lines = [f"{result.name}: {result.row.title} (median ± half the range)"]
+    lines = [
+        f"{result.name}, {result.link or 'local'}: {result.row.title} (median ± half the range)"
+    ]
     for name, *cells in table:
         lines.append("  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
     for contender, message in result.failures.items():
@@ -53,15 +56,14 @@ def format_table(result: RowResult) -> str:
     return "\n".join(lines)
 
 
-def write_json(results: Sequence[RowResult], link: str, path: Path) -> None:
+def write_json(results: Sequence[RowResult], path: Path) -> None:
     document = {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "link": link,
         "platform": platform.platform(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
         "versions": {library: _version(library) for library in _LIBRARIES},
-        "rows": {result.name: _describe_row(result) for result in results},
+        "rows": [_describe_row(result) for result in results],
     }
     path.write_text(json.dumps(document, indent=2) + "\n")
 
@@ -77,6 +79,8 @@ def _format_cell(samples: Sequence[Sample], metric: str, operations: int) -> str
 
 def _describe_row(result: RowResult) -> dict[str, Any]:
     return {
+        "name": result.name,
+        "link": result.link,
         "title": result.row.title,
         "operations": result.row.operations,
         "contenders": {name: _describe_samples(runs) for name, runs in result.samples.items()},

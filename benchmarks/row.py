@@ -1,6 +1,6 @@
 """What a row is made of. Each module in `benchmarks.rows` defines one, named `row`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +26,21 @@ class Row:
     prepare: Callable[[Venue], None]
     # Whether a contender's result is right. Runs in its process, after the timer has stopped.
     check: Callable[[Any, Venue], bool]
+    # The targets on the distant link, and those on each other link that has any.
     targets: Sequence[Target]
+    link_targets: Mapping[str, Sequence[Target]] = field(default_factory=dict)
     # Above 1, times are shown per operation.
     operations: int = 1
     uses_store: bool = True
     contenders: dict[str, Contender] = field(default_factory=dict)
+
+    def targets_on(self, link: str) -> Sequence[Target]:
+        return self.link_targets.get(link, ()) if link not in ("distant", "") else self.targets
+
+    def contenders_on(self, link: str) -> list[str]:
+        """With those that targets name as `tffs@unhedged`, or as `tffs@` and another link."""
+        peers = [peer for target in self.targets_on(link) for peer in getattr(target, "peers", ())]
+        return list(dict.fromkeys([*self.contenders, *peers]))
 
     def contender(self, name: str) -> Callable[[Contender], Contender]:
         """Adds a function that sets up in a fresh process, untimed, and returns the timed work.

@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.row import Row
@@ -33,51 +33,62 @@ class ContenderError(Exception):
 @dataclass(frozen=True)
 class RowResult:
     name: str
+    link: str
     row: Row
     samples: dict[str, list[Sample]]
     failures: dict[str, str]
     verdicts: list[Verdict]
 
 
-def run_row(name: str, contenders: Sequence[str], venue: Venue, repeats: int) -> RowResult:
+def run_row(
+    name: str, contenders: Sequence[str], venue: Venue, repeats: int, *, extend: bool = True
+) -> RowResult:
+    """Round n has seed n for every contender. `extend` gives a close call more rounds."""
     row = load_row(name)
     row.prepare(venue)
     samples: dict[str, list[Sample]] = {contender: [] for contender in contenders}
     failures = {}
 
-    def run_round(label: str) -> None:
+    def run_round(seed: int, rounds: int) -> None:
         for contender in list(samples):
             if any(sample.seconds > _REPEATED_BELOW_SECONDS for sample in samples[contender]):
                 continue
             try:
-                samples[contender].append(_run_once(name, contender, venue))
+                samples[contender].append(_run_once(name, contender, venue, seed))
                 outcome = format_seconds(samples[contender][-1].seconds / row.operations)
             except ContenderError as error:
                 del samples[contender]
                 failures[contender] = str(error)
                 outcome = f"FAILED\n{error}"
-            print(f"{name} {label} {contender}: {outcome}", file=sys.stderr)
+            print(
+                f"{name} {venue.link_name} {seed}/{rounds} {contender}: {outcome}", file=sys.stderr
+            )
 
     def judge() -> list[Verdict]:
-        return [target.judge(samples, venue) for target in row.targets]
+        return [target.judge(samples, venue) for target in row.targets_on(venue.link_name)]
 
     # Taking turns spreads any drift in the machine's speed over all contenders.
     for repeat in range(1, repeats + 1):
-        run_round(f"{repeat}/{repeats}")
+        run_round(repeat, repeats)
     # Decided once, and on either side of the target, so that stopping favours no outcome.
     # All run again, or a ratio would compare medians from different minutes.
-    if any(verdict.is_close_call for verdict in judge()):
+    if extend and any(verdict.is_close_call for verdict in judge()):
         rounds = repeats * _CLOSE_CALL_FACTOR
         for repeat in range(repeats + 1, rounds + 1):
-            run_round(f"{repeat}/{rounds}")
-    return RowResult(name, row, samples, failures, judge())
+            run_round(repeat, rounds)
+    return RowResult(name, venue.link_name, row, samples, failures, judge())
 
 
-def _run_once(row_name: str, contender: str, venue: Venue) -> Sample:
+def _run_once(row_name: str, contender: str, venue: Venue, seed: int) -> Sample:
+    contender, _, variant = contender.partition("@")
     sample_file = venue.scratch / "sample.json"
     sample_file.unlink(missing_ok=True)
     venue.empty_trash()
     environment = dict(os.environ)
+    if variant == "unhedged":
+        environment["TFFS_HEDGE"] = "false"
+    elif variant:
+        venue = replace(venue, link_name=variant)
     if venue.endpoint:
         environment["AWS_ENDPOINT_URL"] = venue.endpoint
     if venue.ca_file:
@@ -85,7 +96,7 @@ def _run_once(row_name: str, contender: str, venue: Venue) -> Sample:
     try:
         process = subprocess.run(
             [sys.executable, "-m", "benchmarks.worker"],
-            input=pickle.dumps((row_name, contender, venue, sample_file)),
+            input=pickle.dumps((row_name, contender, venue, seed, sample_file)),
             stderr=subprocess.PIPE,
             cwd=_CHECKOUT,
             env=environment,

@@ -150,7 +150,7 @@ def main() -> int:
         parser.error(f"unknown jobs {sorted(unknown)}")
     missed = False
     fresh = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
-    with stores.minio_venue(tls=False) as venue, fresh:
+    with stores.minio_venue("distant") as venue, fresh:
         for name in names:
             _, size, unit = JOBS[name]
             usual, tenfold = (fresh.submit(run, name, n, venue).result() for n in (size, size * 10))

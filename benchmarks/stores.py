@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import fixtures
-from benchmarks.link import distant_link
+from benchmarks.link import SHAPES, TLS_LINKS, proxy_link
 from benchmarks.minio import Minio, memory_directory
 from benchmarks.venue import Venue
 
@@ -22,20 +22,29 @@ def local_venue() -> Iterator[Venue]:
 
 
 @contextlib.contextmanager
-def minio_venue(*, tls: bool) -> Iterator[Venue]:
-    """MinIO, reached directly over TLS, or else through the distant link."""
+def minio_venue(link_name: str) -> Iterator[Venue]:
+    """MinIO, reached directly over TLS, or else through the proxy."""
     import boto3
 
+    tls = link_name in TLS_LINKS
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(local_venue()).scratch
         minio = stack.enter_context(Minio(tls=tls))
-        link = None if tls else stack.enter_context(distant_link(minio.port))
+        link = None if tls else stack.enter_context(proxy_link(minio.port, SHAPES[link_name]))
         _replace_aws_variables(minio.environment)
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = (
             f"127.0.0.1,{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))}".rstrip(",")
         )
         venue = Venue(
-            scratch, "bench", "", minio.region, minio.endpoint, minio.ca_file, link, minio.trash
+            scratch,
+            "bench",
+            "",
+            minio.region,
+            minio.endpoint,
+            minio.ca_file,
+            link,
+            minio.trash,
+            link_name,
         )
         boto3.Session().client("s3", endpoint_url=minio.endpoint).create_bucket(Bucket=venue.bucket)
         fixtures.put_warm_up_object(venue)

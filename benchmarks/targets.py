@@ -1,6 +1,7 @@
 """Speed targets, judged on the medians of one run."""
 
 import enum
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -88,7 +89,47 @@ class AtMost:
         return Verdict(target, _status(summary.median <= limit), ratio, " against ".join(shown))
 
 
-Target = Faster | Within | AtMost
+@dataclass(frozen=True)
+class Extra:
+    """Over all runs, a field of Sample exceeds that of the one peer by less than `share`."""
+
+    metric: str
+    share: float
+    peers: Sequence[str] = ("tffs@unhedged",)
+    subject: str = "tffs"
+
+    def judge(self, samples: Samples, venue: Venue) -> Verdict:
+        target = (
+            f"{self.subject} has under {self.share:.0%} more {self.metric} than {self.peers[0]}"
+        )
+        own, base = (
+            [getattr(sample, self.metric) for sample in samples.get(name, ())]
+            for name in (self.subject, self.peers[0])
+        )
+        if not (own and base and all(base)):
+            return Verdict(target, Status.NOT_MEASURED)
+        extra = statistics.mean(own) / statistics.mean(base) - 1
+        return Verdict(target, _status(extra < self.share), 1 + extra, f"{extra:.1%} more")
+
+
+Target = Faster | Within | AtMost | Extra
+
+
+def hedging_costs(share: float, direction: str = "bytes_down") -> list[Target]:
+    return [Extra("requests", share), Extra(direction, share)]
+
+
+def on_other_links(
+    peers: Sequence[str], *, rough: float, tls: float = 1, direction: str = "bytes_down"
+) -> dict[str, list[Target]]:
+    """The usual targets: `rough` times as fast as the best peer there, and `tls` times its time."""
+    return {
+        "tail": [Within(1, peers), Within(1.2, ["tffs@distant"])],
+        "rough": [Faster(rough, peers), *hedging_costs(0.1, direction)],
+        "remote": [Within(1, peers)],
+        "tls": [Within(tls, peers)],
+        "busy": [Within(tls, peers)],
+    }
 
 
 def _race(

@@ -19,6 +19,7 @@ class Venue:
     ca_file: str | None = None
     link: Link | None = None
     trash: Path | None = None
+    link_name: str = ""
 
     @property
     def endpoint(self) -> str:

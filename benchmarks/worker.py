@@ -9,38 +9,58 @@ import pickle
 import re
 import resource
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.link import SHAPES
 from benchmarks.row import SelfTimed, Work
 from benchmarks.rows import load_row
 from benchmarks.samples import Sample
 from benchmarks.venue import Venue
 
 # Off Linux the peak cannot be reset afterwards, so next to nothing is touched.
-_WOKEN_BYTES = 2**31 if sys.platform == "linux" else mmap.PAGESIZE
+_WOKEN_BYTES = 2**30 if sys.platform == "linux" else mmap.PAGESIZE
 
 
-def measure(work: Work, venue: Venue) -> tuple[Sample, Any]:
+def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
     gc.collect()
     _wake_free_memory()
+    if venue.link:
+        venue.link.reshape(SHAPES[venue.link_name], seed)
     traffic_before = venue.link.traffic() if venue.link else None
     _reset_peak_memory()
     memory_before = _peak_memory()
     cpu_before = _cpu_seconds()
-    start = time.perf_counter()
-
-    result = work()
-
-    seconds = time.perf_counter() - start
+    with _spinning_thread() if venue.link_name == "busy" else contextlib.nullcontext():
+        start = time.perf_counter()
+        result = work()
+        seconds = time.perf_counter() - start
     cpu_seconds = _cpu_seconds() - cpu_before
     peak = _peak_memory()
     traffic = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
     if isinstance(result, SelfTimed):
         seconds, result = result.seconds, result.result
     return Sample(seconds, cpu_seconds, peak, max(0, peak - memory_before), **traffic), result
+
+
+@contextlib.contextmanager
+def _spinning_thread() -> Iterator[None]:
+    """Stands for a training loop that is running Python, and so holds the GIL whenever it can."""
+    is_running = True
+
+    def spin() -> None:
+        while is_running:
+            pass
+
+    threading.Thread(target=spin, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_running = False
 
 
 def _wake_free_memory() -> None:
@@ -74,9 +94,9 @@ def _peak_memory() -> int:
 
 
 def main() -> None:
-    row_name, contender, venue, sample_file = pickle.load(sys.stdin.buffer)
+    row_name, contender, venue, seed, sample_file = pickle.load(sys.stdin.buffer)
     row = load_row(row_name)
-    sample, result = measure(row.contenders[contender](venue), venue)
+    sample, result = measure(row.contenders[contender](venue), venue, seed)
     if not row.check(result, venue):
         sys.exit("wrong result: the bytes differ from the original")
     sample_file.write_text(json.dumps(asdict(sample)))

@@ -8,10 +8,11 @@ from benchmarks import clients, fixtures
 from benchmarks.fixtures import GPT2
 from benchmarks.floor import PART_BYTES, Floor, split
 from benchmarks.row import Row, Work
-from benchmarks.targets import AtMost, Faster, Within
+from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
 from benchmarks.venue import Venue
 
 THREADS = 32
+PEERS = ["obstore", "pyarrow", "s3torchconnector", "runai", "runai-tuned", "boto3", "s3fs-tuned"]
 
 
 def check(result: Any, venue: Venue) -> bool:
@@ -40,7 +41,8 @@ row = Row(
     check=check,
     targets=[
         Faster(5, ["s3fs"]),
-        Faster(2.5, ["runai", "runai-tuned"]),
+        Within(1.1, ["floor"]),
+        *hedging_costs(0.02),
         Within(1, ["obstore"]),
         AtMost(
             "peak_memory",
@@ -48,6 +50,8 @@ row = Row(
             "peak memory at most the tensors + 128 MiB",
         ),
     ],
+    link_targets=on_other_links(PEERS, rough=1.5)
+    | {"busy": [Within(1, PEERS), Within(1.2, ["tffs@tls"])]},
 )
 
 

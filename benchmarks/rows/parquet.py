@@ -40,6 +40,7 @@ row = Row(
     check=lambda table, venue: table.equals(query(venue.scratch / NAME)),
     targets=[
         Within(1, ["s3fs"]),
+        Within(1.2, ["pyarrow"]),
         Faster(5, ["s3fs-repeated"], subject="tffs-repeated"),
     ],
 )

@@ -41,7 +41,11 @@ row = Row(
     title="40 random 4 KiB reads, cold",
     prepare=fixtures.put_gpt2,
     check=check,
-    targets=[Within(1.2, ["pyarrow"]), Faster(8, ["pyarrow"], subject="tffs-ranges")],
+    targets=[
+        Within(1.2, ["pyarrow"]),
+        Faster(8, ["pyarrow"], subject="tffs-ranges"),
+        Within(1.2, ["obstore-ranges"], subject="tffs-ranges"),
+    ],
 )
 
 

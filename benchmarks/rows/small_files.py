@@ -9,10 +9,11 @@ from benchmarks import clients, fixtures
 from benchmarks.clients import CONNECTIONS
 from benchmarks.floor import Floor
 from benchmarks.row import Row, Work
-from benchmarks.targets import AtMost, Faster, Within
+from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
 from benchmarks.venue import Venue
 
 FILE_BYTES = 32 * 2**10
+PEERS = ["obstore", "obstore-async", "s3torchconnector", "pyarrow"]
 NAMES = [f"small/{index:04}.bin" for index in range(2000)]
 
 
@@ -31,9 +32,11 @@ row = Row(
     check=lambda files, venue: list(map(bytes, files)) == list(map(content, NAMES)),
     targets=[
         Faster(4, ["s3fs"]),
-        Within(1.1, ["obstore", "obstore-async"]),
-        AtMost("requests", len(NAMES), "one request a file"),
+        Within(1, PEERS),
+        AtMost("requests", len(NAMES), "one request a file", subject="tffs@unhedged"),
+        *hedging_costs(0.02),
     ],
+    link_targets=on_other_links(PEERS, rough=1.5, tls=1.1),
 )
 
 

@@ -4,7 +4,7 @@ from benchmarks import clients, fixtures
 from benchmarks.fixtures import GPT2
 from benchmarks.row import Row, Work
 from benchmarks.scanning import scan
-from benchmarks.targets import AtMost, Faster, Within
+from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
 from benchmarks.venue import Venue
 
 PIECE_BYTES = 256 * 2**10
@@ -18,7 +18,9 @@ row = Row(
         Faster(5, ["s3fs"]),
         Within(1, ["s3torchconnector"]),
         AtMost("memory_growth", DEFAULT_TFFS_BUDGET, "memory growth within its budget"),
+        *hedging_costs(0.02),
     ],
+    link_targets=on_other_links(["s3torchconnector", "obstore", "s3fs-tuned"], rough=1.5),
 )
 
 

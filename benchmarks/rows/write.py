@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import clients, fixtures
 from benchmarks.floor import PART_BYTES, Floor, split
 from benchmarks.row import Row, Work
-from benchmarks.targets import Faster, Within
+from benchmarks.targets import Faster, Within, hedging_costs, on_other_links
 from benchmarks.venue import Venue
 
 NAME = "written.bin"
@@ -58,7 +58,9 @@ row = Row(
         Faster(4, ["s3fs"]),
         Within(1.1, FILE_PEERS),
         Within(1.1, FILE_PEERS + WHOLE_PEERS, subject="tffs-whole"),
+        *hedging_costs(0.02, "bytes_up"),
     ],
+    link_targets=on_other_links(FILE_PEERS, rough=1.2, tls=1.1, direction="bytes_up"),
 )
 
 

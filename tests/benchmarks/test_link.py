@@ -1,15 +1,17 @@
-"""The distant link carries HTTP unchanged and counts it exactly."""
+"""The proxy carries HTTP unchanged, counts it exactly, and draws delays as its shape says."""
 
 import http.client
 import random
 import socket
 import threading
 from contextlib import closing
+from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from benchmarks.link import Traffic, distant_link
+from benchmarks.link import SHAPES, Shape, Traffic, proxy_link
+from benchmarks.proxy import draw
 
 LARGE = random.Random(0).randbytes(3_000_001)
 
@@ -58,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 def link(request):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        with distant_link(server.server_port, delay_seconds=0, splice=request.param) as link:
+        with proxy_link(server.server_port, Shape(((0, 0), (1, 0))), splice=request.param) as link:
             yield link
         server.shutdown()
 
@@ -104,3 +106,24 @@ def test_expect_continue_is_answered_before_the_body_and_counts_once(link):
         reply.begin()
         assert reply.read() == b"hello"
     assert link.traffic() - before == Traffic(1, 5, 5)
+
+
+def draws(name):
+    chance, shape = random.Random(0), asdict(SHAPES[name])
+    return [draw(shape, chance) for _ in range(20_000)]
+
+
+def test_the_distant_link_treats_all_requests_alike():
+    assert set(draws("distant")) == {(0.025, 90e6)}
+
+
+def test_the_tail_link_has_the_measured_percentiles():
+    delays = sorted(delay for delay, _ in draws("tail"))
+    percentiles = [delays[len(delays) * share // 100] for share in (50, 90, 99)]
+    assert percentiles == pytest.approx([0.026, 0.040, 0.100], rel=0.06)
+
+
+def test_the_rough_link_has_its_shares_of_late_and_slow_requests():
+    drawn = draws("rough")
+    assert sum(delay > 1 for delay, _ in drawn) / len(drawn) == pytest.approx(0.02, rel=0.15)
+    assert sum(rate == 6e6 for _, rate in drawn) / len(drawn) == pytest.approx(0.03, rel=0.15)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.link import SHAPES, TLS_LINKS
 from benchmarks.rows import load_row, row_names
 from benchmarks.samples import Sample
 from benchmarks.targets import AtMost, Faster, Status, Within
@@ -50,5 +51,7 @@ def test_runs_on_both_sides_of_a_target_make_a_close_call(target, seconds, is_cl
 @pytest.mark.parametrize("name", row_names())
 def test_a_row_loads_without_the_peers_and_its_targets_name_its_contenders(name):
     row = load_row(name)
-    for target in row.targets:
-        assert {target.subject, *getattr(target, "peers", ())} <= row.contenders.keys()
+    for target in [*row.targets, *(each for link in row.link_targets.values() for each in link)]:
+        for name in (target.subject, *getattr(target, "peers", ())):
+            contender, _, variant = name.partition("@")
+            assert contender in row.contenders and variant in ("", "unhedged", *SHAPES, *TLS_LINKS)
