@@ -1,5 +1,6 @@
 """Libraries that speak fsspec write to MinIO and read back, through tffs:// and through s3://."""
 
+import io
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from fsspec.registry import _registry
 from pandas.testing import assert_frame_equal
 
 import tffs
+from tests.support.waiting import until
 
 
 class Place(NamedTuple):
@@ -179,3 +181,30 @@ def test_distributed_checkpoint_saved_by_two_ranks_and_loaded_by_one(bucket, tmp
     checkpoint.load(state, storage_reader=FsspecReader(url, **options))
     assert state["step"] == 7
     assert torch.equal(state["weight"], torch.arange(4096.0).reshape(64, 64))
+
+
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_a_parquet_columns_later_chunks_are_fetched_with_its_first(make_fs, spy, dictionary):
+    import pyarrow.parquet
+
+    values = numpy.random.default_rng(0).random((10, 40_000))
+    table, file = pyarrow.table(dict(zip("abcdefghij", values, strict=True))), io.BytesIO()
+    pyarrow.parquet.write_table(table, file, row_group_size=10_000, use_dictionary=dictionary)
+    spy.put("t.parquet", file.getvalue())
+    fs = fsspec.filesystem("tffs", block_size=4096, stat_ttl=600)
+    with fs.open(f"spy/{spy.name}/t.parquet") as source:
+        reader = pyarrow.parquet.ParquetFile(source)
+        spy.reads.clear()
+        assert reader.read_row_group(0, ["c"]) == table.select(["c"])[:10_000]
+        until(lambda: len(spy.reads) == 4)
+        assert reader.read(["c"]) == table.select(["c"])
+    assert len(spy.reads) == 4
+
+
+def test_a_file_that_is_only_named_parquet_reads_as_it_is(spy):
+    import pyarrow.parquet  # noqa: F401 (it turns the prefetching on)
+
+    data = bytes(range(100)) + (50).to_bytes(4, "little") + b"PAR1"
+    spy.put("t.parquet", data)
+    with fsspec.filesystem("tffs").open(f"spy/{spy.name}/t.parquet") as source:
+        assert source.read(10) + source.read(10) + source.read() == data

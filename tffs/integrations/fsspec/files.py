@@ -2,10 +2,12 @@
 
 import io
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, cast
 
 from tffs.core.read import LocalReader, Reader, RemoteReader
 from tffs.core.write import TextWriter, Writer
+from tffs.integrations.fsspec import parquet
 from tffs.plugin import Stat
 
 
@@ -37,6 +39,22 @@ class _FsspecReader(Reader):
 
 class _RemoteFile(_FsspecReader, RemoteReader):
     pass
+
+
+class _ParquetFile(_RemoteFile):
+    @cached_property
+    def _metadata(self) -> Any:
+        return parquet.read_footer(self._snapshot)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        with self._lock:
+            start, snapshot = self.tell(), self._snapshot
+            # Not for the magic number at the start, or for the footer.
+            is_inside = size is not None and 0 < start < start + size < snapshot.stat.size - 8
+            if size and is_inside and snapshot.budget.keeps_blocks and self._metadata is not None:
+                for offset, length in parquet.next_chunks(self._metadata, start, start + size):
+                    snapshot.read_ahead(offset, length, length + 2 * self._block_size)
+            return super().read(size)
 
 
 class _LocalFile(_FsspecReader, LocalReader):
@@ -135,8 +153,10 @@ class CompressingWriter(io.BufferedIOBase):
 
 def adopt(file: Any, fs: Any, path: str, *, pending: bool = False) -> Any:
     """Add the members in place. A wrapper would cost a Python call on every read and write."""
-    if isinstance(file, Reader):
-        file.__class__ = _RemoteFile if isinstance(file, RemoteReader) else _LocalFile
+    if isinstance(file, RemoteReader):
+        file.__class__ = _ParquetFile if parquet.is_read_by_pyarrow(path) else _RemoteFile
+    elif isinstance(file, Reader):
+        file.__class__ = _LocalFile
     elif pending and isinstance(file, Writer):
         file.__class__ = PendingWriter
     file.fs, file.path = fs, path
