@@ -17,6 +17,7 @@ from tests.support.filesystems import Clock, new_filesystem, noise
 from tests.support.invariants import bytes_on_disk, check_memory_tier, entry_files
 from tests.support.spy import Spy
 from tests.support.waiting import until
+from tffs.core.store import HedgePolicy
 from tffs.plugin import Download, path_error, transient
 
 names = st.sampled_from(["a", "b", "d/c"])
@@ -66,6 +67,8 @@ class FileSystemModel(RuleBasedStateMachine):
         self.seeds = itertools.count()
         self.faults = []
         self.cuts = []
+        self.delays = []
+        self.hedge_clock = Clock()
         self.spy.before = self.inject_fault
         self.spy.wrap_download = self.inject_cut
 
@@ -82,6 +85,7 @@ class FileSystemModel(RuleBasedStateMachine):
         self.ttl = ttl
         self.fs = new_filesystem(
             self.clock,
+            hedging=HedgePolicy(clock=self.hedge_clock, tick=0.001),
             memory_cache_size=budget,
             block_size=8,
             stat_ttl=ttl,
@@ -89,6 +93,8 @@ class FileSystemModel(RuleBasedStateMachine):
             disk_cache_dir=self.directory,
             disk_cache_size=disk_pages * 4096,
         )
+        self.store = self.fs._core.locate(self.spy.url).store
+        self.store.plugin.may_hedge = True
         self.cleanup.callback(self.fs.close)
         self.cleanup.callback(self.settle)
         for name in ("a", "b", "d/c"):
@@ -96,6 +102,16 @@ class FileSystemModel(RuleBasedStateMachine):
             self.write(name, 40)
 
     def inject_fault(self, operation, path):
+        with contextlib.suppress(IndexError):
+            if operation in ("read", "stat") and self.delays.pop():
+                before, ticks = self.fs.metrics()["hedges"], iter(range(50))
+                until(
+                    lambda: (
+                        self.fs.metrics()["hedges"] > before
+                        or self.hedge_clock.tick(1)
+                        or next(ticks, None) is None
+                    )
+                )
         if operation == "read":
             with contextlib.suppress(IndexError):
                 error = path_error(Injected, path)
@@ -109,7 +125,7 @@ class FileSystemModel(RuleBasedStateMachine):
 
     def settle(self):
         pool = self.fs._core.tasks.pool
-        until(lambda: pool._spare == pool._threads)
+        until(lambda: pool._spare == pool._threads and not self.store.requests.connections._queue)
 
     def path(self, name):
         return f"{self.spy.url}/{name}"
@@ -200,6 +216,11 @@ class FileSystemModel(RuleBasedStateMachine):
     def break_a_request(self, kind):
         if len(self.faults) + len(self.cuts) < 3:
             self.cuts.append(True) if kind == "cut" else self.faults.append(kind == "transient")
+
+    @rule()
+    def delay_a_request(self):
+        """It is repeated, unless too many others are late with it."""
+        self.delays.append(True)
 
     @rule(seed=st.integers(0, 9))
     def damage_an_entry(self, seed):

@@ -11,6 +11,10 @@ import google_crc32c
 # Less takes under 40 microseconds, and getting the GIL back can take far longer.
 _WORTH_RELEASING_GIL = 256 << 10
 
+# Indexing gives private copies, whose argument types no other library can change.
+_get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
+_release_buffer = ctypes.pythonapi["PyBuffer_Release"]
+
 
 def crc32c(pieces: Sequence[memoryview]) -> str:
     """In base64, as S3's headers have it."""
@@ -26,10 +30,10 @@ def _extend(checksum: int, piece: memoryview) -> int:
     # `from_buffer` refuses read-only memory. A Py_buffer is 11 words or fewer, the address first.
     buffer = (ctypes.c_void_p * 11)()
     try:
-        ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(piece), buffer, 0)
+        _get_buffer(ctypes.py_object(piece), buffer, 0)
         return int(extend(checksum, buffer[0], piece.nbytes))
     finally:
-        ctypes.pythonapi.PyBuffer_Release(buffer)
+        _release_buffer(buffer)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Pooled HTTP/1.1 connections whose reply bodies are received straight into a caller's memory."""
 
 import contextlib
+import copy
 import ssl
 import time
 from collections import deque
@@ -204,7 +205,7 @@ class Response:
     def _receive(self, buffer: memoryview) -> int:
         """Fills `buffer`. Looping here, and not in the layers above, saves much CPU."""
         if self._failure is not None:
-            raise self._failure
+            raise copy.copy(self._failure)  # Itself, it would hold this frame and `buffer`.
         receive, note = self._connection.recv_into, self._stalls.note
         done, size = 0, len(buffer)
         try:

@@ -89,8 +89,10 @@ class NativeSocket:
         self.gettimeout, self.settimeout = inner.gettimeout, inner.settimeout
         self.send, self.fileno, self.close = inner.send, inner.fileno, inner.close
         self._is_drained = False
+        self._has_just_sent = False
 
     def sendall(self, data: bytes) -> None:
+        self._has_just_sent = True
         sent = self._send_now(data) if len(data) <= _SMALL else 0
         if sent < len(data):
             self.inner.sendall(data[sent:])  # This waits for space, or meets the error again.
@@ -104,11 +106,12 @@ class NativeSocket:
         size, timeout = len(buffer), self.gettimeout() or 0
         target = ctypes.byref(ctypes.c_char.from_buffer(buffer))  # This keeps the memory alive.
         deadline = time.monotonic() + timeout
-        if size > _SMALL and self._is_drained:
+        if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
+            self._has_just_sent = False
+            self._poll(timeout)
+        elif size > _SMALL and self._is_drained:
             self._wait_for_batch(size, min(timeout, _BATCH_SECONDS))
         while (count := self._receive_now(target, size)) is None:
-            if not timeout:
-                raise BlockingIOError
             if (left := deadline - time.monotonic()) <= 0 or not self._poll(left):
                 raise TimeoutError
         self._is_drained = count < size

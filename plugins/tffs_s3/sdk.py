@@ -14,6 +14,7 @@ from urllib3.util.ssl_match_hostname import CertificateError
 from tffs.plugin import current_attempt, path_error
 from tffs_s3.mocks import mock_ended
 from tffs_s3.replies import Refusal, Reply, bad_reply, network_error
+from tffs_s3.sockets import shut_down
 
 _STREAM_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException)
 
@@ -112,8 +113,10 @@ class _Body:
         return len(data)
 
     def interrupt(self) -> None:
-        with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
-            self._stream.shutdown()
+        # urllib3's own `shutdown` turns TLS off, so a later read would return ciphertext.
+        with contextlib.suppress(AttributeError, TypeError):
+            if self._stream.connection is not None:  # Or the socket is back in the pool.
+                shut_down(self._stream._sock_shutdown.__self__)
 
     def close(self) -> None:
         with contextlib.suppress(OSError, *_STREAM_ERRORS):

@@ -15,6 +15,7 @@ from typing import Any
 
 from botocore import awsrequest
 
+from tffs.plugin import current_attempt
 from tffs_s3 import sockets
 
 
@@ -59,6 +60,7 @@ class _Response(http.client.HTTPResponse):
     def begin(self) -> None:
         super().begin()
         self._wire.in_head = False
+        current_attempt().on_interrupt(None)  # The socket may soon be serving another request.
         if self._is_write:
             # A store that refuses a write may close the connection, and not say that it will.
             self.will_close |= self.status >= 300

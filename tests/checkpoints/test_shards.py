@@ -8,6 +8,7 @@ import safetensors.numpy
 import tffs
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
+from tffs.plugin import Download
 
 MODEL = {f"layer{i}": MATRIX + i for i in range(3)}
 NEWER = {name: -array for name, array in MODEL.items()}
@@ -122,3 +123,31 @@ def test_one_shard_without_its_index_is_not_taken_for_the_model(tmp_path):
     tffs.save_tensors(tmp_path / "model-00001-of-00002.safetensors", MODEL)
     with pytest.raises(IsADirectoryError, match="no one checkpoint or index"):
         tffs.load_tensors(tmp_path)
+
+
+def test_a_shard_that_fails_stops_the_downloads_of_the_others(make_fs, spy):
+    fs, began, interrupted = make_fs(memory_cache_size=0), threading.Event(), threading.Event()
+    tensors = {name: numpy.zeros(1 << 20, numpy.uint8) for name in "ab"}
+    tffs.save_tensors(f"{spy.url}/m", tensors, max_shard_size=1 << 20, fs=fs)
+
+    class Stalled(Download):
+        def readinto(self, buffer):
+            began.set()
+            assert interrupted.wait(30)
+            return 0
+
+        def interrupt(self):
+            interrupted.set()
+
+    read = fs._core.locate(spy.url).store.plugin.read
+
+    def stall_or_refuse(path, offset, *rest):
+        download = read(path, offset, *rest)
+        if offset and "00002-of" in path and began.wait(30):
+            raise PermissionError(path)
+        return Stalled(download.stat, download) if offset else download
+
+    fs._core.locate(spy.url).store.plugin.read = stall_or_refuse
+    with pytest.raises(PermissionError):
+        tffs.load_tensors(f"{spy.url}/m", fs=fs)
+    assert interrupted.is_set()

@@ -31,6 +31,9 @@ def test_sizes_are_read_as_people_write_them(text, size):
             for bad in ("lots", "-1", -1, 1.5, "1.5", True, None, math.inf)
         ),
         ("block_size", 0),
+        *(("max_connections", bad) for bad in (0, 1.5, True, "many", 5000)),
+        ("retry_time", -1),
+        ("hedge", "perhaps"),
         ("stat_ttl", -1),
         ("stat_ttl", math.nan),
         ("stat_ttl", "soon"),

@@ -18,6 +18,7 @@ from tests.plugins.s3.test_hostile_network import *  # noqa: F403 (here, in fron
 from tests.support import faults
 from tests.support.buckets import Server
 from tests.support.filesystems import noise
+from tests.support.waiting import until
 from tests.support.wire import connect, plain_proxy, proxy, raises_naming, transport
 from tffs.core.store import RetryPolicy
 
@@ -102,8 +103,8 @@ def test_a_read_outlasts_a_restart_of_the_server(make_fs, tls):
         ).new_bucket()
         path = bucket.put("f", data)
         for name in ("auto", "boto3"):
-            retry = RetryPolicy(tries=14)  # MinIO can be slow to start on a busy machine.
-            fs = make_fs(options=bucket.options(transport=name), retry=retry)
+            retry = RetryPolicy(tries=1)  # So that only `retry_time` can carry it through.
+            fs = make_fs(options=bucket.options(transport=name), retry=retry, retry_time=60)
             with fs.open(path, "rb") as file:
                 start = file.read(2 << 20)
                 minio.stop()
@@ -114,6 +115,23 @@ def test_a_read_outlasts_a_restart_of_the_server(make_fs, tls):
                 finally:
                     restart.join()
             assert fs.metrics()["retries"] > 0
+
+
+def test_a_save_outlasts_a_restart_of_the_server_with_one_warning(make_fs, caplog):
+    with Minio() as minio:
+        bucket = Server(minio.endpoint, minio.access_key, minio.secret_key).new_bucket()
+        options = bucket.options(part_size=5 << 20)
+        fs = make_fs(options=options, retry=RetryPolicy(tries=1), retry_time=60)
+        restart = threading.Timer(0.3, minio.start)
+        with fs.open(f"{bucket.url}/f", "wb") as file:
+            file.write(LARGE)
+            until(lambda: fs.metrics()["bytes_written"] == 10 << 20)
+            minio.stop()
+            restart.start()
+            file.write(LARGE)
+        restart.join()
+        assert bucket.get("f") == LARGE * 2
+    assert len([message for message in caplog.messages if "is unavailable" in message]) == 1
 
 
 FEW_DESCRIPTORS = """

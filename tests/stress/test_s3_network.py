@@ -14,7 +14,7 @@ import tffs
 from benchmarks.minio import Minio
 from tests.support import faults
 from tests.support.buckets import Server
-from tests.support.filesystems import noise
+from tests.support.filesystems import EAGER_HEDGING, noise
 from tests.support.hostile import random_proxy
 from tests.support.waiting import Child
 from tests.support.wire import connect, proxy, transport
@@ -22,6 +22,9 @@ from tffs.core.store import RetryPolicy
 
 __all__ = ["connect", "proxy", "transport"]
 
+with_and_without_hedges = pytest.mark.parametrize(
+    "hedging", [None, EAGER_HEDGING], ids=["plain", "hedged"]
+)
 over_http_and_tls = pytest.mark.parametrize("tls", [False, True], ids=["http", "tls"])
 
 
@@ -53,10 +56,16 @@ def test_a_stall_is_given_up_after_about_five_seconds(bucket, proxy, connect):
 
 
 @over_http_and_tls
-def test_random_faults_never_give_a_wrong_byte(bucket, make_fs, transport, tls):
+@with_and_without_hedges
+def test_random_faults_never_give_a_wrong_byte(bucket, make_fs, transport, tls, hedging):
     with random_proxy(bucket.server, seed=7, rate=0.1, tls=tls) as options:
         options["s3"] |= {"transport": transport, "part_size": 5 << 20}
-        fs = make_fs(options=options, retry=RetryPolicy(first_timeout=1), memory_cache_size=0)
+        fs = make_fs(
+            options=options,
+            retry=RetryPolicy(first_timeout=1),
+            memory_cache_size=0,
+            hedging=hedging,
+        )
 
         def round_trip(seed):
             folder = f"{bucket.url}/random/{seed}"
@@ -73,12 +82,18 @@ def test_random_faults_never_give_a_wrong_byte(bucket, make_fs, transport, tls):
 
 
 @over_http_and_tls
-def test_many_small_files_are_right_under_faults_forks_and_ctrl_c(bucket, make_fs, tls):
+@with_and_without_hedges
+def test_many_small_files_are_right_under_faults_forks_and_ctrl_c(bucket, make_fs, tls, hedging):
     contents = [noise(int(1.03**number), number) for number in range(400)]
     paths = [bucket.put(f"small/{number}", data) for number, data in enumerate(contents)]
     chance = random.Random(0)
     with random_proxy(bucket.server, seed=3, rate=0.02, tls=tls) as options:
-        fs = make_fs(options=options, retry=RetryPolicy(first_timeout=1), memory_cache_size=0)
+        fs = make_fs(
+            options=options,
+            retry=RetryPolicy(first_timeout=1),
+            memory_cache_size=0,
+            hedging=hedging,
+        )
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         for _ in range(20):
             files = fs.read_many(paths)

@@ -52,7 +52,9 @@ def test_a_soak_returns_only_whole_versions_and_leaks_nothing(bucket, tmp_path):
 
     with random_proxy(bucket.server, seed=1, rate=0.03) as options:
         settings = {"disk_cache_dir": tmp_path, "disk_cache_size": 32 * MIB}
-        fs = tffs.FileSystem(options=options, memory_cache_size="32MiB", stat_ttl=1, **settings)
+        fs = tffs.FileSystem(
+            options=options, hedge=True, memory_cache_size="32MiB", stat_ttl=1, **settings
+        )
         with in_the_background(work, threads=32):
             for _ in range(30):
                 time.sleep(SECONDS / 30)

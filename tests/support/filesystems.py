@@ -6,6 +6,16 @@ from tffs.core import Components, read_settings
 from tffs.core.filesystem import from_components
 from tffs.core.store import HedgePolicy, RetryPolicy
 
+# Repeats about every other request, and abandons many bodies, to put hedging itself to the test.
+EAGER_HEDGING = HedgePolicy(
+    median_factor=0.5,
+    tail_factor=0,
+    shortest_wait=0.002,
+    first_wait=0.002,
+    per_second=1e6,
+    tick=0.001,
+)
+
 
 class Clock:
     def __init__(self):

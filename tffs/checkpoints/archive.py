@@ -27,7 +27,7 @@ class Files:
     def __init__(
         self, snapshots: Snapshots, tasks: TaskGroup, guesses: Guesses | None, *, may_guess: bool
     ) -> None:
-        self.tasks = tasks
+        self.tasks = tasks.child()  # Cancelled when the load ends, which stops all of its files.
         self.opened: list[tuple[Location, Snapshot]] = []
         self.has_index = False
         self._may_guess = may_guess
@@ -37,11 +37,15 @@ class Files:
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
         guesses = self._guesses
-        if guesses is not None and self._may_guess and (guess := guesses.guess(location)):
+        if (
+            guesses is not None
+            and self._may_guess
+            and (guess := guesses.guess(self.tasks, location))
+        ):
             self._guessed.append(guess)
             snapshot = guess.snapshot
         else:
-            snapshot = self._snapshots.pin(location, [_HEAD] if head else [])
+            snapshot = self._snapshots.pin(location, [_HEAD] if head else [], tasks=self.tasks)
             if guesses is not None:
                 guesses.remember(snapshot)
         self.opened.append((location, snapshot))

@@ -138,5 +138,5 @@ class Batch:
             batch.run()
             yield part
 
-    def _read_file(self, _: TaskGroup, file: Snapshot) -> None:
-        file.read_into(self.file_pieces[file], self.progress, bulk=True)
+    def _read_file(self, tasks: TaskGroup, file: Snapshot) -> None:
+        file.read_into(self.file_pieces[file], self.progress, bulk=True, tasks=tasks)

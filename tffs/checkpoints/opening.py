@@ -56,6 +56,7 @@ def with_archive(
         tries.append(files)
         with contextlib.ExitStack() as closing:
             closing.callback(files.close)
+            closing.enter_context(files.tasks)
             try:
                 result = use(_open_archive(files, location, names), files)
             except Exception:

@@ -80,7 +80,7 @@ class Components:
         self._memory = MemoryTier(blocks, below, tasks, budget, metrics)
         self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
         self.snapshots = Snapshots(self._memory, tasks, budget, metrics, self._trace)
-        self.guesses = None if self.disk is None else Guesses(self.disk, self.snapshots, tasks)
+        self.guesses = None if self.disk is None else Guesses(self.disk, self.snapshots)
         self.readers = SequentialReaders(budget, clock)
         self.uploads = Uploads(tasks, budget, metrics)
         self.copier = Copier(self.snapshots, self.uploads, budget)
@@ -89,6 +89,12 @@ class Components:
     def invalidate_all(self) -> None:
         self.stats.invalidate_where(lambda name: True)
         self.blocks.drop_where(lambda name: True)
+
+    def stop_threads(self) -> None:
+        """Calls still work afterwards, in their own thread, as later exit handlers may need."""
+        self.tasks.pool.close()
+        self._memory.stop_fetching()
+        self.tasks.pool.close(wait=_EXIT_SECONDS)
 
     def close(self) -> None:
         self._memory.close()
@@ -113,6 +119,4 @@ def _open_disk_cache(settings: Settings) -> "DiskCache | None":
 def _stop_at_exit() -> None:
     # A thread that is still inside OpenSSL while the process cleans up can crash it.
     for components in list(_open):
-        components.tasks.pool.close()
-        components._memory.stop_fetching()
-        components.tasks.pool.close(wait=_EXIT_SECONDS)
+        components.stop_threads()

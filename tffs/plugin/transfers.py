@@ -34,7 +34,10 @@ class Download:
         return self._body.readinto(buffer)
 
     def interrupt(self) -> None:
-        """Make a `readinto` that is blocked in another thread return or raise soon."""
+        """Make a `readinto` that is blocked in another thread return or raise soon.
+
+        Whatever bytes `readinto` still gives afterwards must be the right ones.
+        """
 
     def close(self) -> None:
         """Release the download, whether or not all of it was read. Never raises."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tffs
 from tests.support.filesystems import Clock, new_filesystem, noise
+from tffs.plugin import Download
 
 DATA = noise(40_000)
 
@@ -187,3 +188,13 @@ def test_a_first_read_that_begins_in_a_cached_block_follows_a_change(make_fs, sp
     file = make_fs(block_size=8).open(spy.put("f", b"old old old\nold"), "rb")
     spy.put("f", b"new new new\nnew")
     assert read(file) == b"new new new\n"
+
+
+def test_open_follows_a_file_that_changes_while_its_first_block_resumes(make_fs, spy):
+    def cut_and_replace(download):
+        spy.wrap_download = lambda download: download
+        spy.put("f", b"new")
+        return Download(download.stat, io.BytesIO(b"o"))
+
+    spy.wrap_download = cut_and_replace
+    assert make_fs().open(spy.put("f", b"old"), "rb").read() == b"new"

@@ -262,3 +262,31 @@ def test_old_blocks_leave_memory_with_no_read(make_fs, spy, clock):
     assert fs.metrics()["bytes_cached"] == len(DATA)
     clock.tick(11)
     until(lambda: not fs.metrics()["bytes_cached"])
+
+
+def test_cold_ranges_are_all_asked_for_in_the_first_round_trip(make_fs, spy):
+    data, together = noise(MIB), threading.Barrier(5, timeout=30)
+    spy.before = lambda operation, path: together.wait()
+    ranges = [(offset, 10) for offset in range(0, MIB, 250_000)]
+    found = make_fs(block_size=1000).read_ranges(spy.put("f", data), ranges)
+    assert (found, len(spy.requests)) == ([data[at : at + 10] for at, _ in ranges], 5)
+
+
+@pytest.mark.parametrize("old_range", [0, 1])
+def test_cold_ranges_that_meet_two_versions_give_one(make_fs, spy, old_range):
+    old, new, replaced = noise(9000, 1), noise(9000, 2), threading.Event()
+    fs, path = make_fs(block_size=1000), spy.put("f", old)
+    plugin = fs._core.locate(path).store.plugin
+    read = plugin.read
+
+    def read_old_first(path, offset, *rest):
+        if offset != old_range * 5000:
+            assert replaced.wait(30)
+        download = read(path, offset, *rest)
+        if not replaced.is_set():
+            spy.put("f", new)
+            replaced.set()
+        return download
+
+    plugin.read = read_old_first
+    assert fs.read_ranges(path, [(0, 9), (5000, 9)]) == [new[:9], new[5000:5009]]

@@ -84,3 +84,18 @@ def test_a_look_ahead_keeps_the_order_and_its_bound(tasks):
 
 def test_an_item_that_costs_more_than_the_limit_runs_alone(tasks):
     assert list(LookAhead(tasks, str, [50, 1, 50], 10, cost=int)) == ["50", "1", "50"]
+
+
+def test_an_error_that_the_cancelling_causes_does_not_hide_the_first(tasks):
+    started = threading.Event()
+
+    def work(group, item):
+        if item == "fails":
+            assert started.wait(30)
+            raise KeyError(item)
+        started.set()
+        until(lambda: group.cancelled)
+        raise OSError("given up")
+
+    with pytest.raises(KeyError):
+        tasks.run_all(work, ["runs", "fails"])

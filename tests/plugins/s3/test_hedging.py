@@ -1,14 +1,19 @@
 """Late requests to S3. Time passes only when a fault says so, and no timeout ever ends one."""
 
+import contextlib
+import gc
 import itertools
+import mmap
+import signal
 import threading
 from dataclasses import replace
 
 import pytest
 
 from tests.support import faults
-from tests.support.filesystems import noise
-from tests.support.waiting import until
+from tests.support.filesystems import EAGER_HEDGING, noise
+from tests.support.hostile import HostileProxy, random_proxy
+from tests.support.waiting import Child, until
 from tests.support.wire import PATIENT, plain_proxy, proxy, transport
 
 __all__ = ["plain_proxy", "proxy", "transport"]
@@ -186,3 +191,63 @@ def test_a_part_that_landed_twice_is_completed_with_its_stored_etag(connect, pla
     connect(plain_proxy).write_bytes(f"{bucket.url}/f", DATA)
     assert bucket.get("f") == DATA
     assert len(plain_proxy.seen("CompleteMultipartUpload")) == 2
+
+
+def test_an_interrupted_tls_body_gives_no_ciphertext(connect, bucket):
+    path = bucket.put("f", DATA[:MIB])
+    with HostileProxy(bucket.server, tls=True) as secure:
+        download = connect(secure)._core.locate(path).store.plugin.read(path, 0, MIB, None)
+        buffer, received = memoryview(bytearray(MIB)), 0
+        with contextlib.closing(download), contextlib.suppress(OSError):
+            while count := download.readinto(buffer[received:][:100_000]):
+                received += count
+                download.interrupt()
+    assert received and buffer[:received] == DATA[:received]
+
+
+@pytest.mark.parametrize("transport", ["auto"])  # botocore's own errors are cycles.
+def test_a_repeat_that_loses_does_not_keep_the_callers_memory(connect, plain_proxy, bucket, late):
+    fs, repeated = connect(plain_proxy), threading.Event()
+    fs.write_bytes(f"{bucket.url}/first", DATA)
+    plain_proxy.script(
+        late(fs, lambda each: repeated.wait(30) and faults.none(each)), on=second_part
+    )
+    plain_proxy.script(lambda each: (repeated.set(), each.hang()), on=second_part)
+    memory = mmap.mmap(-1, len(DATA))
+    gc.disable()
+    try:
+        fs.write_bytes(f"{bucket.url}/f", memory)
+        until(lambda: closes(memory), seconds=5)
+    finally:
+        gc.enable()
+
+
+def closes(memory):
+    with contextlib.suppress(BufferError):
+        memory.close()
+    return memory.closed
+
+
+def test_a_program_that_dies_of_sigpipe_is_not_hedged(
+    connect, plain_proxy, bucket, clock, monkeypatch
+):
+    monkeypatch.setattr(signal, "getsignal", lambda number: signal.SIG_DFL)
+    fs, path = connect(plain_proxy), bucket.put("f", b"data")
+    plain_proxy.script(slow(fs, clock))
+    assert (fs.read_bytes(path), fs.metrics()["hedges"]) == (b"data", 0)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_faults_and_forks_give_no_wrong_byte_while_hedges_fire(make_fs, bucket, transport, tls):
+    contents = [noise(int(2.1**number), number) for number in range(20)]
+    paths = [bucket.put(str(number), data) for number, data in enumerate(contents)]
+    with random_proxy(bucket.server, seed=1, rate=0.05, tls=tls, stalls=False) as options:
+        options["s3"] |= {"transport": transport, "part_size": 5 * MIB}
+        fs = make_fs(options=options, retry=PATIENT, hedging=EAGER_HEDGING, memory_cache_size=0)
+        files = fs.read_many(paths)
+        first = next(files)
+        assert Child(lambda: [first, *files] == contents).result()
+        assert [first, *files] == contents
+        fs.write_bytes(f"{bucket.url}/large", DATA)
+        assert fs.read_bytes(f"{bucket.url}/large") == DATA
+    assert fs.metrics()["hedges"]

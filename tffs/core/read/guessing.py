@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Guess:
-    """A snapshot of the version last seen. Its bulk reads are cancelled if that proves wrong."""
+    """A snapshot of the version last seen. If that proves wrong, `tasks` is cancelled."""
 
     def __init__(
         self,
@@ -29,16 +29,14 @@ class Guess:
         location: Location,
         stat: Stat,
     ) -> None:
-        reads = tasks.child()
-
         def check() -> None:
             now = location.find()
             if now is None or (now.version, now.size) != (stat.version, stat.size):
                 disk.forget_seen(location.name)
-                reads.cancel()
+                tasks.cancel()
                 raise path_error(FileChangedError, location.path, "The file has changed")
 
-        self.snapshot = snapshots.pin(location, stat=stat, tasks=reads)
+        self.snapshot = snapshots.pin(location, stat=stat, tasks=tasks)
         self._check = tasks.pool.submit(check)
 
     def confirm(self) -> None:
@@ -47,18 +45,17 @@ class Guess:
 
 
 class Guesses:
-    def __init__(self, disk: "DiskCache", snapshots: Snapshots, tasks: TaskGroup) -> None:
+    def __init__(self, disk: "DiskCache", snapshots: Snapshots) -> None:
         self._disk = disk
         self._snapshots = snapshots
-        self._tasks = tasks
 
-    def guess(self, location: Location) -> Guess | None:
+    def guess(self, tasks: TaskGroup, location: Location) -> Guess | None:
         """None unless a version of the file has been seen on this machine."""
         seen = None if location.store.is_local else self._disk.last_seen(location.name)
         if seen is None:
             return None
         stat = Stat(seen.size, 0, is_dir=False, version=seen.version)
-        return Guess(self._disk, self._snapshots, self._tasks, location, stat)
+        return Guess(self._disk, self._snapshots, tasks, location, stat)
 
     def remember(self, snapshot: Snapshot) -> None:
         if isinstance(snapshot, RemoteSnapshot):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tffs.core.read.planner import Piece
 from tffs.core.read.snapshot import Snapshot
-from tffs.core.runtime import Metrics, NewBytes, Progress
+from tffs.core.runtime import Metrics, NewBytes, Progress, TaskGroup
 from tffs.core.store import Location
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Stat
@@ -72,6 +72,7 @@ class LocalSnapshot(Snapshot):
         *,
         bulk: bool = False,
         request_size: int | None = None,
+        tasks: TaskGroup | None = None,
     ) -> int:
         total = 0
         for offset, view in pieces:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from tffs._forks import repair_after_fork
@@ -331,7 +332,8 @@ class RemoteReader(Reader):
         if self._snapshots is None or not isinstance(error, FileChangedError):
             return False
         self._ahead.stop()
-        current = self._snapshots.pin(self._snapshot.file.location, [(self._position, 1)])
+        location, wanted = self._snapshot.file.location, [(self._position, 1)]
+        current = restart_on_change(partial(self._snapshots.pin, location, wanted))
         assert isinstance(current, RemoteSnapshot)
         if self._size_was_told and current.stat.size != self._snapshot.stat.size:
             return False
@@ -343,7 +345,7 @@ def open_reader(
     snapshots: Snapshots, readers: SequentialReaders, location: Location, name: str
 ) -> Reader:
     """Open a file as `FileSystem.open` does."""
-    snapshot = snapshots.pin(location, follow=True)
+    snapshot = restart_on_change(lambda: snapshots.pin(location, follow=True))
     if isinstance(snapshot, RemoteSnapshot):
         return RemoteReader(snapshot, name, readers, snapshots=snapshots)
     return LocalReader(snapshot, name)

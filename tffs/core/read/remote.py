@@ -51,6 +51,7 @@ class RemoteSnapshot(Snapshot):
         *,
         bulk: bool = False,
         request_size: int | None = None,
+        tasks: TaskGroup | None = None,
     ) -> int:
         size = self.stat.size
         if bulk and any(offset < 0 or offset + len(view) > size for offset, view in pieces):
@@ -58,7 +59,7 @@ class RemoteSnapshot(Snapshot):
         spans = self._spans(((offset, len(view)) for offset, view in pieces), bulk=bulk)
         cut = [(a, view[: b - a]) for (a, b), (_, view) in zip(spans, pieces, strict=True)]
         if bulk or self._is_large(spans):
-            self._read_past_memory(cut, progress or no_progress, request_size)
+            self._read_past_memory(tasks or self._tasks, cut, progress or no_progress, request_size)
         else:
             found = self._memory.read_spans(self.file, spans, self.take_first_blocks())
             for (_, view), parts in zip(cut, found, strict=True):
@@ -126,7 +127,7 @@ class RemoteSnapshot(Snapshot):
         if self._is_large(spans):
             new = [NewBytes(end - start) for start, end in spans]
             pieces = [(span[0], each.view) for span, each in zip(spans, new, strict=True)]
-            self._read_past_memory(pieces, no_progress, None)
+            self._read_past_memory(self._tasks, pieces, no_progress, None)
             results = [each.finish() for each in new]
         else:
             found = self._memory.read_spans(self.file, spans, self.take_first_blocks())
@@ -135,7 +136,7 @@ class RemoteSnapshot(Snapshot):
         return results
 
     def _read_past_memory(
-        self, pieces: list[Piece], progress: Progress, request_size: int | None
+        self, tasks: TaskGroup, pieces: list[Piece], progress: Progress, request_size: int | None
     ) -> None:
         file = self.file
         missing, copied = planner.copy_from_blocks(
@@ -144,7 +145,7 @@ class RemoteSnapshot(Snapshot):
         if copied:
             progress(copied)
         self.metrics.waiting_for(
-            self._memory.read_into, self._tasks, file, missing, progress, request_size
+            self._memory.read_into, tasks, file, missing, progress, request_size
         )
 
     def _cached(self, offset: int, length: int) -> bytes | None:

@@ -37,7 +37,7 @@ class TaskGroup:
 
     def __init__(self, pool: Pool, metrics: Metrics, parent: TaskGroup | None = None) -> None:
         self.pool = pool
-        self._metrics = metrics
+        self.metrics = metrics
         self._parent = parent
         self._cancelled = False
         # For each thread that is inside `guard`, here or in a descendant, how to interrupt it.
@@ -47,7 +47,7 @@ class TaskGroup:
         )
 
     def child(self) -> TaskGroup:
-        return TaskGroup(self.pool, self._metrics, self)
+        return TaskGroup(self.pool, self.metrics, self)
 
     @property
     def cancelled(self) -> bool:
@@ -86,7 +86,7 @@ class TaskGroup:
                 table.pop(thread, None)
 
     def result_of(self, task: Task[Result]) -> Result:
-        return task.result() if task.done else self._metrics.waiting_for(task.result)
+        return task.result() if task.done else self.metrics.waiting_for(task.result)
 
     def run_all(
         self,
@@ -97,33 +97,32 @@ class TaskGroup:
     ) -> None:
         """Call `work(group, item)` for each item, in parallel, in a new child group.
 
-        A failure cancels that group, and is raised once the other calls have ended.
+        The first failure cancels that group, and is raised once the other calls have ended.
         """
         items = list(items)
-        remaining = enumerate(items)  # The threads share it: taking the next item is atomic.
-        failures: dict[int, Exception] = {}
+        remaining = iter(items)  # The threads share it: taking the next item is atomic.
+        failures: list[Exception] = []
 
         def take_items() -> None:
-            for index, item in remaining:
+            for item in remaining:
                 try:
                     group.check()
                     work(group, item)
                 except Exception as error:
-                    if not (isinstance(error, Cancelled) and failures):
-                        failures[index] = error
-                        group.cancel()
+                    failures.append(error)
+                    group.cancel()
                     return
 
-        count = min(len(items), at_once or self.pool.max_threads or 1)
+        count = min(len(items), at_once or self.pool.max_threads)
         with self.child() as group:
             try:
-                if count == 1:
+                if count <= 1:
                     take_items()
                 else:
                     for task in [self.pool.submit(take_items) for _ in range(count)]:
                         self.result_of(task)
                 if failures:
-                    raise failures[min(failures)]
+                    raise failures[0]
             finally:
                 failures.clear()  # Their tracebacks lead back here, and would keep buffers alive.
 
@@ -181,7 +180,7 @@ class LookAhead(Generic[Item, Result]):
         if not self._started:
             raise StopIteration
         if not self._started[0][1].done:
-            self._tasks._metrics.waiting_for(self._wait_for_first)
+            self._tasks.metrics.waiting_for(self._wait_for_first)
         self._spent -= self._cost(self._started[0][0])
         return self._started.popleft()[1].result()
 

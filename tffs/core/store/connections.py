@@ -27,13 +27,15 @@ class ConnectionLimit:
         if me in self._queue:
             return
         self._queue[me] = None
-        if len(self._queue) > self._limit:
-            turn = self._waiting[me] = threading.Lock()
+        while len(self._queue) > self._limit:
+            turn = threading.Lock()
             turn.acquire()
-            while me in list(self._queue)[self._limit :]:
-                if not turn.acquire(timeout=_MAIN_THREAD_SECONDS):
-                    self._remove(threading.main_thread().ident or 0)
-            self._waiting.pop(me, None)
+            self._waiting[me] = turn  # Before the check, so that no wake-up is missed.
+            if me not in list(self._queue)[self._limit :]:
+                break
+            if not turn.acquire(timeout=_MAIN_THREAD_SECONDS):
+                self._remove(threading.main_thread().ident or 0)
+        self._waiting.pop(me, None)
 
     def release(self) -> None:
         self._remove(threading.get_ident())

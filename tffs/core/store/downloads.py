@@ -40,7 +40,7 @@ class RangeStream:
         self._tasks = tasks
         self._download: Download | None = None
         self._abandoned: Download | None = None
-        self._watch = requests.watch(request, "body", self._abandon)
+        self._watch = requests.watch_body(request, self._abandon)
         self._opened_at, self._end = request.span
         self.position = self._opened_at
 

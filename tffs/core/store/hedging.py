@@ -33,7 +33,7 @@ class Race(Generic[Result]):
         self._winner: dict[None, tuple[Try, Any]] = {}  # `setdefault` decides, in one atomic step.
 
     def run(self, request: Request, watchdog: Watchdog) -> Result:
-        is_write = request.operation == "write"
+        is_write = request.upload is not None
         size = request.span[1] - request.span[0] if is_write and request.span else 0
         phase = "reply" if request.operation in ("read", "stat") else request.operation
         watch = Watch(watchdog, request, phase, self._start_repeat)
@@ -74,8 +74,10 @@ class Race(Generic[Result]):
             self._limit.release()
 
     def _repeat(self, attempt: Try) -> None:
-        if not self._winner and self._finish(attempt, self._make(attempt)):
-            self._first.interrupt()
+        # If the task kept the error, its traceback would keep the caller's buffer alive.
+        with contextlib.suppress(Exception):
+            if not self._winner and self._finish(attempt, self._make(attempt)):
+                self._first.interrupt()
 
     def _stop_losers(self, *, wait: bool) -> None:
         winner = self._winner[None][0]

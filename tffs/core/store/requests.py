@@ -42,11 +42,11 @@ class Requests:
         """
         return self.metrics.waiting_for(self._send, request, partial(call, *args))
 
-    def watch(self, request: Request, phase: str, repeat: Callable[[], object]) -> Watch | None:
-        """A way to have `repeat` called when this phase of the request is late, if it may be."""
+    def watch_body(self, request: Request, abandon: Callable[[], object]) -> Watch | None:
+        """A way to have `abandon` called when a body crawls, if the request may be hedged."""
         if self._watchdog is None or not request.may_hedge:
             return None
-        return Watch(self._watchdog, request, phase, repeat)
+        return Watch(self._watchdog, request, "body", abandon)
 
     def wait_to_retry(self, request: Request, error: OSError) -> None:
         """Return when it is time for the next try, or raise `error` if there is to be none."""
@@ -56,6 +56,7 @@ class Requests:
             raise error
         backoff = request.backoff = request.backoff or Backoff(self._policy)
         backoff.note(error)
+        self._outages.note_failure(backoff)
         if backoff.is_exhausted and not (
             request.waits_out_outages and self._outages.waits_for(request.path, backoff, error)
         ):

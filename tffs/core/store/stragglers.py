@@ -9,7 +9,9 @@ repeated, and again each time that its wait has doubled, unless:
 """
 
 import _thread
+import contextlib
 import math
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -118,10 +120,13 @@ class Watchdog:
         if overslept > policy.tick:  # This process was held up, which is not the store's doing.
             for watch in watches:
                 watch.started += overslept
+        # Interrupting a request can raise SIGPIPE, which Python ignores unless told otherwise.
+        if self._throttle.pause or signal.getsignal(signal.SIGPIPE) is signal.SIG_DFL:
+            return
         late = [watch for watch in watches if watch.is_late(now)]
         for watch in late:
             is_exception = len(late) <= max(self.on_time - watch.on_time_before, 2)
-            if is_exception and self.budget >= 1 and not self._throttle.pause:
+            if is_exception and self.budget >= 1:
                 self.budget -= 1
                 self._metrics.hedges += 1
                 watch.repeat(now)
@@ -197,4 +202,5 @@ class Watch:
         message = "hedge %s %s: its %s is late after %.0f ms"
         waited = (now - self.started) * 1000
         log.debug(message, self._request, self._request.path, self._phase, waited)
-        self._repeat()
+        with contextlib.suppress(Exception):  # A plugin's fault must not end the watchdog.
+            self._repeat()

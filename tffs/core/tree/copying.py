@@ -107,14 +107,11 @@ class Copier:
         def attempt() -> Stat:
             refuse_special_file(source, stat)
             if not self._copy_in_store(tasks, source, stat, target, condition, progress):
-                with (
-                    tasks.child() as reads,
-                    self._snapshots.pin(source, stat=stat, tasks=reads) as snapshot,
-                ):
+                with self._snapshots.pin(source, stat=stat) as snapshot:
                     session = self._uploads.start(
                         target, condition, stat.size, tasks=tasks, progress=progress
                     )
-                    self.add_contents(reads, snapshot, session)
+                    self.add_contents(tasks, snapshot, session)
                     session.commit()
             return stat
 
@@ -132,12 +129,12 @@ class Copier:
 
         def fetch(offset: int) -> memoryview:
             view = new_memory(min(_COPY_BYTES, source.stat.size - offset))
-            source.read_into([(offset, view)], bulk=True, request_size=_COPY_BYTES)
+            source.read_into([(offset, view)], bulk=True, request_size=_COPY_BYTES, tasks=reads)
             return view
 
         offsets = range(0, source.stat.size, _COPY_BYTES)
-        with session.aborting_on_error():
-            for view in tasks.map(fetch, offsets, ahead=self._budget.copy_ahead // _COPY_BYTES):
+        with session.aborting_on_error(), tasks.child() as reads:
+            for view in reads.map(fetch, offsets, ahead=self._budget.copy_ahead // _COPY_BYTES):
                 session.write(view, borrow=True)
 
     def run_by_size(
