@@ -125,4 +125,16 @@ def test_a_part_is_judged_only_once_another_has_ended(clock):
     assert not store.repeats
     store.serve(64, 0.2, "write", 8 * MIB)
     store.start("write", 8 * MIB)
-    assert [store.wait(0.3), store.wait(0.5)] == [0, 1]
+    assert [store.wait(0.3), store.wait(0.2)] == [0, 1]
+
+
+def test_a_few_crawling_bodies_that_are_left_alone_do_not_become_the_usual(clock):
+    store = Store(clock)
+    crawling = [store.start("body", MIB) for _ in range(3)]
+    store.serve(29, 0.07, "body", MIB)  # They competed for the link, so were slow themselves.
+    for _ in range(5):
+        store.wait(MIB / 6e6)
+        for watch in crawling:
+            watch.succeeded(MIB)
+            watch.start(MIB)
+    assert len(store.repeats) >= 3

@@ -45,16 +45,35 @@ class HedgePolicy:
     clock: Callable[[], float] = time.monotonic
 
 
+@dataclass(slots=True)
+class _Sample:
+    """One request so far. A body has one however long it takes, so a slow one has no more say."""
+
+    concurrency: int
+    seconds: float = 0.0
+    size: int = 0
+
+
 class _Usual:
-    """Recent durations, and the limit above which one is late."""
+    """Recent requests, and the limit above which one is late: in seconds, or seconds a byte."""
 
     def __init__(self, first_limit: float) -> None:
-        self.samples: deque[float] = deque(maxlen=_SAMPLES)
+        self.samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self.count = 0
         self.limit = first_limit
+        self.slack = first_limit  # A lower limit, for a transfer to add to its own.
 
-    def update(self, policy: HedgePolicy, least: float = 0.0) -> None:
-        if ordered := sorted(self.samples.copy()):
-            median, tail = ordered[len(ordered) // 2], ordered[len(ordered) * 9 // 10]
+    def update(self, policy: HedgePolicy, running: int, least: float = 0.0) -> None:
+        if not (samples := self.samples.copy()):
+            return
+        times = sorted(sample.seconds / (sample.size or 1) for sample in samples)
+        median, tail = times[len(times) // 2], times[len(times) * 9 // 10]
+        concurrency = sorted(sample.concurrency for sample in samples)[len(samples) // 2]
+        self.slack = max(times[0] * policy.median_factor, median * policy.tail_factor, least)
+        if samples[0].size and running * 4 <= concurrency:
+            # The last few transfers no longer compete for the link or the CPU, so get less slack.
+            self.limit = median * policy.tail_factor
+        else:
             self.limit = max(median * policy.median_factor, tail * policy.tail_factor, least)
 
 
@@ -73,7 +92,6 @@ class Watchdog:
 
     def __init__(self, policy: HedgePolicy, throttle: Throttle, metrics: Metrics) -> None:
         self.policy = policy
-        self.on_time = 0  # How many steps have ended on time.
         self.budget = policy.burst
         self._throttle = throttle
         self._metrics = metrics
@@ -114,19 +132,19 @@ class Watchdog:
         self.budget = min(self.budget + earned, policy.burst)
         watches = list(self.watches)
         for usual in {watch.seconds for watch in watches}:
-            usual.update(policy, policy.shortest_wait)
+            usual.update(policy, len(watches), policy.shortest_wait)
         for usual in {watch.seconds_per_byte for watch in watches}:
-            usual.update(policy)
+            usual.update(policy, len(watches))
         if overslept > policy.tick:  # This process was held up, which is not the store's doing.
             for watch in watches:
                 watch.started += overslept
         # Interrupting a request can raise SIGPIPE, which Python ignores unless told otherwise.
         if self._throttle.pause or signal.getsignal(signal.SIGPIPE) is signal.SIG_DFL:
             return
-        late = [watch for watch in watches if watch.is_late(now)]
-        for watch in late:
-            is_exception = len(late) <= max(self.on_time - watch.on_time_before, 2)
-            if is_exception and self.budget >= 1:
+        late = [(watch, ratio) for watch in watches if (ratio := watch.lateness(now)) > 1]
+        for watch, ratio in late:
+            # Many that are late together have to be later still, unless more have overtaken them.
+            if len(late) <= max(2 * ratio, watch.overtaken_by / 2) and self.budget >= 1:
                 self.budget -= 1
                 self._metrics.hedges += 1
                 watch.repeat(now)
@@ -149,13 +167,14 @@ class Watch:
         self.seconds = bucket.seconds["list" if phase == "list" else "reply"]
         self.seconds_per_byte = bucket.seconds_per_byte["write" if phase == "write" else "body"]
         self.started = self._step_started = self._behind = 0.0
-        self.on_time_before = 0
+        self._usual = self.seconds if phase in ("reply", "list") else self.seconds_per_byte
+        self._count_before = 0
         self._watchdog = watchdog
         self._request = request
         self._phase = phase
         self._repeat = repeat
         self._repeats = self._size = 0
-        self._unsampled = (0, 0.0)  # Bytes, and the seconds that they took.
+        self._sample = _Sample(0)
 
     def start(self, size: int) -> None:
         """Begin a step that moves at most `size` bytes."""
@@ -163,7 +182,7 @@ class Watch:
         self._step_started = watchdog.policy.clock()
         self._size, self.started = size, self._step_started - self._behind
         if not self._behind:
-            self.on_time_before = watchdog.on_time
+            self._count_before = self._usual.count
         watchdog.add(self)
 
     def succeeded(self, size: int) -> None:
@@ -175,27 +194,34 @@ class Watch:
             self._behind = max(now - self.started - size * self.seconds_per_byte.limit, 0.0)
         else:
             watchdog.budget += watchdog.policy.per_request
-        watchdog.on_time += not self._behind
-        if not size:
-            self.seconds.samples.append(seconds)
-            return
-        size, seconds = self._unsampled = (self._unsampled[0] + size, self._unsampled[1] + seconds)
-        if size >= _LEAST_SAMPLED_BYTES:
-            self.seconds_per_byte.samples.append(seconds / size)
-            self._unsampled = (0, 0.0)
+        sample = self._sample
+        sample.seconds, sample.size = sample.seconds + seconds, sample.size + size
+        if not sample.concurrency and (not size or sample.size >= _LEAST_SAMPLED_BYTES):
+            sample.concurrency = len(watchdog.watches) or 1
+            self._usual.samples.append(sample)
+            self._usual.count += 1
 
     def stop(self) -> None:
         self._watchdog.watches.pop(self, None)
 
     def reset(self) -> None:
         """The rest of the body comes on another connection, which starts with no delay owed."""
-        self._behind, self._unsampled = 0.0, (0, 0.0)
+        self._behind, self._sample = 0.0, _Sample(0)
 
-    def is_late(self, now: float) -> bool:
+    @property
+    def overtaken_by(self) -> int:
+        """How many requests of this phase have made headway since this step fell behind."""
+        return self._usual.count - self._count_before
+
+    def lateness(self, now: float) -> float:
+        """The time that this step has taken, as a multiple of the time that it is allowed."""
         if self._request.upload is not None and not self._request.upload.may_hedge:
-            return False
-        allowed = self.seconds.limit + (self._size and self._size * self.seconds_per_byte.limit)
-        return bool(now - self.started > allowed * 2**self._repeats)
+            return 0.0
+        if self._size:
+            allowed = self.seconds.slack + self._size * self.seconds_per_byte.limit
+        else:
+            allowed = self.seconds.limit
+        return (now - self.started) / allowed / 2.0**self._repeats
 
     def repeat(self, now: float) -> None:
         self._repeats += 1
