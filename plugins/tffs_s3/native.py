@@ -229,10 +229,10 @@ class NativeTLSSocket(NativeSocket):
 
 
 def describe_tls(options: S3Options) -> str:
-    """A sentence that says what reads the TLS of a plugin with these options, and why."""
+    """What reads the TLS of a plugin with these options, and why."""
     if reason := why_no_fast_tls(options):
-        return f"TLS is read through Python's ssl module, because {reason}."
-    return f"TLS is read from {ssl.OPENSSL_VERSION} directly, without the GIL."
+        return f"read through Python's ssl module, because {reason}"
+    return f"read from {ssl.OPENSSL_VERSION} directly, without the GIL"
 
 
 def why_no_fast_tls(options: S3Options) -> str | None:

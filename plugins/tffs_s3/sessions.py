@@ -146,7 +146,7 @@ class Session:
             with self._setting_up(address.url):
                 if key not in self._routes:
                     route = self._routes[key] = self._find_route(address, region)
-                    choice = ". ".join(self._describe_route(route).values())
+                    choice = ", with TLS ".join(self._describe_route(route).values())
                     _log.debug("transport for s3://%s: %s", address.bucket, choice)
         return self._routes[key]
 

@@ -94,5 +94,5 @@ def test_a_disk_tier_is_described_and_not_made(doctor, monkeypatch, tmp_path):
 
 
 def test_a_local_directory_can_be_checked(doctor, tmp_path):
-    assert doctor("--write", url=tmp_path)["Listing"] == "0 entries"
+    assert doctor("--write", url=tmp_path)["Listing"] == "0 names"
     assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ import click
 
 import tffs
 from tffs.cli.operands import open_filesystem, store_options
-from tffs.cli.output import escaped, format_size, print_lines, with_flags
+from tffs.cli.output import counted, escaped, format_size, print_lines, with_flags
 from tffs.core import FileSystem, components_of, tree
 from tffs.core.runtime import hide_url_secrets
 from tffs.core.store import Location
@@ -137,7 +137,7 @@ def _list(directory: Location, files: list[tuple[int, str]]) -> str:
     """Adds the size and path of each file to `files`."""
     entries = list(itertools.islice(tree.children(directory), _LISTED_ENTRIES))
     files += [(stat.size, directory.child(name).path) for name, stat in entries if stat.version]
-    return f"{len(entries):,}{' or more' * (len(entries) == _LISTED_ENTRIES)} entries"
+    return counted(len(entries), "name") + (" or more" if len(entries) == _LISTED_ENTRIES else "")
 
 
 def _read(fs: FileSystem, files: list[tuple[int, str]]) -> str:

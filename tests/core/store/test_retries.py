@@ -145,16 +145,3 @@ def test_expired_credentials_are_no_outage(clock):
     trial.run([])
     with pytest.raises(PermissionError, match="Gave up after 8 tries"):
         trial.run(failures(20, PermissionError))
-
-
-def test_one_object_that_keeps_failing_is_no_outage(clock, caplog):
-    trial = Trial(clock)
-
-    def among_successes():
-        for error in failures(100):
-            trial.run([])
-            yield error
-
-    with pytest.raises(OSError, match="Gave up after 8 tries"):
-        trial.run(among_successes())
-    assert not caplog.messages

@@ -7,7 +7,6 @@ import re
 log = logging.getLogger("tffs")
 
 _PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^?]*\?).+", re.DOTALL)
 
 _stderr = logging.StreamHandler()
 _stderr.setFormatter(logging.Formatter("%(asctime)s tffs[%(process)d] %(message)s"))
@@ -24,7 +23,9 @@ def log_to_stderr_if_asked() -> None:
 
 def hide_url_secrets(text: str) -> str:
     """A query has no reliable end, so all the text after its start is dropped."""
-    return _QUERY.sub(r"\1***", _PASSWORD.sub("***@", text))
+    start, scheme_end, rest = _PASSWORD.sub("***@", text).partition("://")
+    path, question_mark, _ = rest.partition("?")
+    return start + scheme_end + path + ("?***" if question_mark else "")
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:

@@ -56,7 +56,6 @@ class Requests:
             raise error
         backoff = request.backoff = request.backoff or Backoff(self._policy)
         backoff.note(error)
-        self._outages.note_failure(backoff)
         if backoff.is_exhausted and not (
             request.waits_out_outages and self._outages.waits_for(request.path, backoff, error)
         ):

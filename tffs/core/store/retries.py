@@ -60,8 +60,6 @@ class Backoff:
         self.failures = 0
         self.since = policy.clock()
         self.timeout = policy.first_timeout
-        self.answers_seen = 0  # The store's count of answers, at the last failure.
-        self.lone_failures = 0  # Failures before which the store had answered another request.
 
     def note(self, error: OSError) -> None:
         self.failures += 1
@@ -72,7 +70,7 @@ class Backoff:
 
     def progressed(self) -> None:
         """Start the count again: a transfer that keeps moving may take as long as it needs."""
-        self.failures, self.lone_failures, self.since = 0, 0, self._policy.clock()
+        self.failures, self.since = 0, self._policy.clock()
 
     @property
     def elapsed(self) -> float:
@@ -81,11 +79,6 @@ class Backoff:
     @property
     def is_exhausted(self) -> bool:
         return self.failures >= self._tries or self.elapsed > self._policy.deadline
-
-    @property
-    def fails_alone(self) -> bool:
-        """Whether it has used up its tries on a store that was serving others, and so not away."""
-        return self.lone_failures >= self._tries
 
     def wait(self) -> None:
         policy, doublings = self._policy, min(self.failures - 1, 32)
@@ -101,14 +94,8 @@ class Outages:
         self._servers: set[str] = set()
         self._warned_at = -math.inf
         self._is_away = False
-        self._answers = 0
-
-    def note_failure(self, backoff: Backoff) -> None:
-        backoff.lone_failures += backoff.answers_seen != self._answers
-        backoff.answers_seen = self._answers
 
     def answered(self, path: str) -> None:
-        self._answers += 1
         self._servers.add(_server_of(path))
         self._is_away = False
 
@@ -117,7 +104,7 @@ class Outages:
         is_credentials = isinstance(error, PermissionError)  # Those that have expired stay so.
         if is_credentials or _server_of(path) not in self._servers:
             return False
-        if backoff.elapsed >= self._retry_time or backoff.fails_alone:
+        if backoff.elapsed >= self._retry_time:
             return False
         if not self._is_away and backoff.since > self._warned_at:
             self._is_away = True
