@@ -85,7 +85,7 @@ class FileSystemModel(RuleBasedStateMachine):
         self.ttl = ttl
         self.fs = new_filesystem(
             self.clock,
-            hedging=HedgePolicy(clock=self.hedge_clock, tick=0.001),
+            hedging=HedgePolicy(clock=self.hedge_clock, shortest_wait=0.001, tick=0.001),
             memory_cache_size=budget,
             block_size=8,
             stat_ttl=ttl,

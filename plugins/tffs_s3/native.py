@@ -84,6 +84,8 @@ class _Library(NamedTuple):
 class NativeSocket:
     """Stands in for a connected socket that has a timeout. One thread uses it at a time."""
 
+    _least_batch = 512 << 10  # Waiting for whole blocks made a plain stream a tenth slower.
+
     def __init__(self, inner: socket.socket) -> None:
         self.inner = inner
         self.gettimeout, self.settimeout = inner.gettimeout, inner.settimeout
@@ -109,7 +111,7 @@ class NativeSocket:
         if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
             self._has_just_sent = False
             self._poll(timeout)
-        elif size > _SMALL and self._is_drained:
+        elif size > self._least_batch and self._is_drained:
             self._wait_for_batch(size, min(timeout, _BATCH_SECONDS))
         while (count := self._receive_now(target, size)) is None:
             if (left := deadline - time.monotonic()) <= 0 or not self._poll(left):
@@ -157,6 +159,8 @@ class NativeTLSSocket(NativeSocket):
     caller's memory is full or the socket is empty. It may keep a few bytes back, so all reads must
     go through it.
     """
+
+    _least_batch = _SMALL
 
     def __init__(self, inner: ssl.SSLSocket) -> None:
         super().__init__(inner)

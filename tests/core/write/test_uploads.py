@@ -137,7 +137,7 @@ def test_writers_in_many_threads_keep_their_own_bytes(fs, objects):
 def test_an_idle_writer_leaves_all_the_room_in_flight_to_others(fs, objects):
     with fs.open(f"{objects.url}/idle", "wb") as idle:
         idle.write(bytes(4 * MIB + 1))
-        assert all(task.wait(PATIENCE) for task in idle._session._sending)
+        assert all(task.wait(PATIENCE) for task in idle._session._sending.values())
         objects.before = on("part", threading.Barrier(4, timeout=PATIENCE).wait)
         fs.write_bytes(f"{objects.url}/busy", bytes(4 * MIB))
         objects.before = lambda operation, path: None

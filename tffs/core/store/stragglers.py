@@ -41,7 +41,7 @@ class HedgePolicy:
     burst: float = 16.0  # The budget holds this many repeats,
     per_request: float = 0.05  # and gains this many with each request,
     per_second: float = 2.0  # and this many with time.
-    tick: float = 0.01  # How often the watchdog looks.
+    tick: float = 0.015  # How often the watchdog looks when a request is nearly late.
     clock: Callable[[], float] = time.monotonic
 
 
@@ -114,19 +114,23 @@ class Watchdog:
                 self._is_running = False
 
     def _run(self) -> None:
-        tick = self.policy.tick
+        policy = self.policy
+        pause = policy.shortest_wait
         while True:
             asleep_at = time.monotonic()
-            time.sleep(tick)
+            time.sleep(pause)
             if self.watches:
-                self._look(overslept=time.monotonic() - asleep_at - tick)
+                lateness = self._look(overslept=time.monotonic() - asleep_at - pause)
+                # Waking takes the GIL, so it is frequent only while something is nearly late.
+                pause = policy.tick if lateness > 0.5 else policy.shortest_wait
                 continue
             self._is_running = False
             if not self.watches or self._is_running:  # A watch may have come just now.
                 return
             self._is_running = True
 
-    def _look(self, overslept: float) -> None:
+    def _look(self, overslept: float) -> float:
+        """Repeat what is late. Returns the greatest lateness."""
         policy, now = self.policy, self.policy.clock()
         earned, self._looked_at = (now - self._looked_at) * policy.per_second, now
         self.budget = min(self.budget + earned, policy.burst)
@@ -140,14 +144,16 @@ class Watchdog:
                 watch.started += overslept
         # Interrupting a request can raise SIGPIPE, which Python ignores unless told otherwise.
         if self._throttle.pause or signal.getsignal(signal.SIGPIPE) is signal.SIG_DFL:
-            return
-        late = [(watch, ratio) for watch in watches if (ratio := watch.lateness(now)) > 1]
+            return 0.0
+        ratios = {watch: watch.lateness(now) for watch in watches}
+        late = [(watch, ratio) for watch, ratio in ratios.items() if ratio > 1]
         for watch, ratio in late:
             # Many that are late together have to be later still, unless more have overtaken them.
             if len(late) <= max(2 * ratio, watch.overtaken_by / 2) and self.budget >= 1:
                 self.budget -= 1
                 self._metrics.hedges += 1
                 watch.repeat(now)
+        return max(ratios.values(), default=0.0)
 
     def _after_fork(self) -> None:
         self.watches: dict[Watch, None] = {}

@@ -4,6 +4,7 @@ import _thread
 import atexit
 import contextlib
 import os
+import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,9 +23,6 @@ from tffs.core.store import Location, Store, StoreUpload
 from tffs.core.write import parts
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
-
-# How often a writer that is waiting for its oldest part checks whether another has ended.
-_CHECK_SECONDS = 0.005
 
 # A shorter write is quicker to copy than to send by itself.
 _LEAST_BORROWED = 256 << 10
@@ -98,7 +96,8 @@ class UploadSession:
         self._process = os.getpid()
         self._index = self._offset = 0
         self._part = parts.Part(upload.part_size(0))
-        self._sending: list[Task[None]] = []
+        self._sending: dict[object, Task[None]] = {}
+        self._finished: queue.SimpleQueue[object] = queue.SimpleQueue()  # Keys of `_sending`.
         self._ended = False
         self.writes_in_place = not self._part.capacity
         _unfinished.add(self)
@@ -148,7 +147,7 @@ class UploadSession:
                 if self._part.size:
                     self._send_gathered()
                 while self._sending:
-                    self._wait_for_a_part()
+                    self._metrics.waiting_for(self._wait_for_a_part)
                 stat = self._upload.publish(self._tasks, None)
         self._ended = True
         self._part.release(recycle=False)
@@ -221,30 +220,38 @@ class UploadSession:
         if not self._upload.parallel:
             send()
             return
-        self._collect_finished()
-        task, budget = Task(send), self._budget
-        self._sending.append(task)
+
+        def send_and_report() -> None:
+            try:
+                send()
+            finally:
+                self._finished.put(key)
+
+        self._collect_finished(wait=False)
+        key, budget = object(), self._budget
+        task = self._sending[key] = Task(send_and_report)
         while len(self._sending) > budget.requests_at_once or not parts.in_flight.admit(
             task, size, budget.parts_in_flight
         ):
             # In the end this sends the new part from this thread, so no writer waits on another.
-            self._wait_for_a_part()
+            self._metrics.waiting_for(self._wait_for_a_part)
             if not self._sending:
                 return
         self._tasks.pool.start(task)
 
     def _wait_for_a_part(self) -> None:
         """Not only for the oldest: a late one must not leave the other connections idle."""
-        for oldest in self._sending[:1]:
-            self._metrics.waiting_for(oldest.run)
-            self._metrics.waiting_for(oldest.wait, _CHECK_SECONDS)
-        self._collect_finished()
+        for oldest in list(self._sending.values())[:1]:
+            oldest.run()
+        self._collect_finished(wait=True)
 
-    def _collect_finished(self) -> None:
-        for task in [task for task in self._sending if task.done]:
-            task.result()
-            self._sending = [other for other in self._sending if other is not task]
-        self._tasks.check()  # A part that an abort has cancelled is done too, but was not sent.
+    def _collect_finished(self, *, wait: bool) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                key, wait = self._finished.get(wait, timeout=1.0), False
+                if task := self._sending.pop(key, None):
+                    task.result()
+        self._tasks.check()  # A part that an abort has cancelled never reports.
 
     def _count(self, size: int) -> None:
         self._metrics.bytes_written += size
@@ -258,19 +265,19 @@ class UploadSession:
             return False
         self._ended = True
         self._tasks.cancel()
-        for task in self._sending.copy():
+        for task in self._sending.copy().values():
             task.cancel()
         return True
 
     def _drain(self, deadline: float) -> None:
-        for task in self._sending.copy():
+        for task in self._sending.copy().values():
             task.wait(max(deadline - time.monotonic(), 0))
 
     def _clean_up(self) -> None:
         self._part = parts.Part(0)
         parts.drop_spares()
         self._drain(time.monotonic() + _DRAIN_SECONDS)
-        self._sending = []
+        self._sending = {}
         try:
             self._upload.abort()
         except (OSError, ValueError) as error:
