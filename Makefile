@@ -17,7 +17,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/lint-imports
 
 interop: .venv-interop/.installed
-	.venv-interop/bin/pytest -q --timeout 600 tests/interop $(ARGS)
+	.venv-interop/bin/pytest -q -n 2 --timeout 600 tests/interop $(ARGS)
 
 # About 30 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
 stress: $(VENV)/.installed

@@ -90,6 +90,7 @@ class NativeSocket:
         self.inner = inner
         self.gettimeout, self.settimeout = inner.gettimeout, inner.settimeout
         self.send, self.fileno, self.close = inner.send, inner.fileno, inner.close
+        self._scratch = ctypes.create_string_buffer(_SMALL)
         self._is_drained = False
         self._has_just_sent = False
 
@@ -100,13 +101,16 @@ class NativeSocket:
             self.inner.sendall(data[sent:])  # This waits for space, or meets the error again.
 
     def recv(self, size: int) -> bytes:
-        buffer = memoryview(bytearray(size))
-        return bytes(buffer[: self.recv_into(buffer)])
+        count = self._receive(self._scratch, min(size, _SMALL))
+        return ctypes.string_at(self._scratch, count)
 
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
-        size, timeout = len(buffer), self.gettimeout() or 0
         target = ctypes.byref(ctypes.c_char.from_buffer(buffer))  # This keeps the memory alive.
+        return self._receive(target, len(buffer))
+
+    def _receive(self, target: object, size: int) -> int:
+        timeout = self.gettimeout() or 0
         deadline = time.monotonic() + timeout
         if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
             self._has_just_sent = False

@@ -97,6 +97,10 @@ class Pool:
         self._after_fork()
         repair_after_fork(self)
 
+    @property
+    def is_running_out_of_work(self) -> bool:
+        return -self._spare <= self.max_threads // 4
+
     def submit(self, work: Callable[[], Result]) -> Task[Result]:
         task = Task(work)
         self.start(task)

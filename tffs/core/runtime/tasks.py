@@ -216,7 +216,7 @@ class LookAhead(Generic[Item, Result]):
         try:
             first.run()
             while not first.wait(1.0 if result_cost is None else _REFILL_SECONDS):
-                if result_cost is not None:
+                if result_cost is not None and self._tasks.pool.is_running_out_of_work:
                     self.fill(sum(self._cost(item) - result_cost(r) for item, r in self.finished()))
         finally:
             del first  # Its error's traceback may hold this frame, which would make a cycle.
