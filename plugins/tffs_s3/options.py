@@ -1,6 +1,7 @@
 """`options={"s3": {...}}`, checked. Messages name options, and never their values."""
 
 import base64
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Mapping
@@ -88,6 +89,10 @@ def read_options(given: Mapping[str, Any]) -> S3Options:
         raise ValueError("The S3 options aws_access_key_id and aws_secret_access_key go together")
     if "aws_session_token" in values and "aws_access_key_id" not in values:
         raise ValueError("The S3 option aws_session_token needs aws_access_key_id")
+    if "session" in values:
+        # An older boto3 imports this for its first S3 client, which would fail during exit.
+        with contextlib.suppress(RuntimeError), hold_forks():
+            import concurrent.futures.thread  # noqa: F401
     if "session" in values and (ignored := sorted(set(values) & _SESSION_OPTIONS)):
         raise ValueError(f"The S3 option session replaces {ignored}: give them to the session")
     if values.get("config"):

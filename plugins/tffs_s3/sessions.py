@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import boto3
 import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
@@ -62,12 +61,13 @@ class Session:
         self._tls: ssl.SSLContext | None = None
         with self._setting_up(url):
             if options.session:
-                self._boto3 = options.session()
+                session = options.session()
+                self._create_client = session.client
             else:
-                self._botocore = _GuardedSession()
-                self._boto3 = _new_boto3_session(options, self._botocore)
+                session = self._botocore = _new_botocore_session(options)
+                self._create_client = session.create_client
         unsigned = options.anonymous or options.config.get("signature_version") is UNSIGNED
-        self._credentials = None if unsigned else CredentialSource(self._boto3)
+        self._credentials = None if unsigned else CredentialSource(session)
 
     def endpoint(self, url: str) -> str:
         with self._setting_up(url):  # An unsigned client is made with no search for credentials.
@@ -176,7 +176,7 @@ class Session:
         }
         if unsigned:
             settings["signature_version"] = UNSIGNED
-        client = self._boto3.client(
+        client = self._create_client(
             "s3",
             region_name=region or options.region_name,
             endpoint_url=options.endpoint_url,
@@ -256,25 +256,23 @@ class _GuardedSession(botocore.session.Session):  # type: ignore[misc]
         return client
 
 
-def _new_boto3_session(options: S3Options, core: _GuardedSession) -> Any:
+def _new_botocore_session(options: S3Options) -> _GuardedSession:
+    """Not boto3's own session: boto3 cannot be imported once the interpreter has begun to exit."""
+    core = _GuardedSession(profile=options.profile_name)
     if not _loaders:
         _loaders.append(core.get_component("data_loader"))
     core.register_component("data_loader", _loaders[0])
-    session = boto3.Session(
-        botocore_session=core,
-        profile_name=options.profile_name,
-        # The AWS CLI reads this variable, and botocore only AWS_DEFAULT_REGION.
-        region_name=options.region_name or os.environ.get("AWS_REGION") or None,
-        aws_access_key_id=options.aws_access_key_id,
-        aws_secret_access_key=options.aws_secret_access_key,
-        aws_session_token=options.aws_session_token,
-    )
-    paths = _loaders[0].search_paths
-    paths[:] = dict.fromkeys(paths)  # Every session adds the same one.
+    # The AWS CLI reads this variable, and botocore only AWS_DEFAULT_REGION.
+    if region := options.region_name or os.environ.get("AWS_REGION"):
+        core.set_config_variable("region", region)
+    if options.aws_access_key_id:
+        core.set_credentials(
+            options.aws_access_key_id, options.aws_secret_access_key, options.aws_session_token
+        )
     tries = "metadata_service_num_attempts"
     if f"AWS_{tries.upper()}" not in os.environ and tries not in core.get_scoped_config():
         core.set_config_variable(tries, _METADATA_TRIES)
-    return session
+    return core
 
 
 def _intercept(request: Any, **_: object) -> None:

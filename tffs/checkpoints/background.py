@@ -6,6 +6,8 @@ import os
 import threading
 from collections.abc import Callable
 
+from tffs._exit import after_exit_hooks
+
 _unreported: set["BackgroundSave"] = set()
 
 
@@ -51,7 +53,8 @@ class BackgroundSave:
             self._done.set()
 
 
-@atexit.register
+@atexit.register  # Before `logging.shutdown` closes the handlers.
+@after_exit_hooks  # For a save that a later hook starts.
 def _report_at_exit() -> None:
     for save in _unreported.copy():
         save.wait()

@@ -167,7 +167,7 @@ def test_many_threads_share_one_refresh(plain_proxy, connect, monkeypatch, tmp_p
 
 def test_instance_credentials_get_several_tries_unless_the_user_says(monkeypatch):
     def tries():
-        sessions._new_boto3_session(S3Options(), core := sessions._GuardedSession())
+        core = sessions._new_botocore_session(S3Options())
         return core.get_config_variable("metadata_service_num_attempts")
 
     assert tries() == 3

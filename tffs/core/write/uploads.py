@@ -1,7 +1,6 @@
 """Drives a plugin's upload: cuts bytes into parts, sends them, then commits or aborts."""
 
 import _thread
-import atexit
 import contextlib
 import os
 import queue
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from tffs._exit import after_exit_hooks
 from tffs.core.runtime import (
     Budget,
     Cancelled,
@@ -303,7 +303,7 @@ def _report_leftover(error: Exception) -> None:
     log.warning("Could not clean up an unfinished write: %s", error)
 
 
-@atexit.register
+@after_exit_hooks
 def _abort_at_exit() -> None:
     sessions = [session for session in _unfinished.copy() if session._process == os.getpid()]
     for session in sessions:
