@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 from tffs.errors import FileChangedError
 from tffs.plugin import DIRECTORY, Download, Page, Stat, as_directory, current_attempt, path_error
+from tffs_fsspec.checks import SharedChecks
 from tffs_fsspec.failures import as_plugin_error
+from tffs_fsspec.instances import Instance
 from tffs_fsspec.spools import Spool, Spools
-from tffs_fsspec.versions import file_stat
+from tffs_fsspec.versions import file_stat, size_of
 from tffs_fsspec.waiting import POLL_SECONDS, Patience, Pieces
 
 Result = TypeVar("Result")
@@ -39,9 +41,10 @@ class Backend:
         self._class = backend
         self._options = dict(options)
         self._is_async = bool(getattr(backend, "async_impl", False))
-        self._idle: dict[str, list[Any]] = {}
+        self._idle: dict[str, list[Instance]] = {}
         self._slots = threading.Semaphore(_CALLS_AT_ONCE)
         self._spools = Spools()
+        self._checks = SharedChecks()
         _replace_inherited_loop()
 
     def stat(self, path: str) -> Stat:
@@ -51,6 +54,9 @@ class Backend:
         patience = Patience(path, _PATIENCE_FACTOR)
         if download := self._spools.read(version, offset, length, patience):
             return download
+        if version is not None and offset < (size := size_of(version)):
+            # The check after the read is enough, since the file had this version before it.
+            return _Ranges(self, Stat(size, 0, False, version), offset, length, patience)
         stat = self._stat(patience, version)
         if stat.is_dir:
             raise path_error(IsADirectoryError, path)
@@ -59,8 +65,8 @@ class Backend:
         )
 
     def children(self, path: str) -> Page:
-        def look(fs: Any, name: str) -> list[tuple[str, Mapping[str, Any]]]:
-            infos = fs.ls(name, detail=True)
+        def look(instance: Instance, name: str) -> list[tuple[str, Mapping[str, Any]]]:
+            infos = instance.fs.ls(name, detail=True)
             # Listing a file gives the file, and some stores list a directory's own marker.
             inside = [info for info in infos if info["name"].strip("/") != name.strip("/")]
             return [(info["name"].rstrip("/").rpartition("/")[2], info) for info in inside]
@@ -83,15 +89,24 @@ class Backend:
     def fetch(self, stat: Stat, start: int, end: int, patience: Patience) -> bytes | Spool:
         """Bytes of the version in `stat`, or all of them if the backend ignores ranges."""
         path = patience.path
+
+        def read() -> bytes:
+            return self._call(patience, lambda it, name: it.read(name, stat.version, start, end))
+
+        def is_unchanged() -> bool:
+            return self._stat(patience, stat.version).version == stat.version
+
+        # fsspec has no conditional read, so the version is checked afterwards.
         try:
-            data = bytes(
-                self._call(patience, lambda fs, name: fs.cat_file(name, start=start, end=end))
-            )
-            # fsspec has no conditional read, so the version is checked on both sides of it.
-            unchanged = self._stat(patience, stat.version).version == stat.version
+            data = self._checks.read((path, stat.version), read, is_unchanged, patience)
         except FileNotFoundError:
-            unchanged = False
-        if not unchanged:
+            data = None
+        except OSError as error:
+            # A backend may refuse a range that a new version does not have.
+            if type(error) is not OSError or is_unchanged():
+                raise
+            data = None
+        if data is None:
             raise path_error(FileChangedError, path, "The file changed during the read")
         if len(data) == end - start:
             return data
@@ -102,20 +117,20 @@ class Backend:
 
     def _stat(self, patience: Patience, expected: str | None) -> Stat:
         path = patience.path
-        info = self._call(patience, lambda fs, name: fs.info(name))
+        info = self._call(patience, lambda instance, name: instance.fs.info(name))
         if info["type"] == "directory":
             return DIRECTORY
         if path.endswith("/"):
             raise path_error(FileNotFoundError, path)
         if info.get("size") is not None:
             return _describe(info, int(info["size"]), expected)
-        data = self._call(patience, lambda fs, name: fs.cat_file(name))
+        data = self._call(patience, lambda instance, name: instance.fs.cat_file(name))
         stat = _describe(info, len(data), expected)
         self._spools.add(path, stat, _spool_of(data, patience))
         return stat
 
-    def _call(self, patience: Patience, operation: Callable[[Any, str], Result]) -> Result:
-        """Run `operation(backend, name)` in a thread that can be left behind if it hangs."""
+    def _call(self, patience: Patience, operation: Callable[[Instance, str], Result]) -> Result:
+        """Run `operation(instance, name)` in a thread that can be left behind if it hangs."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
 
@@ -131,27 +146,32 @@ class Backend:
         while not self._slots.acquire(timeout=POLL_SECONDS):
             patience.check()
         try:
-            threading.Thread(target=run, name="tffs-fsspec", daemon=True).start()
+            try:
+                threading.Thread(target=run, name="tffs-fsspec", daemon=True).start()
+            except RuntimeError:  # Out of threads, or exiting.
+                run()
             return patience.result_of(future)
         finally:
             self._slots.release()
 
-    def _use_instance(self, path: str, operation: Callable[[Any, str], Result]) -> Result:
+    def _use_instance(self, path: str, operation: Callable[[Instance, str], Result]) -> Result:
         from_url = self._class._get_kwargs_from_urls(path)  # The host of ftp://host/file, say.
         idle = self._idle.setdefault(repr(from_url), [])
         try:
-            fs = idle[0] if self._is_async else idle.pop()
+            instance = idle[0] if self._is_async else idle.pop()
         except IndexError:
             own = {"use_listings_cache": False} if self._is_async else {}
             fs = self._class(**{**from_url, **self._options, **own, "skip_instance_cache": True})
+            instance = Instance(fs)
             if self._is_async and not idle:
-                idle.append(fs)
+                idle.append(instance)
+        fs = instance.fs
         name = fs._strip_protocol(path)
         fs.invalidate_cache(name)
         getattr(fs, "dircache", {}).clear()
         reusable = False  # After most failures, its connection may be dead.
         try:
-            result = operation(fs, name)
+            result = operation(instance, name)
             reusable = True
             return result
         except FileNotFoundError:
@@ -159,7 +179,7 @@ class Backend:
             raise
         finally:
             if reusable and not self._is_async:
-                idle.append(fs)
+                idle.append(instance)
 
 
 class _Ranges(Pieces):

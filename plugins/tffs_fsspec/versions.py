@@ -21,3 +21,9 @@ def file_stat(size: int, mtime_ns: int, mark: object, expected: str | None = Non
     else:
         version = f"{size}:{mark}"
     return Stat(size, mtime_ns, is_dir=False, version=version)
+
+
+def size_of(version: str) -> int:
+    """The size of the file that has a version from `file_stat`. For any other text, 0."""
+    size = version.removeprefix(_UNKNOWN).partition(":")[0]
+    return int(size) if size.isdecimal() else 0

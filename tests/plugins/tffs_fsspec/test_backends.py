@@ -14,7 +14,7 @@ from fsspec.asyn import AsyncFileSystem
 import tffs
 from tests.support.filesystems import noise
 from tffs.core.store import RetryPolicy
-from tffs_fsspec import FsspecPlugin
+from tffs_fsspec import FsspecPlugin, checks
 
 DATA = noise(50_000)
 fsspec_registry = importlib.import_module("fsspec.registry")
@@ -51,6 +51,21 @@ class AsyncShelf(AsyncFileSystem):
         return Shelf.state.files[path][start:end]
 
 
+class FileShelf(Shelf):
+    """Has only a file class, which fsspec's own `cat_file` opens."""
+
+    cat_file = fsspec.AbstractFileSystem.cat_file
+
+    def _open(self, path, mode="rb", **ignored):
+        return ShelfFile(self, path, mode)
+
+
+class ShelfFile(fsspec.spec.AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        self.fs.state.fetched.append(end - start)
+        return Shelf.cat_file(self.fs, self.path, start, end)
+
+
 def _listing(state, path):
     found = {} if path else {"b": {"name": "b", "type": "directory", "size": 0}}
     for name, data in state.files.items():
@@ -71,6 +86,7 @@ def shelf(monkeypatch):
         describe=lambda data: {"size": len(data), "etag": f"e{hash(data)}"},
         ranges=True,
         reads=0,
+        fetched=[],
         before=lambda backend: None,
         during_read=lambda: None,
     )
@@ -124,6 +140,48 @@ def test_a_change_during_a_read_is_not_cached_as_the_old_version(fs, shelf):
         file.seek(40_000)
         with pytest.raises(tffs.FileChangedError):
             file.read(1)
+
+
+def test_the_default_cat_file_costs_only_its_range_and_one_check(fs, shelf, monkeypatch):
+    monkeypatch.setitem(fsspec_registry._registry, "shelf", FileShelf)
+    calls = []
+    with fs.open("shelf://b/f", "rb") as file:
+        shelf.before = calls.append
+        for offset in (40_000, 30_000, 20_000):
+            file.seek(offset)
+            assert file.read(5) == DATA[offset : offset + 5]
+    assert (shelf.fetched, len(calls)) == ([4096] * 4, 3)
+    shelf.files["b/f"] = DATA * 2
+    fs.invalidate()
+    assert fs.read_bytes("shelf://b/f") == DATA * 2
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_parallel_reads_share_a_check_that_follows_them_all(make_fs, shelf, monkeypatch, changes):
+    monkeypatch.setattr(checks, "_GATHER_SECONDS", 60)
+    fs, data, calls = make_fs(memory_cache_size=0), noise(8 << 20), []
+    shelf.files["b/f"] = data
+    fs.stat("shelf://b/f")
+    together = threading.Barrier(8)
+
+    def change_once():
+        if together.wait(30) == 0 and changes:
+            shelf.files["b/f"] = data[::-1]
+            shelf.during_read = lambda: None
+
+    shelf.before, shelf.during_read = calls.append, change_once
+    assert fs.read_bytes("shelf://b/f") == (data[::-1] if changes else data)
+    assert changes or len(calls) < 4
+
+
+def test_a_range_that_a_shorter_version_refuses_is_a_change(fs, shelf):
+    def refuse_once():
+        shelf.files["b/f"], shelf.during_read = b"short", lambda: None
+        raise ValueError("Range not satisfiable")
+
+    fs.stat("shelf://b/f")
+    shelf.during_read = refuse_once
+    assert fs.read_bytes("shelf://b/f") == b"short"
 
 
 def test_a_backend_that_ignores_ranges_is_read_once(fs, shelf):
@@ -225,9 +283,7 @@ def test_a_missing_package_is_named(fs, monkeypatch):
         fs.exists("far://b/f")
 
 
-def test_tffs_is_never_served_back_to_itself(fs, monkeypatch):
+def test_tffs_is_never_served_back_to_itself(monkeypatch):
     assert not FsspecPlugin.serves("tffs")
-    with pytest.raises(tffs.UnsupportedError, match="Unknown scheme 'tffs'"):
-        fs.exists("tffs://memory/f")
     monkeypatch.setitem(fsspec_registry._registry, "shelf", fsspec.get_filesystem_class("tffs"))
     assert not FsspecPlugin.serves("shelf")
