@@ -8,6 +8,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
+if not hasattr(os, "register_at_fork"):
+    raise ImportError("tffs needs Linux or macOS, and does not support Windows. It runs in WSL.")
+
 # A fork goes ahead after this long whatever other threads do: waiting on is a hang too.
 _LONGEST_HOLD_SECONDS = 10.0
 

@@ -21,6 +21,9 @@ _LARGEST_DOCUMENT = 64 << 20
 _HEAD_READ = 64 << 10
 _LARGEST_RECEIVE = 1 << 20
 
+# A slow body is handed over this often, so that the core can tell it from a stalled one.
+_PROGRESS_SECONDS = 0.5
+
 # S3 closes a connection that has been idle for about 20 s, and a NAT may drop one silently.
 _LONGEST_IDLE_SECONDS = 15.0
 
@@ -203,15 +206,17 @@ class Response:
             self._connection.close()
 
     def _receive(self, buffer: memoryview) -> int:
-        """Fills `buffer`. Looping here, and not in the layers above, saves much CPU."""
+        """Fills `buffer`, unless that is slow. Looping here, and not higher up, saves much CPU."""
         if self._failure is not None:
             raise copy.copy(self._failure)  # Itself, it would hold this frame and `buffer`.
         receive, note = self._connection.recv_into, self._stalls.note
-        done, size = 0, len(buffer)
+        done, size, deadline = 0, len(buffer), time.monotonic() + _PROGRESS_SECONDS
         try:
             while done < size and (count := receive(buffer[done:])):
                 note(count, size - done)
                 done += count
+                if done < size and time.monotonic() > deadline:
+                    break
         except OSError as error:
             if not done:
                 raise

@@ -150,7 +150,8 @@ def test_tiny_files_are_charged_for_their_bookkeeping(clock):
     cache = BlockCache(1 << 20, 1 << 18, max_age=None, clock=clock)
     for name in range(5000):
         cache.put(key(str(name), size=1), 0, b"x")
-    assert len(cache._files) == 1024
+    assert 500 < len(cache._files) < 1000
+    check_memory_tier(cache)
 
 
 def test_memory_set_aside_for_a_block_goes_when_its_claim_is_evicted(make_cache):

@@ -153,3 +153,14 @@ def test_a_waiter_does_not_inherit_missing(clock, threads):
     slow.finish.set()
     assert isinstance(first.exception(), FileNotFoundError)
     assert second.result() == "made since"
+
+
+def test_it_knows_the_directories_of_its_values_and_computations(clock, threads):
+    cache = StatCache(1, clock, max_entries=2)
+    cache.store([("/a/b/1", 1), ("/a/c/2", 2), ("/a/c/2", 2), ("/d/3", 3)], cache.ticket())
+    slow, future = begin(threads, cache, "/e/4", 4)
+    directories = ["/", "/a/", "/a/b/", "/a/c/", "/d/", "/e/"]
+    assert list(filter(cache.holds_below, directories)) == ["/", "/a/", "/a/c/", "/d/", "/e/"]
+    cache.invalidate_where(lambda key: True)
+    slow.finish.set()
+    assert future.result() == 4 and not any(map(cache.holds_below, directories))

@@ -109,10 +109,10 @@ def test_rm(run, top):
     assert contents(top) == {"old/a": b"old"}
 
 
-@pytest.mark.parametrize("operand", [".", "sub/..", "./"])
+@pytest.mark.parametrize("operand", [".", "sub/..", "./", "tffs://file{cwd}/."])
 def test_rm_refuses_the_directory_that_it_is_in(run, operand):
     os.mkdir("sub")
-    assert "Refusing" in run("rm", "-rf", operand, status=1).errors
+    assert "Refusing" in run("rm", "-rf", operand.format(cwd=os.getcwd()), status=1).errors
     assert os.listdir() == ["sub"]
 
 

@@ -58,6 +58,45 @@ def test_a_variable_applies_only_where_the_argument_is_left_out(monkeypatch, tmp
         tffs.FileSystem()
 
 
+def test_a_misspelt_variable_is_reported_once_with_the_nearest_name(monkeypatch, caplog):
+    monkeypatch.setenv("TFFS_DISK_CACHE_DIRR", "secret")
+    monkeypatch.setenv("TFFS_MAX_CONNECTIONS", "8")
+    tffs.FileSystem()
+    tffs.FileSystem()
+    [message] = caplog.messages
+    assert "TFFS_DISK_CACHE_DIRR " in message and "TFFS_DISK_CACHE_DIR " in message
+    assert "secret" not in message
+
+
+def test_the_text_none_names_no_file(monkeypatch, tmp_path, spy):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TFFS_DISK_CACHE_DIR", "None")
+    tffs.FileSystem(trace_file="none").read_bytes(spy.put("f", b"x"))
+    assert not list(tmp_path.iterdir())
+    assert settings_of(tffs.FileSystem(disk_cache_dir="./None")).disk_cache_dir.endswith("/None")
+
+
+def test_the_urls_that_fsspec_takes_work_in_every_call(spy, tmp_path):
+    top = f"tffs://spy/{spy.name}"
+    spy.put("d/f", b"data")
+    assert tffs.open(f"{top}/d/f").read() == tffs.open(f"tffs://{spy.url}/d/f").read() == "data"
+    assert tffs.glob(f"{top}/*/f") == [f"{top}/d/f"]
+    tffs.copy(f"{top}/d", f"tffs://file{tmp_path}/d")
+    assert (tmp_path / "d/f").read_bytes() == b"data"
+    with pytest.raises(ValueError, match="must start with its store"):
+        tffs.stat(f"tffs://{tmp_path}")
+
+
+@pytest.mark.parametrize("use", ["tffs.open", "tffs.gfile", "import tffs.cli"])
+def test_windows_is_said_to_be_unsupported(use):
+    program = (
+        "import os, sys; del os.fork, os.register_at_fork; sys.modules['fcntl'] = None;"
+        f"import tffs; {use}"
+    )
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "ImportError" in errors and "does not support Windows" in errors
+
+
 def test_a_url_that_pathlib_has_mangled_is_explained():
     with pytest.raises(ValueError, match=r"pathlib.*'s3://bucket/key'"):
         tffs.read_bytes(pathlib.Path("s3://bucket/key"))

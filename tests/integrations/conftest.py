@@ -2,8 +2,11 @@ import fsspec
 import pytest
 from fsspec.registry import _registry
 
+from tests.support.object_store import objects
 from tffs.core import filesystem
 from tffs.integrations.fsspec import TffsFileSystem
+
+__all__ = ["objects"]
 
 
 @pytest.fixture(autouse=True)
@@ -14,8 +17,10 @@ def _fresh_fsspec():
         cls.clear_instance_cache()
     _registry.clear()
     _registry.update(registered)
-    for key in set(filesystem._shared) - shared:
-        filesystem._shared.pop(key).close()
+    for key, instance in list(filesystem._shared.items()):
+        if key not in shared:
+            del filesystem._shared[key]
+            instance.close()
 
 
 @pytest.fixture

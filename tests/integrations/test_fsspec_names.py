@@ -1,6 +1,8 @@
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -53,6 +55,31 @@ def test_instances_with_equal_options_share_one_cache(spy, top):
     assert len(spy.requests) == 1
 
 
+def test_the_caches_of_unused_options_are_freed(spy, top):
+    spy.put("f", b"data")
+    held = fsspec.filesystem("tffs", stat_ttl=600)
+    held.cat_file(f"{top}/f")
+    caches = []
+    for token in range(10):
+        for _ in range(2):
+            fs = fsspec.filesystem("tffs", key="k", secret="s", token=f"t{token}", stat_ttl=600)
+            assert fs.cat_file(f"{top}/f") == b"data"
+            cache = weakref.ref(fs._core.blocks)
+            del fs
+        caches.append(cache)
+    assert [cache() is not None for cache in caches] == [False] * 7 + [True] * 3
+    assert fsspec.filesystem("tffs", stat_ttl=600) is held
+    assert held.cat_file(f"{top}/f") and len(spy.requests) == 11
+
+
+def test_an_instance_in_a_transaction_is_kept(top):
+    fsspec.filesystem("tffs").start_transaction()
+    fsspec.filesystem("tffs").pipe(f"{top}/f", b"data")
+    gc.collect()
+    fsspec.filesystem("tffs").end_transaction()
+    assert fsspec.filesystem("tffs").cat(f"{top}/f") == b"data"
+
+
 def test_with_no_options_it_follows_configure(fs):
     configured = tffs.configure(stat_ttl=0)
     assert fs._core is components_of(configured)
@@ -102,6 +129,45 @@ def test_listings(fs, spy, top):
     assert fs.find(f"{top}/missing") == []
     with pytest.raises(FileNotFoundError):
         fs.ls(f"{top}/missing")
+
+
+@pytest.fixture
+def folders(objects):
+    for number in range(200):
+        objects.put(f"{number}/a.txt")
+    for name in ("top.txt", "1/sub/b.txt", "1/empty/", "2", "3//odd"):
+        objects.put(name)
+    return objects.url.replace("://", "/")
+
+
+@pytest.mark.parametrize("arguments", [{}, {"detail": True}, {"maxdepth": 2}, {"topdown": False}])
+def test_walk_gives_what_fsspec_would_in_a_few_requests(fs, objects, folders, arguments):
+    class Plain(fsspec.AbstractFileSystem):
+        cachable, ls = False, staticmethod(fs.ls)
+
+    found = list(fs.walk(folders, **arguments))
+    assert len(objects.log) == 2
+    assert found == list(Plain().walk(folders, **arguments))
+    assert list(fs.walk(f"{folders}/top.txt")) == list(Plain().walk(f"{folders}/top.txt"))
+
+
+def test_walk_can_be_pruned_and_tells_what_it_cannot_list(fs, objects, folders, caplog):
+    def refuse(operation, path):
+        raise PermissionError(f"Denied: {path}")
+
+    steps = fs.walk(folders)
+    next(steps)[1][:] = ["5"]
+    assert [name for name, _, _ in steps] == [f"{folders}/5"]
+    assert objects.counts() == {"list": 2}
+    objects.before = refuse
+    assert list(fs.walk(folders)) == [] and "Denied" in caplog.text
+    with pytest.raises(PermissionError):
+        list(fs.walk(folders, on_error="raise"))
+
+
+def test_a_pattern_over_many_folders_takes_a_few_requests(fs, objects, folders):
+    assert fs.glob(f"{folders}/*/*.txt") == sorted(f"{folders}/{n}/a.txt" for n in range(200))
+    assert len(objects.log) == 2
 
 
 @pytest.mark.parametrize("question", ["exists", "isdir", "isfile", "find"])

@@ -151,3 +151,62 @@ def test_an_s3_argument_of_one_call_is_refused_and_not_ignored(fs, top, argument
         with pytest.raises(tffs.UnsupportedError, match=argument):
             call(**{argument: "value"})
     assert not fs.exists(f"{top}/f")
+
+
+@pytest.mark.parametrize("name", ["f[1]", "f?", "f*"])
+def test_a_name_that_exists_is_no_pattern_in_any_call(fs, folder, tmp_path, name):
+    top, local, match = f"{folder}/odd", tmp_path / "local", "f1"
+    fs.pipe({f"{top}/{name}": b"itself", f"{top}/{match}": b"match"})
+    local.mkdir()
+    (local / match).write_bytes(b"match")
+    assert fs.glob(f"{top}/{name}") == fs.expand_path([f"{top}/{name}"], True) == [f"{top}/{name}"]
+    assert fs.cat(f"{top}/{name}") == b"itself"
+    fs.get(f"{top}/{name}", local / name)
+    fs.put(local / name, f"{top}/put")
+    fs.copy(f"{top}/{name}", f"{top}/copy")
+    fs.copy([f"{top}/{name}"], f"{top}/list/")
+    fs.rm(f"{top}/list/{name}")
+    fs.mv(f"{top}/{name}", f"{top}/moved")
+    assert contents(fs, top) == {match: b"match"} | dict.fromkeys(
+        ["put", "copy", "moved"], b"itself"
+    )
+    fs.pipe(f"{top}/{name}", b"itself")
+    fs.rm(f"{top}/{name}")
+    assert fs.cat(f"{top}/{name}") == {f"{top}/{match}": b"match"}
+
+
+def test_a_directory_that_exists_is_no_pattern(fs, folder, tmp_path):
+    fs.pipe({f"{folder}/run[1]/[a].txt": b"itself", f"{folder}/run1/a.txt": b"match"})
+    assert fs.glob(f"{folder}/run[1]/*.txt") == [f"{folder}/run[1]/[a].txt"]
+    fs.get(f"{folder}/run[1]", tmp_path / "got[1]", recursive=True)
+    fs.put(tmp_path / "got[1]", f"{folder}/put", recursive=True)
+    with pytest.raises(IsADirectoryError):
+        fs.rm(f"{folder}/run[1]")
+    fs.mv(f"{folder}/run[1]", f"{folder}/moved", recursive=True)
+    assert (
+        contents(fs, f"{folder}/put") == contents(fs, f"{folder}/moved") == {"[a].txt": b"itself"}
+    )
+    assert contents(fs, f"{folder}/run1") == {"a.txt": b"match"}
+
+
+@pytest.mark.parametrize("pattern", ["d/{}", "{}/f"])
+def test_rm_of_a_list_takes_a_few_requests(fs, objects, pattern):
+    top = objects.url.replace("://", "/")
+    names = [pattern.format(number) for number in range(100)]
+    for name in (*names, "d/kept/f"):
+        objects.put(name)
+    with pytest.raises(IsADirectoryError):
+        fs.rm([f"{top}/{name}" for name in (*names, "d/kept")])
+    objects.log.clear()
+    fs.rm([f"{top}/{name}" for name in (*names, "d/missing")])
+    assert objects.names() == ["d/kept/f"]
+    assert objects.counts() == {"list_tree": 1, "delete_many": 1}
+
+
+def test_rm_of_a_list_in_a_large_folder_misses_none(fs, objects):
+    paths = [f"{number:05}" for number in range(9000)]
+    for name in paths:
+        objects.put(name)
+    fs.rm([f"{objects.url}/{name}" for name in paths[::300]])
+    assert objects.names() == [name for name in paths if int(name) % 300]
+    assert objects.counts()["list_tree"] == 4

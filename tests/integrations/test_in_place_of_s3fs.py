@@ -31,6 +31,22 @@ def test_registering_serves_s3_urls_with_s3fs_absent(bucket, monkeypatch):
     assert bucket.keys() == []
 
 
+@pytest.mark.parametrize("protocol", ["s3", "tffs"])
+def test_rm_in_a_misspelt_bucket_is_an_error(bucket, protocol):
+    tffs.register_fsspec("s3")
+    fs, kept = fsspec.filesystem(protocol, options=bucket.options()), bucket.put("f")
+    wrong = f"{bucket.url}-typo"
+    for remove, path in [
+        (fs.rm, f"{wrong}/f"),
+        (fs.rm, f"{wrong}/*"),
+        (fs.rm, [kept, f"{wrong}/f"]),
+        (fs.rm_file, f"{wrong}/f"),
+    ]:
+        with pytest.raises(FileNotFoundError, match=r"bucket does not exist.*-typo"):
+            remove(path)
+    assert bucket.keys() == ["f"]
+
+
 def test_only_s3_can_be_taken_over():
     with pytest.raises(ValueError, match="not 'gs'"):
         tffs.register_fsspec("gs")

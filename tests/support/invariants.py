@@ -14,6 +14,7 @@ def check_memory_tier(cache):
         assert all(block.buffer is None for block in blocks if block.data is not None)
         assert cache.used == sum(block.charge for block in blocks) <= cache.capacity
         assert cache._protected_used == sum(block.charge for block in cache._protected)
+        assert all(cache.holds_below(p[: p.rfind("/") + 1]) for _, p in cache._files if "/" in p)
         filled = {block for block in blocks if block.data is not None}
         assert set(cache._added) == (filled if cache.max_age else set())
 

@@ -19,21 +19,21 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from tffs.cache.guarded import Guarded, Reentered, this_thread
+from tffs.cache.names import Directories, Name
 
 # The share of the capacity that re-read blocks can hold. The rest must fit all read-ahead.
 _PROTECTED_SHARE = 0.65
 
-# A block's bookkeeping takes about this many bytes, which bounds the number of tiny files.
-_LEAST_CHARGE = 1024
+# A file's bookkeeping, here and in the stat cache, takes about this many bytes. It is charged once
+# there are so many files that it matters, so that a few files can fill the capacity exactly.
+_FILE_BYTES = 1536
+_UNCHARGED_FILES = 256
 
 # As `read_up_to`: the block's miss is counted, so the read that it was fetched for is no hit.
 _JUST_MISSED = -1
 
 # A claim that has no fetcher after this long never will: its claimant was interrupted.
 _ORPHAN_SECONDS = 1.0
-
-Name = tuple[str, str]
-"""(store, path)"""
 
 
 class FileKey(NamedTuple):
@@ -205,6 +205,18 @@ class BlockCache(Guarded):
         """Whether any block of any version of a path is here."""
         return name in self._files
 
+    def holds_below(self, directory: str) -> bool:
+        return directory in self._directories
+
+    def room(self) -> int:
+        """What new blocks can take without evicting each other."""
+        return self.capacity - self._protected_used
+
+    def room_for(self, file: FileKey, index: int) -> int:
+        """How much of `room` a block needs."""
+        block = self._find(file, index)
+        return 0 if block is not None and block.protected else self._charge(file, index)
+
     def drop(self, name: Name) -> None:
         self._change_soon(lambda: self._remove_all(self._files.get(name, {}).values()))
 
@@ -261,6 +273,7 @@ class BlockCache(Guarded):
 
     def _reset(self) -> None:
         self._files: dict[Name, dict[tuple[str, int], _Block]] = {}
+        self._directories = Directories()
         self._probation: OrderedDict[_Block, None] = OrderedDict()
         self._protected: OrderedDict[_Block, None] = OrderedDict()
         self._added: OrderedDict[_Block, float] = OrderedDict()
@@ -274,9 +287,13 @@ class BlockCache(Guarded):
     def _is_held(self, block: _Block) -> bool:
         return block in self._probation or block in self._protected
 
+    def _charge(self, file: FileKey, index: int) -> int:
+        size = min(self.block_size, file.size - index * self.block_size)
+        return size if len(self._files) < _UNCHARGED_FILES else size + _FILE_BYTES
+
     def _admit(self, file: FileKey, index: int) -> _Block:
         """Make a block, and keep it if it can fit at all."""
-        size = min(self.block_size, max(file.size - index * self.block_size, _LEAST_CHARGE))
+        size = self._charge(file, index)
         block = _Block(file, index, size)
         if size <= self.capacity:
             while self.used + size > self.capacity:
@@ -284,7 +301,10 @@ class BlockCache(Guarded):
                     self._demote_oldest()
                 self._remove(next(iter(self._probation)))
                 self.evictions += 1
-            self._files.setdefault(file.name, {})[file.version, index] = block
+            if file.name not in self._files:
+                self._files[file.name] = {}
+                self._directories.add(file.name[1])
+            self._files[file.name][file.version, index] = block
             self._probation[block] = None
             self.used += size
         return block
@@ -340,6 +360,7 @@ class BlockCache(Guarded):
         del blocks[block.file.version, block.index]
         if not blocks:
             del self._files[block.file.name]
+            self._directories.remove(block.file.name[1])
         if block.protected:
             del self._protected[block]
             self._protected_used -= block.charge

@@ -8,13 +8,13 @@ Invariants:
 """
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from threading import get_ident
 from typing import Generic, NamedTuple, TypeVar
 
-from cachetools import LRUCache
-
 from tffs.cache.guarded import Guarded, this_thread
+from tffs.cache.names import Directories
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -53,11 +53,13 @@ class StatCache(Guarded, Generic[Key, Value]):
         *,
         max_entries: int = MAX_ENTRIES,
         keep: Callable[[Value], bool] = lambda value: True,
+        path_of: Callable[[Key], str] = str,
     ) -> None:
         super().__init__()
         self._ttl = ttl
         self._clock = clock
         self._keep = keep
+        self._path_of = path_of
         self._max_entries = max_entries
         self._invalidations = 0
         self.hits = self.misses = 0
@@ -109,9 +111,19 @@ class StatCache(Guarded, Generic[Key, Value]):
             lambda: self._forget(list(filter(matches, (*self._computations, *self._entries))))
         )
 
+    def holds_below(self, directory: str) -> bool:
+        """Whether a value or a computation may lie below a directory."""
+
+        def look() -> bool:
+            paths = map(self._path_of, self._computations)
+            return directory in self._directories or any(p.startswith(directory) for p in paths)
+
+        return this_thread.is_changing or self._change(look)
+
     def _reset(self) -> None:
         self._invalidations += 1
-        self._entries: LRUCache[Key, tuple[float, Value]] = LRUCache(self._max_entries)
+        self._entries: OrderedDict[Key, tuple[float, Value]] = OrderedDict()  # In order of use.
+        self._directories = Directories()
         self._computations: dict[Key, _Computation[Value]] = {}
 
     def _look_up(
@@ -120,6 +132,7 @@ class StatCache(Guarded, Generic[Key, Value]):
         """A fresh value; or another thread's computation and its event; or a new computation."""
         entry = self._entries.get(key)
         if entry is not None and now - entry[0] <= self._ttl:
+            self._entries.move_to_end(key)
             return entry[1], None, None
         computation = self._computations.get(key)
         if (
@@ -135,7 +148,8 @@ class StatCache(Guarded, Generic[Key, Value]):
         self._invalidations += 1
         for key in keys:
             self._computations.pop(key, None)
-            self._entries.pop(key, None)
+            if self._entries.pop(key, None):
+                self._directories.remove(self._path_of(key))
 
     def _begin(self, key: Key, now: float) -> _Computation[Value]:
         self.misses += 1
@@ -155,6 +169,12 @@ class StatCache(Guarded, Generic[Key, Value]):
         if not self._keep(value) or (entry is not None and entry[0] > started):
             return False
         self._entries[key] = (started, value)
+        if entry is not None:
+            self._entries.move_to_end(key)
+        else:
+            self._directories.add(self._path_of(key))
+            if len(self._entries) > self._max_entries:
+                self._directories.remove(self._path_of(self._entries.popitem(last=False)[0]))
         return True
 
     def _after_fork(self) -> None:

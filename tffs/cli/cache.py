@@ -86,7 +86,7 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
             f"{format_size(disk.capacity)}. Name fewer files, or give a larger --size."
         )
     with progress_bar(lambda: total, quiet=quiet) as progress:
-        core.snapshots.prefetch(map(core.locate, files), progress)
+        core.prefetch(map(core.locate, files), progress)
     if not quiet:
         fetched = format_size(core.metrics.bytes_fetched)
         print_lines([f"{counted(len(files), 'file')}, {format_size(total)} ({fetched} downloaded)"])

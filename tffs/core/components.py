@@ -1,18 +1,21 @@
 """Builds the parts of a FileSystem, hands each the few others that it uses, and closes them."""
 
-import atexit
+import operator
 import time
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tffs._exit import after_exit_hooks
 from tffs._forks import hold_forks
-from tffs.cache.blocks import BlockCache, Name
-from tffs.cache.stats import StatCache
+from tffs.cache.blocks import BlockCache
+from tffs.cache.names import Name
+from tffs.cache.stats import MAX_ENTRIES, StatCache
 from tffs.core.read import (
     DiskTier,
     Guesses,
     MemoryTier,
+    Prefetcher,
     SequentialReaders,
     Snapshots,
     StoreTier,
@@ -52,14 +55,20 @@ class Components:
         self.metrics = metrics = Metrics()
         self.tasks = tasks = TaskGroup(Pool(budget.connections), metrics)
 
+        self.disk = _open_disk_cache(settings)
         # Directories are not kept: one vanishes with its last file, under another name.
         stats: StatCache[Name, Stat] = StatCache(
-            settings.stat_ttl, clock, keep=lambda stat: not stat.is_dir
+            settings.stat_ttl,
+            clock,
+            # The files in a disk tier need their stats too.
+            max_entries=min(budget.stats, MAX_ENTRIES) if self.disk is None else MAX_ENTRIES,
+            keep=lambda stat: not stat.is_dir,
+            path_of=operator.itemgetter(1),
         )
         blocks = BlockCache(
             budget.blocks, budget.block_size, max_age=settings.max_block_age, clock=clock
         )
-        self.stats, self.blocks, self.disk = stats, blocks, _open_disk_cache(settings)
+        self.stats, self.blocks = stats, blocks
 
         def new_store(scheme: str, new_plugin: Callable[[], Plugin]) -> Store:
             requests = Requests(
@@ -74,12 +83,12 @@ class Components:
         self._stores = Stores(settings.options, new_store)
         self.locate = self._stores.locate
 
-        below: Tier = StoreTier(budget.requests_at_once)
-        if self.disk is not None:
-            below = DiskTier(self.disk, below, budget, metrics)
+        lowest = StoreTier(budget.requests_at_once)
+        below: Tier = lowest if self.disk is None else DiskTier(self.disk, lowest, budget, metrics)
         self._memory = MemoryTier(blocks, below, tasks, budget, metrics)
         self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
         self.snapshots = Snapshots(self._memory, tasks, budget, metrics, self._trace)
+        self.prefetch = Prefetcher(self.snapshots, self._memory, tasks, budget).prefetch
         self.guesses = None if self.disk is None else Guesses(self.disk, self.snapshots)
         self.readers = SequentialReaders(budget, clock)
         self.uploads = Uploads(tasks, budget, metrics)
@@ -91,7 +100,7 @@ class Components:
         self.blocks.drop_where(lambda name: True)
 
     def stop_threads(self) -> None:
-        """Calls still work afterwards, in their own thread, as later exit handlers may need."""
+        """Calls still work afterwards, in their own thread, as finalizers may need."""
         self.tasks.pool.close()
         self._memory.stop_fetching()
         self.tasks.pool.close(wait=_EXIT_SECONDS)
@@ -115,7 +124,7 @@ def _open_disk_cache(settings: Settings) -> "DiskCache | None":
     return DiskCache(settings.disk_cache_dir, settings.disk_cache_size)
 
 
-@atexit.register
+@after_exit_hooks
 def _stop_at_exit() -> None:
     # A thread that is still inside OpenSSL while the process cleans up can crash it.
     for components in list(_open):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack, overload
@@ -230,9 +231,9 @@ class FileSystem:
     # The caches.
 
     def prefetch(self, paths: PathLike | Iterable[PathLike]) -> None:
-        """Return once the files are in the disk tier, or without one, in memory, as far as fits."""
+        """Return once the files are in the disk tier, or else in memory. Warns if it fills up."""
         locations = map(self._core.locate, [paths] if isinstance(paths, _ONE_PATH) else paths)
-        self._core.snapshots.prefetch(locations)
+        self._core.prefetch(locations)
 
     def invalidate(self, path: PathLike | None = None) -> None:
         """Forget a file, a tree or everything, so that its next use asks the store."""
@@ -274,15 +275,20 @@ class FileSystem:
         return repr(self._core.settings).replace("Settings", "FileSystem", 1)
 
 
-_shared: dict[object, FileSystem] = {}
+_shared: weakref.WeakValueDictionary[object, FileSystem] = weakref.WeakValueDictionary()
+
+# Libraries ask anew for each call, and hold nothing in between, so the latest few are kept.
+_latest_shared: list[FileSystem] = []
+_KEPT_UNUSED = 3
 
 
 def shared_filesystem(settings: Settings) -> FileSystem:
-    """The one FileSystem of this process with these settings. It is never closed."""
+    """The one FileSystem of this process with these settings. It is freed, but never closed."""
     key = tuple(_fingerprint(getattr(settings, item.name)) for item in fields(settings))
-    if key not in _shared:
-        _shared.setdefault(key, from_components(Components(settings)))
-    return _shared[key]
+    shared = _shared.get(key) or _shared.setdefault(key, from_components(Components(settings)))
+    others = [other for other in _latest_shared if other is not shared]
+    _latest_shared[:] = [shared, *others][:_KEPT_UNUSED]
+    return shared
 
 
 def from_components(core: Components) -> FileSystem:

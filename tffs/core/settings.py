@@ -1,11 +1,15 @@
 """A FileSystem's settings: their defaults, their variables and their checks."""
 
+import functools
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from tffs._forks import hold_forks
+from tffs.core.runtime import log
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
     f"{letter}i": 1024**power for power, letter in enumerate("kmgt", start=1)
@@ -38,6 +42,9 @@ class Settings:
 
 def read_settings(options: Mapping[str, Mapping[str, Any]] | None, **arguments: Any) -> Settings:
     """Take each setting from its argument, else its TFFS_ variable, else its default."""
+    for variable in list(os.environ):
+        if variable.upper().startswith("TFFS_") and variable not in _VARIABLES:
+            _warn_of_unknown(variable)
     values = {}
     for name, value in arguments.items():
         variable = f"TFFS_{name.upper()}"
@@ -46,6 +53,15 @@ def read_settings(options: Mapping[str, Mapping[str, Any]] | None, **arguments: 
         elif text := os.environ.get(variable, "").strip():
             values[name] = _PARSERS[name](text, variable)
     return Settings(options=_parse_options(options), **values)
+
+
+@functools.cache  # Once for each.
+def _warn_of_unknown(variable: str) -> None:
+    with hold_forks():
+        import difflib
+
+    [nearest] = difflib.get_close_matches(variable.upper(), _VARIABLES, n=1, cutoff=0)
+    log.warning("The variable %s is unknown and has no effect. Is %s meant?", variable, nearest)
 
 
 def parse_size(value: object, name: str) -> int:
@@ -76,7 +92,7 @@ def _parse_seconds(value: object, name: str) -> float:
 
 
 def _parse_age(value: object, name: str) -> float | None:
-    if value is None or str(value).lower() == "none":
+    if _is_none(value):
         return None
     seconds = _parse_seconds(value, name)
     if not seconds:
@@ -99,7 +115,7 @@ def _parse_flag(value: object, name: str) -> bool:
 
 
 def _parse_local_path(value: object, name: str) -> str | None:
-    if value is None:
+    if _is_none(value):
         return None
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "://" in path:
@@ -116,6 +132,11 @@ def _parse_options(options: object) -> dict[str, dict[str, Any]]:
     ):
         raise ValueError('options must map a scheme to its options: {"s3": {"endpoint_url": ...}}')
     return {scheme.lower(): dict(values) for scheme, values in options.items()}
+
+
+def _is_none(value: object) -> bool:
+    """A launcher that writes its configuration into variables turns None into text."""
+    return value is None or (isinstance(value, str) and value.lower() == "none")
 
 
 def _as_float(value: Any) -> float:
@@ -137,3 +158,4 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "retry_time": _parse_seconds,
     "hedge": _parse_flag,
 }
+_VARIABLES = ["TFFS_LOG", *(f"TFFS_{name.upper()}" for name in _PARSERS)]

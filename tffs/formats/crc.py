@@ -2,12 +2,19 @@
 
 import ctypes
 import functools
+import logging
 from typing import Any
 
 import google_crc32c
 
 # Less takes a few microseconds, and getting the interpreter's lock back can take longer.
 _WORTH_UNLOCKING = 128 << 10
+
+if google_crc32c.implementation != "c":
+    logging.getLogger("tffs").warning(
+        "google-crc32c has fallen back to pure Python, so checksums of TFRecords, checkpoints and "
+        "uploads are very slow. Install one of its binary wheels, or build its C extension."
+    )
 
 
 def crc32c(data: Any, running: int = 0) -> int:

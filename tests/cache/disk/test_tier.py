@@ -8,7 +8,9 @@ import shutil
 import signal
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -229,6 +231,33 @@ def test_a_dead_or_stopped_downloader_blocks_nobody(process, spy, tmp_path, monk
         assert fetched_by(process(), path, expected=DATA) == len(DATA)
     finally:
         child.kill()
+
+
+def test_a_slow_download_is_waited_for_while_its_bytes_move(process, spy, tmp_path, monkeypatch):
+    """Each of the waiter's pauses lets one more byte through. A block takes it 600 pauses."""
+    monkeypatch.setattr(tier, "_BEAT_SECONDS", 0)
+    path, turns, moved = spy.put("f", DATA[:600]), threading.Semaphore(0), threading.Semaphore(0)
+
+    def slowly(download):
+        def readinto(buffer, read=download.readinto):
+            moved.release()
+            assert turns.acquire(timeout=30)
+            return read(buffer[:1])
+
+        download.readinto = readinto
+        return download
+
+    def pause(seconds):
+        turns.release()
+        until(lambda: moved.acquire(blocking=False) or holder.done())
+
+    spy.wrap_download = slowly
+    monkeypatch.setattr(disk_tier, "time", SimpleNamespace(sleep=pause))
+    with ThreadPoolExecutor(1) as threads:
+        holder = threads.submit(fetched_by, process(), path)
+        assert moved.acquire(timeout=30)
+        spy.wrap_download = lambda download: turns.release(600) or download
+        assert (fetched_by(process(), path, expected=DATA[:600]), holder.result()) == (0, 600)
 
 
 def test_a_process_stopped_inside_the_index_blocks_nobody(process, spy, directory, monkeypatch):

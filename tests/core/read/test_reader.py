@@ -198,3 +198,19 @@ def test_open_follows_a_file_that_changes_while_its_first_block_resumes(make_fs,
 
     spy.wrap_download = cut_and_replace
     assert make_fs().open(spy.put("f", b"old"), "rb").read() == b"new"
+
+
+@pytest.mark.parametrize(
+    ("mode", "read"),
+    [
+        ("rb", lambda file: file.read(100)),
+        ("rb", lambda file: file.readinto(buffer := bytearray(100)) and buffer),
+        ("rb", lambda file: b"".join(file.readlines(99))),
+        ("r", lambda file: file.read(100).encode()),
+    ],
+)
+def test_a_first_read_across_the_end_of_a_block_follows_a_change(make_fs, spy, mode, read):
+    file = make_fs().open(spy.put("f", b"old\n" * 100_000), mode)
+    spy.put("f", b"new\n" * 100_000)
+    file.seek((256 << 10) - 52)
+    assert read(file) == b"new\n" * 25

@@ -3,6 +3,7 @@ import gc
 import itertools
 import os
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -254,6 +255,72 @@ def test_prefetch_with_no_disk_tier_fills_memory(make_fs, spy):
     spy.requests.clear()
     assert [len(data) for data in fs.read_many(paths)] == [7 * MIB, 1, 0]
     assert not spy.requests
+
+
+@pytest.mark.parametrize("files", [1, 3, 64])
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_prefetch_fetches_only_what_fits_and_says_so(make_fs, spy, tmp_path, caplog, tier, files):
+    directory = tmp_path if tier == "disk" else None
+    fs = make_fs(disk_cache_dir=directory, block_size="64KiB", **{f"{tier}_cache_size": 4 * MIB})
+    data = bytes(16 * MIB // files)
+    paths = [spy.put(str(number), data) for number in range(files)]
+    fs.prefetch(paths)
+    fetched = fs.metrics()["bytes_fetched"]
+    assert 3.5 * MIB < fetched <= 4 * MIB
+    [message] = caplog.messages
+    assert f"{tier}_cache_size" in message and paths[fetched // len(data)] in message
+    for index, path in enumerate(paths[: -(-fetched // len(data))]):
+        fs.read_bytes(path, 0, fetched - index * len(data))
+    assert fs.metrics()["bytes_fetched"] == fetched
+
+
+def test_prefetch_makes_one_request_for_a_small_file_and_follows_a_change(make_fs, spy, caplog):
+    fs, paths = make_fs(), [spy.put(str(number), b"old") for number in range(5)]
+    fs.prefetch(paths[1:])
+    assert len(spy.requests) == 4
+    fs.stat(paths[0])
+    spy.put("0", DATA)
+    fs.prefetch(paths)
+    spy.requests.clear()
+    assert (fs.read_bytes(paths[0]), spy.requests, caplog.messages) == (DATA, [], [])
+
+
+def test_small_files_keep_to_the_budget_with_their_bookkeeping(make_fs, spy):
+    fs = make_fs(memory_cache_size=4 * MIB)
+    paths = [spy.put(f"{number:05}.jpg", noise(1024)) for number in range(1700)]
+    fs.read_bytes(paths.pop())
+    tracemalloc.start()
+    try:
+        for path in paths:
+            fs.read_bytes(path)
+        spy.requests.clear()
+        spy.reads.clear()
+        taken, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.8 < taken / fs.metrics()["bytes_cached"] < 1.1
+
+
+def test_a_small_budget_keeps_fewer_stats(make_fs, objects):
+    for number in range(12_000):
+        objects.put(f"{number:05}")
+    for budget, requests in (("16MiB", 1), ("64MiB", 0)):
+        fs = make_fs(memory_cache_size=budget)
+        fs.stat(f"{objects.url}/{fs.listdir(objects.url)[0]}")
+        assert fs.metrics()["requests_stat"] == requests
+
+
+def test_invalidating_a_file_goes_through_no_other_entries(make_fs, spy, monkeypatch):
+    fs, paths = make_fs(), [spy.put(name, b"old") for name in ("d/f", "d/f2", "e", "e/x/y")]
+    assert list(fs.read_many(paths)) == [b"old"] * 4
+    for path in paths:
+        spy.put(path.removeprefix(spy.url + "/"), b"new")
+    fs.invalidate(paths[2])  # A file that is also a prefix.
+    monkeypatch.setattr(fs._core.stats, "invalidate_where", None)
+    monkeypatch.setattr(fs._core.blocks, "drop_where", None)
+    fs.invalidate(paths[0])
+    fs.invalidate(paths[2])  # Nothing below it is cached now.
+    assert list(fs.read_many(paths)) == [b"new", b"old", b"new", b"new"]
 
 
 def test_old_blocks_leave_memory_with_no_read(make_fs, spy, clock):

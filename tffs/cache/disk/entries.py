@@ -62,6 +62,10 @@ class Entries:
     def length(self, index: int) -> int:
         return min(self._block_size, self._size - index * self._block_size)
 
+    def charge(self, index: int) -> int:
+        """What a block takes of the disk."""
+        return round_to_pages(self._head_size + self.length(index))
+
     @staticmethod
     def split(indices: range) -> Iterator[range]:
         """Cut a run of blocks where one entry ends and the next begins."""
@@ -155,7 +159,7 @@ class Entries:
         return index % BLOCKS_PER_ENTRY * self._slot_size
 
     def _end(self, index: int) -> int:
-        return self._start(index) + round_to_pages(self._head_size + self.length(index))
+        return self._start(index) + self.charge(index)
 
     def _head(self, index: int, checksum: int) -> bytes:
         offset, identity = index * self._block_size, self._identity

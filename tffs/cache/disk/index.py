@@ -25,6 +25,8 @@ _WINDOW_SHARE = 0.03
 _INDEX_SHARE = 0.01
 _BYTES_PER_GHOST = 4096
 
+MAIN_SHARE = 1 - _WINDOW_SHARE - _INDEX_SHARE
+
 # The most entries that one admission looks at, which keeps the index's lock brief.
 _MOST_STEPS = 128
 

@@ -1,17 +1,26 @@
 """Who is writing or evicting which blocks, among threads and processes.
 
-Each block has a byte of an empty file, locked with POSIX record locks: the kernel releases
+Each block has a byte of one file, locked with POSIX record locks: the kernel releases
 those of a killed process, and a forked child inherits none. They belong to a whole process, which
 loses them all if it closes any descriptor of the file. So a process has one `KeyLocks` for each
 directory, and `_held` settles matters between its threads.
+
+The file's contents are a table of heartbeats, by which a slow download differs from a stalled one.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
+import struct
 import threading
+import time
 
 from tffs._forks import repair_after_fork
+
+# A key and a time. Keys that share a slot overwrite each other, which loses only some beats.
+_BEAT = struct.Struct("<QQ")
+_BEAT_SLOTS = 251
 
 _instances: dict[str, "KeyLocks"] = {}
 
@@ -61,9 +70,25 @@ class KeyLocks:
                 for offset in range(count):
                     self._held.pop(key + offset, None)
 
+    def beat(self, key: int) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._descriptor, _BEAT.pack(key, time.time_ns()), _slot(key))
+
+    def last_beat(self, key: int) -> int:
+        """A number that changes with each `beat(key)` of any process, or 0."""
+        with contextlib.suppress(OSError, struct.error):
+            owner, moment = _BEAT.unpack(os.pread(self._descriptor, _BEAT.size, _slot(key)))
+            if owner == key:
+                return int(moment)
+        return 0
+
     def _after_fork(self) -> None:
         self._held: dict[int, object] = {}
         self._opening = threading.Lock()
+
+
+def _slot(key: int) -> int:
+    return key % _BEAT_SLOTS * _BEAT.size
 
 
 def locks_for(root: str) -> KeyLocks:

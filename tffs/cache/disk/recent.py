@@ -6,7 +6,8 @@ import json
 import os
 import zlib
 
-from tffs.cache.blocks import FileKey, Name
+from tffs.cache.blocks import FileKey
+from tffs.cache.names import Name
 
 # Files that fall into one slot displace each other, which bounds the table at 64 KiB.
 _SLOTS = 256

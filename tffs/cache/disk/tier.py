@@ -11,17 +11,21 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from tffs._forks import abandon, hold_forks
-from tffs.cache.blocks import FileKey, Name
+from tffs.cache.blocks import FileKey
 from tffs.cache.disk.entries import FORMAT_VERSION, Entries
-from tffs.cache.disk.index import Index
+from tffs.cache.disk.index import MAIN_SHARE, Index
 from tffs.cache.disk.locks import locks_for
 from tffs.cache.disk.recent import RecentVersions
 from tffs.cache.guarded import Guarded, Reentered
+from tffs.cache.names import Name
 
 Result = TypeVar("Result")
 
 # The index is held for a millisecond or so. Whoever has it for this long is stopped.
 _INDEX_WAIT_SECONDS = 2.0
+
+# How often a slow download shows that it is alive. Others wait for it several times as long.
+_BEAT_SECONDS = 0.5
 
 # After a failure to write, such as a full disk, the tier only reads for this long.
 _REST_NANOSECONDS = 30 * 10**9
@@ -48,6 +52,13 @@ class Claim:
         self._entries = entries
         self._index = index
         self._locked = 0
+        self._last_beat = time.monotonic()
+
+    def beat(self) -> None:
+        """Tell those who wait that bytes are arriving. A quick download never needs to."""
+        if self._locked and (now := time.monotonic()) - self._last_beat >= _BEAT_SECONDS:
+            self._last_beat = now
+            self._tier.locks.beat(self._entries.first_lock)
 
     def store(self, data: bytes) -> None:
         """Write the next block, if there is room for it."""
@@ -76,6 +87,7 @@ class DiskCache(Guarded):
     def __init__(self, directory: str, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
+        self.room = int(capacity * MAIN_SHARE)  # What it can keep for certain.
         self.clock = time.time_ns
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
         self._root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")

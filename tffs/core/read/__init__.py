@@ -7,6 +7,7 @@ from tffs.core.read.many import read_many
 from tffs.core.read.memory_tier import MemoryTier
 from tffs.core.read.pinning import Snapshots, restart_on_change
 from tffs.core.read.planner import Piece
+from tffs.core.read.prefetching import Prefetcher
 from tffs.core.read.ranges import read_bytes, read_into, read_ranges
 from tffs.core.read.readahead import SequentialReaders
 from tffs.core.read.reader import LocalReader, Reader, RemoteReader, open_reader, reader_of

@@ -1,20 +1,20 @@
 """The disk tier: reads the blocks that it has, and keeps those that come from below."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tffs.cache.blocks import Name
+from tffs.cache.names import Name
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
-from tffs.core.read.tiers import Allocate, Deliver, RemoteFile, Tier, size_of
+from tffs.core.read.tiers import Allocate, CacheTier, Deliver, RemoteFile, StoreTier, size_of
 from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup
 
 if TYPE_CHECKING:  # Few programs need SQLite, and it is slow to import.
     from tffs.cache.disk import DiskCache
 
-# Another process's download that brings no block for this long is stopped or stalled.
+# Another process's download that receives nothing for this long is stopped or stalled.
 _LONGEST_WAIT_SECONDS = 3.0
 
 # Threads that fill neighbouring memory slow each other: in a sweep, 16 MiB each cost a tenth more.
@@ -28,7 +28,11 @@ Destination = Callable[[int], Sequence[memoryview]]
 
 
 class DiskTier:
-    def __init__(self, cache: "DiskCache", below: Tier, budget: Budget, metrics: Metrics) -> None:
+    limit = "disk_cache_size"
+
+    def __init__(
+        self, cache: "DiskCache", below: StoreTier, budget: Budget, metrics: Metrics
+    ) -> None:
         self._cache = cache
         self._below = below
         self._requests_at_once = budget.requests_at_once
@@ -51,7 +55,7 @@ class DiskTier:
     ) -> None:
         """A block from disk goes to its `destination`, if it has one. `insist` keeps all blocks."""
         entries = self._cache.entries(file.key, file.block_size)
-        waited = 0.0
+        waited, heartbeat = 0.0, 0
         while run and entries is not None:
             stop = self._read_stored(tasks, file, run, deliver, allocate, destination)
             if stop > run.start:
@@ -61,14 +65,21 @@ class DiskTier:
                 if claim is not None:
                     if claim.count:
                         keep = partial(_store_and_deliver, claim.store, deliver)
-                        self._below.read_blocks(tasks, file, run[: claim.count], keep, allocate)
+                        claimed = run[: claim.count]
+                        self._below.read_blocks(tasks, file, claimed, keep, allocate, claim.beat)
                     run = run[claim.count :]
                 elif waited >= _LONGEST_WAIT_SECONDS:
                     break
                 else:  # Another process is fetching the first block.
+                    tasks.check()
                     pause = min(0.002 + waited / 4, 0.02)
                     time.sleep(pause)
                     waited += pause
+                    if (latest := self._cache.locks.last_beat(entries.first_lock)) not in (
+                        0,
+                        heartbeat,
+                    ):
+                        waited, heartbeat = 0.0, latest
         if run:
             self._below.read_blocks(tasks, file, run, deliver, allocate)
 
@@ -106,17 +117,26 @@ class DiskTier:
         runs = _runs(file, sorted(missing), limit)
         tasks.run_all(from_anywhere, runs, at_once=self._requests_at_once)
 
-    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
+    def lowest_cache(self) -> CacheTier | None:
+        return self if self._cache.is_writable() else None
+
+    def room(self) -> int:
+        return self._cache.room
+
+    def charges(self, file: RemoteFile) -> Iterator[int]:
+        entries = self._cache.entries(file.key, file.block_size)
+        return map(file.block_length if entries is None else entries.charge, file.indices)
+
+    def prefetch(
+        self, tasks: TaskGroup, file: RemoteFile, blocks: range, progress: Progress
+    ) -> None:
         def fetch(group: TaskGroup, run: range) -> None:
             self.read_blocks(group, file, run, lambda *block: None, file.new_block, insist=True)
             progress(sum(map(file.block_length, run)))
 
-        if not self._cache.is_writable():
-            return False
-        runs = _runs(file, file.indices, planner.part_size(file.key.size, self._requests_at_once))
-        tasks.run_all(fetch, runs, at_once=self._requests_at_once)
+        limit = planner.part_size(len(blocks) * file.block_size, self._requests_at_once)
+        tasks.run_all(fetch, _runs(file, blocks, limit), at_once=self._requests_at_once)
         self._cache.note_seen(file.key)
-        return True
 
     def _read_stored(
         self,

@@ -1,5 +1,6 @@
 """The memory tier: serves cached blocks, and has each missing one fetched once for all readers."""
 
+import contextlib
 import copy
 import threading
 import weakref
@@ -8,16 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from tffs._forks import repair_after_fork
-from tffs.cache.blocks import BlockCache, Name, PendingBlock, Slots
+from tffs.cache.blocks import BlockCache, PendingBlock, Slots
+from tffs.cache.names import Name
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
-from tffs.core.read.tiers import Allocate, Deliver, RemoteFile, Tier
+from tffs.core.read.tiers import Allocate, CacheTier, Deliver, RemoteFile, Tier
 from tffs.core.runtime import Budget, Cancelled, Metrics, Progress, Task, TaskGroup
 
 
 class MemoryTier:
     """A block's fetch serves whoever waits for it, so it runs in a group that no call owns."""
 
+    limit = "memory_cache_size"
     _fetches: TaskGroup
 
     def __init__(
@@ -26,7 +29,6 @@ class MemoryTier:
         self.blocks = blocks
         self._below = below
         self._root = tasks
-        self._connections = budget.connections
         self._at_once = budget.requests_at_once
         self._metrics = metrics
         self._after_fork()
@@ -86,18 +88,24 @@ class MemoryTier:
             progress(copied)
         self._below.read_into(tasks, file, missing, progress, request_size)
 
-    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
+    def lowest_cache(self) -> CacheTier:
+        return self._below.lowest_cache() or self
+
+    def room(self) -> int:
+        return self.blocks.room()
+
+    def charges(self, file: RemoteFile) -> Iterator[int]:
+        return (self.blocks.room_for(file.key, index) for index in file.indices)
+
+    def prefetch(
+        self, tasks: TaskGroup, file: RemoteFile, blocks: range, progress: Progress
+    ) -> None:
         def fetch(group: TaskGroup, run: range) -> None:
             self.read_blocks(group, file, run, lambda _, data: progress(len(data)), file.new_block)
 
-        if not self._below.prefetch(tasks, file, progress):
-            # A thread holds its run until all of it is in, so all runs together must fit.
-            capacity, size = self.blocks.capacity, file.block_size
-            share = capacity // (2 * self._connections)
-            limit = min(planner.part_size(file.key.size, self._at_once), share)
-            runs = planner.plan_runs(file.indices[: -(-capacity // size)], limit // size)
-            tasks.run_all(fetch, runs, at_once=self._at_once)
-        return True
+        limit = planner.part_size(len(blocks) * file.block_size, self._at_once)
+        runs = planner.plan_runs(blocks, limit // file.block_size)
+        tasks.run_all(fetch, runs, at_once=self._at_once)
 
     def drop_if_held_below(self, name: Name) -> None:
         if self._below.may_hold(name):
@@ -107,7 +115,9 @@ class MemoryTier:
         """Start the thread that drops old blocks, if they have an age limit and it has not."""
         if self.blocks.max_age is not None and self._pruning.acquire(blocking=False):
             arguments = (weakref.ref(self.blocks), self._closed)
-            threading.Thread(target=_prune, args=arguments, name="tffs-prune", daemon=True).start()
+            thread = threading.Thread(target=_prune, args=arguments, name="tffs-prune", daemon=True)
+            with contextlib.suppress(RuntimeError):  # Out of threads, or exiting. Reads prune too.
+                thread.start()
 
     def stop_fetching(self) -> None:
         """Cancel the fetches under way. Whoever still needs a block fetches it again."""

@@ -1,19 +1,19 @@
 """From a path to one version of a file, and starting again if the file changes."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from tffs.cache.blocks import FileKey, Name
+from tffs.cache.blocks import FileKey
+from tffs.cache.names import Name
 from tffs.core.read import planner
 from tffs.core.read.local import LocalSnapshot
 from tffs.core.read.memory_tier import MemoryTier
 from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.read.tiers import RemoteFile
-from tffs.core.runtime import Budget, Metrics, Progress, TaskGroup, Trace, log, no_progress
+from tffs.core.runtime import Budget, Metrics, TaskGroup, Trace, log
 from tffs.core.store import Location
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Stat
@@ -113,14 +113,6 @@ class Snapshots:
                 return use(snapshot)
 
         return restart_on_change(attempt)
-
-    def prefetch(self, locations: Iterable[Location], progress: Progress = no_progress) -> None:
-        def fetch(location: Location) -> None:
-            self.read(location, lambda file: file.prefetch(progress), [(0, sys.maxsize)], group)
-
-        with self._tasks.child() as group:
-            for _ in group.map(fetch, locations):
-                pass
 
     def _ask_store(
         self, tasks: TaskGroup, location: Location, name: Name, wanted: Ranges

@@ -112,7 +112,8 @@ class Reader(io.BufferedIOBase):
     def read1(self, size: int | None = -1, /) -> bytes:
         size = _as_limit(size)
         with self._lock:
-            if size < sys.maxsize and size >= self._snapshot.buffer_size:
+            # A text file would follow a short first read with another, which could not restart.
+            if size < sys.maxsize and (size >= self._snapshot.buffer_size or not self._pinned):
                 return self.read(size)
             start = self._buffered()
             data = self._buffer[start : start + size]
@@ -156,6 +157,16 @@ class Reader(io.BufferedIOBase):
             except BaseException:
                 self._position = origin  # So that another try gets the whole line.
                 raise
+
+    def readlines(self, hint: int = -1, /) -> list[bytes]:
+        with self._lock:
+            origin = self._position
+
+            def read() -> list[bytes]:
+                self._position = origin
+                return io.BufferedIOBase.readlines(self, hint)
+
+            return read() if self._pinned else self._first_read(read)
 
     def close(self) -> None:
         with self._lock:

@@ -92,9 +92,6 @@ class RemoteSnapshot(Snapshot):
         if owner is not None:
             owner.cancel()
 
-    def prefetch(self, progress: Progress) -> None:
-        self._memory.prefetch(self._tasks, self.file, progress)
-
     def drop_memory_copy(self) -> None:
         self._memory.drop_if_held_below(self.file.key.name)
 

@@ -46,14 +46,10 @@ class Snapshot(ABC):
         """`read` for each (offset, length)."""
         return [self.read(offset, length) for offset, length in ranges]
 
-    # The kernel caches a local file, so these three do nothing there.
+    # The kernel caches a local file, so these two do nothing there.
 
     def read_ahead(self, offset: int, length: int, request_size: int) -> None:  # noqa: B027
         """Begin to bring a range that will soon be read into memory, without waiting."""
-
-    def prefetch(self, progress: Progress) -> None:
-        """Return once the file is in the lowest cache that will keep it, as far as it fits."""
-        progress(self.stat.size)
 
     def drop_memory_copy(self) -> None:  # noqa: B027
         """Free the file's blocks in memory, if a lower tier keeps them too."""

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tffs.cache.blocks import FileKey, Name
+from tffs.cache.blocks import FileKey
+from tffs.cache.names import Name
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
 from tffs.core.runtime import NewBytes, Progress, TaskGroup
@@ -42,6 +43,24 @@ class RemoteFile(NamedTuple):
         return NewBytes(self.block_length(index))
 
 
+class CacheTier(Protocol):
+    """A tier as `prefetch` sees it."""
+
+    limit: str
+    """The name of the setting that gives its size."""
+
+    def room(self) -> int:
+        """How much new blocks can be charged before they evict each other."""
+
+    def charges(self, file: RemoteFile) -> Iterator[int]:
+        """What each block of a file takes of that room."""
+
+    def prefetch(
+        self, tasks: TaskGroup, file: RemoteFile, blocks: range, progress: Progress
+    ) -> None:
+        """Return once the blocks are in this tier."""
+
+
 class Tier(Protocol):
     def may_hold(self, name: Name) -> bool:
         """Whether this tier or a cache below it may have bytes of some version of a file."""
@@ -61,8 +80,8 @@ class Tier(Protocol):
     ) -> None:
         """Fill the pieces, in parallel. If this raises, nothing writes to them afterwards."""
 
-    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
-        """Bring the file into the lowest cache that will keep it. False if there is none."""
+    def lowest_cache(self) -> CacheTier | None:
+        """The lowest tier, from this one down, that can keep blocks now."""
 
 
 class StoreTier:
@@ -75,13 +94,19 @@ class StoreTier:
         return False
 
     def read_blocks(
-        self, tasks: TaskGroup, file: RemoteFile, run: range, deliver: Deliver, allocate: Allocate
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        run: range,
+        deliver: Deliver,
+        allocate: Allocate,
+        on_bytes: Callable[[], None] | None = None,
     ) -> None:
         end = min(run.stop * file.block_size, file.key.size)
         with _streaming(tasks, file, run.start * file.block_size, end) as stream:
             for index in run:
                 block = allocate(index)
-                stream.fill(block.view)
+                stream.fill(block.view, on_bytes)
                 deliver(index, block.finish())
 
     def read_into(
@@ -96,8 +121,8 @@ class StoreTier:
         requests = planner.plan_pieces(pieces, limit)
         tasks.run_all(partial(_receive, file, progress), requests, at_once=self._at_once)
 
-    def prefetch(self, tasks: TaskGroup, file: RemoteFile, progress: Progress) -> bool:
-        return False
+    def lowest_cache(self) -> None:
+        return None
 
 
 def size_of(pieces: list[Piece]) -> int:

@@ -27,6 +27,9 @@ class Budget:
         # The starts of a dataset's next files.
         self.next_files = min(self.blocks // 8, 32 * _MIB)
 
+        # Entries in the stat cache: one for each file of 512 bytes that the tier can hold.
+        self.stats = max(memory_cache_size // 2048, 10_000)
+
         # Outside the memory tier.
         self.first_request = _MIB  # Fetched before a file's size is known.
         self.read_many = 128 * _MIB  # For small files, and as much again for large ones.

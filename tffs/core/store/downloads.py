@@ -63,8 +63,8 @@ class RangeStream:
         while self.position < offset:
             self.read(min(offset - self.position, _SKIP_BYTES))
 
-    def fill(self, buffer: memoryview) -> None:
-        """Receive exactly `len(buffer)` bytes."""
+    def fill(self, buffer: memoryview, on_bytes: Callable[[], None] | None = None) -> None:
+        """Receive exactly `len(buffer)` bytes, and call `on_bytes` whenever some have come."""
         while buffer:
             download = self._download or self._open()
             try:
@@ -79,6 +79,8 @@ class RangeStream:
                 buffer = buffer[count:]
                 self.position += count
                 self._requests.metrics.bytes_fetched += count
+                if on_bytes is not None:
+                    on_bytes()
 
     def _receive(self, download: Download, buffer: memoryview) -> int:
         watch = self._watch

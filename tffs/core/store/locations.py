@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from tffs.cache.blocks import Name
+from tffs.cache.names import Name
 from tffs.core.store.store import Store, join
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Plugin, Stat, registry
@@ -14,6 +14,7 @@ from tffs.plugin import Plugin, Stat, registry
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(rf"({registry.SCHEME_PATTERN}):(//?)")
+_FSSPEC_URL = re.compile(rf"tffs://({registry.SCHEME_PATTERN})(?:://|/|\Z)", re.IGNORECASE)
 
 
 class Location(NamedTuple):
@@ -57,6 +58,13 @@ class Location(NamedTuple):
             return None
         return Location(self.store, self.path[:start] + head + slash)
 
+    def root(self) -> "Location":
+        """The top of the store that holds this path: on S3, its bucket, with a last slash."""
+        top = self
+        while (parent := top.parent()) is not None:
+            top = parent
+        return Location(self.store, join(top.path, ""))
+
 
 Locate = Callable[[PathLike], Location]
 
@@ -66,6 +74,20 @@ def as_text(path: PathLike) -> str:
     if not isinstance(text, str):
         raise TypeError(f"A path must be a str or os.PathLike of str, not {text!r}")
     return text
+
+
+def from_fsspec_url(text: str) -> str:
+    """`tffs://s3/b/k` as `s3://b/k`, and `tffs://file/a` as `/a`. Other paths stay as they are."""
+    if text[:7].lower() != "tffs://":
+        return text
+    url = _FSSPEC_URL.match(text)
+    if url is None:
+        raise ValueError(
+            "A path must start with its store, as in tffs://s3/bucket/key or "
+            f"tffs://file/abs/path: {text!r}"
+        )
+    rest = text[url.end() :]
+    return "/" + rest.removeprefix("/") if url[1].lower() == "file" else f"{url[1]}://{rest}"
 
 
 class Stores:
@@ -98,12 +120,14 @@ class Stores:
             return Location(self._store("file", text), text)
         scheme, rest = url[1].lower(), text[url.end() :]
         if url[2] == "/" and scheme != "file":
-            if scheme in ("gs", "az", "hf", "http", "https", *registry.schemes()):
+            if scheme in ("gs", "az", "hf", "http", "https", "tffs", *registry.schemes()):
                 raise ValueError(
                     f"{text!r} has one slash after its scheme, which is what pathlib makes of a "
                     f"URL. Pass the str '{scheme}://{rest}' instead"
                 )
             return Location(self._store("file", text), text)
+        if scheme == "tffs":
+            return self.locate(from_fsspec_url(text))
         store = self._store(scheme, text)
         if store.scheme == "file":
             return Location(store, rest if url[2] == "//" else "/" + rest)

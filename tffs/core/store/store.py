@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tffs._forks import abandon, hold_forks, repair_after_fork
-from tffs.cache.blocks import BlockCache, Name
+from tffs.cache.blocks import BlockCache
+from tffs.cache.names import Name
 from tffs.cache.stats import StatCache
 from tffs.core.runtime import TaskGroup
 from tffs.core.store.attempts import Request
@@ -190,10 +191,13 @@ class Store:
         inside = as_directory(top)
 
         def matches(name: Name) -> bool:
-            return name[0] == store_id and (name[1] == top or name[1].startswith(inside))
+            return name[0] == store_id and name[1].startswith(inside)
 
-        self._stats.invalidate_where(matches)
-        self._blocks.drop_where(matches)
+        self._forget((store_id, top))
+        if self._stats.holds_below(inside):
+            self._stats.invalidate_where(matches)
+        if self._blocks.holds_below(inside):
+            self._blocks.drop_where(matches)
 
     def close(self) -> None:
         with self._lock:

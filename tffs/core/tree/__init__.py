@@ -11,4 +11,14 @@ from tffs.core.tree.directories import (
     remove_tree,
 )
 from tffs.core.tree.globbing import glob, has_magic
-from tffs.core.tree.listing import by_directory, children, descendants, list_directory, walk
+from tffs.core.tree.listing import (
+    REQUESTS_PER_PAGE,
+    FlatListing,
+    by_directory,
+    by_name,
+    children,
+    descendants,
+    find_many,
+    list_directory,
+    walk,
+)

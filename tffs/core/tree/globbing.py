@@ -3,25 +3,21 @@
 import errno
 import fnmatch
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import chain
 
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Locate, Location, join
 from tffs.core.tree import listing
-from tffs.errors import UnsupportedError
 from tffs.plugin import DIRECTORY, Stat
 
 _MAGIC = re.compile(r"[*?[]")
 
 # The web has no listings, so in its URLs `?` starts a query and `[` an IPv6 address.
-_WEB_URL = re.compile(r"https?://", re.IGNORECASE)
+_WEB_URL = re.compile(r"https?://|tffs://https?[:/]", re.IGNORECASE)
 
-# Before listing many directories one by one, try whether a few flat pages hold them all. A page
-# costs about as much as this many small listings, so a failed try at most doubles the work.
-_LISTINGS_PER_PAGE = 16
-_FEWEST_PAGES = 3
+# Before listing more directories than this one by one, try whether a few flat pages hold them all.
 _MANY_BEFORE_DEEP = 2
 
 
@@ -85,10 +81,7 @@ class _Matcher:
         self._whole_trees: set[str] = set()  # Below these, what is not in `_listed` is missing.
         top = self._locate(base)
         self._store = top.store
-        self._flat_pages: Iterator[list[Entry]] | None = top.store.list(
-            top.path, _literal_start(parts[0]), recursive=True
-        )
-        self._flat_so_far: list[list[Entry]] = []
+        self._flat = listing.FlatListing(top, _literal_start(parts[0]))
 
     def match(self, directories: list[str], parts: list[str]) -> list[Entry]:
         found: list[Entry] = []
@@ -99,7 +92,7 @@ class _Matcher:
                 continue
             is_deep = self._recursive and "**" in parts[position:]
             if len(directories) > (_MANY_BEFORE_DEEP if is_deep else self._tasks.pool.max_threads):
-                self._try_flat(max(len(directories) // _LISTINGS_PER_PAGE, _FEWEST_PAGES))
+                self._try_flat(len(directories))
             if is_deep and part == "**":
                 found = self._each(self._below, directories)
                 if is_last:
@@ -165,16 +158,9 @@ class _Matcher:
             return [(directory, DIRECTORY)] if directory in self._listed else []
         return _named(self._locate(directory), directory)
 
-    def _try_flat(self, page_limit: int) -> None:
-        try:
-            while self._flat_pages is not None and len(self._flat_so_far) <= page_limit:
-                if self._base in self._whole_trees:
-                    return
-                self._flat_so_far.append(next(self._flat_pages))
-        except StopIteration:
-            self._keep_tree(self._base, list(chain.from_iterable(self._flat_so_far)))
-        except UnsupportedError:
-            self._flat_pages = None
+    def _try_flat(self, directories: int) -> None:
+        if self._base not in self._whole_trees and self._flat.read_instead_of(directories):
+            self._keep_tree(self._base, self._flat.entries)
 
     def _keep_tree(self, top: str, flat: list[Entry]) -> None:
         if flat:

@@ -1,7 +1,10 @@
 """Listings: one directory, a whole tree, and `walk`."""
 
 import errno
-from collections.abc import Callable, Iterable, Iterator
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from tffs.core.runtime import TaskGroup
@@ -12,6 +15,10 @@ from tffs.plugin import DIRECTORY, Stat, as_directory
 Item = TypeVar("Item")
 Step = tuple[str, list[str], list[str]]
 
+# A page of a flat listing costs about as much as this many small requests.
+REQUESTS_PER_PAGE = 16
+_FEWEST_PAGES = 3
+
 
 def children(directory: Location, prefix: str = "") -> Iterator[Entry]:
     """What is directly in a directory. Empty, or an error, if there is no such directory."""
@@ -21,12 +28,17 @@ def children(directory: Location, prefix: str = "") -> Iterator[Entry]:
 
 def list_directory(directory: Location) -> dict[str, Stat]:
     """A directory's children, sorted. A file wins over a directory of the same name."""
+    entries = list(children(directory))
+    if not entries:
+        require_directory(directory)
+    return by_name(entries)
+
+
+def by_name(entries: Iterable[Entry]) -> dict[str, Stat]:
     found: dict[str, Stat] = {}
-    for name, stat in children(directory):
+    for name, stat in entries:
         if name not in found or not stat.is_dir:
             found[name] = stat
-    if not found:
-        require_directory(directory)
     found.pop("", None)  # What `d//x` makes of `d`. Joined to `d`, the name would lead back to it.
     return dict(sorted(found.items()))
 
@@ -45,6 +57,50 @@ def flat_listing(directory: Location, prefix: str = "") -> list[Entry] | None:
         return [entry for entries in listing for entry in entries]
     except UnsupportedError:
         return None
+
+
+class FlatListing:
+    """Tries whether a few flat pages of a tree can take the place of many small requests."""
+
+    def __init__(self, top: Location, prefix: str = "") -> None:
+        self.entries: list[Entry] = []
+        self.is_complete = False
+        self._pages = top.store.list(top.path, prefix, recursive=True)
+        self._pages_read = 0.0
+
+    def read_instead_of(self, requests: int) -> bool:
+        """Returns `is_complete`. A try that fails at most doubles the work, and can be resumed."""
+        try:
+            while self._pages_read <= max(requests // REQUESTS_PER_PAGE, _FEWEST_PAGES):
+                self.entries += next(self._pages)
+                self._pages_read += 1
+        except StopIteration:
+            self.is_complete = True
+        except OSError:
+            self._pages_read = math.inf  # The small requests will work, or report the error.
+        return self.is_complete
+
+
+def find_many(tasks: TaskGroup, locations: Sequence[Location]) -> list[Stat | None]:
+    """`Location.find` for each, from one listing where many lie close together."""
+    buckets = defaultdict(list)
+    for location in locations:
+        if not location.store.plugin.real_directories:
+            buckets[location.root()].append(location.path)
+    known: dict[Location, Stat | None] = {}
+    for root, paths in buckets.items():
+        start = os.path.commonprefix(paths)  # noqa: RUF071 (a listing takes any prefix)
+        if len(paths) > REQUESTS_PER_PAGE and start.startswith(as_directory(root.path)):
+            above, _, prefix = start.rpartition("/")
+            top = Location(root.store, above + "/")
+            flat = FlatListing(top, prefix)
+            if flat.read_instead_of(len(paths)):
+                known |= dict.fromkeys(Location(root.store, path) for path in paths)
+            for inside, entries in by_directory(flat.entries).items():
+                known |= {top.child(inside + name): stat for name, stat in by_name(entries).items()}
+    unknown = [location for location in locations if location not in known]
+    known |= zip(unknown, tasks.map(Location.find, unknown), strict=True)
+    return [known[location] for location in locations]
 
 
 def descendants(

@@ -19,6 +19,7 @@ class TffsFileSystem(Transfers):
     """
 
     protocol: str | tuple[str, ...] = "tffs"
+    _may_remove_missing = False
 
     def mkdir(self, path: Any, create_parents: bool = True, **kwargs: Any) -> None:
         self._make_directory(path, parents=create_parents, exist_ok=False)
@@ -30,24 +31,34 @@ class TffsFileSystem(Transfers):
         tree.remove_directory(self._locate(path))
 
     def rm_file(self, path: Any) -> None:
-        tree.remove_file(self._locate(path))
+        location = self._locate(path)
+        try:
+            tree.remove_file(location)
+        except FileNotFoundError:
+            _require_bucket(location)
+            if not self._may_remove_missing:
+                raise
 
     def rm(
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> None:
         """Delete files, in batches. FileNotFoundError means that none of them was there."""
-        paths = list(path) if isinstance(path, list | tuple) else [path]
-        if not paths:
-            return
+        paths = self._strip_protocol(list(path) if isinstance(path, list | tuple) else [path])
         core = self._core
         whole_trees = recursive and maxdepth is None
-        names = self.expand_path(paths, recursive=recursive and not whole_trees, maxdepth=maxdepth)
-        kinds = dict(zip(names, core.tasks.map(self._kind, names), strict=True))
-        if not any(kinds.values()):
+        try:
+            names = self.expand_path(paths, recursive and not whole_trees, maxdepth)
+        except FileNotFoundError:
+            names = []
+        kinds = self._kinds(names)
+        in_use = {self._locate(name).root() for name in names if kinds[name]}
+        for root in {self._locate(name).root() for name in paths} - in_use:
+            _require_bucket(root)
+        if paths and not in_use and (recursive or not self._may_remove_missing):
             raise path_error(FileNotFoundError, self._url(paths[0]))
         if not recursive:
-            for name in self._strip_protocol(paths):
-                if not tree.has_magic(name) and kinds[name] == "directory":
+            for name in paths:
+                if kinds.get(name) == "directory":
                     raise path_error(IsADirectoryError, self._url(name), "Needs recursive=True")
         self._remove_files([self._locate(name) for name in names if kinds[name] == "file"])
         trees = [self._locate(name) for name in names if kinds[name] == "directory"]
@@ -60,12 +71,16 @@ class TffsFileSystem(Transfers):
         elif recursive:
             self._remove_if_empty(trees)
 
-    def _kind(self, name: str) -> str | None:
-        location = self._locate(name)
-        if location.store.plugin.is_link(location.path):
-            return "file"
-        stat = location.find()
-        return None if stat is None else "directory" if stat.is_dir else "file"
+    def _kinds(self, names: list[str]) -> dict[str, str | None]:
+        locations = {name: self._locate(name) for name in names}
+        kinds: dict[str, str | None] = {
+            name: "file" for name, (store, path) in locations.items() if store.plugin.is_link(path)
+        }
+        others = [name for name in names if name not in kinds]
+        stats = tree.find_many(self._core.tasks, [locations[name] for name in others])
+        for name, stat in zip(others, stats, strict=True):
+            kinds[name] = None if stat is None else "directory" if stat.is_dir else "file"
+        return kinds
 
     def _remove_files(self, locations: list[Location]) -> None:
         by_store: dict[Store, list[Location]] = defaultdict(list)
@@ -79,8 +94,12 @@ class TffsFileSystem(Transfers):
         location = self._locate(path)
         if location.store.plugin.real_directories:
             tree.make_directory(location, parents=parents, exist_ok=exist_ok)
-        elif location.store.scheme == "s3" and location.parent() is None:
-            with contextlib.suppress(PermissionError):  # Writing does not need the right to list.
-                if location.find() is None:
-                    cause = "The bucket does not exist, and tffs does not make buckets"
-                    raise path_error(FileNotFoundError, location.path, cause)
+        elif location.parent() is None:
+            _require_bucket(location, "The bucket does not exist, and tffs does not make buckets")
+
+
+def _require_bucket(location: Location, cause: str = "The bucket does not exist") -> None:
+    if location.store.scheme == "s3":
+        with contextlib.suppress(PermissionError):  # Other calls do not need the right to list.
+            if location.root().find() is None:
+                raise path_error(FileNotFoundError, location.path, cause)

@@ -2,25 +2,39 @@
 
 import datetime
 import re
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
-from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
 from tffs.core import Components, components_of, filesystem_or_default, tree
-from tffs.core.store import Entry, Location
+from tffs.core.runtime import log
+from tffs.core.store import Entry, Location, from_fsspec_url
 from tffs.errors import path_error
 from tffs.integrations.fsspec.options import filesystem_for, refuse_s3_arguments
+from tffs.integrations.fsspec.patterns import Info, Patterns
 from tffs.plugin import DIRECTORY, Stat
 from tffs.plugin.registry import SCHEME_PATTERN
 
-Info = dict[str, Any]
-
 _URL = re.compile(rf"({SCHEME_PATTERN})://")
-_SCHEME = re.compile(SCHEME_PATTERN)
 
 
-class Names(AbstractFileSystem):  # type: ignore[misc]
+# `walk` lists one directory at a time, so it tries a flat listing once it has met more than this.
+_FEW_DIRECTORIES = 2
+
+_in_transaction: dict[int, "Names"] = {}
+
+
+class _WeaklyCached(type(Patterns)):  # type: ignore[misc]
+    """fsspec keeps every instance for good, which would keep a cache for each expired token."""
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        cls._cache: Any = weakref.WeakValueDictionary()
+
+
+class Names(Patterns, metaclass=_WeaklyCached):
     """A name is a URL with `://` written as `/`: fsspec would take a second `://` for a chain."""
 
     def __init__(self, **storage_options: Any) -> None:
@@ -30,6 +44,14 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
     @property
     def _core(self) -> Components:
         return components_of(self._filesystem)
+
+    def start_transaction(self) -> Any:
+        _in_transaction[id(self)] = self  # The caller may ask fsspec for it again, to end it.
+        return super().start_transaction()
+
+    def end_transaction(self) -> None:
+        _in_transaction.pop(id(self), None)
+        super().end_transaction()
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -42,14 +64,7 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         return name.rstrip("/")
 
     def _url(self, path: Any) -> str:
-        name = self._strip_protocol(path)
-        scheme, _, rest = name.partition("/")
-        if not _SCHEME.fullmatch(scheme):
-            raise ValueError(
-                "A path must start with its store, as in tffs://s3/bucket/key or "
-                f"tffs://file/abs/path: {stringify_path(path)!r}"
-            )
-        return f"/{rest}" if scheme == "file" else f"{scheme}://{rest}"
+        return from_fsspec_url(f"tffs://{self._strip_protocol(path)}")
 
     def _locate(self, path: Any) -> Location:
         return self._core.locate(self._url(path))
@@ -140,18 +155,65 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         names = sorted(found)
         return {name: self._describe(name, found[name]) for name in names} if detail else names
 
+    def walk(
+        self,
+        path: Any,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = "omit",
+        detail: bool = False,
+        **kwargs: Any,
+    ) -> Iterator[tuple[str, Any, Any]]:
+        if maxdepth is not None and maxdepth < 1:
+            raise ValueError("maxdepth must be at least 1")
+        top, location = self._strip_protocol(path), self._locate(path)
+        flat, count = tree.FlatListing(location), 0
+        levels: dict[str, list[Entry]] = {}
+
+        def look(name: str) -> dict[str, Stat]:
+            if count > _FEW_DIRECTORIES and not levels and flat.read_instead_of(count):
+                levels.update(tree.by_directory(flat.entries))
+            if (inside := f"{name}/"[len(top) + 1 :]) in levels:
+                return tree.by_name(levels[inside])
+            return tree.list_directory(self._locate(name))
+
+        def visit(name: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
+            nonlocal count
+            try:
+                found = look(name)
+            except NotADirectoryError:
+                yield name, {} if detail else [], {"": self.info(name)} if detail else [""]
+                return
+            except OSError as error:
+                _report(error, on_error)
+                return
+            infos = {child: self._describe(f"{name}/{child}", found[child]) for child in found}
+            directories: Any = {child: infos[child] for child in found if found[child].is_dir}
+            files: Any = {child: infos[child] for child in found if not found[child].is_dir}
+            if not detail:
+                directories, files = list(directories), list(files)
+            if topdown:
+                yield name, directories, files
+            if depth != maxdepth:
+                count += len(directories)
+                for child in directories:
+                    yield from visit(f"{name}/{child}", depth + 1)
+            if not topdown:
+                yield name, directories, files
+
+        return visit(top, 1)
+
     def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
-        pattern = stringify_path(path)
-        name = self._strip_protocol(pattern)
+        name = self._strip_protocol(path)
         if tree.has_magic(name):
             kwargs["prefix"] = re.split(r"[*?[]", name, maxsplit=1)[0].rpartition("/")[2]
-        return super().glob(pattern, maxdepth, **kwargs)
+        return super().glob(path, maxdepth, **kwargs)
 
     def invalidate_cache(self, path: Any = None) -> None:
         filesystem_or_default(self._filesystem).invalidate(self._url(path) if path else None)
 
     def _below(self, top: Location, depth: int | None, prefix: str) -> list[Entry]:
-        core = self._core
+        core, flat = self._core, tree.FlatListing(top, prefix)
 
         def look(above: str) -> list[Entry]:
             try:
@@ -167,6 +229,14 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
         found: list[Entry] = []
         directories = [""]
         for _ in range(depth or 1):
+            if len(directories) > tree.REQUESTS_PER_PAGE and flat.read_instead_of(len(directories)):
+                levels = tree.by_directory(flat.entries).items()
+                return [
+                    (above + name, stat)
+                    for above, entries in levels
+                    if above.count("/") < (depth or 1)
+                    for name, stat in entries
+                ]
             level = [entry for entries in core.tasks.map(look, directories) for entry in entries]
             found += level
             directories = [
@@ -181,3 +251,12 @@ class Names(AbstractFileSystem):  # type: ignore[misc]
     def _is_directory(self, location: Location) -> bool:
         stat = location.find()
         return stat is not None and stat.is_dir
+
+
+def _report(error: OSError, on_error: Any) -> None:
+    if on_error == "raise":
+        raise error
+    if callable(on_error):
+        on_error(error)
+    elif not isinstance(error, FileNotFoundError):
+        log.warning("walk leaves out a directory that it cannot list: %s", error)

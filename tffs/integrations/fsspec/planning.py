@@ -1,73 +1,64 @@
-"""Which file goes where in a `get`, `put` or `copy`.
+"""Which file goes where in a `get`, `put` or `copy`, by fsspec's rules."""
 
-fsspec's rules for patterns, trailing slashes and existing directories are intricate, and are
-written inside methods that then move one file at a time. So those methods are run on a stand-in,
-which notes each transfer in place of making it.
-"""
-
-from collections.abc import Callable
+import glob
 from typing import Any
 
-from fsspec import AbstractFileSystem
-from fsspec.utils import stringify_path
+from fsspec.utils import other_paths, stringify_path
+
+from tffs.integrations.fsspec.patterns import Patterns
 
 Pair = tuple[str, str]
 
 
-class _DryRun:
-    expand_path = AbstractFileSystem.expand_path
-
-    def __init__(self, fs: Any) -> None:
-        self.pairs: list[Pair] = []
-        self._fs = fs
-        self._is_directory: dict[str, bool] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fs, name)
-
-    def glob(self, *args: Any, **kwargs: Any) -> list[str]:
-        return self._remember(self._fs.glob(*args, **{**kwargs, "detail": True}))
-
-    def find(self, *args: Any, **kwargs: Any) -> list[str]:
-        return self._remember(self._fs.find(*args, **{**kwargs, "detail": True}))
-
-    def isdir(self, path: str) -> bool:
-        if path in self._is_directory:
-            return self._is_directory[path]
-        try:
-            return bool(self._fs.isdir(path))
-        except PermissionError:  # Someone who may only write can still upload.
-            return False
-
-    def get_file(self, source: Any, target: Any, **_: Any) -> None:
-        self.pairs.append((stringify_path(source), stringify_path(target)))
-
-    put_file = cp_file = get_file
-
-    def _remember(self, found: dict[str, Any]) -> list[str]:
-        self._is_directory |= {name: info["type"] == "directory" for name, info in found.items()}
-        return list(found)
-
-
 def plan(
-    method: Callable[..., None],
-    fs: Any,
+    source_fs: Patterns,
     source: Any,
+    target_fs: Patterns,
     target: Any,
     *,
     recursive: bool,
     maxdepth: int | None,
 ) -> list[Pair]:
-    """The (source, target) of each file and directory that a method of fsspec's would transfer."""
+    """The (source, target) of each file and directory to transfer."""
     source, target = (
         [stringify_path(path) for path in side]
         if isinstance(side, list | tuple)
         else stringify_path(side)
         for side in (source, target)
     )
-    if isinstance(source, list) and isinstance(target, list) and len(source) != len(target):
-        raise ValueError(f"Got {len(source)} sources, but {len(target)} targets")
-    dry_run = _DryRun(fs)
-    if source != []:
-        method(dry_run, source, target, recursive=recursive, maxdepth=maxdepth)
-    return dry_run.pairs
+    if isinstance(source, list) and (isinstance(target, list) or not source):
+        return _paired(source, target if isinstance(target, list) else [])
+    found = source_fs._expand(source, recursive, maxdepth)
+    names = list(found)
+    if isinstance(source, str) and (not recursive or maxdepth is not None):
+        names = [
+            name
+            for name, info in found.items()
+            if not (info["type"] == "directory" if info else _is_directory(source_fs, name))
+        ]
+    if not names:
+        return []
+    if isinstance(target, list):
+        return _paired(names, target)
+    if isinstance(source, list):
+        keeps_name = True
+    elif glob.has_magic(source) and source_fs._strip_protocol(source) not in found:
+        keeps_name = len(names) == 1
+    else:
+        is_into = target.endswith("/") or _is_directory(target_fs, target)
+        keeps_name = is_into and not source.endswith("/")
+    top = target_fs._strip_protocol(target)
+    return _paired(names, other_paths(names, top, keeps_name, flatten=isinstance(source, list)))
+
+
+def _paired(sources: list[str], targets: list[str]) -> list[Pair]:
+    if len(sources) != len(targets):
+        raise ValueError(f"Got {len(sources)} sources, but {len(targets)} targets")
+    return list(zip(sources, targets, strict=True))
+
+
+def _is_directory(fs: Patterns, path: str) -> bool:
+    try:
+        return bool(fs.isdir(path))
+    except PermissionError:  # Someone who may only write can still upload.
+        return False

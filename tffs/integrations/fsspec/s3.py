@@ -1,6 +1,5 @@
 """Serving `s3://` itself, in the place of s3fs."""
 
-import contextlib
 import datetime
 import re
 from typing import Any
@@ -9,7 +8,7 @@ import fsspec
 from fsspec.utils import stringify_path
 
 from tffs.integrations.fsspec.filesystem import TffsFileSystem
-from tffs.integrations.fsspec.names import Info
+from tffs.integrations.fsspec.patterns import Info
 from tffs.plugin import Stat
 
 _PROTOCOLS = ("s3", "s3a")
@@ -20,6 +19,7 @@ class TffsS3FileSystem(TffsFileSystem):
     """Names are `bucket/key`, as in s3fs. Pickles refer to this class by its name."""
 
     protocol = _PROTOCOLS
+    _may_remove_missing = True  # Programs written for s3fs count on a missing key being no error.
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -36,21 +36,6 @@ class TffsS3FileSystem(TffsFileSystem):
             info["ETag"] = f'"{stat.version}"'
             info["LastModified"] = datetime.datetime.fromtimestamp(info["mtime"], datetime.UTC)
         return info
-
-    # Programs written for s3fs count on a missing key being no error here.
-
-    def rm_file(self, path: Any) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            super().rm_file(path)
-
-    def rm(
-        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
-    ) -> None:
-        try:
-            super().rm(path, recursive, maxdepth)
-        except FileNotFoundError:
-            if recursive:
-                raise
 
 
 def register_fsspec(protocol: str) -> None:

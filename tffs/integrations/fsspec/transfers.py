@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike, stringify_path
@@ -19,6 +18,7 @@ from tffs.core.store import Location
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.contents import Contents, write_condition
 from tffs.integrations.fsspec.options import refuse_s3_arguments
+from tffs.integrations.fsspec.patterns import LocalPatterns
 from tffs.integrations.fsspec.planning import Pair, plan
 from tffs.plugin import Condition, Stat, as_directory
 
@@ -72,9 +72,7 @@ class Transfers(Contents):
         **kwargs: Any,
     ) -> None:
         refuse_s3_arguments(str(rpath), kwargs)
-        pairs = plan(
-            AbstractFileSystem.get, self, rpath, lpath, recursive=recursive, maxdepth=maxdepth
-        )
+        pairs = plan(self, rpath, LocalPatterns(), lpath, recursive=recursive, maxdepth=maxdepth)
         self._refuse_escapes(pairs, lpath, self._locate_local)
         self._run(pairs, self._locate, self._download, callback)
 
@@ -90,9 +88,7 @@ class Transfers(Contents):
     ) -> None:
         refuse_s3_arguments(str(rpath), kwargs)
         send = partial(self._send, condition=write_condition(mode))
-        pairs = plan(
-            AbstractFileSystem.put, self, lpath, rpath, recursive=recursive, maxdepth=maxdepth
-        )
+        pairs = plan(LocalPatterns(), lpath, self, rpath, recursive=recursive, maxdepth=maxdepth)
         self._run(pairs, self._locate_local, send, callback)
 
     def copy(
@@ -122,7 +118,7 @@ class Transfers(Contents):
         refuse_s3_arguments(str(path2), kwargs)
         core = self._core
         is_one = not isinstance(path1, list | tuple) and not isinstance(path2, list | tuple)
-        if is_one and not tree.has_magic(stringify_path(path1)):
+        if is_one and (not tree.has_magic(stringify_path(path1)) or self._is_literal(path1)):
             source, target = self._locate(path1), self._locate(path2)
             if source.name == target.name:
                 return
@@ -144,9 +140,7 @@ class Transfers(Contents):
     def _plan_copy(
         self, source: Any, target: Any, recursive: bool, maxdepth: int | None
     ) -> list[Pair]:
-        pairs = plan(
-            AbstractFileSystem.copy, self, source, target, recursive=recursive, maxdepth=maxdepth
-        )
+        pairs = plan(self, source, self, target, recursive=recursive, maxdepth=maxdepth)
         self._refuse_escapes(pairs, target, self._locate)
         return pairs
 
