@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
+from tffs._signals import hold_signals
+
 if not hasattr(os, "register_at_fork"):
     raise ImportError("tffs needs Linux or macOS, and does not support Windows. It runs in WSL.")
 
@@ -38,24 +40,25 @@ def abandon(leftover: object) -> None:
 
 @contextlib.contextmanager
 def hold_forks() -> Iterator[None]:
-    """Make a fork in another thread wait until this block ends.
+    """Make a fork in another thread, and a signal handler in this one, wait until this block ends.
 
     For short work that takes a process-wide lock which a child could inherit taken: an import,
-    a name lookup, a TLS handshake.
+    a name lookup, a TLS handshake. A handler that used tffs could meet the same lock.
     """
-    me = threading.get_ident()
-    nested = me in _holders
-    _holders.append(me)
-    try:
-        while _forkers and not nested and me not in _forkers:
+    with hold_signals():
+        me = threading.get_ident()
+        nested = me in _holders
+        _holders.append(me)
+        try:
+            while _forkers and not nested and me not in _forkers:
+                _holders.remove(me)
+                try:
+                    time.sleep(0.001)
+                finally:
+                    _holders.append(me)
+            yield
+        finally:
             _holders.remove(me)
-            try:
-                time.sleep(0.001)
-            finally:
-                _holders.append(me)
-        yield
-    finally:
-        _holders.remove(me)
 
 
 def _before_fork() -> None:

@@ -17,7 +17,10 @@ _REGION = re.compile(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", re.IGNORECASE | re.ASCII)
 
 
 class Client:
-    """`_lock` guards the making and dropping of the session."""
+    """`_lock` guards the making and dropping of the session.
+
+    It is taken inside `hold_forks`, so that no signal handler runs while it is held.
+    """
 
     def __init__(self, options: S3Options) -> None:
         self.options = options
@@ -82,7 +85,7 @@ class Client:
         """
         store = mocked_store()
         if store is not self._mocked_store:
-            with self._lock:
+            with hold_forks(), self._lock:
                 if store is not self._mocked_store:
                     self._session = self._endpoint = None
                     self._regions = {}
@@ -97,9 +100,8 @@ class Client:
     def _current_session(self, url: str) -> "Session":
         session = self._session
         if session is None:
-            with self._lock:
-                with hold_forks():
-                    from tffs_s3.sessions import Session  # boto3 is slow to import.
+            with hold_forks(), self._lock:
+                from tffs_s3.sessions import Session  # boto3 is slow to import.
 
                 mocked = self._mocked_store is not None
                 session = self._session = self._session or Session(self.options, url, mocked=mocked)
@@ -107,7 +109,7 @@ class Client:
 
     def _retire(self, session: "Session") -> None:
         """Look for credentials anew. Of many threads that fail at once, only the first does."""
-        with self._lock:
+        with hold_forks(), self._lock:
             if self._session is session:
                 self._session = None
 

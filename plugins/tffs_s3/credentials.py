@@ -5,7 +5,7 @@ from typing import Any
 
 from botocore import exceptions
 
-from tffs.plugin import path_error, transient
+from tffs.plugin import hold_signals, path_error, transient
 from tffs_s3.signing import Credentials
 
 _NONE_FOUND = "No AWS credentials were found. For a public bucket, set the S3 option anonymous"
@@ -34,6 +34,17 @@ class CredentialSource:
 
     def current(self, url: str) -> Credentials:
         """Raises PermissionError, and after a failure does so for good: make a new session."""
+        if threading.get_ident() == threading.main_thread().ident and self._must_fetch():
+            # A signal handler that used S3 would wait for the locks that its own thread holds.
+            with hold_signals():
+                return self._current(url)
+        return self._current(url)
+
+    def _must_fetch(self) -> bool:
+        source = self._source
+        return source is None or (hasattr(source, "refresh_needed") and source.refresh_needed())
+
+    def _current(self, url: str) -> Credentials:
         if self._source is None:
             with self._lock:  # A search is slow, so threads share its failure too.
                 if self._source is None and self._failure is None:

@@ -119,7 +119,7 @@ class Session:
     def _setting_up(self, url: str) -> Iterator[None]:
         """For work that imports modules and reads the user's AWS files, but sends nothing."""
         try:
-            with self._lock, hold_forks():
+            with hold_forks(), self._lock:
                 yield
         except Exception as error:
             if isinstance(error, OSError) and error.filename == url:

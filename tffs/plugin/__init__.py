@@ -1,6 +1,7 @@
 """What a backend implements, and how tffs finds it. See docs/plugins.md."""
 
 from tffs._forks import hold_forks
+from tffs._signals import hold_signals
 from tffs.errors import path_error
 from tffs.plugin.attempts import current_attempt, transient
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory
@@ -21,6 +22,7 @@ __all__ = [
     "as_directory",
     "current_attempt",
     "hold_forks",
+    "hold_signals",
     "path_error",
     "register",
     "schemes",

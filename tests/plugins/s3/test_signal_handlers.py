@@ -1,0 +1,63 @@
+"""A handler may write to S3 whatever its own thread was setting up."""
+
+import datetime
+import signal
+
+import boto3
+import pytest
+from botocore.credentials import DeferredRefreshableCredentials
+
+from tests.support.programs import output_of
+
+TWO_PARTS = bytes((5 << 20) + 1)
+
+
+def test_a_signal_during_the_imports_of_a_first_use(bucket):
+    source = """
+        class Interrupter:
+            def find_spec(self, name, *_):
+                if name in ("tffs.core.store", "tffs_s3.client", "botocore.client", "s3transfer"):
+                    signal.raise_signal(signal.SIGTERM)
+
+        def save(*_):
+            tffs.write_bytes(f"{path}/{next(count)}", b"saved")
+
+        count = iter(range(9))
+        signal.signal(signal.SIGTERM, save)
+        sys.meta_path.insert(0, Interrupter())
+        tffs.write_bytes(f"{path}/main", b"abc")
+    """
+    output_of(source, bucket.url, bucket.server.environment)
+    assert {"0", "main"} <= set(bucket.keys())
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("moment", ["session", "client", "search", "refresh"])
+def test_a_signal_during_a_step_of_setting_up(bucket, make_fs, moment):
+    pending = {moment}
+
+    def reach(step):
+        if step in pending:
+            pending.clear()
+            signal.raise_signal(signal.SIGUSR1)
+
+    def refresh():
+        reach("refresh")
+        expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=1)
+        return {"access_key": "a", "secret_key": "s", "token": "t", "expiry_time": str(expiry)}
+
+    def session():
+        reach("session")
+        made, keys = boto3.Session(), DeferredRefreshableCredentials(refresh, "test")
+        made.events.register("creating-client-class", lambda **_: reach("client"))
+        made.get_credentials = lambda: reach("search") or keys
+        return made
+
+    options = {"session": session, "endpoint_url": bucket.server.endpoint, "part_size": 5 << 20}
+    fs = make_fs(options={"s3": options})
+    before = signal.signal(signal.SIGUSR1, lambda *_: fs.write_bytes(f"{bucket.url}/s", TWO_PARTS))
+    try:
+        fs.write_bytes(f"{bucket.url}/main", b"abc")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (bucket.get("s"), bucket.get("main")) == (TWO_PARTS, b"abc")

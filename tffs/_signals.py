@@ -1,0 +1,60 @@
+"""Puts off Python's signal handlers during work that they could not safely re-enter."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each answer, slowly.
+import contextlib
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object]
+
+_NUMBERS = sorted(_signal.valid_signals())
+_SIGACTION_BYTES = 256  # More than the structure takes on any system.
+
+
+@contextlib.contextmanager
+def hold_signals() -> Iterator[None]:
+    """Run the handlers of the signals that come during this block once it has ended.
+
+    Python's own handler for Ctrl-C only raises, so it still runs at once.
+    """
+    if threading.get_ident() != threading.main_thread().ident:  # Handlers run only there.
+        yield
+        return
+    arrived: dict[int, Callable[[], object]] = {}
+    is_holding = True
+
+    def note(handler: Handler, number: int, frame: FrameType | None) -> None:
+        if is_holding:
+            arrived[number] = partial(handler, number, frame)
+        else:
+            handler(number, frame)
+
+    with contextlib.ExitStack() as ending:  # It goes on if a handler raises.
+        try:
+            for number in _NUMBERS:
+                handler = _signal.getsignal(number)
+                if callable(handler) and handler is not _signal.default_int_handler:
+                    stand_in = partial(note, handler)
+                    ending.callback(_replace, number, stand_in, handler)
+                    _replace(number, handler, stand_in)
+            yield
+        finally:
+            is_holding = False
+            restoring = ending.pop_all()
+            for run in reversed(arrived.values()):
+                ending.callback(run)
+            ending.push(restoring)
+
+
+def _replace(number: int, old: Handler, new: Handler) -> None:
+    """Change Python's handler alone, and keep what a C library or `siginterrupt` has set since."""
+    if _signal.getsignal(number) is old:
+        action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+        sigaction = ctypes.pythonapi["sigaction"]
+        sigaction(number, None, action)
+        with contextlib.suppress(ValueError):  # An embedding program has another main thread.
+            _signal.signal(number, new)
+        sigaction(number, action, None)
