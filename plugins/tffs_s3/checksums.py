@@ -1,8 +1,9 @@
-"""The CRC32C of an upload's part, computed while other threads run."""
+"""The checksums of an upload's part, computed while other threads run."""
 
 import base64
 import ctypes
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,13 @@ def crc32c(pieces: Sequence[memoryview]) -> str:
     """In base64, as S3's headers have it."""
     checksum = functools.reduce(_extend, pieces, 0)
     return base64.b64encode(checksum.to_bytes(4, "big")).decode()
+
+
+def md5(pieces: Sequence[memoryview]) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    for piece in pieces:
+        digest.update(piece)
+    return base64.b64encode(digest.digest()).decode()
 
 
 def _extend(checksum: int, piece: memoryview) -> int:

@@ -28,7 +28,7 @@ _PROGRESS_SECONDS = 0.5
 _LONGEST_IDLE_SECONDS = 15.0
 
 # After a large body is sent, the store still has to take it in and store it.
-_SLOWEST_INGEST = 2 << 20
+SLOWEST_INGEST = 2 << 20
 
 
 class ConnectionPool:
@@ -109,8 +109,8 @@ class _Parsed:
 
     def headers(self) -> dict[str, str]:
         names = b"\n".join(self._fields).decode("latin-1").lower().split("\n")
-        values = b"\n".join(self._fields.values()).decode("latin-1").split("\n")
-        return dict(zip(names, map(str.rstrip, values), strict=True))
+        values = b"\n".join(map(bytes.rstrip, self._fields.values())).decode("latin-1")
+        return dict(zip(names, values.split("\n"), strict=True))
 
     def on_body(self, data: bytes) -> None:
         if not self.complete:
@@ -146,7 +146,7 @@ class Response:
         try:
             current_attempt().on_interrupt(self.interrupt)
             sent_whole = self._send(head, body, timeout)
-            self._receive_head(timeout + sum(map(len, body)) / _SLOWEST_INGEST, expects_body)
+            self._receive_head(timeout + sum(map(len, body)) / SLOWEST_INGEST, expects_body)
             self._reusable &= sent_whole
         except BaseException:
             self._reusable = False

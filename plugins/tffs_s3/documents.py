@@ -43,7 +43,7 @@ def parse_refusal(status: int, headers: Mapping[str, str], document: bytes) -> R
     except _XML_ERRORS:
         root = ElementTree.Element("Error")
     return Refusal(
-        500 if status < 300 else status,
+        status,
         root.findtext("{*}Code") or "",
         root.findtext("{*}Message") or "",
         headers.get("x-amz-bucket-region") or root.findtext("{*}Region"),

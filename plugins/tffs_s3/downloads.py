@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Mapping
 
-from tffs.errors import FileChangedError
+from tffs.errors import FileChangedError, UnsupportedError
 from tffs.plugin import Download, Stat, path_error
 from tffs_s3.addresses import Address
 from tffs_s3.client import Client
@@ -23,6 +23,11 @@ _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(\d{1,19})/(\d{1,19}|\*)")
 
 # Past the end of any object, and still a number that every store can read.
 _FARTHEST = 1 << 62
+
+_TRANSCODED = (
+    "The store sends other bytes than it holds, as GCS and R2 do when they undo a "
+    "Content-Encoding. Remove that header from the object, or add Cache-Control: no-transform"
+)
 
 
 def start_download(
@@ -47,7 +52,8 @@ def start_download(
         start, end, stat = _served_range(client, address, reply, offset, length)
         if start > offset or end > stat.size or end <= offset < stat.size:
             raise bad_reply(address.url, "holds another range than was asked for")
-        return _Range(address.url, stat, body, offset - start, min(end - offset, length))
+        kind = _Range if "content-length" in reply.headers or end > offset + length else _LastRange
+        return kind(address.url, stat, body, offset - start, min(end - offset, length))
     except BaseException:
         body.close()
         raise
@@ -123,9 +129,12 @@ def _served_range(
 
 def _confirmed_stat(client: Client, address: Address, headers: Mapping[str, str]) -> Stat:
     version = stat_of(address.url, headers, 0).version
-    stat = stat_from_head(address, _plain_head(client, address))
+    stored = _plain_head(client, address)
+    stat = stat_from_head(address, stored)
     if stat.version != version:
         raise path_error(FileChangedError, address.url, "The file was replaced")
+    if stored.get("content-encoding", "identity") != headers.get("content-encoding", "identity"):
+        raise path_error(UnsupportedError, address.url, _TRANSCODED)
     return stat
 
 
@@ -157,3 +166,19 @@ class _Range(Download):
 
     def interrupt(self) -> None:
         self._reply_body.interrupt()
+
+
+class _LastRange(_Range):
+    """The rest of a body of unstated length, which must end where it is believed to."""
+
+    def readinto(self, buffer: memoryview) -> int:
+        count = super().readinto(buffer)
+        if self._left or not count:
+            return count
+        try:
+            goes_on = self._reply_body.readinto(memoryview(bytearray(1)))
+        except OSError as error:
+            raise network_error(error, self._url) from error
+        if goes_on:
+            raise path_error(UnsupportedError, self._url, _TRANSCODED)
+        return count

@@ -1,7 +1,8 @@
 """The lean transport: the hot operations, signed here and sent on pooled sockets.
 
 It takes the same parameters as boto3's client, and answers in the same shape. On both
-transports, a request's Body is a list of views.
+transports, a request's Body is a list of views, and its Headers are sent as they are, unless
+another parameter sets the same one.
 """
 
 import hashlib
@@ -43,14 +44,10 @@ _HEADER_NAMES = {
     "CacheControl": "cache-control",
     "ChecksumAlgorithm": "x-amz-checksum-algorithm",
     "ChecksumCRC32C": "x-amz-checksum-crc32c",
-    "ContentDisposition": "content-disposition",
-    "ContentEncoding": "content-encoding",
-    "ContentLanguage": "content-language",
     "ContentMD5": "content-md5",
     "ContentType": "content-type",
     "ExpectedBucketOwner": "x-amz-expected-bucket-owner",
     "IfMatch": "if-match",
-    "IfNoneMatch": "if-none-match",
     "Range": "range",
     "RequestPayer": "x-amz-request-payer",
     "SSECustomerAlgorithm": "x-amz-server-side-encryption-customer-algorithm",
@@ -121,8 +118,8 @@ def _request_head(
     for name, value in parameters.items():
         if name in _QUERY_NAMES:
             query[_QUERY_NAMES[name]] = value
-        elif name == "Metadata":
-            headers.update({f"x-amz-meta-{key}": text for key, text in value.items()})
+        elif name == "Headers":
+            headers = {**value, **headers}
         elif name not in ("Bucket", "Key", "Body", "MultipartUpload"):
             headers[_HEADER_NAMES[name]] = value
     if operation == "CreateMultipartUpload":

@@ -20,10 +20,11 @@ from tffs.plugin import (
 )
 from tffs_s3.addresses import Address, is_directory_bucket, parse
 from tffs_s3.client import Client
+from tffs_s3.copies import S3Append, S3Copy
 from tffs_s3.downloads import head, start_download, stat_from_head
 from tffs_s3.options import read_options
 from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
-from tffs_s3.uploads import S3Copy, S3Upload
+from tffs_s3.uploads import S3Upload
 
 # XML cannot carry control characters, and some stores trim the spaces around a name.
 _UNSAFE_IN_XML = re.compile(r"[\x00-\x1f\x85\u2028\ufffe\uffff]|^\s|\s$")
@@ -55,6 +56,8 @@ class S3Plugin(Plugin):
                 try:
                     return stat_from_head(address, head(self._client, address))
                 except Refusal as refusal:
+                    if refusal.code == "AccessDenied":
+                        return self._stat_by_listing(address, refusal)
                     if refusal.status != 404:
                         raise
             if self._is_directory(address):
@@ -67,6 +70,10 @@ class S3Plugin(Plugin):
             if _could_be_file(address):
                 return start_download(self._client, address, offset, length, version)
         except Refusal as refusal:
+            if refusal.code == "AccessDenied" and version is None:
+                with refusals_as_errors(path):
+                    self._stat_by_listing(address, refusal)
+                raise path_error(IsADirectoryError, path) from None
             if refusal.status != 404 or refusal.code == "NoSuchBucket" or version is not None:
                 raise refusal.as_error(path) from None
         try:
@@ -84,7 +91,11 @@ class S3Plugin(Plugin):
         self, source: str, stat: Stat, target: str, condition: Condition
     ) -> tuple[Upload, Sequence[Callable[[], None]]]:
         upload = S3Copy(self._client, parse(source), stat, _object_address(target), condition)
-        return upload, upload.steps()
+        return upload, upload.steps
+
+    def extend(self, path: str, stat: Stat) -> tuple[Upload, Sequence[Callable[[], None]]]:
+        upload = S3Append(self._client, _object_address(path), stat)
+        return upload, upload.steps
 
     def list(self, path: str, prefix: str, token: str | None) -> Page:
         return self._page(path, prefix, token, Delimiter="/")
@@ -130,17 +141,44 @@ class S3Plugin(Plugin):
         if parse(path).key:
             super().remove_directory(path)
 
+    def _stat_by_listing(self, address: Address, denial: Refusal) -> Stat:
+        """The directory at a key that was denied. Raises `denial` if a file may be there.
+
+        A policy for `team/*` denies the key `team`, and may deny the missing keys below it too.
+        """
+
+        def first_key(prefix: str) -> str | None:
+            try:
+                return self._first_key(address, prefix)
+            except Refusal as refusal:
+                if refusal.status not in (400, 403):
+                    raise
+                return None
+
+        first = first_key(address.key)  # The key itself sorts before all others that start so.
+        if first != address.key:
+            below = first_key(as_directory(address.key))
+            if below:
+                return DIRECTORY
+            if first is not None and below is not None:
+                raise path_error(FileNotFoundError, address.url)
+        raise denial
+
     def _is_directory(self, address: Address) -> bool:
         prefix = address.key and as_directory(address.key)
+        return bool(self._first_key(address, prefix)) or not prefix
+
+    def _first_key(self, address: Address, prefix: str) -> str:
+        """Empty if no key starts with `prefix`."""
         tokens: set[str | None] = set()
         token = None
         while token not in tokens:  # A page can be empty, and still have another after it.
             tokens.add(token)
             fields, token = self._list_objects(address, prefix, token, MaxKeys=1)
-            if fields.get("Contents") or not prefix:
-                return True
-            if token is None:
-                return False
+            if contents := fields.get("Contents"):
+                return str(contents[0].get("Key") or prefix)
+            if token is None or not prefix:
+                return ""
         raise path_error(OSError, address.url, "The store's listing repeats a page")
 
     def _page(self, path: str, prefix: str, token: str | None, **parameters: Any) -> Page:

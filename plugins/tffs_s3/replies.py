@@ -21,6 +21,17 @@ _TRANSIENT_CODES = {
     "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 }
+
+# An error that comes inside a 200 has only its code. Any that is not here counts as a 500.
+_USUAL_STATUS = {
+    **dict.fromkeys(("EntityTooLarge", "EntityTooSmall", "InvalidPart", "InvalidPartOrder"), 400),
+    **dict.fromkeys(("InvalidArgument", "InvalidRequest"), 400),
+    **dict.fromkeys(("AccessDenied", "AllAccessDisabled", "InvalidObjectState"), 403),
+    **dict.fromkeys(("NoSuchBucket", "NoSuchKey", "NoSuchUpload"), 404),
+    "ConditionalRequestConflict": 409,
+    "PreconditionFailed": 412,
+}
+
 EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
@@ -45,6 +56,8 @@ class Refusal(Exception):
     """S3 answered with an error. Only this package sees one."""
 
     def __init__(self, status: int, code: str, message: str, region: str | None = None) -> None:
+        if status < 300 or status == 500:  # botocore has made a 500 of the 200 already.
+            status = _USUAL_STATUS.get(code, 500)
         super().__init__(status, code)
         self.status = status
         self.code = code

@@ -76,7 +76,7 @@ def _refusal(response: Mapping[str, Any]) -> Refusal:
     code = str(details.get("Code") or "")
     region = metadata.get("HTTPHeaders", {}).get("x-amz-bucket-region") or details.get("Region")
     return Refusal(
-        500 if status < 300 else status,
+        status,
         "" if code.isdigit() else code,
         str(details.get("Message") or ""),
         region if isinstance(region, str) else None,
@@ -142,6 +142,11 @@ class _ViewReader(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0, /) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
+
+    def readinto(self, buffer: Any, /) -> int:  # awscrt's signer reads this way.
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def read(self, size: int | None = -1, /) -> bytes:
         start = self._position

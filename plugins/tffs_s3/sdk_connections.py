@@ -17,6 +17,7 @@ from botocore import awsrequest
 
 from tffs.plugin import current_attempt
 from tffs_s3 import sockets
+from tffs_s3.connections import SLOWEST_INGEST
 
 
 def harden(client: Any) -> None:
@@ -67,21 +68,30 @@ class _Response(http.client.HTTPResponse):
             self._wire.stalls = sockets.StallDetector(sockets.BUSY_STORE_SECONDS)
 
 
-class _Interruptible(http.client.HTTPConnection):
+class _Connection(http.client.HTTPConnection):
+    _sent = 0  # Bytes of the request that is under way.
+
     def send(self, data: Any) -> None:
         if self.sock is not None:  # Or else connecting, which comes first, allows it.
             sockets.allow_interrupt(self.sock)
         super().send(data)
+        self._sent += len(data)
+
+    def getresponse(self) -> http.client.HTTPResponse:
+        if timeout := self.sock.gettimeout():
+            self.sock.settimeout(timeout + self._sent / SLOWEST_INGEST)
+        self._sent = 0
+        return super().getresponse()
 
 
-class _Plain(awsrequest.AWSHTTPConnection, _Interruptible):  # type: ignore[misc]
+class _Plain(awsrequest.AWSHTTPConnection, _Connection):  # type: ignore[misc]
     response_class = _Response
 
     def _new_conn(self) -> socket.socket:
         return _connect(self)
 
 
-class _Secure(awsrequest.AWSHTTPSConnection, _Interruptible):  # type: ignore[misc]
+class _Secure(awsrequest.AWSHTTPSConnection, _Connection):  # type: ignore[misc]
     response_class = _Response
 
     def _new_conn(self) -> socket.socket:

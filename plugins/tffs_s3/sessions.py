@@ -187,6 +187,7 @@ class Session:
             raise ValueError("the endpoint's URL has a user name or password in it")
         sdk_connections.harden(client)  # Also one from a session of the user's.
         events = client.meta.events
+        events.register("provide-client-params.s3", _set_headers_aside)
         events.register("before-sign.s3", _adjust_headers)
         events.register_first("needs-retry.s3", _leave_redirects_to_us)
         if timeout is None:
@@ -289,7 +290,15 @@ def _leave_redirects_to_us(request_dict: Any, **_: object) -> None:
     request_dict["context"].setdefault("s3_redirect", {})["redirected"] = True
 
 
+def _set_headers_aside(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
+    """As parameters, botocore would rewrite some of them, and refuse others."""
+    context["tffs_headers"] = params.pop("Headers", {})
+
+
 def _adjust_headers(request: Any, operation_name: str, **_: object) -> None:
+    for name, value in request.context.get("tffs_headers", {}).items():
+        if name not in request.headers:
+            request.headers[name] = value
     # Waiting for "100 Continue" costs a round trip, or a second where a store never says it.
     del request.headers["Expect"]
     if operation_name == "DeleteObjects" and "Content-MD5" not in request.headers:

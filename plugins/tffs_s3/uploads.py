@@ -1,19 +1,18 @@
-"""Writes and server-side copies: one request for a small object, a multipart upload otherwise."""
+"""Writes: one request for a small object, a multipart upload otherwise."""
 
-import base64
+import contextlib
 import errno
-import hashlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tffs.errors import FileChangedError
 from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
 from tffs_s3.addresses import Address, is_directory_bucket
-from tffs_s3.checksums import crc32c
+from tffs_s3.checksums import crc32c, md5
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, stat_from_head
 from tffs_s3.mocks import mock_ended
@@ -36,19 +35,11 @@ _PROMISED_SIZE = 1 << 40
 # default). These (first index, size) steps then take it past 1 TiB.
 _LATE_PART_SIZES = ((9400, 1600 << 20), (9200, 256 << 20), (9000, 64 << 20))
 
-# Copies above this size go in parallel parts of this size.
-_COPY_PART = 128 << 20
-
 # Object metadata by which a writer whose reply was lost knows its own object.
-_MARK = "tffs-write"
+MARK = "x-amz-meta-tffs-write"
 
-_COPIED_HEADERS = {
-    "cache-control": "CacheControl",
-    "content-disposition": "ContentDisposition",
-    "content-encoding": "ContentEncoding",
-    "content-language": "ContentLanguage",
-    "content-type": "ContentType",
-}
+_QUOTED = "quoted If-Match on writes"
+_SIGNED_BODIES = "bodies with a signature and no checksum"
 
 
 class S3Upload(Upload):
@@ -64,7 +55,7 @@ class S3Upload(Upload):
         self._address = address
         self._condition = condition
         self._size = size
-        self._part_size = _equal_parts(address, size or 0, client.options.part_size)
+        self._part_size = equal_parts(address, size or 0, client.options.part_size)
         self._mark = os.urandom(16).hex()
         self._lock = threading.Lock()
         self._upload_id: str | None = None
@@ -82,10 +73,7 @@ class S3Upload(Upload):
         return self._part_size
 
     def put(self, data: memoryview) -> Stat:
-        extra = {} if self._condition == Condition() else self._new_object()
-        if "plain puts" in self._client.lacks:
-            digest = hashlib.md5(data, usedforsecurity=False).digest()
-            extra["ContentMD5"] = base64.b64encode(digest).decode()
+        extra = {} if self._condition == Condition() else {"Headers": self._new_headers()}
         return self._publish("PutObject", len(data), Body=[data], **extra)
 
     def write(self, index: int, data: memoryview) -> None:
@@ -140,7 +128,7 @@ class S3Upload(Upload):
 
     def _create(self) -> str:
         """Offer CRC32C, which is far cheaper than a signed payload, and use it if accepted."""
-        create = partial(self._call, "CreateMultipartUpload", **self._new_object())
+        create = partial(self._call, "CreateMultipartUpload", Headers=self._new_headers())
         if not self._checksummed or "checksums" in self._client.lacks:
             reply = create()
         else:
@@ -162,8 +150,8 @@ class S3Upload(Upload):
         )
         return str(reply.fields["UploadId"])
 
-    def _new_object(self) -> dict[str, Any]:
-        return {"Metadata": {_MARK: self._mark}}
+    def _new_headers(self) -> dict[str, str]:
+        return {MARK: self._mark}
 
     def _publish(self, operation: str, size: int, **parameters: Any) -> Stat:
         url = self._address.url
@@ -178,13 +166,6 @@ class S3Upload(Upload):
                 if refusal.code == "InvalidPart" and len(self._tries) > len(self._parts):
                     self._take_stored_etags()
                     return self.commit()
-                if (
-                    _wants_md5(refusal)
-                    and operation == "PutObject"
-                    and "ContentMD5" not in parameters
-                ):
-                    self._client.lacks.add("plain puts")
-                    return self.put(*parameters["Body"])
                 raise
         mtime = parse_time(reply.headers.get("date", ""))
         return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
@@ -229,17 +210,17 @@ class S3Upload(Upload):
     def _call_on_condition(self, operation: str, parameters: dict[str, Any]) -> Reply:
         url, condition = self._address.url, self._condition
         if condition.must_be_absent:
-            header, value = "IfNoneMatch", "*"
+            header, value = "if-none-match", "*"
         elif condition.version is not None:
-            header, value = "IfMatch", etag_of(url, condition.version)
+            header, value = "if-match", etag_of(url, condition.version)
         else:
             return self._call(operation, **parameters)
         feature = f"{header} on {operation}"
         if feature not in self._client.lacks:
             try:
-                return self._call(operation, **parameters, **{header: value})
+                return self._call_with(header, value, operation, parameters)
             except Refusal as refusal:
-                if not refusal.may_dislike_header or _wants_md5(refusal):
+                if not refusal.may_dislike_header:
                     raise
         stat, is_ours = self._look()
         if not is_ours:
@@ -256,11 +237,40 @@ class S3Upload(Upload):
             )
         return reply
 
+    def _call_with(
+        self, header: str, value: str, operation: str, parameters: dict[str, Any]
+    ) -> Reply:
+        """Ceph and Spaces match only an ETag without its quotes, and so refuse the right one."""
+
+        def call(spelling: str) -> Reply:
+            headers = {**parameters.get("Headers", {}), header: spelling}
+            return self._call(operation, **{**parameters, "Headers": headers})
+
+        if _QUOTED not in self._client.lacks:
+            try:
+                return call(value)
+            except Refusal as refusal:
+                if refusal.status != 412 or not self._is_required_version():
+                    raise
+        reply = call(value.strip('"'))
+        self._client.lacks.add(_QUOTED)
+        return reply
+
+    def _is_required_version(self) -> bool:
+        if self._condition.version is not None and not self._client.is_aws():
+            with contextlib.suppress(PermissionError), refusals_as_errors(self._address.url):
+                stat, is_ours = self._look()
+                return not is_ours and stat is not None and stat.version == self._condition.version
+        return False
+
     def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
         """An earlier try may have landed and lost its reply, so look before reporting failure."""
         url, condition = self._address.url, self._condition
         if landed := self._check_target():
             return landed
+        if refusal.code == "ConditionalRequestConflict" and operation == "CompleteMultipartUpload":
+            cause = "S3 gave the upload up, as another write met it. Write the file again"
+            raise FileChangedError(errno.EAGAIN, cause, url)
         if refusal.status == 409:  # Another write is under way, and the next try shows who won.
             raise transient(refusal.as_error(url))
         if refusal.status == 412 and condition.must_be_absent:
@@ -280,13 +290,25 @@ class S3Upload(Upload):
             if refusal.status == 404:
                 return None, False
             raise
-        is_ours = headers.get(f"x-amz-meta-{_MARK}") == self._mark
-        return stat_from_head(self._address, headers), is_ours
+        return stat_from_head(self._address, headers), self._is_ours(headers)
+
+    def _is_ours(self, headers: Mapping[str, str]) -> bool:
+        return headers.get(MARK) == self._mark
 
     def _call(self, operation: str, **parameters: Any) -> Reply:
         if self._outlived_mock():
             raise mock_ended(self._address.url)
-        return self._client.call(operation, self._address, Key=self._address.key, **parameters)
+        parameters["Key"] = self._address.key
+        if _SIGNED_BODIES not in self._client.lacks:
+            try:
+                return self._client.call(operation, self._address, **parameters)
+            except Refusal as refusal:
+                if not _wants_md5(refusal):
+                    raise
+            self._client.lacks.add(_SIGNED_BODIES)
+        if "Body" in parameters and "ChecksumCRC32C" not in parameters:
+            parameters["ContentMD5"] = md5(parameters["Body"])
+        return self._client.call(operation, self._address, **parameters)
 
     def _outlived_mock(self) -> bool:
         return self._began_in_mock and not self._client.follow_mock()
@@ -300,90 +322,12 @@ class S3Upload(Upload):
         return str(etag)
 
 
-class S3Copy(S3Upload):
-    """An upload whose bytes the store takes from one version of another object."""
-
-    _checksummed = False
-
-    def __init__(
-        self, client: Client, source: Address, stat: Stat, target: Address, condition: Condition
-    ) -> None:
-        super().__init__(client, target, condition, stat.size)
-        self._source = source
-        self._stat = stat
-        self._part_size = _equal_parts(target, stat.size, _COPY_PART)
-        self._from_source = {
-            "CopySource": {"Bucket": source.bucket, "Key": source.key},
-            "CopySourceIfMatch": etag_of(source.url, stat.version),
-        }
-
-    def steps(self) -> list[Callable[[], None]]:
-        count = -(-self._stat.size // self._part_size)
-        return [partial(self._copy_part, index) for index in range(count)] if count > 1 else []
-
-    def commit(self) -> Stat:
-        if not self._client.is_aws() and (self._parts or self._condition == Condition()):
-            self._check_source()  # moto ignores CopySourceIfMatch.
-        if self._parts:
-            return super().commit()
-        # The copy gets the source's metadata, said aloud only where it must also carry our mark.
-        if self._condition == Condition():
-            return self._publish("CopyObject", self._stat.size, **self._from_source)
-        metadata = {"MetadataDirective": "REPLACE", **self._new_object()}
-        return self._publish("CopyObject", self._stat.size, **self._from_source, **metadata)
-
-    def _copy_part(self, index: int) -> None:
-        start = index * self._part_size
-        end = min(start + self._part_size, self._stat.size)
-        with refusals_as_errors(self._address.url):
-            upload_id = self._begin()
-            try:
-                reply = self._call(
-                    "UploadPartCopy",
-                    UploadId=upload_id,
-                    PartNumber=index + 1,
-                    CopySourceRange=f"bytes={start}-{end - 1}",
-                    **self._from_source,
-                )
-            except Refusal as refusal:
-                if refusal.status in (400, 404, 412, 416):
-                    self._check_source()
-                raise
-        self._parts[index] = ({"PartNumber": index + 1, "ETag": self._etag(reply)}, end - start)
-
-    def _new_object(self) -> dict[str, Any]:
-        headers = self._check_source()
-        metadata = {
-            name.removeprefix("x-amz-meta-"): value
-            for name, value in headers.items()
-            if name.startswith("x-amz-meta-")
-        }
-        kept = {name: headers[key] for key, name in _COPIED_HEADERS.items() if key in headers}
-        return {**kept, "Metadata": {**metadata, _MARK: self._mark}}
-
-    def _after_conflict(self, operation: str, refusal: Refusal) -> Stat:
-        try:
-            return super()._after_conflict(operation, refusal)
-        except (OSError, Refusal):
-            if operation == "CopyObject":  # Its 404 or 412 may be about the source.
-                self._check_source()
-            raise
-
-    def _check_source(self) -> Mapping[str, str]:
-        """The source's headers, if it is still the version that is being copied."""
-        with refusals_as_errors(self._source.url):
-            headers = head(self._client, self._source)
-        if stat_from_head(self._source, headers).version != self._stat.version:
-            raise path_error(FileChangedError, self._source.url, "The file changed during the copy")
-        return headers
-
-
 def _wants_md5(refusal: Refusal) -> bool:
     """A bucket with Object Lock does not take a signed payload for a checksum."""
     return refusal.status == 400 and "content-md5" in refusal.message.lower()
 
 
-def _equal_parts(address: Address, size: int, least: int) -> int:
+def equal_parts(address: Address, size: int, least: int) -> int:
     part_size = max(least, -(-size // MOST_PARTS))
     if part_size > LARGEST_PART:
         raise OSError(errno.EFBIG, "The file is larger than an S3 object can be", address.url)

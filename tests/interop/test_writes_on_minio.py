@@ -11,7 +11,7 @@ from tests.support.markers import FULL_MARKERS, check_a_full_marker_is_kept
 from tests.support.programs import output_of
 from tests.support.wire import PATIENT
 from tffs import FileChangedError
-from tffs_s3 import uploads as s3_uploads
+from tffs_s3 import copies
 
 PART = 5 << 20
 
@@ -101,7 +101,7 @@ def test_a_stream_goes_in_equal_parts(fs, bucket):
 
 
 def test_a_large_copy_is_made_by_the_server_in_parts(fs, bucket, monkeypatch):
-    monkeypatch.setattr(s3_uploads, "_COPY_PART", PART)
+    monkeypatch.setattr(copies, "_COPY_PART", PART)
     data, other = noise(2 * PART + 7), bucket.server.new_bucket()
     fs.copy(bucket.put("a #1", data), f"{bucket.url}/b")
     fs.rename(f"{bucket.url}/b", f"{other.url}/c")

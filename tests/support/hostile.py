@@ -51,6 +51,8 @@ class Request:
                 "PUT": "UploadPartCopy" if copies else "UploadPart",
                 "POST": "CompleteMultipartUpload",
             }.get(self.method, "AbortMultipartUpload")
+        if "tagging" in query:
+            return "GetObjectTagging"
         if "list-type" in query:
             return "ListObjectsV2"
         if self.method == "POST":

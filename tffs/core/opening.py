@@ -1,15 +1,13 @@
 """`open`: from a mode to the right file object."""
 
 import codecs
-import contextlib
 import io
-import sys
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypedDict
 
 from tffs.core.components import Components
-from tffs.core.read import NotRegularFile, Snapshot, open_reader
+from tffs.core.read import NotRegularFile, open_reader
 from tffs.core.store import Location, PathLike, as_text
-from tffs.core.write import TextWriter, UploadSession, Writer, check_file_target
+from tffs.core.write import TextWriter, Writer, check_file_target
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition
 
@@ -71,7 +69,7 @@ def open_file(
 def _open_writer(core: Components, location: Location, name: str, kind: str) -> Writer:
     check_file_target(location)
     if kind == "a":
-        session, size = _start_append(core, location)
+        session, size = core.copier.start_append(core.tasks, location)
         return Writer(session, name, "ab", size)
     if kind == "x":
         _refuse_existing(location)
@@ -87,24 +85,6 @@ def _refuse_existing(location: Location) -> None:
         return
     if existing is not None:
         raise path_error(FileExistsError, location.path)
-
-
-def _start_append(core: Components, location: Location) -> tuple[UploadSession, int]:
-    """In place, or else by writing the old bytes again, provided that nobody replaces them."""
-
-    def rewrite(old: Snapshot) -> tuple[UploadSession, int]:
-        session = core.uploads.start(location, Condition(version=old.stat.version))
-        core.copier.add_contents(core.tasks, old, session)
-        return session, old.stat.size
-
-    with contextlib.suppress(UnsupportedError):
-        upload, size = location.store.append(location.path)
-        return core.uploads.drive(location, upload), size
-    location.invalidate()
-    try:
-        return core.snapshots.read(location, rewrite, [(0, sys.maxsize)])
-    except FileNotFoundError:
-        return core.uploads.start(location, Condition(must_be_absent=True)), 0
 
 
 def _parse_mode(mode: str, name: str) -> tuple[str, bool]:

@@ -161,6 +161,15 @@ class Plugin(ABC):
         """Open `path` to add bytes in place, creating it if missing. Also returns its size."""
         raise path_error(UnsupportedError, path)
 
+    def extend(self, path: str, stat: Stat) -> tuple[Upload, Sequence[Callable[[], None]]]:
+        """Plan an append that keeps the old bytes in the store, on condition of their version.
+
+        Returns an upload, and steps that each fill one of its first parts with the file's bytes.
+        The core runs them as it does a copy's, and then writes the other parts: first the old
+        bytes that are left over, and then the new ones.
+        """
+        raise path_error(UnsupportedError, path)
+
     # For stores that the kernel caches already.
 
     uses_descriptors: bool = False

@@ -91,7 +91,8 @@ class Upload(ABC):
     def part_size(self, index: int) -> int:
         """How many bytes to gather for part `index`. Only the last part is shorter.
 
-        If the upload is not `parallel`, parts vary in size, and 0 passes each write straight on.
+        If the upload is not `parallel`, 0 passes each write straight on, and if its plugin
+        `uses_descriptors`, parts vary in size.
         """
         return 1 << 20
 
@@ -103,7 +104,8 @@ class Upload(ABC):
     def commit(self) -> Stat:
         """Publish all parts at once, and return the new file's stat.
 
-        Raises FileExistsError or FileChangedError if the write's condition does not hold.
+        Raises FileExistsError or FileChangedError if the write's condition does not hold. The
+        errno EAGAIN on the latter says that it may hold, but that only a new upload can succeed.
         """
 
     @abstractmethod

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 
 from tffs.errors import FileChangedError, UnsupportedError
-from tffs.plugin import Condition, Stat
+from tffs.plugin import Condition, Plugin, Stat
 from tffs.testing.base import Fixtures, Ground, fails
 
 
@@ -96,6 +96,26 @@ class ShortcutCases(Fixtures):
             assert _ground.contents() == {"old": b"one two", "d/new": b"two"}
         else:
             assert _ground.contents() == {"old": b"one "}
+
+    def test_extend_keeps_the_old_bytes(self, _ground: Ground) -> None:
+        # Only a plugin that defines it is asked to hold enough for a part of S3's.
+        old = b"one " * (1 if type(_ground.plugin).extend is Plugin.extend else 5 << 18)
+        stat = _ground.put("f", old)
+
+        def extend() -> None:
+            upload, steps = _ground.call(_ground.plugin.extend, _ground / "f", stat)
+            try:
+                for step in reversed(steps):
+                    _ground.call(step)
+                rest = old[sum(map(upload.part_size, range(len(steps)))) :] + b"two"
+                _ground.call(upload.write, len(steps), memoryview(rest))
+                _ground.call(upload.commit)
+            except BaseException:
+                upload.abort()
+                raise
+
+        expected = old + b"two" if _is_offered(extend) else old
+        assert _ground.contents() == {"f": expected}
 
     def test_a_descriptor_reads_the_file(self, _ground: Ground) -> None:
         written = _ground.put("f", b"content")

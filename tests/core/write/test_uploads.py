@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.filesystems import noise
+from tests.support.object_store import _ObjectUpload
 from tffs.core.write import parts
 from tffs.plugin import path_error, transient
 
@@ -139,7 +140,8 @@ def test_an_idle_writer_leaves_all_the_room_in_flight_to_others(fs, objects):
         idle.write(bytes(4 * MIB + 1))
         assert all(task.wait(PATIENCE) for task in idle._session._sending.values())
         objects.before = on("part", threading.Barrier(4, timeout=PATIENCE).wait)
-        fs.write_bytes(f"{objects.url}/busy", bytes(4 * MIB))
+        with fs.open(f"{objects.url}/busy", "wb") as busy:
+            busy.write(bytes(4 * MIB))
         objects.before = lambda operation, path: None
     assert objects.names() == ["busy", "idle"]
 
@@ -156,11 +158,40 @@ def test_a_stalled_writer_holds_only_the_bound_and_others_still_finish(fs, objec
     objects.before = stall_or_note
     with fs.open(f"{objects.url}/stalled", "wb") as stalled:
         stalled.write(bytes(4 * MIB + 1))
-        fs.write_bytes(f"{objects.url}/other", noise(3 * MIB))
+        with fs.open(f"{objects.url}/other", "wb") as other:
+            other.write(noise(3 * MIB))
         assert objects.names() == ["other"]
         gate.set()
     assert senders == {threading.get_ident()}
     assert objects.get("other") == noise(3 * MIB)
+
+
+def test_large_parts_go_in_parallel_from_the_callers_own_memory(fs, objects):
+    objects.part_size, data = 3 * MIB, noise(12 * MIB)
+    objects.before = on("part", threading.Barrier(4, timeout=PATIENCE).wait)
+    fs.write_bytes(f"{objects.url}/whole", data)
+    with fs.open(f"{objects.url}/streamed", "wb") as file:
+        file.write(reused := bytearray(data + b"+"))
+        reused[:] = bytes(len(reused))
+        objects.before = lambda operation, path: None
+    assert (objects.get("whole"), objects.get("streamed")) == (data, data + b"+")
+
+
+@pytest.mark.parametrize("step", [300_000, 600_000, MIB, 3 * MIB + 1])
+def test_an_upload_that_is_in_order_gets_parts_of_its_size(fs, objects, monkeypatch, step):
+    sizes, write = [], _ObjectUpload.write
+    monkeypatch.setattr(_ObjectUpload, "parallel", False)
+    monkeypatch.setattr(
+        _ObjectUpload, "write", lambda *call: sizes.append(len(call[2])) or write(*call)
+    )
+    data = noise(4 * MIB + 5)
+    with fs.open(f"{objects.url}/f", "wb") as file:
+        for start in range(0, len(data), step):
+            file.write(reused := bytearray(data[start : start + step]))
+            reused[:] = bytes(len(reused))
+    fs.write_bytes(f"{objects.url}/g", data)
+    assert sizes == [MIB, MIB, MIB, MIB, 5] * 2
+    assert objects.get("f") == objects.get("g") == data
 
 
 def test_a_transient_failure_of_a_part_is_retried(fs, objects):

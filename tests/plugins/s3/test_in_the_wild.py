@@ -272,13 +272,6 @@ def test_a_refusal_for_another_reason_leaves_conditions_on(bucket, plain_proxy, 
     assert plain_proxy.requests[-1].headers["if-none-match"] == "*"
 
 
-def test_a_conflict_with_a_write_that_never_lands_is_not_file_exists(bucket, plain_proxy, connect):
-    conflict = faults.refuse(409, "ConditionalRequestConflict")
-    plain_proxy.script(conflict, on="CompleteMultipartUpload")
-    connect(plain_proxy).write_bytes(f"{bucket.url}/f", TWO_PARTS, overwrite=False)
-    assert bucket.get("f") == TWO_PARTS
-
-
 def test_a_store_without_batch_delete_checksums_or_chunked_bodies_works(bucket, proxy, connect):
     def is_modern(request):
         text = str(request.headers).lower()
@@ -297,11 +290,18 @@ def test_a_store_without_batch_delete_checksums_or_chunked_bodies_works(bucket, 
 
 def test_a_bucket_with_object_lock_gets_the_md5_that_it_demands(bucket, plain_proxy, connect):
     demand = faults.refuse(400, "InvalidRequest", "Content-MD5 is required with Object Lock")
-    lacks_md5 = lambda request: request.body and "content-md5" not in request.headers  # noqa: E731
+
+    def lacks_md5(request):
+        return request.method == "PUT" and request.body and "content-md5" not in request.headers
+
     plain_proxy.script(demand, on=lacks_md5, times=None)
-    connect(plain_proxy).write_bytes(f"{bucket.url}/f", b"abc", overwrite=False)
+    fs = connect(plain_proxy)
+    fs.write_bytes(f"{bucket.url}/f", b"abc", overwrite=False)
     assert bucket.get("f") == b"abc"
     assert plain_proxy.requests[-1].headers["if-none-match"] == "*"
+    with fs.open(bucket.put("g", TWO_PARTS), "ab") as file:
+        file.write(b"abc")
+    assert "content-md5" in plain_proxy.seen("UploadPart")[-1].headers
 
 
 def test_batch_delete_reports_a_refused_key(bucket, plain_proxy, connect):

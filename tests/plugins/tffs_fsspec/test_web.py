@@ -124,6 +124,15 @@ def test_a_compressed_file_comes_as_it_is_stored(web, fs):
     assert fs.read_bytes(web.put("f.gz", packed), 5000) == packed[5000:]
 
 
+@pytest.mark.parametrize("states_size", [True, False])
+def test_a_file_that_the_server_decompresses_comes_whole(web, fs, tmp_path, states_size):
+    web.ranges, web.sizes = False, states_size
+    web.extra_headers["x-goog-stored-content-length"] = "100"
+    url = web.put("f", DATA)
+    fs.copy(url, tmp_path / "f")
+    assert fs.read_bytes(url) == fs.open(url, "rb").read() == (tmp_path / "f").read_bytes() == DATA
+
+
 def test_a_reply_for_another_range_is_not_believed(web, fs):
     wrong = {"Content-Range": f"bytes 0-4095/{len(DATA)}"}
     web.before = lambda request: (

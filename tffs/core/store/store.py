@@ -136,6 +136,11 @@ class Store:
         upload, size = self.requests.send(Request("write", path, count=0), self.plugin.append, path)
         return self._wrap(path, upload), size
 
+    def extend(self, path: str, stat: Stat) -> tuple[StoreUpload, Sequence[Callable[[], None]]]:
+        request = Request("copy", path, count=0)
+        upload, steps = self.requests.send(request, self.plugin.extend, path, stat)
+        return self._wrap(path, upload), steps
+
     def copy(
         self, source: str, stat: Stat, target: str, condition: Condition
     ) -> tuple[StoreUpload, Sequence[Callable[[], None]]]:

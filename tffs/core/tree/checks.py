@@ -33,9 +33,9 @@ def check_target(
     try:
         existing = target.find(fresh=True)
     except PermissionError:
-        if stat.is_dir:
-            raise
-        return True  # Missing, to one who may not list. The write's own condition decides.
+        if not stat.is_dir:
+            return True  # Missing, to one who may not list. The write's own condition decides.
+        existing = Location(target.store, as_directory(target.path)).find()
     if existing is None:
         return True
     if not overwrite:

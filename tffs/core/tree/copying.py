@@ -1,5 +1,6 @@
 """Copying and renaming files and trees, inside a store or between two."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
@@ -15,7 +16,7 @@ from tffs.core.tree.checks import (
     refuse_overlap,
     refuse_special_file,
 )
-from tffs.core.write import Uploads, UploadSession
+from tffs.core.write import Uploads, UploadSession, needs_new_upload
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
 
@@ -118,21 +119,51 @@ class Copier:
         def look_again(error: OSError) -> bool:
             nonlocal stat
             if not isinstance(error, FileChangedError) or error.filename != source.path:
-                return False
+                return needs_new_upload(error)
             stat = source.stat(fresh=True)
             return True
 
         return restart_on_change(attempt, look_again)
 
-    def add_contents(self, tasks: TaskGroup, source: Snapshot, session: UploadSession) -> None:
-        """Write all of `source`. Later stretches are fetched while one is written."""
+    def start_append(self, tasks: TaskGroup, location: Location) -> tuple[UploadSession, int]:
+        """In place, or else on a copy of the old bytes, provided that nobody replaces them.
+
+        Also returns how many those are.
+        """
+
+        def copy_old_bytes() -> tuple[UploadSession, int]:
+            location.invalidate()
+            with self._snapshots.pin(location) as old:
+                try:
+                    upload, steps = location.store.extend(location.path, old.stat)
+                    session = self._uploads.drive(location, upload)
+                    session.run_steps(steps)
+                    copied = sum(map(upload.part_size, range(len(steps))))
+                except (UnsupportedError, PermissionError):  # A policy may forbid only copies.
+                    session = self._uploads.start(location, Condition(version=old.stat.version))
+                    copied = 0
+                self.add_contents(tasks, old, session, copied)
+                return session, old.stat.size
+
+        with contextlib.suppress(UnsupportedError):
+            upload, size = location.store.append(location.path)
+            return self._uploads.drive(location, upload), size
+        try:
+            return restart_on_change(copy_old_bytes)
+        except FileNotFoundError:
+            return self._uploads.start(location, Condition(must_be_absent=True)), 0
+
+    def add_contents(
+        self, tasks: TaskGroup, source: Snapshot, session: UploadSession, start: int = 0
+    ) -> None:
+        """Write `source` from `start` on. Later stretches are fetched while one is written."""
 
         def fetch(offset: int) -> memoryview:
             view = new_memory(min(_COPY_BYTES, source.stat.size - offset))
             source.read_into([(offset, view)], bulk=True, request_size=_COPY_BYTES, tasks=reads)
             return view
 
-        offsets = range(0, source.stat.size, _COPY_BYTES)
+        offsets = range(start, source.stat.size, _COPY_BYTES)
         with session.aborting_on_error(), tasks.child() as reads:
             for view in reads.map(fetch, offsets, ahead=self._budget.copy_ahead // _COPY_BYTES):
                 session.write(view, borrow=True)

@@ -9,6 +9,7 @@ from tffs.core.runtime import Progress, TaskGroup, no_progress
 from tffs.core.store import Entry, Location, Store
 from tffs.core.tree import listing
 from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import as_directory
 
 _DELETE_BATCH = 1000
 
@@ -19,14 +20,20 @@ _BATCHES_AT_ONCE = 4
 def make_directory(location: Location, *, parents: bool, exist_ok: bool) -> None:
     location.refuse_if_read_only()
     store, path = location
-    existing = _without_slash(location).find(fresh=True)
+    try:
+        existing = _without_slash(location).find(fresh=True)
+    except PermissionError:  # A policy for `team/*` hides `team`, but not `team/`.
+        existing = None if exist_ok else Location(store, as_directory(path)).find()
     if existing is not None:
         if existing.is_dir and exist_ok:
             return
         raise path_error(FileExistsError, path)
     parent = nearest = location.parent()
     while nearest is not None:
-        above = _without_slash(nearest).find(fresh=True)
+        try:
+            above = _without_slash(nearest).find(fresh=True)
+        except PermissionError:  # Making a directory takes no right to look at those above it.
+            break
         if above is not None:
             if above.is_dir or nearest.find() is not None:  # It may be a file and a prefix.
                 break

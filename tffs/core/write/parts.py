@@ -18,11 +18,12 @@ class Part:
     def __init__(self, capacity: int, *, likely_to_fill: bool = False) -> None:
         self.capacity = capacity
         self.size = 0
+        self.lasting = 0  # Of those bytes, the ones that would stay in memory without this part.
         self._likely_to_fill = likely_to_fill
         self._buffer: memoryview | None = None
         self._pieces: list[bytearray | memoryview] = []
 
-    def add(self, data: memoryview, *, borrow: bool = False) -> None:
+    def add(self, data: memoryview, *, borrow: bool = False, lasting: bool = False) -> None:
         """Copy `data` in. With `borrow` it will not change, and may be kept as it is."""
         if self._likely_to_fill and not self.size and not borrow:
             self._buffer = _spare_memory(self.capacity)
@@ -30,6 +31,7 @@ class Part:
             self._buffer[self.size : self.size + len(data)] = data
         elif borrow:
             self._pieces.append(data)
+            self.lasting += lasting * len(data)
         elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
             last += data
         else:
@@ -77,7 +79,8 @@ class InFlight:
         """Whether `size` more bytes fit within `limit`. If so, they count until `task` ends."""
         with self._lock:
             sending = self._parts = [entry for entry in self._parts if not entry[0].done]
-            if sending and size + sum(held for _, held in sending) > limit:
+            held = sum(held for _, held in sending)
+            if size and held and size + held > limit:
                 return False
             sending.append((task, size))
             return True

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import errno
 import os
 import queue
 import time
@@ -21,7 +22,7 @@ from tffs.core.runtime import (
 )
 from tffs.core.store import Location, Store, StoreUpload
 from tffs.core.write import parts
-from tffs.errors import UnsupportedError, path_error
+from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
 
 # A shorter write is quicker to copy than to send by itself.
@@ -35,6 +36,9 @@ _HURRIED_SECONDS = 0.3
 
 # Exit waits this long for running parts, and as long again for a store that does not answer.
 _EXIT_SECONDS = 2.0
+
+# How often a file is sent, if other writers keep making the store give its upload up.
+_UPLOAD_TRIES = 3
 
 _unfinished: set["UploadSession"] = set()
 
@@ -72,6 +76,12 @@ class Uploads:
         return UploadSession(location.store, upload, group, self._budget, self._metrics, progress)
 
     def write_bytes(self, location: Location, data: memoryview, condition: Condition) -> Stat:
+        for _ in range(_UPLOAD_TRIES - 1):
+            try:
+                return self.start(location, condition, len(data)).commit(data)
+            except FileChangedError as error:
+                if not needs_new_upload(error):
+                    raise
         return self.start(location, condition, len(data)).commit(data)
 
 
@@ -102,42 +112,52 @@ class UploadSession:
         self.writes_in_place = not self._part.capacity
         _unfinished.add(self)
 
-    def write(self, data: memoryview, *, borrow: bool = False) -> None:
-        """Add bytes. With `borrow`, the caller leaves them alone until the session has ended."""
+    def write(self, data: memoryview, *, borrow: bool = False, lasting: bool = False) -> None:
+        """Add bytes. With `borrow`, the caller leaves them alone until the session has ended.
+
+        Borrowed bytes are `lasting` if the caller keeps them as long anyway. The budget then does
+        not count them.
+        """
         part = self._part
         borrow = borrow and self._upload.parallel and len(data) >= _LEAST_BORROWED
         if part.size + len(data) < part.capacity and not self._ended:
             try:
-                part.add(data, borrow=borrow)
+                part.add(data, borrow=borrow, lasting=lasting)
             except BaseException:
                 self.abort(hurry=True)
                 raise
             return
         with self.aborting_on_error():
-            if not self._upload.parallel:
-                self._write_in_order(data)
+            if not self._upload.parallel and (self._upload.is_local or self.writes_in_place):
+                self._write_uncut(data)
                 return
+            waits = not borrow and self._is_better_sent_at_once(len(data))
             while data:
                 # A full part waits for one more byte, so that a file of one part is one request.
                 if self._part.size == self._part.capacity:
                     self._send_gathered()
                 room = self._part.capacity - self._part.size
-                self._part.add(data[:room], borrow=borrow)
+                lent = waits and len(data) > room  # This call sends the part.
+                self._part.add(data[:room], borrow=borrow or lent, lasting=lasting or lent)
                 data = data[room:]
+            if waits:
+                self._wait_for_all_parts()
 
     def run_steps(self, steps: Sequence[Callable[[], None]]) -> None:
-        """Fill the upload with a plugin's own steps, in place of `write`."""
+        """Fill the upload's first parts by a plugin's own steps, in place of `write`."""
         with self.aborting_on_error():
             self._index = max(len(steps), 1)
+            self._part = parts.Part(self._upload.part_size(self._index))
             for step in steps:
                 self._start(partial(self._upload.copy_part, self._tasks, step), 0)
+            self._wait_for_all_parts()
 
     def commit(self, last: memoryview | None = None) -> Stat:
         """Publish the file, after adding the bytes `last`."""
         with self.aborting_on_error():
             part = self._part
             if last is not None and (self._index or part.size or len(last) > part.capacity):
-                self.write(last, borrow=True)
+                self.write(last, borrow=True, lasting=True)
                 last = None
             if not self._index:
                 whole = self._part.whole() if last is None else last
@@ -146,8 +166,7 @@ class UploadSession:
             else:
                 if self._part.size:
                     self._send_gathered()
-                while self._sending:
-                    self._metrics.waiting_for(self._wait_for_a_part)
+                self._wait_for_all_parts()
                 stat = self._upload.publish(self._tasks, None)
         self._ended = True
         self._part.release(recycle=False)
@@ -194,7 +213,14 @@ class UploadSession:
 
     # Sending.
 
-    def _write_in_order(self, data: memoryview) -> None:
+    def _is_better_sent_at_once(self, size: int) -> bool:
+        """Whether a write should wait for its parts, which then need no copy of the bytes."""
+        capacity = self._part.capacity
+        few_copies_fit = capacity * 4 > self._budget.parts_in_flight
+        return not self._upload.parallel or (few_copies_fit and size > capacity * 2)
+
+    def _write_uncut(self, data: memoryview) -> None:
+        """For a descriptor, which takes any amount. Only short writes are gathered."""
         if self._part.size:
             self._send_gathered()
         if len(data) < self._part.capacity:
@@ -208,7 +234,7 @@ class UploadSession:
         self._index, self._offset = index + 1, offset + part.size
         size = self._upload.part_size(self._index)
         self._part = parts.Part(size, likely_to_fill=self._upload.parallel)
-        self._start(partial(self._send_part, index, offset, part), part.size)
+        self._start(partial(self._send_part, index, offset, part), part.size - part.lasting)
 
     def _send_part(self, index: int, offset: int, part: parts.Part) -> None:
         self._upload.write(self._tasks, index, offset, part.pieces())
@@ -238,6 +264,10 @@ class UploadSession:
             if not self._sending:
                 return
         self._tasks.pool.start(task)
+
+    def _wait_for_all_parts(self) -> None:
+        while self._sending:
+            self._metrics.waiting_for(self._wait_for_a_part)
 
     def _wait_for_a_part(self) -> None:
         """Not only for the oldest: a late one must not leave the other connections idle."""
@@ -297,6 +327,11 @@ def check_file_target(location: Location) -> None:
     location.refuse_if_read_only()
     if location.path.endswith("/"):
         raise path_error(IsADirectoryError, location.path, "A file's name cannot end in '/'")
+
+
+def needs_new_upload(error: OSError) -> bool:
+    """Whether a commit failed only because the store gave that one upload up."""
+    return isinstance(error, FileChangedError) and error.errno == errno.EAGAIN
 
 
 def _report_leftover(error: Exception) -> None:
