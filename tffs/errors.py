@@ -38,4 +38,11 @@ _ERROR_NUMBERS: dict[type[OSError], int] = {
 def path_error(kind: type[_Error], path: str, cause: str | None = None) -> _Error:
     """Build an error of `kind` with `errno`, `strerror` and `filename` set, as `os` does."""
     number = _ERROR_NUMBERS.get(kind, errno.EIO)
-    return kind(number, cause or os.strerror(number), path)
+    return kind(number, escaped(cause) if cause else os.strerror(number), path)
+
+
+def escaped(text: str) -> str:
+    """Text that cannot move a terminal's cursor, recolour it or start a new line."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -13,7 +13,8 @@ import click
 
 import tffs
 from tffs.cli.operands import open_filesystem, store_options
-from tffs.cli.output import counted, escaped, format_size, print_lines, with_flags
+from tffs.cli.output import counted, format_size, print_lines, with_flags
+from tffs.errors import escaped
 from tffs.core import FileSystem, components_of, tree
 from tffs.core.runtime import hide_url_secrets
 from tffs.core.store import Location

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from tffs.cli.progress import clear_bars
+from tffs.errors import escaped
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -18,13 +19,6 @@ S3_FLAGS = {
     "profile_name": "--profile",
     "endpoint_url": "--endpoint-url",
 }
-
-
-def escaped(text: str) -> str:
-    """Text that cannot move a terminal's cursor, recolour it or start a new line."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def shown(name: str) -> str:

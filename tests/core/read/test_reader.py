@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,6 +182,20 @@ def test_a_pipe_reads_as_a_stream(make_fs, tmp_path):
         writer.start()
         assert read(tmp_path / "pipe") == DATA
         writer.join()
+
+
+@pytest.mark.parametrize("read", [tffs.load_tensors, lambda path: tffs.read_into(path, bytearray(1))])
+def test_the_error_for_a_device_owns_no_descriptor(read):
+    def lowest_free_descriptor():
+        with open(os.devnull) as file:
+            return file.fileno()
+
+    free = lowest_free_descriptor()
+    with pytest.raises(tffs.UnsupportedError, match="Not a regular file") as caught:
+        read(os.devnull)
+    assert lowest_free_descriptor() <= free
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), copy.filename, vars(copy)) == (tffs.UnsupportedError, os.devnull, {})
 
 
 @pytest.mark.parametrize("read", [lambda file: file.read(12), lambda file: file.readline()])

@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Sequence
 from stat import S_ISREG
-from typing import Any
 
 from tffs.core.read.planner import Piece
 from tffs.core.read.snapshot import Snapshot
@@ -27,7 +26,7 @@ class LocalSnapshot(Snapshot):
     descriptor = -1
 
     def __init__(
-        self, location: Location, expected: Stat | None, metrics: Metrics, *, follow: bool
+        self, location: Location, expected: Stat | None, metrics: Metrics, *, follow: bool, may_stream: bool
     ) -> None:
         self.descriptor, self.stat = location.store.plugin.open_descriptor(location.path)
         self.path = location.path
@@ -40,9 +39,10 @@ class LocalSnapshot(Snapshot):
         if not self.stat.size and (
             not S_ISREG(os.fstat(self.descriptor).st_mode) or os.pread(self.descriptor, 1, 0)
         ):
-            error = path_error(NotRegularFile, self.path, "Not a regular file")
-            error.source = self
-            raise error
+            if may_stream:
+                raise NotRegularFile(self)
+            self.close()
+            raise path_error(UnsupportedError, self.path, "Not a regular file")
 
     def read(self, offset: int, length: int) -> bytes:
         if length > self.buffer_size:
@@ -120,17 +120,15 @@ class LocalSnapshot(Snapshot):
             )
 
 
-class NotRegularFile(UnsupportedError):
-    """A pipe or device, which has no versions or offsets."""
+class NotRegularFile(Exception):
+    """Hands an open pipe or device to a caller that passed `may_stream`. Never reaches a user."""
 
-    source: LocalSnapshot
+    def __init__(self, source: LocalSnapshot) -> None:
+        self._source = source
 
     def as_stream(self) -> io.BufferedReader:
         """Read it as built-in `open` does. Opening it a second time could lose its bytes."""
-        with self.source as source:
+        with self._source as source:
             raw = io.FileIO(os.dup(source.descriptor))
             raw.name = source.path
             return io.BufferedReader(raw)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return UnsupportedError, (self.errno, self.strerror, self.filename)

@@ -41,7 +41,7 @@ def read_many(
 
         location = locate(path)
         try:
-            return snapshots.read(location, use, [(0, small)])
+            return snapshots.read(location, use, [(0, small)], may_stream=True)
         except NotRegularFile as error:
             with error.as_stream() as pipe:
                 return pipe.read()

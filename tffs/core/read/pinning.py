@@ -70,16 +70,18 @@ class Snapshots:
         stat: Stat | None = None,
         tasks: TaskGroup | None = None,
         follow: bool = False,
+        may_stream: bool = False,
     ) -> Snapshot:
         """Pin the current version of a file, or with no request at all, the one in `stat`.
 
         If the version is not known, the requests that learn it also fetch the start of what is
         `wanted`, so that a small read costs one round trip. Cancelling `tasks` stops the
-        snapshot's bulk reads. `follow` lets a local file change in place.
+        snapshot's bulk reads. `follow` lets a local file change in place. With `may_stream`, a
+        pipe or device raises NotRegularFile, which the caller must catch.
         """
         store, path = location
         if store.is_local:
-            return LocalSnapshot(location, stat, self._metrics, follow=follow)
+            return LocalSnapshot(location, stat, self._metrics, follow=follow, may_stream=may_stream)
         self._memory.start_pruning()
         name, tasks = location.name, tasks or self._tasks
         first_blocks: dict[int, bytes] | None = None
@@ -105,11 +107,13 @@ class Snapshots:
         use: Callable[[Snapshot], Result],
         wanted: Ranges,
         tasks: TaskGroup | None = None,
+        *,
+        may_stream: bool = False,
     ) -> Result:
         """Call `use` on a snapshot, and on a new one if the file changes meanwhile."""
 
         def attempt() -> Result:
-            with self.pin(location, wanted, tasks=tasks) as snapshot:
+            with self.pin(location, wanted, tasks=tasks, may_stream=may_stream) as snapshot:
                 return use(snapshot)
 
         return restart_on_change(attempt)

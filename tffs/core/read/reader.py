@@ -356,7 +356,7 @@ def open_reader(
     snapshots: Snapshots, readers: SequentialReaders, location: Location, name: str
 ) -> Reader:
     """Open a file as `FileSystem.open` does."""
-    snapshot = restart_on_change(lambda: snapshots.pin(location, follow=True))
+    snapshot = restart_on_change(lambda: snapshots.pin(location, follow=True, may_stream=True))
     if isinstance(snapshot, RemoteSnapshot):
         return RemoteReader(snapshot, name, readers, snapshots=snapshots)
     return LocalReader(snapshot, name)

@@ -1,8 +1,10 @@
-"""The logger "tffs", which never shows the password or the query of a URL."""
+"""The logger "tffs", which never shows a URL's password or query, or a terminal escape."""
 
 import logging
 import os
 import re
+
+from tffs.errors import escaped
 
 log = logging.getLogger("tffs")
 
@@ -28,13 +30,13 @@ def hide_url_secrets(text: str) -> str:
     return start + scheme_end + path + ("?***" if question_mark else "")
 
 
-def _hide_secrets(record: logging.LogRecord) -> bool:
+def _make_safe(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple):
         record.args = tuple(
-            hide_url_secrets(str(each)) if isinstance(each, str | BaseException) else each
+            escaped(hide_url_secrets(str(each))) if isinstance(each, str | BaseException) else each
             for each in record.args
         )
     return True
 
 
-log.addFilter(_hide_secrets)
+log.addFilter(_make_safe)
