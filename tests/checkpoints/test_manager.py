@@ -1,4 +1,5 @@
 import itertools
+import os
 import pickle
 import subprocess
 import sys
@@ -9,7 +10,12 @@ import pytest
 
 import tffs
 from tests.support.checkpoint_contents import stored_state
+from tests.support.object_store import objects
+from tests.support.programs import program
 from tests.support.tensors import FIXTURES, assert_same
+from tffs.checkpoints import manager as manager_module
+
+__all__ = ["objects"]
 
 
 def state_of(step):
@@ -114,6 +120,28 @@ def test_a_background_failure_surfaces_once_and_prunes_nothing(spy, then):
     assert manager.steps() == [1]
 
 
+@pytest.mark.parametrize("wait", [True, False])
+def test_the_step_after_a_failed_one_is_saved_and_the_failure_raised(spy, wait):
+    spy.before = lambda operation, path: "step-1" in path and deny_writes(operation, path)
+    with tffs.CheckpointManager(spy.url) as manager:
+        manager.save(1, state_of(1), wait=False)
+        with pytest.raises(PermissionError, match="background save of step 1"):
+            manager.save(2, state_of(2), wait=wait)
+    assert_same(manager.restore(), (2, state_of(2)))
+
+
+def test_a_background_failure_in_a_multiprocessing_child_is_logged(tmp_path):
+    (tmp_path / "file").touch()
+    source = """
+        import multiprocessing
+        manager = tffs.CheckpointManager(path + "/file/run")
+        context = multiprocessing.get_context("fork")
+        context.Process(target=lambda: manager.save(5, None, wait=False)).start()
+    """
+    with program(source, tmp_path) as process:
+        assert "The save of step 5" in process.communicate(timeout=100)[1]
+
+
 def test_exit_waits_for_a_save_and_reports_a_failed_one(tmp_path):
     (tmp_path / "file").touch()
     script = """
@@ -176,6 +204,117 @@ def test_restore_follows_a_saver_that_prunes_under_it(spy, make_fs):
 
     spy.before = save_next
     assert_same(tffs.CheckpointManager(spy.url).restore(), (2, state_of(2)))
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".json"])
+def test_a_saver_that_outruns_restore_is_not_taken_for_damage(spy, make_fs, suffix):
+    saver, steps = tffs.CheckpointManager(spy.url, keep=1, fs=make_fs()), itertools.count()
+    saver.save(next(steps), None)
+
+    def save_next(operation, path):
+        if operation == "read" and path.endswith(suffix):
+            spy.before = lambda operation, path: None
+            saver.save(next(steps), None)
+            spy.before = save_next
+
+    spy.before = save_next
+    with pytest.raises(tffs.FileChangedError, match="pruned or replaced"):
+        tffs.CheckpointManager(spy.url).restore()
+
+
+def test_a_step_that_replaces_another_during_a_local_listing_is_found(tmp_path, monkeypatch):
+    saver = tffs.CheckpointManager(tmp_path, keep=1)
+    saver.save(1, None)
+
+    def list_then_save(directory):
+        monkeypatch.undo()
+        names = os.listdir(directory)
+        saver.save(2, None)
+        return names
+
+    monkeypatch.setattr(os, "listdir", list_then_save)
+    assert tffs.CheckpointManager(tmp_path).restore() == (2, None)
+
+
+def at_each_request(objects, interrupt, keep):
+    """Yields a manager that has saved step 9, and whose next save `interrupt` will break into."""
+    for moment in itertools.count():
+        manager = tffs.CheckpointManager(f"{objects.url}/{moment}", keep=keep)
+        manager.save(9, state_of(9))
+        turns = itertools.count()
+        objects.before = lambda *_, turns=turns, moment=moment, manager=manager: (
+            next(turns) == moment and interrupt(manager)
+        )
+        yield manager
+        objects.before = lambda operation, path: None
+        if next(turns) <= moment:
+            assert moment > 3
+            return
+        for step in manager.steps():
+            assert_same(manager.restore(step), (step, state_of(step)))
+
+
+@pytest.mark.parametrize("keep", [None, 1])
+@pytest.mark.parametrize("step", [10, 11])
+def test_a_signal_handler_may_save_during_a_save(objects, caplog, keep, step):
+    for manager in at_each_request(objects, lambda same: same.save(step, state_of(step)), keep):
+        manager.save(10, state_of(10))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("step", [10, 11])
+def test_a_second_saving_process_is_named_and_breaks_no_step(objects, caplog, monkeypatch, step):
+    ran = []
+
+    def save_elsewhere(manager):
+        with monkeypatch.context() as patch:
+            patch.setattr(manager_module, "_unfinished", set())
+            pickle.loads(pickle.dumps(manager)).save(step, state_of(step))
+        ran.append(manager)
+
+    for manager in at_each_request(objects, save_elsewhere, None):
+        caplog.clear()
+        try:
+            manager.save(10, state_of(10))
+        except tffs.FileChangedError as error:
+            assert step == 11 and "Another process saves" in str(error)
+        else:
+            objects.before = lambda operation, path: None
+            assert ("Another process saves" in caplog.text) == (step == 10 and manager in ran)
+            assert 10 in manager.steps()
+
+
+def test_a_pruner_unlists_a_step_whose_data_it_took_for_a_leftover(objects, caplog):
+    manager = tffs.CheckpointManager(objects.url)
+    manager.save(10, None)
+    manifest = objects.get("step-10.tffs.json")
+    objects.delete(f"{objects.url}/step-10.tffs.json")
+    objects.before = lambda operation, path: (
+        operation == "delete_many"
+        and "safetensors" in path
+        and objects.put("step-10.tffs.json", manifest)
+    )
+    manager.save(11, None)
+    assert manager.steps() == [11] and "Another process saves" in caplog.text
+
+
+def test_a_resumed_run_may_save_its_steps_again(tmp_path, caplog):
+    (tmp_path / f"step-1.{'0' * 16}.tffs.safetensors").touch()  # From a save that was killed.
+    for _ in range(2):
+        manager = tffs.CheckpointManager(tmp_path)
+        for step in 1, 2, 2, 3:
+            manager.save(step, None)
+    assert not caplog.messages and len(os.listdir(tmp_path)) == 6
+
+
+def test_many_steps_are_pruned_in_two_batches(objects):
+    manager = tffs.CheckpointManager(objects.url)
+    for step in range(50):
+        manager.save(step, None)
+    objects.log.clear()
+    tffs.CheckpointManager(objects.url, keep=1).save(50, None)
+    assert len(objects.names()) == 2
+    assert objects.counts() == {"delete_many": 2, "read": 51, "list": 2, "put": 2}
 
 
 def test_a_relative_directory_survives_chdir_and_pickling(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
+import bz2
 import gc
 import itertools
 import json
+import lzma
 import weakref
 
 import ml_dtypes
@@ -9,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import tffs
+from tests.support.checkpoint_builders import message
 from tests.support.tensors import assert_same, fetched, random_array
 
 MIB = 1 << 20
@@ -162,3 +165,21 @@ def test_damage_names_the_file_and_the_cause(spy, cause):
         with pytest.raises(tffs.CorruptFileError, match=cause) as caught:
             read(path)
         assert caught.value.filename == path
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("ONNX", message(f1=10, f2=b"pytorch", f7=message(f2=b"graph"))),
+        ("ONNX", message(f1=8, f7=message(f2=b"graph" * 100))),
+        ("Flax", b"\x81\xa6params\x81\xa1w\xc7\x10\x01" + bytes(16)),
+        ("Flax", b"\xde\0\x10" + b"".join(b"\xa1%c\x01" % letter for letter in range(97, 113))),
+        ("TensorFlow Lite", b"\x1c\0\0\0TFL3" + bytes(40)),
+        ("xz", lzma.compress(b"weights")),
+        ("bzip2", bz2.compress(b"weights")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_sound_file_of_another_format_is_not_called_corrupt(spy, name, data):
+    with pytest.raises(tffs.UnsupportedError, match=name):
+        tffs.load_tensors(spy.put("m", data))

@@ -112,6 +112,23 @@ def test_state_round_trips_and_tied_tensors_are_stored_once(tmp_path):
         assert set(file.keys()) == {"rng", "fortran", "model.weight", "model.half", "blob"}
 
 
+def test_empty_tensors_are_tied_only_if_they_were(tmp_path):
+    first, second = numpy.zeros(0), numpy.zeros(0)
+    tffs.save_checkpoint(tmp_path / "m", [first, second, first])
+    loaded = tffs.load_checkpoint(tmp_path / "m")
+    assert loaded[0] is loaded[2] and loaded[0] is not loaded[1]
+
+
+def test_only_what_came_from_torch_is_marked_as_its_format(tmp_path):
+    for source, metadata, expected in [
+        ("sharded-bin", None, {"format": "pt"}),
+        ("sharded-bin", {"format": "mine"}, {"format": "mine"}),
+        ("numpy/fortran.npy", None, {}),
+    ]:
+        tffs.save_tensors(tmp_path / "m", tffs.open_tensors(FIXTURES / source), metadata=metadata)
+        assert tffs.open_tensors(tmp_path / "m").metadata == expected
+
+
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.binary() | st.text()
 KEYS = st.integers() | st.sampled_from(["", "a", "a.a", "tensor", "__metadata__", "\ud800", None])
 ARRAYS = st.sampled_from([MATRIX, MATRIX.T, MATRIX[:2], MATRIX.view("i4"), numpy.array(1)])

@@ -2,13 +2,14 @@ import tracemalloc
 
 import numpy
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import tffs
 from tests.support.checkpoint_contents import counting
-from tests.support.tensors import FIXTURES, assert_same, fetched
+from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
 from tffs.checkpoints import strided
 
 CASES = [
@@ -84,3 +85,25 @@ def test_iterating_holds_about_one_tensor(tmp_path):
     finally:
         tracemalloc.stop()
     assert total == sum(range(20))
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "index"), [(800, 1 << 10, ...), (128, 16 << 10, slice(100, 2000))]
+)
+@pytest.mark.parametrize("is_npz", [False, True])
+def test_small_reads_in_order_take_few_requests(spy, count, size, index, is_npz):
+    model = {f"t{i:03}": random_array("u1", size, i) for i in range(count)}
+    with tffs.open(path := f"{spy.url}/m", "wb") as file:
+        numpy.savez(file, **model) if is_npz else file.write(safetensors.numpy.save(model))
+    with tffs.open_tensors(path) as lazy:
+        for name in lazy:
+            assert_same(lazy[name] if index is ... else lazy.slice(name)[index], model[name][index])
+    assert len(spy.reads) <= (12 if is_npz else 5)
+
+
+def test_small_tensors_between_large_ones_start_no_read_ahead(spy):
+    sizes = [1 << 20, 1000, 1000] * 4
+    tffs.save_tensors(f"{spy.url}/m", {f"{i}": numpy.ones(n, "u1") for i, n in enumerate(sizes)})
+    assert sum(map(len, tffs.open_tensors(f"{spy.url}/m").values())) == sum(sizes)
+    assert fetched(spy) == tffs.stat(f"{spy.url}/m").size
+    assert tffs.metrics()["bytes_cached"] <= 256 << 10

@@ -40,6 +40,14 @@ def test_convert_fills_a_directory_and_warns_of_what_it_leaves_out(run):
     assert "replace the source" in run("convert", "model.npz", "./model.npz", status=1).errors
 
 
+def test_convert_does_not_replace_a_model_with_nothing(run):
+    safetensors.numpy.save_file(TENSORS, "model.safetensors")
+    numpy.savez("model.npz", words=numpy.array(["a"]))
+    result = run("convert", "model.npz", "model.safetensors", status=1, warns=True)
+    assert "model.npz: It has no tensor that can be saved" in result.errors
+    assert tffs.load_tensors("model.safetensors").keys() == TENSORS.keys()
+
+
 def test_convert_can_shard_and_keeps_metadata(run):
     safetensors.numpy.save_file(TENSORS, "in.safetensors", {"note": "kept"})
     run("convert", "in.safetensors", "out/", "--max-shard-size", "1MiB")

@@ -1,15 +1,19 @@
 """Generated cases, written and read by torch, TensorFlow, safetensors and NumPy themselves."""
 
 import copy
+import pickle
 import random
 import shutil
 import tempfile
 
+import dill
 import numpy
 import pytest
 import safetensors.torch
 import tensorflow as tf
 import torch
+import torch._lazy.ts_backend
+import torch.distributed.checkpoint as dcp
 from huggingface_hub import hf_hub_download, load_torch_model, save_torch_state_dict
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -70,10 +74,11 @@ def new_training():
     is_zip=st.booleans(),
     protocol=st.integers(2, 5),
 )
-def test_torch_save_loads_as_torch_loads_it(tmp_path, state, is_zip, protocol):
+def test_torch_save_loads_as_torch_loads_it(tmp_path, caplog, state, is_zip, protocol):
     path = tmp_path / "m"
     torch.save(state, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
     assert_same(tffs.load_checkpoint(path), state)
+    assert not caplog.messages
     with tffs.open_tensors(path, framework="torch") as lazy:
         for i, group in enumerate(state):
             for j, view in enumerate(group):
@@ -111,7 +116,9 @@ def test_numpy_files_load_as_numpy_loads_them(tmp_path, array, order, save):
     dtype=st.sampled_from(["float32", "int64", "float16", "complex64"]),
     shard_size=st.none() | st.integers(200, 900),
 )
-def test_tensorflow_checkpoints_load_as_tensorflow_loads_them(tmp_path, shapes, dtype, shard_size):
+def test_tensorflow_checkpoints_load_as_tensorflow_loads_them(
+    tmp_path, caplog, shapes, dtype, shard_size
+):
     policy = shard_size and tf.train.experimental.MaxShardSizePolicy(shard_size)
     options = tf.train.CheckpointOptions(experimental_sharding_callback=policy)
     variables = [tf.Variable(random_array(dtype, shape)) for shape in shapes]
@@ -123,6 +130,7 @@ def test_tensorflow_checkpoints_load_as_tensorflow_loads_them(tmp_path, shapes, 
     expected = {name: numpy.asarray(reader.get_tensor(name), loaded[name].dtype) for name in shapes}
     assert_same(loaded, expected)
     assert loaded["v/0/.ATTRIBUTES/VARIABLE_VALUE"].dtype == dtype
+    assert "Left out" not in caplog.text
 
 
 def test_a_tensorflow_index_of_many_blocks_loads(tmp_path):
@@ -211,6 +219,83 @@ def test_lazy_flags_are_applied_and_tensors_without_data_are_refused(tmp_path):
     for value in torch.eye(2).to_sparse(), torch.empty(1, device="meta"), torch.Size([1]):
         with pytest.raises(TypeError, match=r"state\['a'\]"):
             tffs.save_checkpoint(tmp_path / "m", {"a": value})
+
+
+def test_tensors_with_no_address_are_tied_only_to_themselves(tmp_path):
+    torch._lazy.ts_backend.init()
+    ones, twos = torch.ones(3).to("lazy"), torch.full((3,), 2.0).to("lazy")
+    tffs.save_checkpoint(tmp_path / "m", [ones, twos, ones, ones[1:], twos[1:]])
+    loaded = tffs.load_checkpoint(tmp_path / "m")
+    assert [each.tolist() for each in loaded] == [[1] * 3, [2] * 3, [1] * 3, [1] * 2, [2] * 2]
+    assert loaded[0] is loaded[2]
+
+
+def test_empty_tensors_keep_their_kinds(tmp_path):
+    state = [numpy.zeros(0, "f4"), torch.zeros(0), torch.nn.Parameter(torch.zeros(0))]
+    for order in state, state[::-1]:
+        tffs.save_checkpoint(tmp_path / "m", order)
+        assert_same(tffs.load_checkpoint(tmp_path / "m"), order)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distcp_file_is_refused_as_what_it_is(tmp_path):
+    dcp.save({"a": torch.ones(3), "b": torch.zeros(50_000), "step": 1}, checkpoint_id=tmp_path)
+    with pytest.raises(tffs.UnsupportedError, match=r"torch\.distributed\.checkpoint"):
+        tffs.load_tensors(tmp_path / "__0_0.distcp")
+
+
+class Buffered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = torch.nn.GRU(2, 2)  # It lists its parameters in an attribute too.
+        self.register_buffer("mean", torch.ones(2))
+        self.register_buffer("mask", torch.ones(3), persistent=False)
+        self.table = torch.arange(4)
+
+
+@pytest.mark.parametrize("pickler", [pickle, dill])
+def test_a_whole_module_gives_its_state_dict_and_the_rest_by_name(tmp_path, caplog, pickler):
+    module = torch.nn.Sequential(Buffered())
+    torch.save(module, tmp_path / "m", pickle_module=pickler)
+    assert_same(tffs.load_tensors(tmp_path / "m", framework="torch"), dict(module.state_dict()))
+    [warning] = caplog.messages
+    assert warning.startswith("Left out '0.mask', '0.table' of")
+    others = {"0.mask": module[0].mask, "0.table": module[0].table}
+    assert_same(tffs.load_tensors(tmp_path / "m", keys=others, framework="torch"), others)
+    with tffs.open_tensors(tmp_path / "m", framework="torch") as lazy:
+        assert list(lazy) == list(module.state_dict()) and "0.mask" in lazy
+        assert_same(lazy.get("0.table"), module[0].table)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_what_dill_pickled_loads(tmp_path, caplog, protocol):
+    state = {"a": contents.MATRIX, "f": contents.MATRIX.T, "e": numpy.zeros(0), "t": torch.ones(2)}
+    state |= {"scalar": numpy.float32(2), "set": {1}, "z": 1j}
+    torch.save(state, tmp_path / "m", pickle_module=dill, pickle_protocol=protocol)
+    assert_same(tffs.load_checkpoint(tmp_path / "m"), state)
+    assert list(tffs.load_tensors(tmp_path / "m")) == ["a", "f", "e", "t"]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("save", [safetensors.torch.save_file, torch.save])
+def test_float4_loads_as_torch_has_it(tmp_path, save):
+    weight = torch.arange(12, dtype=torch.uint8).reshape(3, 4).view(torch.float4_e2m1fn_x2)
+    save({"w": weight}, tmp_path / "m")
+    with tffs.open_tensors(tmp_path / "m", framework="torch") as lazy:
+        for loaded, expected in [
+            (tffs.load_tensors(tmp_path / "m", framework="torch")["w"], weight),
+            (tffs.load_checkpoint(tmp_path / "m", framework="torch")["w"], weight),
+            (lazy.slice("w")[1:, ::2], weight[1:, ::2]),
+        ]:
+            assert loaded.dtype == expected.dtype
+            assert loaded.view(torch.uint8).equal(expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("save", [tffs.save_tensors, tffs.save_checkpoint])
+def test_torch_tensors_are_marked_as_its_format(tmp_path, save):
+    save(tmp_path / "m", {"w": torch.ones(1)})
+    with safetensors.safe_open(tmp_path / "m", "pt") as file:
+        assert file.metadata()["format"] == "pt"
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "no-such-device"])

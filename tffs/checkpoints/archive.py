@@ -3,11 +3,12 @@
 import difflib
 import itertools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from tffs.checkpoints.entries import Entry
 from tffs.checkpoints.frameworks import Wanted
-from tffs.core.read import Guess, Guesses, Snapshot, Snapshots
+from tffs.checkpoints.snapshots import ReadingAhead, Reopened, descriptors_are_scarce
+from tffs.core.read import Guess, Guesses, RemoteSnapshot, SequentialReaders, Snapshot, Snapshots
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
@@ -18,14 +19,47 @@ from tffs.formats.urls import split_query
 # What the request that learns a file's version also brings. Most headers fit.
 _HEAD = (0, 64 << 10)
 
+# Each holds a descriptor while it is being opened.
+_LOCAL_FILES_AT_ONCE = 16
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 Load = Callable[[Wanted], list[Any]]
 
 
+class LeftOut(NamedTuple):
+    """Something in the file `path` that a load does not give, to be named in a warning."""
+
+    what: str
+    path: str
+    why: str
+
+
+def names_left_out(names: Iterable[str], path: str, why: str) -> list[LeftOut]:
+    shown = ", ".join(f"{name!r:.200}" for name in names)
+    return [LeftOut(shown, path, why)] if shown else []
+
+
+def bytes_left_out(count: int, path: str) -> list[LeftOut]:
+    why = "they are no part of its tensors. Was more written to the same file?"
+    return [LeftOut(f"{count} bytes", path, why)] if count else []
+
+
 class Files:
-    """The snapshots that one load holds, to be closed together."""
+    """The snapshots that one load holds, to be closed together.
+
+    `readers` is for files that will be read a tensor at a time, and so gain from read-ahead.
+    """
 
     def __init__(
-        self, snapshots: Snapshots, tasks: TaskGroup, guesses: Guesses | None, *, may_guess: bool
+        self,
+        snapshots: Snapshots,
+        tasks: TaskGroup,
+        guesses: Guesses | None,
+        readers: SequentialReaders | None,
+        *,
+        may_guess: bool,
     ) -> None:
         self.tasks = tasks.child()  # Cancelled when the load ends, which stops all of its files.
         self.opened: list[tuple[Location, Snapshot]] = []
@@ -33,6 +67,7 @@ class Files:
         self._may_guess = may_guess
         self._snapshots = snapshots
         self._guesses = guesses
+        self._readers = readers
         self._guessed: list[Guess] = []
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
@@ -48,6 +83,12 @@ class Files:
             snapshot = self._snapshots.pin(location, [_HEAD] if head else [], tasks=self.tasks)
             if guesses is not None:
                 guesses.remember(snapshot)
+        if self.has_index and descriptors_are_scarce(snapshot):
+            snapshot = Reopened(snapshot, location, self._snapshots)
+        elif (
+            self._readers and isinstance(snapshot, RemoteSnapshot) and snapshot.budget.keeps_blocks
+        ):
+            snapshot = ReadingAhead(snapshot, self._readers)
         self.opened.append((location, snapshot))
         return snapshot
 
@@ -59,6 +100,12 @@ class Files:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             cause = f"It names {location.path!r}, which is missing"
             raise path_error(CorruptFileError, index, cause) from None
+
+    def open_each(
+        self, index: Location, open_shard: Callable[[Item], Result], shards: Collection[Item]
+    ) -> dict[Item, Result]:
+        ahead = _LOCAL_FILES_AT_ONCE if index.store.is_local else None
+        return dict(zip(shards, self.tasks.map(open_shard, shards, ahead=ahead), strict=True))
 
     def confirm_guesses(self) -> None:
         for guess in self._guessed:
@@ -79,15 +126,33 @@ class Files:
 
 
 class Archive:
+    """Every format must state in `left_out` what its files hold beside the entries."""
+
     def __init__(
-        self, path: str, entries: dict[str, Entry], metadata: dict[str, str] | None = None
+        self,
+        path: str,
+        entries: dict[str, Entry],
+        metadata: dict[str, str] | None = None,
+        *,
+        left_out: list[LeftOut],
     ) -> None:
         self.path = path
         self.known = entries
         self.names: Collection[str] = entries.keys()
         self.metadata = metadata or {}
+        self.left_out = left_out
+        self.unlisted: list[str] = []
+        """Tensors that are in `known` but have no name in `names`. They load only if asked for."""
+        self.is_from_torch = False
         self.load_state: Callable[[Load], Any] | None = None
         """Gives the nested state, in formats that keep one."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names or name in self.known
+
+    def leave_out_unlisted(self) -> None:
+        why = "a state_dict() would not hold them. Ask for them by name to load them"
+        self.left_out += names_left_out(self.unlisted, self.path, why)
 
     def look_up(self, names: Iterable[str]) -> dict[str, Entry]:
         """The entries of names that exist. Some formats must read to find them."""
@@ -95,7 +160,7 @@ class Archive:
 
     def check_names(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self.names:
+            if name not in self:
                 similar = difflib.get_close_matches(str(name), itertools.islice(self.names, 2000))
                 hint = f". Similar names: {', '.join(map(repr, similar))}" if similar else ""
                 raise KeyError(f"No tensor {name!r} in {self.path!r}{hint}")

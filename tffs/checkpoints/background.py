@@ -1,14 +1,14 @@
 """A save that goes on while training does, and whose failure is never lost."""
 
 import atexit
-import logging
 import os
 import threading
 from collections.abc import Callable
 
 from tffs._exit import after_exit_hooks
+from tffs.core.runtime import log
 
-_unreported: set["BackgroundSave"] = set()
+_running: set["BackgroundSave"] = set()
 
 
 class BackgroundSave:
@@ -19,7 +19,7 @@ class BackgroundSave:
         self._process = os.getpid()
         self._error: BaseException | None = None
         self._done = threading.Event()
-        _unreported.add(self)
+        _running.add(self)
         try:
             threading.Thread(target=self._run, args=(work,), name="tffs-save", daemon=False).start()
         except RuntimeError:  # Out of threads, or exiting.
@@ -30,32 +30,29 @@ class BackgroundSave:
         while self._process == os.getpid() and not self._done.wait(1.0):
             pass
 
-    def raise_failure(self) -> None:
-        if error := self._take_failure():
+    def raise_failure(self, note: str | None = None) -> None:
+        """Raises it only once."""
+        error, self._error = self._error, None
+        if error is not None and self._process == os.getpid():
+            if note:
+                error.add_note(note)
             raise error
-
-    def log_failure(self) -> None:
-        if error := self._take_failure():
-            logging.getLogger("tffs").error("The save of %s failed: %s", self._description, error)
-
-    def _take_failure(self) -> BaseException | None:
-        _unreported.discard(self)
-        return self._error if self._process == os.getpid() else None
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
-            _unreported.discard(self)
         except BaseException as error:
             error.add_note(f"This is from the background save of {self._description}")
             self._error = error
+            # Now, because a process can end without exit hooks, as multiprocessing's children do.
+            log.error("The save of %s failed: %s", self._description, error)
         finally:
+            _running.discard(self)
             self._done.set()
 
 
 @atexit.register  # Before `logging.shutdown` closes the handlers.
 @after_exit_hooks  # For a save that a later hook starts.
-def _report_at_exit() -> None:
-    for save in _unreported.copy():
+def _wait_at_exit() -> None:
+    for save in _running.copy():
         save.wait()
-        save.log_failure()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from tffs.checkpoints.snapshots import Reopened
 from tffs.core.read import LocalSnapshot, Piece, Snapshot
 from tffs.core.runtime import HUGE_PAGE, Progress, TaskGroup, new_memory
 from tffs.formats.arrays import Array
@@ -101,7 +102,7 @@ class Batch:
             if then is not None:
                 then()
 
-        is_local = region.is_seekable and isinstance(region.file, LocalSnapshot)
+        is_local = region.is_seekable and isinstance(region.file, LocalSnapshot | Reopened)
         if is_local and len(memory) >= _OWN_TASK_BYTES:
             step = len(view) if checksum is None else _CHECKSUM_STEP
             self.follow_ups.append(partial(settle, self._read_steps(region, offset, view, step)))

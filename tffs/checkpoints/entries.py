@@ -12,7 +12,7 @@ import numpy
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.strided import Finish, plan_strided, to_native, view_in
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats.arrays import Array, Box, Layout, Shape, Undecodable
+from tffs.formats.arrays import FLOAT4_PAIRS, Array, Box, Layout, Shape, Undecodable
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +105,7 @@ _dtype_names: dict[object, str] = {}
 
 def dtype_name(dtype: numpy.dtype[Any]) -> str:
     if dtype.kind in "SUMm" or dtype.type is numpy.void:
-        return str(dtype)
+        return "float4_e2m1fn_x2" if dtype == FLOAT4_PAIRS else str(dtype)
     return _dtype_names.get(dtype.type) or _dtype_names.setdefault(dtype.type, dtype.name)
 
 

@@ -9,7 +9,7 @@ from tffs._forks import hold_forks
 from tffs.checkpoints.entries import Entry, dtype_name, read_entries
 from tffs.checkpoints.staging import Staging
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats.arrays import Array
+from tffs.formats.arrays import FLOAT4_PAIRS, Array
 
 Item = TypeVar("Item")
 
@@ -38,10 +38,9 @@ class Destination:
     def __init__(self, framework: str | None, device: Any) -> None:
         if framework not in (None, "numpy", "torch"):
             raise ValueError(f"framework must be 'numpy' or 'torch', not {framework!r}")
-        self._framework = framework
+        self.framework = framework
+        self.takes_float4 = framework == "torch" and hasattr(import_torch(), "float4_e2m1fn_x2")
         self._device = None
-        if framework == "torch":
-            import_torch()
         if device is not None and str(device) != "cpu":
             if framework == "numpy":
                 raise ValueError(f"device={device!r} needs framework='torch'")
@@ -73,7 +72,7 @@ class Destination:
             value: Any = array
             if saved_as == "bytes":
                 value = array.tobytes()
-            elif (self._framework or saved_as) == "torch" and (torch := find_torch()):
+            elif (self.framework or saved_as) == "torch" and (torch := find_torch()):
                 value = _as_tensor(torch, array)
                 if self._device is not None and value is not array:
                     staging = staging or Staging(torch, self._device)
@@ -142,7 +141,7 @@ def _as_tensor(torch: Any, array: Array) -> Any:
     dtype = getattr(torch, dtype_name(array.dtype), None)
     if not isinstance(dtype, torch.dtype) or array.dtype.kind == "O":
         return array
-    if array.dtype.type.__module__ == "numpy":
+    if array.dtype.type.__module__ == "numpy" and array.dtype != FLOAT4_PAIRS:
         return torch.from_numpy(array)
     if "int" in dtype_name(array.dtype):  # torch's int4 and its kin are names with no operations.
         return array

@@ -11,6 +11,7 @@ from tffs.checkpoints.batch import Batch
 from tffs.checkpoints.entries import Entry, TensorInfo
 from tffs.checkpoints.frameworks import Destination
 from tffs.checkpoints.indexing import split_index
+from tffs.errors import UnsupportedError, path_error
 from tffs.formats.arrays import Array
 
 
@@ -53,7 +54,7 @@ class Tensors(Mapping[str, Any]):
         return TensorSlice(read)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self._archive.names else default
+        return self[name] if name in self._archive else default
 
     def close(self) -> None:
         self._closed = True
@@ -65,7 +66,7 @@ class Tensors(Mapping[str, Any]):
         return self._destination.load(self._tasks, [(entry, "numpy")])[0]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._archive.names
+        return name in self._archive
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._archive.names)
@@ -84,6 +85,16 @@ class Tensors(Mapping[str, Any]):
 
     def __reduce__(self) -> Any:
         raise TypeError("Open tensors cannot be pickled: call open_tensors in each process")
+
+    @property
+    def _is_torch(self) -> bool:
+        return self._archive.is_from_torch or self._destination.framework == "torch"
+
+    def _refuse_to_save_nothing(self) -> None:
+        """An empty model must not take the place of a good one, unless the source is empty too."""
+        archive = self._archive
+        if archive.names or archive.left_out or archive.load_state:
+            raise path_error(UnsupportedError, archive.path, "It has no tensor that can be saved")
 
     def _read_arrays(self, names: Sequence[str]) -> list[Array]:
         self._check_open()

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable
 from functools import partial
 
-from tffs.checkpoints.archive import Archive
+from tffs.checkpoints.archive import Archive, bytes_left_out, names_left_out
 from tffs.checkpoints.batch import Checksum, Region
 from tffs.checkpoints.entries import Entry, Stored, Unreadable, entry_for
 from tffs.checkpoints.members import check_crc, read_starts, region_of
@@ -20,20 +20,29 @@ _USUAL_HEADER = 128
 
 def open_npy(file: Snapshot, read: Read) -> Archive:
     head = read(0, max(npy.data_offset(read(0, 12)), 12))
-    return Archive(file.path, {"": entry_for(Region(file), npy.parse(head, file.stat.size))})
+    size = file.stat.size
+    array = npy.parse(head, size)
+    spare = size - array.offset - array.nbytes if isinstance(array, Layout) else 0
+    entries = {"": entry_for(Region(file), array)}
+    return Archive(file.path, entries, left_out=bytes_left_out(spare, file.path))
 
 
 class Npz(Archive):
     """Each array has a header of its own, which is read when the array is first named."""
 
-    def __init__(self, tasks: TaskGroup, file: Snapshot, members: dict[str, Member]) -> None:
-        super().__init__(file.path, {})
+    def __init__(
+        self, tasks: TaskGroup, file: Snapshot, members: dict[str, Member], used: range
+    ) -> None:
+        others = (name for name in members if not name.endswith(".npy"))
+        left_out = names_left_out(others, file.path, "only .npy members are read")
+        left_out += bytes_left_out(file.stat.size - len(used), file.path)
+        super().__init__(file.path, {}, left_out=left_out)
         self._tasks = tasks
         self._file = file
         self._members = {
             name.removesuffix(".npy"): member
             for name, member in members.items()
-            if name.endswith(".npy") and not name.startswith("__MACOSX/")
+            if name.endswith(".npy")
         }
         if members and not self._members:
             raise Refused("This zip file is neither from torch.save nor an .npz")

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tffs.checkpoints import numpy_files, tensorflow_files, torch_files
-from tffs.checkpoints.archive import Archive, Files, read_whole, reader_of, sibling
+from tffs.checkpoints.archive import Archive, Files, names_left_out, read_whole, reader_of, sibling
 from tffs.checkpoints.safetensors_files import open_safetensors
 from tffs.core import Components, tree
 from tffs.core.read import Snapshot, restart_on_change
+from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
 from tffs.formats import shard_index, tensor_bundle, zips
@@ -32,7 +33,8 @@ _USUAL_NAMES = (
 _INDEX_SUFFIXES = (shard_index.SUFFIX, ".index")
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
 _DATA_SHARD = re.compile(r"(.*)\.data-\d{5}-of-\d{5}")
-_NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
+_ONE_OF_SEVERAL_SHARDS = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.")
 _MISSING = (FileNotFoundError, NotADirectoryError)
 
 
@@ -44,25 +46,33 @@ def with_archive(
     names: Sequence[str] | None = None,
     keep_open: bool = False,
     may_guess: bool = False,
+    float4: bool = False,
 ) -> Result:
     """Call `use` on one version of a checkpoint, and on the new one if it changes meanwhile.
 
     `may_guess` is for a `use` that shows nothing until it ends: it may get an old version first.
+    Unless `names` are all that is wanted, whatever was left out is then logged.
     """
     tries: list[Files] = []
 
     def attempt() -> Result:
-        files = Files(core.snapshots, core.tasks, core.guesses, may_guess=may_guess and not tries)
+        readers = core.readers if keep_open else None
+        files = Files(
+            core.snapshots, core.tasks, core.guesses, readers, may_guess=may_guess and not tries
+        )
         tries.append(files)
         with contextlib.ExitStack() as closing:
             closing.callback(files.close)
             closing.enter_context(files.tasks)
             try:
-                result = use(_open_archive(files, location, names), files)
+                archive = _open_archive(files, location, names, float4)
+                result = use(archive, files)
             except Exception:
                 files.confirm_guesses()  # An old version's error must not show either.
                 raise
             files.confirm_guesses()
+            for left_out in archive.left_out if names is None else ():
+                log.warning("Left out %s of %s: %s", *left_out)
             if keep_open:
                 closing.pop_all()
             return result
@@ -78,7 +88,9 @@ def _is_due_to_change(error: OSError, files: Files) -> bool:
     return isinstance(error, CorruptFileError) and files.has_index and files.any_changed()
 
 
-def _open_archive(files: Files, location: Location, names: Sequence[str] | None) -> Archive:
+def _open_archive(
+    files: Files, location: Location, names: Sequence[str] | None, float4: bool
+) -> Archive:
     """With `names`, files that hold none of them may be left unopened."""
     location, file = _find_file(files, location)
     with blaming(file.path):
@@ -93,28 +105,34 @@ def _open_archive(files: Files, location: Location, names: Sequence[str] | None)
         if kind is Format.TF_INDEX:
             return tensorflow_files.open_bundle(files, location, file, read, names)
         if kind is Format.SHARD_INDEX:
-            return _open_sharded(files, location, file, read, names)
-        return _open_single(files, file, read, kind)
+            return _open_sharded(files, location, file, read, names, float4)
+        return _open_single(files, file, read, kind, float4)
 
 
-def _open_single(files: Files, file: Snapshot, read: Read, kind: Format) -> Archive:
+def _open_single(files: Files, file: Snapshot, read: Read, kind: Format, float4: bool) -> Archive:
     if kind is Format.SAFETENSORS:
-        return open_safetensors(file, read)
+        return open_safetensors(file, read, float4=float4)
     if kind is Format.NPY:
         return numpy_files.open_npy(file, read)
     if kind is Format.TORCH_LEGACY:
-        return torch_files.open_legacy(file, read)
+        return torch_files.open_legacy(file, read, float4=float4)
     if kind is not Format.ZIP:
         raise Damaged("This is an index, where a shard of tensors should be")
-    members = zips.members(read, file.stat.size)
+    members, used = zips.members(read, file.stat.size)
+    members = {name: each for name, each in members.items() if not name.startswith("__MACOSX/")}
     folder = torch_files.find_folder(members)
     if folder is None:
-        return numpy_files.Npz(files.tasks, file, members)
-    return torch_files.open_zip(files.tasks, file, members, folder)
+        return numpy_files.Npz(files.tasks, file, members, used)
+    return torch_files.open_zip(files.tasks, file, read, members, used, folder, float4=float4)
 
 
 def _open_sharded(
-    files: Files, location: Location, index: Snapshot, read: Read, names: Sequence[str] | None
+    files: Files,
+    location: Location,
+    index: Snapshot,
+    read: Read,
+    names: Sequence[str] | None,
+    float4: bool,
 ) -> Archive:
     shard_of, metadata = shard_index.parse(read_whole(index, read, shard_index.MAX_SIZE))
     wanted = list(shard_of) if names is None else [name for name in names if name in shard_of]
@@ -126,19 +144,25 @@ def _open_sharded(
         file = files.open_named(sibling(location, spelled_for(location.path, shard)), index.path)
         with blaming(file.path):
             read = reader_of(file)
-            archive = _open_single(files, file, read, detect(read, file.stat.size))
+            archive = _open_single(files, file, read, detect(read, file.stat.size), float4)
             for name in contents[shard]:
-                if name not in archive.names:
+                if name not in archive:
                     raise Damaged(f"The index puts {name!r:.200} in this shard, which lacks it")
         archive.look_up(contents[shard])
+        others = (
+            name for name in (*archive.names, *archive.unlisted) if shard_of.get(name) != shard
+        )
+        archive.left_out += names_left_out(others, file.path, "the index does not put them there")
         return archive
 
-    shards = dict(zip(contents, files.tasks.map(open_shard, contents), strict=True))
+    shards = files.open_each(location, open_shard, contents)
     for shard in shards.values():
         metadata |= shard.metadata
     metadata.pop("total_size", None)
     entries = {name: shards[shard_of[name]].known[name] for name in wanted}
-    archive = Archive(index.path, entries, metadata)
+    left_out = [each for shard in shards.values() for each in shard.left_out]
+    archive = Archive(index.path, entries, metadata, left_out=left_out)
+    archive.is_from_torch = any(shard.is_from_torch for shard in shards.values())
     archive.names = shard_of.keys()
     return archive
 
@@ -165,8 +189,9 @@ def _find_file(files: Files, location: Location) -> tuple[Location, Snapshot]:
 def _find_index(files: Files, location: Location, name: str) -> tuple[Location, Snapshot] | None:
     """The index of the sharded model or TensorFlow checkpoint that `name` stands for."""
     is_prefix = not name.endswith((*_FILE_SUFFIXES, *_INDEX_SUFFIXES))  # As TensorFlow's are.
-    for suffix in reversed(_INDEX_SUFFIXES) if is_prefix else _INDEX_SUFFIXES:
-        index = sibling(location, name + suffix)
+    candidates = [*shard_index.index_names(name), f"{name}.index"]
+    for candidate in reversed(candidates) if is_prefix else candidates:
+        index = sibling(location, candidate)
         try:
             return index, files.open(index)
         except (*_MISSING, IsADirectoryError):
@@ -190,20 +215,33 @@ def _choose_in_folder(files: Files, folder: Location) -> Location:
         saved_model = folder.child("variables/variables.index")
         if saved_model.find() is not None:
             return saved_model
+    choices = _checkpoint_names(names)
     for suffixes in (
         (".safetensors.index.json",),
         _INDEX_SUFFIXES,
         (".safetensors",),
         _FILE_SUFFIXES,
     ):
-        candidates = [name for name in names if name.endswith(suffixes)]
-        if len(candidates) == 1 and not _NUMBERED_SHARD.search(candidates[0]):
-            return folder.child(candidates[0])
+        candidates = [name for name in choices if name.endswith(suffixes)]
+        if len(candidates) == 1 and not _ONE_OF_SEVERAL_SHARDS.search(candidates[0]):
+            return folder.child(choices[candidates[0]])
         if candidates:
             shown = ", ".join(candidates[:5]) + (", ..." if len(candidates) > 5 else "")
             cause = f"The folder has no one checkpoint or index. Name a file: {shown}"
             raise path_error(IsADirectoryError, folder.path, cause)
     raise path_error(FileNotFoundError, folder.path, "The folder holds no checkpoint")
+
+
+def _checkpoint_names(files: list[str]) -> dict[str, str]:
+    """The file to open for each name. A variant's index goes by the name of its whole file."""
+    choices = {name: name for name in files}
+    indexes = {name: whole for name in files if (whole := shard_index.whole_name(name))}
+    for index, whole in indexes.items():
+        if whole in files and whole.endswith(_FILE_SUFFIXES):  # It wins, as it does for a path.
+            del choices[index]
+        elif not index.endswith(shard_index.SUFFIX):
+            choices[whole] = choices.pop(index)
+    return {name: file for name, file in choices.items() if not (indexes and _SHARD.search(name))}
 
 
 def _find_latest(files: Files, state: Location, text: bytes) -> tuple[Location, Snapshot]:

@@ -23,11 +23,12 @@ class Outgoing:
     value: Any
     info: TensorInfo
     is_torch: bool
+    source_id: int
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
         """None if the value is no tensor, and a TypeError if it is one that cannot be stored."""
-        torch = sys.modules.get("torch")
+        torch, source_id = sys.modules.get("torch"), id(value)
         if isinstance(value, numpy.ndarray | numpy.generic):
             if "MaskedArray" in (kind.__name__ for kind in type(value).__mro__):
                 raise TypeError("a masked array would lose its mask")
@@ -46,14 +47,14 @@ class Outgoing:
             raise TypeError(f"safetensors has no dtype for {dtype}")
         if value.ndim > MAX_RANK:
             raise TypeError(f"it has over {MAX_RANK} dimensions")
-        return cls(value, TensorInfo(dtype, tuple(value.shape), value.nbytes), is_torch)
+        return cls(value, TensorInfo(dtype, tuple(value.shape), value.nbytes), is_torch, source_id)
 
     @property
     def identity(self) -> Hashable:
-        """Equal for two names of one tensor."""
+        """Equal for two names of one tensor, among tensors that are all alive."""
         value = self.value
-        if not self.info.nbytes:
-            return self
+        if not self._has_address():
+            return self.source_id
         if self.is_torch:
             flags = value.device, value.is_conj(), value.is_neg()
             return self.info, value.data_ptr(), value.stride(), flags
@@ -72,6 +73,13 @@ class Outgoing:
         """The elements in row-major order. They are the tensor's own memory where they can be."""
         if self.info.nbytes:
             yield from self._chunks(self.value)
+
+    def _has_address(self) -> bool:
+        """False if it is empty, or on a device such as XLA, whose storages all claim to be at 0."""
+        value = self.value
+        if self.is_torch and value.data_ptr() <= value.storage_offset() * value.element_size():
+            return False
+        return self.info.nbytes > 0
 
     def _chunks(self, value: Any) -> Iterator[memoryview]:
         if self.is_torch:

@@ -1,10 +1,9 @@
 """The public readers."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tffs.checkpoints.archive import Archive, Files
+from tffs.checkpoints.archive import Archive, Files, LeftOut
 from tffs.checkpoints.frameworks import Destination, Wanted
 from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.opening import with_archive
@@ -27,7 +26,7 @@ def load_tensors(
 
     `path` is a safetensors, torch.save, .npy or .npz file, a sharded model's index or folder, or a
     TensorFlow checkpoint's prefix or folder. Nested names are joined with ".", and an unnamed array
-    is "". A value that cannot be decoded is left out, unless `keys` names it.
+    is "". A value that cannot be decoded is left out with a warning, unless `keys` names it.
 
     Args:
         framework: "numpy" or "torch".
@@ -45,6 +44,7 @@ def load_tensors(
         lambda archive, files: _load_flat(files, archive, names, destination, progress),
         names=names,
         may_guess=not progress,
+        float4=destination.takes_float4,
     )
 
 
@@ -54,11 +54,13 @@ def open_tensors(
     """Open what `load_tensors` takes as a mapping that reads each tensor when it is asked for."""
     destination = Destination(framework or "numpy", device)
     core = components_of(fs)
+
+    def use(archive: Archive, files: Files) -> Tensors:
+        archive.leave_out_unlisted()
+        return Tensors(archive, files, destination)
+
     return with_archive(
-        core,
-        core.locate(path),
-        lambda archive, files: Tensors(archive, files, destination),
-        keep_open=True,
+        core, core.locate(path), use, keep_open=True, float4=destination.takes_float4
     )
 
 
@@ -87,7 +89,9 @@ def load_checkpoint(
             return _load_flat(files, archive, None, flat, progress)
         return archive.load_state(load)
 
-    return with_archive(core, core.locate(path), use, may_guess=not progress)
+    return with_archive(
+        core, core.locate(path), use, may_guess=not progress, float4=destination.takes_float4
+    )
 
 
 def _load_flat(
@@ -98,11 +102,11 @@ def _load_flat(
     progress: ProgressOption,
 ) -> dict[str, Any]:
     archive.check_names(names or ())
+    archive.leave_out_unlisted()
     entries = {}
     for name, entry in archive.look_up(archive.names if names is None else names).items():
         if names is None and (problem := entry.info.problem):
-            files.confirm_guesses()
-            logging.getLogger("tffs").warning("Left out %r of %s: %s", name, archive.path, problem)
+            archive.left_out.append(LeftOut(f"{name!r:.200}", archive.path, problem))
         else:
             entries[name] = archive.readable(name, entry)
     wanted = [(entry, "numpy") for entry in entries.values()]

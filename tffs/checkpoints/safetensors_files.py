@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from tffs.checkpoints.archive import Archive, Load
+from tffs.checkpoints.archive import Archive, LeftOut, Load, names_left_out
 from tffs.checkpoints.batch import Region
 from tffs.checkpoints.entries import Entry, entry_for
 from tffs.checkpoints.frameworks import as_parameter
@@ -13,16 +13,16 @@ from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, blaming
 
 
-def open_safetensors(file: Snapshot, read: Read) -> Archive:
-    tensors, metadata = safetensors.parse(read, file.stat.size)
-    region = Region(file)
-    entries = {name: entry_for(region, value) for name, value in tensors.items()}
-    archive = Archive(file.path, entries, metadata)
+def open_safetensors(file: Snapshot, read: Read, *, float4: bool) -> Archive:
+    tensors, metadata = safetensors.parse(read, file.stat.size, float4=float4)
+    # A region each, or empty tensors at one offset would be equal, and so pass for tied.
+    entries = {name: entry_for(Region(file), value) for name, value in tensors.items()}
+    archive = Archive(file.path, entries, metadata, left_out=[])  # `parse` allows no spare byte.
     if state_tree.METADATA_KEY in metadata:
         tree, aliases = state_tree.parse(metadata.pop(state_tree.METADATA_KEY))
         for alias, name in aliases.items():
             entries.setdefault(alias, _stored(entries, name))
-        archive.load_state = partial(_load_state, file.path, tree, entries)
+        archive.load_state = partial(_load_state, archive.path, archive.left_out, tree, entries)
     return archive
 
 
@@ -32,7 +32,9 @@ def _stored(entries: dict[str, Entry], name: str) -> Entry:
     return entries[name]
 
 
-def _load_state(path: str, tree: Any, entries: dict[str, Entry], load: Load) -> Any:
+def _load_state(
+    path: str, left_out: list[LeftOut], tree: Any, entries: dict[str, Entry], load: Load
+) -> Any:
     wanted: list[tuple[Entry, str]] = []
     parameters: dict[object, Any] = {}
 
@@ -46,6 +48,9 @@ def _load_state(path: str, tree: Any, entries: dict[str, Entry], load: Load) -> 
 
     with blaming(path):
         state_tree.decode(tree, want_tensor)
+    in_state = {id(entry) for entry, _ in wanted}
+    others = (name for name, entry in entries.items() if id(entry) not in in_state)
+    left_out += names_left_out(others, path, "the saved state has no place for them")
     loaded = iter(load(wanted))
 
     def get_tensor(node: dict[str, Any]) -> Any:

@@ -1,13 +1,14 @@
 """Opens TensorFlow checkpoints."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy
 
-from tffs.checkpoints.archive import Archive, Files, read_whole, sibling
+from tffs.checkpoints.archive import Archive, Files, bytes_left_out, read_whole, sibling
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable, as_index
 from tffs.checkpoints.strided import Finish, new_array
@@ -93,26 +94,28 @@ def open_bundle(
         records if names is None else {name: records[name] for name in names if name in records}
     )
     ends: dict[int, int] = {}
+    used: Counter[int] = Counter()
     for record in wanted.values():
         for part in [part for _, part in record.parts] if record.slices else [record]:
             ends[part.shard] = max(ends.get(part.shard, 0), part.offset + part.size)
+            used[part.shard] += part.size
 
-    def open_shard(number: int) -> Region:
+    def open_shard(number: int) -> Snapshot:
         name = f"{prefix}.data-{number:05d}-of-{index.shard_count:05d}"
         shard = files.open_named(sibling(location, name), file.path, head=False)
         if shard.stat.size < ends[number]:
             cause = f"The shard is truncated: it needs {ends[number]} bytes, not {shard.stat.size}"
             raise path_error(CorruptFileError, shard.path, cause)
-        return Region(shard)
+        return shard
 
-    regions = dict(zip(ends, files.tasks.map(open_shard, ends), strict=True))
+    shards = files.open_each(location, open_shard, ends)
 
     def entry(name: str, record: Record) -> Entry:
         if problem := _problem(record):
             return Unreadable(Undecodable(record.dtype, record.shape, record.size, problem))
         if record.slices:
             return _Sliced(record, [(box, entry(name, part)) for box, part in record.parts])
-        region = regions[record.shard]
+        region = Region(shards[record.shard])
         if record.dtype == "string":
             return _Strings(name, record, region, index.swapped)
         dtype = DTYPES[record.dtype]
@@ -120,7 +123,10 @@ def open_bundle(
         check = partial(tensor_bundle.check_crc, name, record.crc)
         return Stored(region, layout, Checksum(crc32c_in_parallel, check))
 
-    archive = Archive(file.path, {name: entry(name, record) for name, record in wanted.items()})
+    entries = {name: entry(name, record) for name, record in wanted.items()}
+    archive = Archive(file.path, entries, left_out=[])
+    for number, shard in shards.items():
+        archive.left_out += bytes_left_out(shard.stat.size - used[number], shard.path)
     archive.names = records.keys()
     return archive
 

@@ -1,6 +1,5 @@
 """The public writers. Everything is checked before the first byte is written."""
 
-import logging
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +11,9 @@ from tffs.checkpoints.frameworks import in_groups
 from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.storing import Contents, Fetch, write_file, write_shards
+from tffs.checkpoints.storing import Contents, Fetch, write_shards, write_whole
 from tffs.core import FileSystem, components_of, parse_size
+from tffs.core.runtime import log
 from tffs.core.store import PathLike
 from tffs.formats import safetensors, state_tree
 from tffs.formats.arrays import dtype_named
@@ -21,6 +21,9 @@ from tffs.formats.flattening import unused_name
 
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20
+
+# Hugging Face's loaders ask which framework wrote a file.
+_TORCH_METADATA = {"format": "pt"}
 
 
 def save_tensors(
@@ -38,7 +41,7 @@ def save_tensors(
     a logged warning what safetensors cannot hold.
 
     Args:
-        metadata: Text to keep beside the tensors.
+        metadata: Text to keep beside the tensors. For torch's, "format" defaults to "pt".
         max_shard_size: Write numbered shards of at most this size (such as "5GB") and an index.
             `path` is then their folder, or a name in it such as "model.safetensors".
         progress: True shows a bar. A function is called with each number of bytes done.
@@ -49,14 +52,18 @@ def save_tensors(
     if limit == 0:
         raise ValueError("max_shard_size must be more than 0")
     metadata = _checked_metadata(metadata)
-    infos, fetch = _lazy_source(tensors) if isinstance(tensors, Tensors) else _source(tensors)
+    infos, fetch, is_torch = (
+        _lazy_source(tensors) if isinstance(tensors, Tensors) else _source(tensors)
+    )
+    if is_torch:
+        metadata = {**_TORCH_METADATA, **metadata}
     groups = [list(infos)]
     if limit is not None and infos:
         groups = list(in_groups(infos, lambda name: infos[name].nbytes, limit))
     files = [_contents({name: infos[name] for name in names}, metadata, fetch) for names in groups]
     with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
         if limit is None:
-            write_file(core.uploads, location, files[0], report)
+            write_whole(core, location, files[0], report)
         else:
             write_shards(core, location, files, report)
 
@@ -73,7 +80,7 @@ def save_checkpoint(
     location = core.locate(path)
     contents = pack_state(state, snapshot=False)
     with reporting(progress, location.path, contents.nbytes) as report:
-        write_file(core.uploads, location, contents, report)
+        write_whole(core, location, contents, report)
 
 
 def pack_state(state: Any, *, snapshot: bool) -> Contents:
@@ -103,6 +110,8 @@ def pack_state(state: Any, *, snapshot: bool) -> Contents:
         return {"tensor": first, "as": "torch"}
 
     metadata = {state_tree.METADATA_KEY: state_tree.encode(state, add_tensor, aliases)}
+    if any(tensor.is_torch for tensor in stored.values()):
+        metadata |= _TORCH_METADATA
     if snapshot:
         stored = {name: tensor.snapshot() for name, tensor in stored.items()}
     infos = {name: tensor.info for name, tensor in stored.items()}
@@ -134,7 +143,8 @@ def _check_name(name: object) -> None:
         raise ValueError(f"safetensors keeps the name {name!r} for itself")
 
 
-def _source(tensors: Mapping[str, Any]) -> tuple[dict[str, TensorInfo], Fetch]:
+def _source(tensors: Mapping[str, Any]) -> tuple[dict[str, TensorInfo], Fetch, bool]:
+    """What the tensors are, how to get them, and whether any is torch's."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to tensors, not be a {type(tensors).__name__}")
     found = {}
@@ -142,7 +152,8 @@ def _source(tensors: Mapping[str, Any]) -> tuple[dict[str, TensorInfo], Fetch]:
         _check_name(name)
         found[name] = _outgoing(name, value)
     infos = {name: tensor.info for name, tensor in found.items()}
-    return infos, lambda names: map(found.__getitem__, names)
+    is_torch = any(tensor.is_torch for tensor in found.values())
+    return infos, lambda names: map(found.__getitem__, names), is_torch
 
 
 def _outgoing(name: str, value: Any) -> Outgoing:
@@ -158,19 +169,21 @@ def _outgoing(name: str, value: Any) -> Outgoing:
     return tensor
 
 
-def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch]:
+def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch, bool]:
     infos = {}
     for name in tensors:
         _check_name(name)
         info = tensors.info(name)
         if info.problem or info.dtype not in safetensors.CODES:
             reason = info.problem or f"safetensors has no dtype for {info.dtype}"
-            logging.getLogger("tffs").warning("Left out %r: %s", name, reason)
+            log.warning("Left out %s: %s", f"{name!r:.200}", reason)
         else:
             infos[name] = info
+    if not infos:
+        tensors._refuse_to_save_nothing()
 
     def fetch(names: Sequence[str]) -> Iterator[Outgoing]:
         for group in in_groups(names, lambda name: infos[name].nbytes, _GROUP_BYTES):
             yield from map(_outgoing, group, tensors._read_arrays(group))
 
-    return infos, fetch
+    return infos, fetch, tensors._is_torch

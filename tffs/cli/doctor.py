@@ -14,11 +14,10 @@ import click
 import tffs
 from tffs.cli.operands import open_filesystem, store_options
 from tffs.cli.output import counted, format_size, print_lines, with_flags
-from tffs.errors import escaped
 from tffs.core import FileSystem, components_of, tree
 from tffs.core.runtime import hide_url_secrets
 from tffs.core.store import Location
-from tffs.errors import CorruptFileError, UnsupportedError, path_error
+from tffs.errors import CorruptFileError, UnsupportedError, escaped, path_error
 
 _LATENCY_TRIES = 5
 _READ_BYTES = 256 << 20

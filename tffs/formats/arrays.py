@@ -20,6 +20,9 @@ Read = Callable[[int, int], bytes]
 
 MAX_RANK = 32  # NumPy 1's own limit.
 
+FLOAT4_PAIRS = numpy.dtype([("float4_e2m1fn_x2", "u1")])
+"""Carries torch's dtype of two 4-bit floats in a byte, which NumPy lacks."""
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:

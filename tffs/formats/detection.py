@@ -1,5 +1,6 @@
 """Tells tensor formats apart by their bytes, and names the things often found in their place."""
 
+import re
 from enum import Enum, auto
 
 from tffs.formats import sorted_table
@@ -9,11 +10,24 @@ from tffs.formats.safetensors import MAX_HEADER
 
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
+# Patterns for the start of a file.
 _OTHER_FORMATS = {
-    b"GGUF": "a GGUF file",
-    b"\x89HDF": "an HDF5 file",
-    b"\x1f\x8b\x08": "compressed with gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    rb"GGUF": "a GGUF file",
+    rb"lmgg|fmgg|tjgg": "a GGML file",
+    rb"\x89HDF": "an HDF5 file",
+    rb"....TFL3": "a TensorFlow Lite model",
+    rb"....ORTM": "an ONNX Runtime model",
+    rb"....ET\d\d": "an ExecuTorch program",
+    rb"PAR1": "a Parquet file",
+    rb"ARROW1": "an Arrow file",
+    rb"\x1f\x8b\x08": "compressed with gzip",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    rb"\xfd7zXZ": "compressed with xz",
+    rb"BZh[1-9]1AY": "compressed with bzip2",
+    rb"\x04\x22\x4d\x18": "compressed with LZ4",
+    # These two have no magic. A version number and a second field; a map and its first key.
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model or a similar protobuf",
+    rb"(?:[\x81-\x8f]|\xde..)(?:[\xa1-\xbf]|\xd9.)[ -~]": "a msgpack file, such as Flax writes",
 }
 
 
@@ -39,7 +53,7 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
         return Format.ZIP
     if head.startswith(b"\x93NUMPY"):
         return Format.NPY
-    if _TORCH_MAGIC in head[:32] or head.startswith(b"L119547037146038801333356L"):
+    if _is_torch_legacy(head):
         return Format.TORCH_LEGACY
     if text.startswith(b"{") and b"\0" not in head:
         return Format.SHARD_INDEX
@@ -51,8 +65,8 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
         raise Damaged("This is an HTML or XML page, not tensors. A download may have failed")
     if size >= 48 and read(size - 8, 8) == sorted_table.MAGIC:
         return Format.TF_INDEX
-    for magic, name in _OTHER_FORMATS.items():
-        if head.startswith(magic):
+    for pattern, name in _OTHER_FORMATS.items():
+        if re.match(pattern, head, re.DOTALL):
             raise Refused(f"This is {name}, which tffs does not read as tensors")
     if read(257, 5) == b"ustar":
         raise Refused("This is a tar file, which tffs does not read as tensors")
@@ -70,3 +84,19 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
         "This is not a whole safetensors, torch.save, TensorFlow or NumPy file: "
         f"it starts with {head[:16]!r}"
     )
+
+
+def refuse_several_saves(read: Read, size: int, used: range) -> None:
+    """Raise if another torch.save lies before or after the bytes `used` by the one found."""
+    before = read(used.start - 22, 4) if used.start >= 22 else b""
+    after = read(used.stop, 32) if used.stop < size else b""
+    if before == b"PK\x05\x06" or after.startswith(b"PK\x03\x04") or _is_torch_legacy(after):
+        raise Refused(
+            "This is several torch.save files in one, as repeated saves to an open file make, and "
+            "as a .distcp file of torch.distributed.checkpoint is. Save each part by itself, or "
+            "use torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
+        )
+
+
+def _is_torch_legacy(head: bytes) -> bool:
+    return _TORCH_MAGIC in head[:32] or head.startswith(b"L119547037146038801333356L")

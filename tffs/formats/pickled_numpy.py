@@ -21,7 +21,16 @@ def builders(found: Callable[[Any], Any]) -> Builders:
         shape, dtype, is_fortran, data = state[-4:]
         return found(_array(data, dtype, shape, "F" if is_fortran is True else "C"))
 
-    table: dict[str, Callable[..., Any]] = {"numpy.dtype": _new_dtype}
+    def finish_masked(state: Any) -> Any:
+        shape = checked_shape(state[1], "a NumPy array")
+        return found(Undecodable("masked", shape, 0, "masked arrays are not supported"))
+
+    table: dict[str, Callable[..., Any]] = {
+        "numpy.dtype": _new_dtype,
+        "numpy.ma.core._mareconstruct": lambda *_: Unfinished(
+            "numpy.ma.MaskedArray", finish_masked
+        ),
+    }
     for core in "numpy.core", "numpy._core":
         table[f"{core}.multiarray._reconstruct"] = lambda *_: Unfinished(
             "numpy.ndarray", finish_array

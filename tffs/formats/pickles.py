@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from tffs.errors import escaped
 from tffs.formats.errors import Damaged
 
 MAX_OPERATIONS = 20_000_000  # About 600,000 tensors.
@@ -46,7 +47,7 @@ class Placeholder:
     elements: list[Any] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        return f"<placeholder for {self.name}>"
+        return f"<placeholder for {escaped(self.name)}>"
 
 
 class Unfinished(Placeholder):
@@ -139,8 +140,11 @@ _PLAIN_BUILDERS: Builders = {
     "builtins.bytearray": lambda *args: bytearray(_new_bytes(*args)),
     "_codecs.encode": _encode,
     "copyreg._reconstructor": _reconstruct,
+    "dill._dill._load_type": lambda name: Name("builtins." + name),
 }
-_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# These take a callable, its arguments and a state, and do what REDUCE and BUILD would.
+_REDUCERS = ("dill._dill._create_array", "jax._src.array._reconstruct_array")
+_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 _TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
@@ -195,7 +199,11 @@ class _Machine:
                 self._close_mark().append(tuple(stack))
             case "REDUCE" | "NEWOBJ":
                 arguments = stack.pop()
-                stack[-1] = self._call(stack[-1], arguments)
+                if type(stack[-1]) is Name and stack[-1].name in _REDUCERS:
+                    function, arguments, state, *_ = _sequence(arguments)
+                    stack[-1] = self._build(self._call(function, arguments), state)
+                else:
+                    stack[-1] = self._call(stack[-1], arguments)
             case _ if name in _TUPLE_SIZES:
                 stack.append(tuple([stack.pop() for _ in range(_TUPLE_SIZES[name])][::-1]))
             case _ if name in _CONSTANTS:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from tffs.formats.arrays import (
+    FLOAT4_PAIRS,
     Layout,
     Read,
     Shape,
@@ -51,8 +52,10 @@ CODES = {name: code for code, name in _NAMES.items()}
 """The dtypes that can be written, by the name that NumPy and torch share."""
 
 
-def parse(read: Read, size: int) -> tuple[dict[str, Layout | Undecodable], dict[str, str]]:
-    """The tensors, in the header's order, and the metadata."""
+def parse(
+    read: Read, size: int, *, float4: bool = False
+) -> tuple[dict[str, Layout | Undecodable], dict[str, str]]:
+    """The tensors, in the header's order, and the metadata. `float4` gives F4 as FLOAT4_PAIRS."""
     length = int.from_bytes(read(0, 8), "little")
     if length > MAX_HEADER:
         raise Damaged(f"The header claims {length} bytes, over the limit of {MAX_HEADER}")
@@ -65,7 +68,7 @@ def parse(read: Read, size: int) -> tuple[dict[str, Layout | Undecodable], dict[
         metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise Damaged("The metadata does not map strings to strings")
-    tensors = {name: _describe(name, fields, start) for name, fields in header.items()}
+    tensors = {name: _describe(name, fields, start, float4) for name, fields in header.items()}
     end = 0
     for (first, last), name in sorted(
         (item["data_offsets"], name) for name, item in header.items()
@@ -96,7 +99,7 @@ def build_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[st
     return len(text).to_bytes(8, "little") + text
 
 
-def _describe(name: str, fields: object, start: int) -> Layout | Undecodable:
+def _describe(name: str, fields: object, start: int, float4: bool) -> Layout | Undecodable:
     what = f"tensor {name!r:.200}"
     if not isinstance(fields, dict):
         raise Damaged(f"The entry of {what} is not a JSON object")
@@ -110,6 +113,8 @@ def _describe(name: str, fields: object, start: int) -> Layout | Undecodable:
     bits = _PACKED[code][1] if code in _PACKED else _DTYPES[code].itemsize * 8
     if math.prod(shape) * bits != length * 8:
         raise Damaged(f"The {length} bytes of {what} do not fit {code} of shape {list(shape)}")
+    if code == "F4" and float4 and shape[-1] % 2 == 0:
+        return Layout.packed(FLOAT4_PAIRS, (*shape[:-1], shape[-1] // 2), start + offsets[0])
     if code in _PACKED:
         return Undecodable(_PACKED[code][0], shape, length, f"{code} packs values into {bits} bits")
     return Layout.packed(_DTYPES[code], shape, start + offsets[0])

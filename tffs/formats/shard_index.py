@@ -33,6 +33,19 @@ def build(shards: Mapping[str, str], total_size: int) -> bytes:
     return json.dumps(index, indent=2).encode() + b"\n"
 
 
+def index_names(whole: str) -> list[str]:
+    """What the index is called if the file `whole` is sharded. A variant has a second spelling."""
+    variant = re.fullmatch(r"(.+)\.([^.]+)\.(safetensors|bin)", whole)
+    return [whole + SUFFIX, *([variant.expand(r"\1.\3.index.\2.json")] if variant else [])]
+
+
+def whole_name(index: str) -> str | None:
+    """The reverse of `index_names`, or None if this is no index's name."""
+    if variant := re.fullmatch(r"(.+)\.(safetensors|bin)\.index\.([^.]+)\.json", index):
+        return variant.expand(r"\1.\3.\2")
+    return index.removesuffix(SUFFIX) if index.endswith(SUFFIX) else None
+
+
 def stays_inside(name: str) -> bool:
     """Whether a name from a file is a plain relative path, with no way up, on any store."""
     parts = re.split(r"[/\\]", name)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tffs.errors import escaped
 from tffs.formats import pickled_numpy
 from tffs.formats.arrays import (
+    FLOAT4_PAIRS,
     Layout,
     Read,
     Undecodable,
@@ -88,7 +90,8 @@ class Unpickler:
     """Reads the state once.
 
     Each Tensor, NumPy array and Undecodable goes to `found`, in an order that depends only on the
-    pickle, and the state holds what that returns. `as_parameter` wraps such a result.
+    pickle, and the state holds what that returns. `as_parameter` wraps such a result. With
+    `float4`, torch's pairs of 4-bit floats are tensors of FLOAT4_PAIRS.
     """
 
     def __init__(
@@ -97,8 +100,15 @@ class Unpickler:
         as_parameter: Callable[[Any, bool], Any] = lambda tensor, requires_grad: tensor,
         *,
         swapped: bool = False,
+        float4: bool = False,
     ) -> None:
         self.storage_sizes: dict[str, int] = {}
+        self.used_storages: set[str] = set()
+        self.attributes: list[tuple[Any, str, Tensor]] = []
+        """(owner, name, value) for tensors that were set on others. The state lacks them."""
+        self.parts: set[int] = set()
+        """The ids of what Undecodables are made of, such as a sparse tensor's indices."""
+        self.float4 = float4
         self._found = found
         self._as_parameter = as_parameter
         self._swapped = swapped
@@ -148,7 +158,8 @@ class Unpickler:
     def _tensor_with_dtype(self, *args: Any) -> Any:
         if type(args[6]) is not Name:
             raise Damaged("A tensor's dtype is not a name")
-        return self._tensor(*args[:6], *args[7:], dtype_name=args[6].name.removeprefix("torch."))
+        dtype_name = escaped(args[6].name.removeprefix("torch."))
+        return self._tensor(*args[:6], *args[7:], dtype_name=dtype_name)
 
     def _tensor(
         self, storage: Any, offset: Any, sizes: Any, steps: Any, *more: Any, dtype_name: str = ""
@@ -156,7 +167,10 @@ class Unpickler:
         shape = checked_shape(sizes, "a tensor")
         if type(storage) is not Storage:
             return self._found(Undecodable("unknown", shape, 0, "its storage is a nested pickle"))
+        self.used_storages.add(storage.key)
         dtype = _DTYPES.get(dtype_name or storage.dtype)
+        if self.float4 and dtype_name == "float4_e2m1fn_x2":
+            dtype = FLOAT4_PAIRS
         if dtype is None:
             reason = f"NumPy has no dtype for torch.{dtype_name}"
             return self._found(Undecodable(dtype_name, shape, storage.nbytes, reason))
@@ -182,22 +196,35 @@ class Unpickler:
         self._expansion += max(layout.nbytes - shared, 0)
         if self._expansion > MAX_EXPANSION:
             raise Damaged(f"Tensors claim over {MAX_EXPANSION} bytes more than the file stores")
-        if (conjugate and dtype.kind != "c") or (negate and dtype.kind == "b"):
+        if (conjugate and dtype.kind != "c") or (negate and (dtype.kind == "b" or dtype.names)):
             raise Damaged(f"A {dtype} tensor has a flag that does not apply to it")
         return self._found(Tensor(storage.key, layout, conjugate, negate))
 
-    def _parameter(self, data: Any = None, requires_grad: Any = True, *_: Any) -> Any:
+    def _parameter(
+        self, data: Any = None, requires_grad: Any = True, hooks: Any = None, state: Any = None
+    ) -> Any:
         if data is None:
             return Placeholder("torch.nn.parameter.Parameter")
-        return self._as_parameter(data, requires_grad is True)
+        return self._as_parameter(self._note_attributes(data, state), requires_grad is True)
 
     def _subclass(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
         name = function.name if type(function) is Name else ""
         if name.startswith("torch._utils.") and name in self._builders and type(args) is tuple:
-            return self._builders[name](*args)
+            return self._note_attributes(self._builders[name](*args), state)
         return Placeholder("torch.Tensor", (function, kind, args), state)
 
+    def _note_attributes(self, tensor: Any, state: Any) -> Any:
+        for name, value in state.items() if type(state) is dict else ():
+            if type(name) is str and type(value) is Tensor:
+                self.attributes.append((tensor, name, value))
+        return tensor
+
     def _refuse(self, kind: str, shape_index: int | None, *args: Any) -> Any:
+        for part in (part for arg in args for part in (arg[:8] if type(arg) is tuple else [arg])):
+            if type(part) is Tensor:
+                self.parts.add(id(part))
+            elif type(part) is Storage:
+                self.used_storages.add(part.key)
         shape = () if shape_index is None else checked_shape(args[shape_index], "a tensor")
         if kind == "sparse" and type(args[1]) is tuple:
             sizes = (part for part in args[1][:4] if type(part) is tuple)
@@ -207,8 +234,8 @@ class Unpickler:
 
 def read_legacy(
     read: Read, size: int, unpickler: Unpickler
-) -> tuple[Any, tuple[int, int], dict[str, int]]:
-    """The state, the (offset, length) of its pickle, and the offset of each storage."""
+) -> tuple[Any, tuple[int, int], dict[str, int], int]:
+    """The state, the (offset, length) of its pickle, each storage's offset, and their end."""
     stream = _PickleStream(read, size)
     _magic, version, _system = (unpickle(stream) for _ in range(3))
     if type(version) is not int or version != 1001:
@@ -229,7 +256,7 @@ def read_legacy(
         end += 8 + sizes[key]
     if end > size:
         raise Damaged(f"The file is truncated: its storages need {end} bytes, and it has {size}")
-    return state, (start, length), offsets
+    return state, (start, length), offsets, end
 
 
 class _PickleStream:

@@ -10,6 +10,7 @@ from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, Refused
 
 LOCAL_HEADER = 30
+_END_RECORD = 22
 
 MAX_DIRECTORY = 256 << 20  # Over two million members.
 
@@ -49,13 +50,14 @@ class Member:
         return int(start)
 
 
-def members(read: Read, size: int) -> dict[str, Member]:
-    """The files, in the order in which they are stored."""
+def members(read: Read, size: int) -> tuple[dict[str, Member], range]:
+    """The files in stored order, and the bytes that the zip takes up. Others may surround it."""
     stream: Any = _Stream(read, size)
     try:
         with zipfile.ZipFile(stream) as archive:
             items = sorted(archive.infolist(), key=lambda item: item.header_offset)
             directory_offset = archive.start_dir
+            end = min(stream.end_record + _END_RECORD + len(archive.comment), size)
     except _ReadFailed as failure:
         raise failure.error from failure.error.__cause__
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
@@ -69,7 +71,7 @@ def members(read: Read, size: int) -> dict[str, Member]:
     total = sum(member.size for member in found.values())
     if total > max(_BOMB_BYTES, _BOMB_RATIO * size):
         raise Damaged(f"A zip bomb: {size} bytes claim to inflate to {total}")
-    return found
+    return found, range(items[0].header_offset if items else directory_offset, end)
 
 
 def _member(item: zipfile.ZipInfo, limit: int) -> Member:
@@ -107,6 +109,7 @@ class _Stream:
         self._read = read
         self._size = size
         self._position = 0
+        self.end_record = 0  # Where the last one read starts. zipfile finds it, but does not say.
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._size)[whence]
@@ -126,5 +129,7 @@ class _Stream:
             data = self._read(self._position, length)
         except Exception as error:
             raise _ReadFailed(error) from None
+        if (found := data.rfind(b"PK\x05\x06")) >= 0:
+            self.end_record = max(self.end_record, self._position + found)
         self._position += len(data)
         return data

@@ -184,7 +184,9 @@ def test_a_pipe_reads_as_a_stream(make_fs, tmp_path):
         writer.join()
 
 
-@pytest.mark.parametrize("read", [tffs.load_tensors, lambda path: tffs.read_into(path, bytearray(1))])
+@pytest.mark.parametrize(
+    "read", [tffs.load_tensors, lambda path: tffs.read_into(path, bytearray(1))]
+)
 def test_the_error_for_a_device_owns_no_descriptor(read):
     def lowest_free_descriptor():
         with open(os.devnull) as file:

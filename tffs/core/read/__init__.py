@@ -10,7 +10,7 @@ from tffs.core.read.planner import Piece
 from tffs.core.read.prefetching import Prefetcher
 from tffs.core.read.ranges import read_bytes, read_into, read_ranges
 from tffs.core.read.readahead import ReadAhead, SequentialReaders
-from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.read.reader import LocalReader, Reader, RemoteReader, open_reader, reader_of
+from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.read.tiers import StoreTier, Tier

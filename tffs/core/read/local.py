@@ -26,7 +26,13 @@ class LocalSnapshot(Snapshot):
     descriptor = -1
 
     def __init__(
-        self, location: Location, expected: Stat | None, metrics: Metrics, *, follow: bool, may_stream: bool
+        self,
+        location: Location,
+        expected: Stat | None,
+        metrics: Metrics,
+        *,
+        follow: bool,
+        may_stream: bool,
     ) -> None:
         self.descriptor, self.stat = location.store.plugin.open_descriptor(location.path)
         self.path = location.path

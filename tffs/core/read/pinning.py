@@ -81,7 +81,9 @@ class Snapshots:
         """
         store, path = location
         if store.is_local:
-            return LocalSnapshot(location, stat, self._metrics, follow=follow, may_stream=may_stream)
+            return LocalSnapshot(
+                location, stat, self._metrics, follow=follow, may_stream=may_stream
+            )
         self._memory.start_pruning()
         name, tasks = location.name, tasks or self._tasks
         first_blocks: dict[int, bytes] | None = None

@@ -17,7 +17,9 @@ def read_bytes(
     offset = _not_negative(offset, "offset", location)
     limit = sys.maxsize if length is None else _not_negative(length, "length", location)
     try:
-        return snapshots.read(location, lambda file: file.read(offset, limit), [(offset, limit)], may_stream=True)
+        return snapshots.read(
+            location, lambda file: file.read(offset, limit), [(offset, limit)], may_stream=True
+        )
     except NotRegularFile as error:
         with error.as_stream() as pipe:
             return pipe.read(None if length is None else offset + limit)[offset:]
