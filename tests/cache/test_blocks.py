@@ -150,7 +150,7 @@ def test_tiny_files_are_charged_for_their_bookkeeping(clock):
     cache = BlockCache(1 << 20, 1 << 18, max_age=None, clock=clock)
     for name in range(5000):
         cache.put(key(str(name), size=1), 0, b"x")
-    assert 500 < len(cache._files) < 1000
+    assert 500 < len(cache._files) < 800
     check_memory_tier(cache)
 
 

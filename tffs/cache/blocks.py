@@ -24,9 +24,9 @@ from tffs.cache.names import Directories, Name
 # The share of the capacity that re-read blocks can hold. The rest must fit all read-ahead.
 _PROTECTED_SHARE = 0.65
 
-# A file's bookkeeping, here and in the stat cache, takes about this many bytes. It is charged once
+# A file's bookkeeping, here and in the stat cache, takes up to this many bytes. It is charged once
 # there are so many files that it matters, so that a few files can fill the capacity exactly.
-_FILE_BYTES = 1536
+_FILE_BYTES = 2048
 _UNCHARGED_FILES = 256
 
 # As `read_up_to`: the block's miss is counted, so the read that it was fetched for is no hit.

@@ -298,7 +298,7 @@ def test_small_files_keep_to_the_budget_with_their_bookkeeping(make_fs, spy):
         taken, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert 0.8 < taken / fs.metrics()["bytes_cached"] < 1.1
+    assert 0.5 < taken / fs.metrics()["bytes_cached"] <= 1
 
 
 def test_a_small_budget_keeps_fewer_stats(make_fs, objects):

@@ -27,7 +27,7 @@ class Budget:
         # The starts of a dataset's next files.
         self.next_files = min(self.blocks // 8, 32 * _MIB)
 
-        # Entries in the stat cache: one for each file of 512 bytes that the tier can hold.
+        # Entries in the stat cache: as many as the smallest files that the tier can hold.
         self.stats = max(memory_cache_size // 2048, 10_000)
 
         # Outside the memory tier.
