@@ -1,8 +1,11 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+# The tests' Python, with the packages in a target's own folder first.
+OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
+S3_TESTS = tests/plugins/s3/test_copies.py tests/plugins/s3/test_mock_aws.py
 
-.PHONY: demo test lint interop stress bench
+.PHONY: demo test lint floors crt interop stress bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py $(URL)
@@ -15,6 +18,19 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# Tests that reach each dependency, on the lowest version that pyproject.toml allows.
+floors: .venv-floors/.installed
+	$(OVERLAID) -m hatchling build -t wheel -d .venv-floors
+	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS) \
+		tests/cache/disk tests/checkpoints/test_safetensors.py tests/checkpoints/test_slices.py \
+		tests/checkpoints/test_tensorflow_files.py tests/cli/test_transfers.py tests/formats \
+		tests/integrations/test_fsspec_suite.py tests/plugins/tffs_fsspec/test_backends.py
+
+# botocore signs and checksums in another way when awscrt is installed.
+crt: .venv-crt/.installed
+	$(OVERLAID) -c "import botocore.compat as c; assert c.HAS_CRT"
+	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS)
 
 interop: .venv-interop/.installed
 	.venv-interop/bin/pytest -q -n 2 --timeout 600 tests/interop $(ARGS)
@@ -30,6 +46,17 @@ bench: .venv-bench/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e '.[test,lint]'
+	touch $@
+
+.venv-floors/.installed: $(VENV)/.installed .ci/floors.py
+	rm -rf $(@D) && mkdir $(@D)
+	$(VENV)/bin/python .ci/floors.py >$(@D)/requirements.txt
+	$(VENV)/bin/pip install -q --no-warn-conflicts --target $(@D) -r $(@D)/requirements.txt
+	touch $@
+
+.venv-crt/.installed: $(VENV)/.installed
+	rm -rf $(@D)
+	$(VENV)/bin/pip install -q --no-warn-conflicts --target $(@D) 'boto3[crt]'
 	touch $@
 
 .venv-demo/.installed: pyproject.toml
