@@ -15,8 +15,12 @@ from tffs.formats.errors import Damaged, blaming
 
 def open_safetensors(file: Snapshot, read: Read, *, float4: bool) -> Archive:
     tensors, metadata = safetensors.parse(read, file.stat.size, float4=float4)
-    # A region each, or empty tensors at one offset would be equal, and so pass for tied.
-    entries = {name: entry_for(Region(file), value) for name, value in tensors.items()}
+    region = Region(file)
+    # Empty tensors at one offset of one region would be equal, and so pass for tied.
+    entries = {
+        name: entry_for(region if value.nbytes else Region(file), value)
+        for name, value in tensors.items()
+    }
     archive = Archive(file.path, entries, metadata, left_out=[])  # `parse` allows no spare byte.
     if state_tree.METADATA_KEY in metadata:
         tree, aliases = state_tree.parse(metadata.pop(state_tree.METADATA_KEY))
