@@ -69,6 +69,7 @@ def test_everything_works_inside_the_prefix(fs, bucket):
 
 def test_the_prefix_itself_can_be_made_and_copied(fs, bucket, tmp_path):
     team = f"{bucket.url}/team"
+    assert not fs.isdir(team)
     fs.mkdir(team)
     fs.rmdir(team)
     fs.write_bytes(tmp_path / "up/f", b"abc")

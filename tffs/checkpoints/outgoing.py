@@ -24,6 +24,7 @@ class Outgoing:
     info: TensorInfo
     is_torch: bool
     source_id: int
+    is_kept: bool = True  # By its owner, until the whole file is written.
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
@@ -69,6 +70,11 @@ class Outgoing:
             done += len(chunk)
         return replace(self, value=copy, is_torch=False)
 
+    @property
+    def has_lasting_chunks(self) -> bool:
+        """Whether holding on to its chunks costs no memory."""
+        return self.is_kept and self._is_ready(self.value)
+
     def chunks(self) -> Iterator[memoryview]:
         """The elements in row-major order. They are the tensor's own memory where they can be."""
         if self.info.nbytes:
@@ -81,14 +87,15 @@ class Outgoing:
             return False
         return self.info.nbytes > 0
 
-    def _chunks(self, value: Any) -> Iterator[memoryview]:
+    def _is_ready(self, value: Any) -> bool:
+        """Whether its memory holds the bytes just as the file will."""
         if self.is_torch:
-            is_ready = (
-                value.is_cpu and value.is_contiguous() and not (value.is_conj() or value.is_neg())
-            )
-        else:
-            is_ready = value.flags.c_contiguous and value.dtype.isnative
-        if is_ready or value.nbytes <= _COPY_BYTES:
+            is_lazy = value.is_conj() or value.is_neg()
+            return bool(value.is_cpu and value.is_contiguous() and not is_lazy)
+        return bool(value.flags.c_contiguous and value.dtype.isnative)
+
+    def _chunks(self, value: Any) -> Iterator[memoryview]:
+        if self._is_ready(value) or value.nbytes <= _COPY_BYTES:
             yield view_of(self._as_bytes(value))
         elif len(value) == 1:
             yield from self._chunks(value[0])

@@ -56,7 +56,8 @@ def write_file(
         for tensor in contents.fetch(list(contents.infos)):
             for chunk in tensor.chunks():
                 for start in range(0, len(chunk), _STEP_BYTES):
-                    session.write(step := chunk[start : start + _STEP_BYTES], borrow=True)
+                    step = chunk[start : start + _STEP_BYTES]
+                    session.write(step, borrow=True, lasting=tensor.has_lasting_chunks)
                     if progress is not None:
                         progress(len(step))
         session.commit()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy
@@ -184,6 +185,7 @@ def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch, bool]:
 
     def fetch(names: Sequence[str]) -> Iterator[Outgoing]:
         for group in in_groups(names, lambda name: infos[name].nbytes, _GROUP_BYTES):
-            yield from map(_outgoing, group, tensors._read_arrays(group))
+            for tensor in map(_outgoing, group, tensors._read_arrays(group)):
+                yield replace(tensor, is_kept=False)
 
     return infos, fetch, tensors._is_torch

@@ -150,7 +150,13 @@ class FileSystem:
 
     def isdir(self, path: PathLike) -> bool:
         """Whether a directory is there, and no file of the same name."""
-        stat = self._core.locate(path).find()
+        location = self._core.locate(path)
+        try:
+            stat = location.find()
+        except PermissionError:  # A policy for `team/*` hides `team`, but not `team/`.
+            if location.child("").find() is None:
+                return False
+            raise
         return stat is not None and stat.is_dir
 
     def isfile(self, path: PathLike) -> bool:

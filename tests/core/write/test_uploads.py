@@ -7,8 +7,10 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 
+import tffs
 from tests.support.filesystems import noise
 from tests.support.object_store import _ObjectUpload
 from tffs.core.write import parts
@@ -170,6 +172,7 @@ def test_large_parts_go_in_parallel_from_the_callers_own_memory(fs, objects):
     objects.part_size, data = 3 * MIB, noise(12 * MIB)
     objects.before = on("part", threading.Barrier(4, timeout=PATIENCE).wait)
     fs.write_bytes(f"{objects.url}/whole", data)
+    tffs.save_tensors(f"{objects.url}/model", {"w": numpy.ones(11 * MIB, "u1")}, fs=fs)
     with fs.open(f"{objects.url}/streamed", "wb") as file:
         file.write(reused := bytearray(data + b"+"))
         reused[:] = bytes(len(reused))

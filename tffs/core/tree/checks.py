@@ -35,7 +35,7 @@ def check_target(
     except PermissionError:
         if not stat.is_dir:
             return True  # Missing, to one who may not list. The write's own condition decides.
-        existing = Location(target.store, as_directory(target.path)).find()
+        existing = target.child("").find()
     if existing is None:
         return True
     if not overwrite:

@@ -9,7 +9,6 @@ from tffs.core.runtime import Progress, TaskGroup, no_progress
 from tffs.core.store import Entry, Location, Store
 from tffs.core.tree import listing
 from tffs.errors import UnsupportedError, path_error
-from tffs.plugin import as_directory
 
 _DELETE_BATCH = 1000
 
@@ -23,7 +22,7 @@ def make_directory(location: Location, *, parents: bool, exist_ok: bool) -> None
     try:
         existing = _without_slash(location).find(fresh=True)
     except PermissionError:  # A policy for `team/*` hides `team`, but not `team/`.
-        existing = None if exist_ok else Location(store, as_directory(path)).find()
+        existing = None if exist_ok else location.child("").find()
     if existing is not None:
         if existing.is_dir and exist_ok:
             return
