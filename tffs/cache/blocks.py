@@ -220,6 +220,10 @@ class BlockCache(Guarded):
     def drop(self, name: Name) -> None:
         self._change_soon(lambda: self._remove_all(self._files.get(name, {}).values()))
 
+    def drop_blocks(self, file: FileKey, indices: range) -> None:
+        found = (self._find(file, index) for index in indices)
+        self._change_soon(lambda: self._remove_all(filter(None, found)))
+
     def drop_where(self, matches: Callable[[Name], bool]) -> None:
         def drop() -> None:
             for name in [name for name in self._files if matches(name)]:

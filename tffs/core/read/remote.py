@@ -95,6 +95,11 @@ class RemoteSnapshot(Snapshot):
     def drop_memory_copy(self) -> None:
         self._memory.drop_if_held_below(self.file.key.name)
 
+    def drop_range(self, offset: int, end: int) -> None:
+        size = self.file.block_size
+        stop = end // size if end < self.stat.size else len(self.file.indices)
+        self.blocks.drop_blocks(self.file.key, range(offset // size, stop))
+
     def take_first_blocks(self) -> dict[int, bytes]:
         blocks, self._first_blocks = self._first_blocks, {}
         return blocks

@@ -46,13 +46,16 @@ class Snapshot(ABC):
         """`read` for each (offset, length)."""
         return [self.read(offset, length) for offset, length in ranges]
 
-    # The kernel caches a local file, so these two do nothing there.
+    # The kernel caches a local file, so these do nothing there.
 
     def read_ahead(self, offset: int, length: int, request_size: int) -> None:  # noqa: B027
         """Begin to bring a range that will soon be read into memory, without waiting."""
 
     def drop_memory_copy(self) -> None:  # noqa: B027
         """Free the file's blocks in memory, if a lower tier keeps them too."""
+
+    def drop_range(self, offset: int, end: int) -> None:  # noqa: B027
+        """Free the blocks in memory that end inside a range which will not be read again."""
 
     @abstractmethod
     def close(self) -> None:

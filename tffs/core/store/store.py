@@ -1,7 +1,9 @@
 """A plugin's operations, each made as a request, and kept in step with the caches."""
 
 import builtins
+import copy
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -67,6 +69,13 @@ class Store:
         """What the caches know a path by."""
         plugin = self.plugin
         return plugin.store_id(), plugin.real_path(path)
+
+    def without_stat_cache(self) -> "Store":
+        """A view for one call's reading, whose stats are all fresh, and none of them kept."""
+        _ = self.plugin  # Made now, so that the view shares it.
+        view = copy.copy(self)
+        view._stats = StatCache(0, time.monotonic)
+        return view
 
     # Reading.
 
