@@ -98,6 +98,7 @@ def test_a_dataset_yields_what_it_did_and_pickles_again(put, name, kind, samples
     assert list(dataset) == list(copy) == samples
 
 
+@pytest.mark.filterwarnings("ignore:The dataset repeats")
 def test_a_dataset_resumes_and_changes_epoch(put):
     dataset, resumed = unpickle("line-dataset"), unpickle("line-dataset")
     assert next(iter(dataset)) == LINES[0]

@@ -32,6 +32,11 @@ def folder(request, tmp_path, spy):
         ("**/x.txt", ["sub/x.txt"]),
         ("s-08.txt", ["s-08.txt"]),
         ("a[1]{b,c}", ["a[1]{b,c}"]),
+        ("t-*.{txt,text}", ["t-10.txt", "t-9.txt"]),
+        ("{*.text,*9.txt}", ["s-09.txt", "t-9.txt"]),
+        ("{s-{08..09},t-{9..10}}.txt", ["s-08.txt", "s-09.txt", "t-10.txt", "t-9.txt"]),
+        ("s-{08..10..2}.txt", ["s-08.txt", "s-10.txt"]),
+        ("{s..t}-10.txt", ["s-10.txt", "t-10.txt"]),
     ],
 )
 def test_a_pattern_names_sorted_files(folder, pattern, names):
@@ -52,6 +57,9 @@ def test_a_list_is_sorted_holds_each_file_once_and_may_hold_patterns(folder):
         ("s-{08..11}.txt", FileNotFoundError, "s-11.txt"),
         ("s-{08..99}.txt", FileNotFoundError, "s-11.txt"),
         ("{s,u}-*", FileNotFoundError, "u-*"),
+        ("*.{tar,tgz}", FileNotFoundError, "*.tar"),
+        ("*-{08..11}.txt", FileNotFoundError, "*-11.txt"),
+        ("{s-{08..09},t-{8..9}}.txt", FileNotFoundError, "t-8.txt"),
         ("sub", IsADirectoryError, "sub"),
     ],
 )
@@ -72,6 +80,40 @@ def test_a_long_brace_range_costs_one_listing(spy):
         spy.put(f"s-{index:03}.txt", b"x")
     assert len(FileDataset(f"{spy.url}/s-{{000..099}}.txt")) == 100
     assert [operation for operation, _ in spy.requests] == ["list"]
+
+
+@pytest.mark.parametrize("pattern", ["{:05}.tar", "{:05}/data.tar"])
+def test_a_range_that_overshoots_fails_after_a_few_requests(spy, pattern):
+    for index in range(10):
+        spy.put(pattern.format(index), b"x")
+    with pytest.raises(FileNotFoundError, match="00010"):
+        FileDataset(f"{spy.url}/{pattern.replace(':05', '00000..02000')}")
+    assert len(spy.requests) <= (22 if "/" in pattern else 3)
+
+
+def test_two_colons_join_patterns(folder):
+    joined = f"{folder}/s-{{08..09}}.txt::{folder}/t-1*"
+    assert list(LineDataset(joined)) == ["s-08.txt", "s-09.txt", "t-10.txt"]
+    assert list(LineDataset([joined])) == ["s-08.txt", "s-09.txt", "t-10.txt"]
+    with pytest.raises(FileNotFoundError, match=r"u\.txt'"):
+        LineDataset(f"{joined}::{folder}/u.txt")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("a::b", ["a::b"]),
+        ("a::*", ["a::b", "a::c"]),
+        ("a::{b,c}", ["a::b", "a::c"]),
+        ("{a,{0..1}}", ["{a,0}", "{a,1}"]),
+        ("{a..b}", ["{a..b}"]),
+    ],
+)
+def test_names_that_hold_colons_or_braces_win(put, tmp_path, monkeypatch, pattern, names):
+    monkeypatch.chdir(tmp_path)
+    for name in [*names, *"abc01"]:
+        put(name, name.encode())
+    assert list(LineDataset(pattern)) == names
 
 
 def test_named_files_are_found_where_listing_is_denied(spy):

@@ -11,6 +11,8 @@ import tffs
 from tests.support.shards import put_lines
 from tffs.datasets import FileDataset, LineDataset
 
+pytestmark = pytest.mark.filterwarnings("ignore:The dataset repeats")
+
 
 @pytest.fixture
 def dataset(put, tmp_path):

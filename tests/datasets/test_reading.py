@@ -1,8 +1,10 @@
 import gzip
 import os
 import pickle
+import tarfile
 import threading
 import time
+import tracemalloc
 
 import psutil
 import pytest
@@ -63,15 +65,16 @@ def test_a_cut_file_is_an_error_with_its_name_and_offset(spy, kind, data, offset
 
 @pytest.mark.parametrize(
     ("name", "lines"),
-    [("a.txt", ["1", "", " ", "2", ""]), ("a.jsonl", ["1", "2"]), ("a.JSON.gz", ["1", "2"])],
+    [("a.txt", ["1", "", " ", "2", ""])]
+    + [(name, ["1", "2"]) for name in ("a.jsonl", "a.JSON.gz", "a.jsonl.zst", "a.ndjson.xz")],
 )
 def test_blank_lines_are_samples_of_text_but_not_of_json_lines(spy, name, lines):
     assert list(LineDataset(spy.put(name, gzip.compress(b"1\n\n \r\n2\n\n")))) == lines
 
 
 def test_an_unsupported_compression_is_an_error_with_the_files_name(spy):
-    with pytest.raises(tffs.UnsupportedError, match=r"Zstandard.*a\.zst"):
-        list(LineDataset(spy.put("a.zst", b"\x28\xb5\x2f\xfd")))
+    with pytest.raises(tffs.UnsupportedError, match=r"zip.*a\.zip"):
+        list(LineDataset(spy.put("a.zip", b"PK\x03\x04")))
 
 
 @pytest.mark.parametrize("kind", [LineDataset, FileDataset])
@@ -175,3 +178,27 @@ def test_a_worker_leaves_finished_files_to_the_disk_tier(
     assert list(dataset) == list(dataset) == lines
     assert len(spy.reads) == 3
     assert (fs.metrics()["bytes_cached"] == 0) == bool(workers)
+
+
+def test_links_in_a_remote_shard_cost_no_request_each(spy, make_fs):
+    members = [("00.cls", b"7")]
+    for index in range(1, 50):
+        members.append(link := tarfile.TarInfo(f"{index:02}.cls"))
+        link.type, link.linkname = tarfile.LNKTYPE, "00.cls"
+    path = spy.put("a.tgz", gzip.compress(tar_of(members)))
+    dataset = TarDataset(path, fs=make_fs(memory_cache_size=0))
+    assert [sample["cls"] for sample in dataset] == [b"7"] * 50
+    assert len(spy.reads) == 3
+
+
+def test_a_file_dataset_keeps_under_400_bytes_a_file(spy, make_fs):
+    for index in range(5000):
+        spy.put(f"n01440764_{index:05}.JPEG", b"")
+    fs = make_fs()
+    FileDataset(f"{spy.url}/n01440764_0000*", fs=fs)  # What is made only once is made here.
+    tracemalloc.start()
+    try:
+        dataset = FileDataset(f"{spy.url}/*.JPEG", fs=fs, shuffle=True)
+        assert tracemalloc.get_traced_memory()[0] < 400 * len(dataset) == 400 * 5000
+    finally:
+        tracemalloc.stop()

@@ -8,6 +8,8 @@ from tests.support.shards import put_lines
 from tests.support.web import WebServer
 from tffs.datasets import LineDataset
 
+pytestmark = pytest.mark.filterwarnings("ignore:With samples_per_rank|The dataset repeats")
+
 SAVED = Path(__file__).parents[1] / "fixtures" / "records" / "state-v1.json"
 
 

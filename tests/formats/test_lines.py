@@ -1,14 +1,12 @@
-import bz2
 import gzip
 import io
-import lzma
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.shards import in_chunks
-from tffs.formats.errors import DamagedAt, Refused
+from tffs.formats.errors import DamagedAt
 from tffs.formats.lines import read_lines
 
 
@@ -63,7 +61,7 @@ def test_utf_16_with_no_mark_is_not_misread(encoding):
         read("ab\n".encode("utf-16-le"), encoding=encoding)
 
 
-@pytest.mark.parametrize(("compress", "name"), [(bz2.compress, "bzip2"), (lzma.compress, "xz")])
-def test_another_compression_is_named(compress, name):
-    with pytest.raises(Refused, match=name):
-        read(compress(b"a\n"))
+def test_bytes_after_the_last_line_ending_are_a_line_or_an_error():
+    assert read(b"abc\n\0\x1a") == ["abc", "\0\x1a"]
+    with pytest.raises(DamagedAt):
+        read("a\n".encode("utf-16") + b"b")

@@ -117,10 +117,63 @@ def test_one_name_twice_in_a_sample_is_damage():
         read(tar_of([("a.jpg", b"1"), ("a.JPG", b"2")]))
 
 
-@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE, tarfile.GNUTYPE_SPARSE])
-def test_a_file_whose_bytes_are_elsewhere_is_refused_rather_than_dropped(kind):
-    with pytest.raises(Refused, match=r"'c\.cls' is .*Make the archive"):
-        read(tar_of([*MEMBERS, special("c.cls", kind, linkname="a.cls")]))
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("tail", [b"x", bytes(700) + b"x", b"x" * 512, tar_of(MEMBERS)[:1024]])
+def test_bytes_after_the_end_are_damage(compress, tail):
+    with pytest.raises(DamagedAt):
+        read(compress(tar_of(MEMBERS) + tail))
+
+
+def test_a_long_name_whose_member_is_gone_is_damage():
+    with pytest.raises(DamagedAt, match="no member after it"):
+        read(tar_of([("k" * 200 + ".txt", b"")])[:1024] + bytes(1024))
+
+
+@pytest.mark.parametrize(
+    ("members", "samples", "cause"),
+    [
+        ([*MEMBERS, special("c.cls", b"M")], SAMPLES, "Left out 'c.cls'"),
+        ([("0001", b"x"), ("0002", b"y")], [], "none is named"),
+    ],
+)
+def test_files_that_make_no_sample_are_named_in_a_warning(members, samples, cause):
+    warnings = []
+    assert read(tar_of(members), warn=warnings.append) == samples
+    assert len(warnings) == 1 and cause in warnings[0]
+
+
+def test_a_sparse_file_is_refused_rather_than_dropped():
+    with pytest.raises(Refused, match=r"'c\.cls' is stored sparse"):
+        read(tar_of([*MEMBERS, special("c.cls", tarfile.GNUTYPE_SPARSE)]))
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_link_has_the_bytes_of_its_file(format, compress):
+    blob = "blobs/" + "f" * 150
+    members = [
+        *MEMBERS,
+        special("d/hard.cls", tarfile.LNKTYPE, linkname="./a.cls"),
+        special("d/soft.cls", tarfile.SYMTYPE, linkname="../b.cls"),
+        special("d/twice.cls", tarfile.SYMTYPE, linkname="hard.cls"),
+        special("ahead.cls", tarfile.SYMTYPE, linkname=blob),
+        (blob, b"3"),
+    ]
+    linked = [("d/hard", b"1"), ("d/soft", b"2"), ("d/twice", b"1"), ("ahead", b"3")]
+    expected = SAMPLES + [{"__key__": key, "cls": data} for key, data in linked]
+    assert read(compress(tar_of(members, format)), 100) == expected
+
+
+def test_a_link_stays_inside_its_own_one_of_joined_archives():
+    link = special("c.cls", tarfile.LNKTYPE, linkname="a.cls")
+    joined = tar_of([("a.cls", b"1"), link]) + tar_of([("a.cls", b"2"), link])
+    assert [sample["cls"] for sample in read(joined)] == [b"1", b"1", b"2", b"2"]
+
+
+@pytest.mark.parametrize("target", ["missing.cls", "c.cls", "/a.cls", "../a.cls"])
+def test_a_link_to_no_file_of_the_archive_is_refused_rather_than_dropped(target):
+    with pytest.raises(Refused, match=r"'c\.cls' is a link.*--dereference"):
+        read(tar_of([*MEMBERS, special("c.cls", tarfile.SYMTYPE, linkname=target)]))
 
 
 def test_an_unsorted_archive_warns_once():

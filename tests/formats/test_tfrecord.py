@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.shards import in_chunks, tfrecord_of
 from tffs.formats.crc import masked_crc32c
-from tffs.formats.errors import DamagedAt, Refused
+from tffs.formats.errors import DamagedAt
 from tffs.formats.tfrecord import read_records
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "records"
@@ -100,6 +100,8 @@ def test_well_compressed_data_is_inflated_a_little_at_a_time():
         tracemalloc.stop()
 
 
-def test_another_compression_is_named():
-    with pytest.raises(Refused, match="Zstandard"):
-        read(b"\x28\xb5\x2f\xfd" + bytes(20))
+@pytest.mark.parametrize("tail", [b"\0", b"\n", bytes(16), b"x" * 40])
+def test_bytes_after_the_last_record_are_damage(tail):
+    with pytest.raises(DamagedAt) as caught:
+        read(tfrecord_of(PAYLOADS) + tail)
+    assert caught.value.offset == len(tfrecord_of(PAYLOADS))

@@ -50,3 +50,13 @@ def test_reads_what_tar_wrote(tmp_path, options):
     command = ["tar", *options, "-f", "shard", f"{key}.cls", f"{key}.txt"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert list(TarDataset(tmp_path / "shard")) == [{"__key__": key, "cls": b"cls", "txt": b"txt"}]
+
+
+@pytest.mark.parametrize("options", [["-c"], ["-cJ"], ["-c", "--format=pax"]])
+def test_reads_the_links_that_tar_stored(tmp_path, options):
+    (tmp_path / "b.cls").write_text("7")
+    (tmp_path / "a.cls").symlink_to("b.cls")
+    (tmp_path / "c.cls").hardlink_to(tmp_path / "b.cls")
+    command = ["tar", *options, "-f", "shard", "a.cls", "b.cls", "c.cls"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert list(TarDataset(tmp_path / "shard")) == [{"__key__": key, "cls": b"7"} for key in "abc"]

@@ -54,6 +54,7 @@ def test_persistent_workers_share_one_file_and_follow_the_epoch(bucket, pattern,
     assert orders[0] == orders[2] != orders[1]
 
 
+@pytest.mark.filterwarnings("ignore:With samples_per_rank")
 def test_uneven_ranks_get_the_same_batches_with_samples_per_rank(bucket, pattern):
     put_lines(bucket.put, [30, 3, 11])
     for rank in range(2):
@@ -104,6 +105,30 @@ def test_with_the_disk_tier_new_workers_fetch_nothing_again(bucket, tmp_path, ki
     for path in loader.dataset._files.paths:  # Any request would now fail.
         bucket.client.delete_object(Bucket=bucket.name, Key=path.rpartition("/")[2])
     assert list(loader) == first
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_only_a_worker_that_will_read_again_keeps_what_it_has_read(bucket, make_fs, persistent):
+    for name in "ab":
+        bucket.put(name, (b"x" * 65535 + b"\n") * 96)
+    fs = make_fs(options=bucket.options(), memory_cache_size="16MiB")
+
+    def cached(batch):
+        return fs.metrics()["bytes_cached"]
+
+    loader = DataLoader(
+        LineDataset(f"{bucket.url}/*", fs=fs),
+        collate_fn=cached,
+        num_workers=1,
+        persistent_workers=persistent,
+    )
+    held = list(loader)
+    if persistent:
+        for name in "ab":  # Any request would now fail.
+            bucket.client.delete_object(Bucket=bucket.name, Key=name)
+        assert list(loader) == [12 << 20] * 192
+    else:
+        assert max(held) <= 7 << 20 and held[-1] == 0
 
 
 def test_a_workers_error_keeps_its_kind_and_names_the_file(bucket, pattern):

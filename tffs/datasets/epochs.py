@@ -1,5 +1,6 @@
-"""An epoch number that reaches DataLoader workers which are already running."""
+"""The epoch that a program chose, shared with DataLoader workers which are already running."""
 
+import ctypes
 import os
 import weakref
 from multiprocessing.context import get_spawning_popen
@@ -10,6 +11,12 @@ from tffs.datasets.pytorch import loader_worker
 
 _epochs: "weakref.WeakValueDictionary[int, Epoch]" = weakref.WeakValueDictionary()
 
+_NONE = -1
+
+
+class _Cell(ctypes.Structure):
+    _fields_ = (("chosen", ctypes.c_int64), ("begun", ctypes.c_int64))
+
 
 class Epoch:
     """A process that starts workers shares a cell of memory with them, and with nobody else.
@@ -17,36 +24,66 @@ class Epoch:
     Ranks that got one dataset from a common parent thus cannot move each other's epoch.
     """
 
-    def __init__(self, value: int = 0, cell: Any = None) -> None:
-        self.value = value
-        self._cell = cell
-        self._owner = 0  # The process that made the cell.
+    def __init__(self, value: int | None = None, cell: _Cell | None = None) -> None:
+        self._chosen = _NONE if value is None else value
+        self._cell = cell or _Cell(self._chosen, _NONE)
+        self._owner = 0 if cell is None else -1  # The process that shared the cell. -1 is a parent.
         self._reader = 0  # The process that last began an epoch.
         _epochs[id(self)] = self
 
-    def set(self, value: int) -> None:
-        self.value = value
-        if self._owner == os.getpid():
-            self._cell.value = value
-        else:
-            self._cell = None
+    @property
+    def value(self) -> int | None:
+        """None until `set` is called."""
+        return _or_none(self._chosen)
 
-    def begin(self) -> int:
+    @property
+    def latest(self) -> int | None:
+        """Like `value`, but in a worker it follows the parent at once."""
+        return _or_none(self._own_cell().chosen)
+
+    @property
+    def begun(self) -> int | None:
+        """The epoch of the last iteration since `set`, here or in a worker."""
+        return _or_none(self._own_cell().begun)
+
+    @begun.setter
+    def begun(self, epoch: int) -> None:
+        self._own_cell().begun = epoch
+
+    def set(self, value: int) -> None:
+        self._chosen = value
+        if self._owner == os.getpid():
+            self._cell.chosen, self._cell.begun = value, _NONE
+        else:
+            self._cell, self._owner = _Cell(value, _NONE), 0
+
+    def begin(self) -> int | None:
         """The epoch to run now. A worker's first is the one that it was started with."""
-        if self._reader == os.getpid() and self._cell is not None and loader_worker():
-            self.value = self._cell.value
+        if self._reader == os.getpid():
+            self._chosen = self._own_cell().chosen
         self._reader = os.getpid()
         return self.value
 
-    def share(self) -> Any:
+    def share(self) -> _Cell:
         """The cell for a process that is about to be started."""
         if self._owner != os.getpid() and not loader_worker():
-            self._cell, self._owner = RawValue("q", self.value), os.getpid()
+            self._cell = RawValue(_Cell, self._chosen, self._own_cell().begun)
+            self._owner = os.getpid()
+        return self._cell
+
+    def _own_cell(self) -> _Cell:
+        """The cell, once a child that is no worker has replaced its parent's."""
+        if self._owner not in (0, os.getpid()) and not loader_worker():
+            self._cell, self._owner = _Cell(self._chosen, _NONE), 0
         return self._cell
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Shared memory can travel only to a process that is being started. Other copies go alone.
         return Epoch, (self.value, self.share() if get_spawning_popen() else None)
+
+
+def _or_none(number: int) -> int | None:
+    return None if number == _NONE else number
 
 
 def _share_all() -> None:

@@ -1,6 +1,7 @@
 """The map-style dataset of whole files."""
 
 import operator
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
 from tffs.core import FileSystem
@@ -32,7 +33,7 @@ class FileDataset:
         self._files = PinnedFiles(paths, fs)
         order: Sequence[int] = range(len(self._files.paths))
         if shuffle:
-            order = shuffled(order, operator.index(seed))
+            order = array("q", shuffled(order, operator.index(seed)))
         self._order = order[rank::world_size]
 
     def __len__(self) -> int:

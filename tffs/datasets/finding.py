@@ -1,21 +1,24 @@
 """From a pattern or a list of paths to the files that they name."""
 
 import itertools
-import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 from tffs.core import Components, tree
-from tffs.core.store import PathLike, as_text
+from tffs.core.store import Location, PathLike, Store, as_text
+from tffs.datasets.braces import Braces
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat
 
 Paths = PathLike | Iterable[PathLike]
 
-_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
-_MOST_EXPANSIONS = 10_000_000
+# WebDataset joins patterns with `::`. Inside brackets, that is part of an IPv6 address.
+_SEPARATOR = re.compile(r"::(?![^\[\]]*\])")
+
+_WILDCARD = re.compile(r"[*?[]")
 
 # From this many named files in one directory, a listing is cheaper than asking for each.
 _WORTH_LISTING = 16
@@ -25,50 +28,114 @@ _MOST_ENTRIES_PER_FILE = 20
 
 
 def find_files(core: Components, paths: Paths) -> dict[str, Stat]:
-    """The files as the store has them now, sorted, each once. No match is an error."""
+    """The files as the store has them now, each once. No match is an error."""
+    finder = _Finder(core)
     if isinstance(paths, str | bytes | os.PathLike):
-        found = _match(core, as_text(paths))
-    else:
-        names = [as_text(path) for path in paths]
-        if not names:
-            raise ValueError("A dataset needs at least one file, but the list of paths is empty")
-        found = {}
-        for name, stat in _look_up(core, names).items():
-            if stat is None and (tree.has_magic(name) or _BRACES.search(name)):
-                found.update(_match(core, name))
-            else:
-                found[name] = _require_file(name, stat)
-    return dict(sorted(found.items()))
-
-
-def _match(core: Components, pattern: str) -> dict[str, Stat]:
-    expanded = _expand_braces(pattern)
-    found: dict[str, Stat] = {}
-    try:
-        names = [name for name in expanded if not tree.has_magic(name)]
-        for name, stat in _look_up(core, names).items():
+        return finder.match(as_text(paths))
+    names = [as_text(path) for path in paths]
+    if not names:
+        raise ValueError("A dataset needs at least one file, but the list of paths is empty")
+    found = {}
+    for name, stat in finder.look_up(names):
+        if stat is None and (tree.has_magic(name) or "{" in name or _SEPARATOR.search(name)):
+            found.update(finder.match(name))
+        else:
             found[name] = _require_file(name, stat)
-        patterns = [name for name in expanded if tree.has_magic(name)]
-        for matches in core.tasks.map(lambda name: _glob_files(core, name), patterns):
-            found.update(matches)
-    except FileNotFoundError:
-        # A file may have brackets or braces in its very name.
-        itself = None if names == [pattern] else core.locate(pattern).find(fresh=True)
-        if itself is None:
-            raise
-        return {pattern: _require_file(pattern, itself)}
     return found
 
 
-def _glob_files(core: Components, pattern: str) -> dict[str, Stat]:
-    files = {
-        path: stat
-        for path, stat in tree.glob(core.tasks, core.locate, pattern).items()
-        if not stat.is_dir
-    }
-    if not files:
-        raise path_error(FileNotFoundError, pattern, "No file matches the pattern")
-    return files
+class _Finder:
+    def __init__(self, core: Components) -> None:
+        self._core = core
+        # A dataset keeps its own stats. In the stat cache, they would take four times as much.
+        self._uncached = cache(Store.without_stat_cache)
+
+    def match(self, pattern: str) -> dict[str, Stat]:
+        """A name may itself hold `::`, braces or brackets, so a pattern has several readings."""
+        simple = Braces.parse(pattern, extended=False)
+        parts = [Braces.parse(part, extended=True) for part in _SEPARATOR.split(pattern)]
+        if parts != [simple] and self._is_there(simple.first(), pattern):
+            parts = [simple]
+        found: dict[str, Stat] = {}
+        try:
+            for part in parts:
+                found.update(self._match_braces(part))
+        except FileNotFoundError:
+            is_special = parts == [simple] and (simple.groups or tree.has_magic(pattern))
+            itself = self._locate(pattern).find() if is_special else None
+            if itself is None:
+                raise
+            return {pattern: _require_file(pattern, itself)}
+        return found
+
+    def look_up(self, paths: Sequence[str]) -> Iterator[tuple[str, Stat | None]]:
+        """A caller that stops at a missing file has asked for few of those after it."""
+        directories = defaultdict(set)
+        for path in paths:
+            directory, slash, name = path.rpartition("/")
+            directories[directory + slash].add(name)
+        crowded = [item for item in directories.items() if len(item[1]) >= _WORTH_LISTING]
+        listed: dict[str, Stat] = {}
+        for some in self._core.tasks.map(lambda item: self._list_some(*item), crowded):
+            listed.update(some)
+        yield from listed.items()
+        rest = [path for path in dict.fromkeys(paths) if path not in listed]
+        start, count = 0, len(rest) if len(paths) < _WORTH_LISTING else 1
+        while batch := rest[start : start + count]:
+            stats = self._core.tasks.map(lambda path: self._locate(path).find(), batch)
+            yield from zip(batch, stats, strict=True)
+            start, count = start + count, 4 * count
+
+    def _locate(self, path: PathLike) -> Location:
+        store, inner = self._core.locate(path)
+        return Location(self._uncached(store), inner)
+
+    def _is_there(self, pattern: str, name: str) -> bool:
+        """Whether `pattern` matches a file, or one is called `name`."""
+        try:
+            return bool(self._locate(name).find() or self._glob_files(pattern))
+        except (OSError, ValueError):  # Read this way, it may be too long or be denied.
+            return False
+
+    def _match_braces(self, braces: Braces) -> Iterator[tuple[str, Stat]]:
+        """Of the alternatives that follow a wildcard, as in `*.{tar,tgz}`, only one need match."""
+        names, alternatives = [], defaultdict(list)
+        for name, members in braces.expand():
+            if tree.has_magic(name):
+                alternatives[_WILDCARD.split(name)[0], members].append(name)
+            else:
+                names.append(name)
+        for name, stat in self.look_up(names):
+            yield name, _require_file(name, stat)
+        for files in self._core.tasks.map(self._glob_any, alternatives.values()):
+            yield from files.items()
+
+    def _glob_any(self, patterns: list[str]) -> dict[str, Stat]:
+        files: dict[str, Stat] = {}
+        for some in self._core.tasks.map(self._glob_files, patterns):
+            files.update(some)
+        if not files:
+            raise path_error(FileNotFoundError, patterns[0], "No file matches the pattern")
+        return files
+
+    def _glob_files(self, pattern: str) -> dict[str, Stat]:
+        found = tree.glob(self._core.tasks, self._locate, pattern)
+        return {path: stat for path, stat in found.items() if not stat.is_dir}
+
+    def _list_some(self, directory: str, names: set[str]) -> dict[str, Stat]:
+        """Those of the named files that a short listing shows."""
+        prefix = os.path.commonprefix(list(names))  # noqa: RUF071 (of names, by character)
+        entries = tree.children(self._locate(directory or "."), prefix)
+        found = {}
+        try:
+            for name, stat in itertools.islice(entries, _MOST_ENTRIES_PER_FILE * len(names)):
+                if name in names and stat.version:
+                    found[directory + name] = stat
+                    if len(found) == len(names):
+                        break
+        except (FileNotFoundError, NotADirectoryError, PermissionError, UnsupportedError):
+            pass  # Files can be readable where listing is not. Each is now asked for by name.
+        return found
 
 
 def _require_file(path: str, stat: Stat | None) -> Stat:
@@ -78,60 +145,3 @@ def _require_file(path: str, stat: Stat | None) -> Stat:
         pattern = f"{path.removesuffix('/')}/*"
         raise path_error(IsADirectoryError, path, f"Is a directory. For its files, use {pattern!r}")
     return stat
-
-
-def _expand_braces(pattern: str) -> list[str]:
-    """`{08..10}` and `{a,b}`, as a shell expands them."""
-    pieces = _BRACES.split(pattern)  # Plain text and the insides of braces, by turns.
-    if math.prod(map(_count_choices, pieces[1::2])) > _MOST_EXPANSIONS:
-        raise ValueError(f"The braces name more than {_MOST_EXPANSIONS:,} files: {pattern!r}")
-    choices = [_choices(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
-    return ["".join(chosen) for chosen in itertools.product(*choices)]
-
-
-def _count_choices(inside: str) -> int:
-    if "," in inside:
-        return inside.count(",") + 1
-    first, last = map(int, inside.split(".."))
-    return abs(last - first) + 1
-
-
-def _choices(inside: str) -> list[str]:
-    if "," in inside:
-        return inside.split(",")
-    ends = inside.split("..")
-    is_padded = any(len(end) > 1 and end.startswith("0") for end in ends)
-    width = max(map(len, ends)) if is_padded else 0
-    low, high = sorted(map(int, ends))
-    return [str(number).zfill(width) for number in range(low, high + 1)]
-
-
-def _look_up(core: Components, paths: Sequence[str]) -> dict[str, Stat | None]:
-    directories = defaultdict(set)
-    for path in paths:
-        directory, slash, name = path.rpartition("/")
-        directories[directory + slash].add(name)
-    crowded = [item for item in directories.items() if len(item[1]) >= _WORTH_LISTING]
-    found: dict[str, Stat | None] = {}
-    for listed in core.tasks.map(lambda item: _list_some(core, *item), crowded):
-        found.update(listed)
-    rest = [path for path in dict.fromkeys(paths) if path not in found]
-    stats = core.tasks.map(lambda path: core.locate(path).find(fresh=True), rest)
-    found.update(zip(rest, stats, strict=True))
-    return found
-
-
-def _list_some(core: Components, directory: str, names: set[str]) -> dict[str, Stat]:
-    """Those of the named files that a short listing shows."""
-    prefix = os.path.commonprefix(list(names))  # noqa: RUF071 (of names, by character)
-    entries = tree.children(core.locate(directory or "."), prefix)
-    found = {}
-    try:
-        for name, stat in itertools.islice(entries, _MOST_ENTRIES_PER_FILE * len(names)):
-            if name in names and stat.version:
-                found[directory + name] = stat
-                if len(found) == len(names):
-                    break
-    except (FileNotFoundError, NotADirectoryError, PermissionError, UnsupportedError):
-        pass  # Files can be readable where listing is not. Each is now asked for by name.
-    return found

@@ -2,26 +2,52 @@
 
 import contextlib
 import operator
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain, cycle, islice, repeat
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, TypeVar
 
 from tffs.core import FileSystem
-from tffs.datasets import pytorch
+from tffs.datasets import cautions, pytorch
+from tffs.datasets.drivers import Driver, current_driver, is_single_use_worker
 from tffs.datasets.epochs import Epoch
 from tffs.datasets.fetching import stream_parts
 from tffs.datasets.finding import Paths
 from tffs.datasets.pinned import PinnedFiles
-from tffs.datasets.progress import Plan, Position, Progress, from_state, to_state
+from tffs.datasets.progress import (
+    Plan,
+    Position,
+    Progress,
+    from_state,
+    quota,
+    to_state,
+    worker_share,
+)
 from tffs.datasets.shuffling import ShuffleBuffer
-from tffs.datasets.splitting import Part, check_rank, new_random, shuffled, split, whole_files
-from tffs.formats.errors import blaming
+from tffs.datasets.splitting import (
+    Part,
+    check_rank,
+    new_random,
+    shuffled,
+    size_of,
+    split,
+    whole_files,
+)
+from tffs.formats.errors import Damaged, Refused, blaming
 
 Sample = TypeVar("Sample")
 
 
 class StreamedDataset(ABC, Generic[Sample]):
+    # Defaults stand here so that older pickles have them too.
+    _parent_driver = Driver()
+    _knows_epoch = False  # Whether `set_epoch` was called by more than Accelerate's count.
+    _trainer_step: int | None = None  # At the last `set_epoch`.
+    _process = 0  # The one that last began an iteration.
+    _last_epoch = -1  # Of that iteration.
+
     def __init__(
         self,
         paths: Paths,
@@ -63,14 +89,24 @@ class StreamedDataset(ABC, Generic[Sample]):
         self._progress: Progress | None = None
 
     @abstractmethod
-    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[Sample]:
+    def _parse(self, chunks: Iterable[bytes], path: str) -> Iterator[Sample]:
         """One file's samples."""
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffle for the iterations to come, in persistent workers too."""
         epoch = _at_least(0, epoch, "epoch")
+        driver, before = current_driver(), self._epoch.value or 0
+        cautions.check_split(self._plan(), driver)
+        if driver.counts_epochs and epoch < before and self._epoch.begun is None:
+            cautions.warn_overridden(before, epoch)
+        if epoch > before and driver.trainer_step and driver.trainer_step == self._trainer_step:
+            cautions.warn_trainer_restarts(driver.trainer_step, epoch)
+        self._trainer_step = driver.trainer_step
+        self._knows_epoch = self._knows_epoch or not driver.counts_epochs
         self._epoch.set(epoch)
         if self._loaded is not None and self._loaded[1].epoch != epoch:
+            if epoch < self._loaded[1].epoch:
+                cautions.warn_state_dropped(self._loaded[1].epoch, epoch)
             self._loaded = None
         if self._progress is not None and self._progress.start.epoch != epoch:
             self._progress = None
@@ -84,7 +120,7 @@ class StreamedDataset(ABC, Generic[Sample]):
             return dict(self._loaded[0])
         if self._progress is not None:
             return to_state(self._progress.plan, self._progress.position())
-        return to_state(self._plan(), Position(self._epoch.value))
+        return to_state(self._plan(), Position(self._epoch.value or 0))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration the rest of the one that `state` was taken in."""
@@ -92,14 +128,13 @@ class StreamedDataset(ABC, Generic[Sample]):
         self._loaded = dict(state), position
 
     def __iter__(self) -> Iterator[Sample]:
-        plan, start = self._plan(), Position(self._epoch.begin())
-        if self._loaded is not None:
-            start = from_state(self._loaded[0], plan)  # A worker may have inherited it.
-            self._loaded = None
+        plan = self._plan()
+        is_first, self._process = self._process != os.getpid(), os.getpid()
+        start = self._begin(plan, is_first)
         generator = new_random(plan.seed, start.epoch, plan.rank, plan.worker, "samples")
         buffer = ShuffleBuffer[Any](plan.shuffle_buffer, generator) if plan.shuffle_buffer else None
         self._progress = Progress(plan, start, buffer)
-        return self._run(self._progress)
+        return self._run(self._progress, self._epoch.value, is_first and is_single_use_worker())
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -108,9 +143,10 @@ class StreamedDataset(ABC, Generic[Sample]):
         return type(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker belongs to no process group, so it is told its parent's rank.
+        # A spawned worker belongs to no process group, so it is told its parent's rank and driver.
         rank = pytorch.distributed_rank() or self._parent_rank
-        return {**vars(self), "_parent_rank": rank, "_progress": None}
+        driver = current_driver() if get_spawning_popen() else Driver()
+        return {**vars(self), "_parent_rank": rank, "_parent_driver": driver, "_progress": None}
 
     def __repr__(self) -> str:
         paths = self._files.paths
@@ -127,43 +163,88 @@ class StreamedDataset(ABC, Generic[Sample]):
             *(pytorch.loader_worker() or (0, 0)),
         )
 
-    def _run(self, progress: Progress) -> Iterator[Sample]:
+    def _begin(self, plan: Plan, is_first: bool) -> Position:
+        """Where an iteration starts. Worker 0 says what looks wrong, for all the workers."""
+        driver = current_driver().or_else(self._parent_driver)
+        epoch, begun = self._epoch.begin(), self._epoch.begun
+        if epoch is None and driver.fit_epoch is not None:  # Lightning never calls `set_epoch`.
+            epoch, begun = driver.fit_epoch, None
+            if plan.num_workers and not is_first:  # A persistent worker has to count for itself.
+                epoch = max(epoch, self._last_epoch + 1)
+        start, loaded = Position(epoch or 0), self._loaded
+        if loaded is not None:
+            start = from_state(loaded[0], plan)  # A worker may have inherited it.
+        self._loaded, self._last_epoch = None, start.epoch
+        if plan.worker == 0:
+            cautions.check_split(plan, driver)
+            if is_first or not plan.num_workers:  # Later, a worker's driver is out of date.
+                cautions.check_resume(start, epoch if begun is None else None, driver)
+            if plan.shuffle and loaded is None:
+                if begun is not None and start.epoch <= begun:
+                    cautions.warn_same_order(start.epoch)
+                elif driver.resumes_midway and not (start.epoch or self._knows_epoch):
+                    cautions.warn_epoch_unknown()
+            self._epoch.begun = start.epoch
+        return start
+
+    def _run(self, progress: Progress, chosen: int | None, is_only_pass: bool) -> Iterator[Sample]:
         plan, start = progress.plan, progress.start
-        quota = _quota(plan)
-        if start.yielded == quota:
+        if start.yielded == quota(plan):
             return
-        with contextlib.closing(self._read(progress)) as fresh:
+        with contextlib.closing(self._read(progress, is_only_pass)) as fresh:
             samples: Iterator[Any] = fresh
             done = start.yielded - start.samples_before_part
-            if quota is not None:
-                samples = islice(samples, quota - start.samples_before_part)
             if progress.buffer is not None:
                 # Stand-ins for the parts that are done bring the buffer to where it was.
                 stand_ins = repeat(None, start.samples_before_part)
                 samples, done = progress.buffer.mix(chain(stand_ins, samples)), start.yielded
             for sample in islice(samples, done, None):
                 progress.yielded += 1
+                if self._progress is None:  # `set_epoch` took this iteration for abandoned.
+                    self._progress = progress
                 yield sample
+        # In a loop that sets each epoch, a worker may still be here when the next one is set.
+        latest = self._epoch.latest if chosen is None or not plan.num_workers else None
+        if plan.shuffle and latest is not None and latest not in (chosen, start.epoch):
+            cautions.warn_set_late(start.epoch, latest)
 
-    def _read(self, progress: Progress) -> Generator[Sample, None, None]:
-        start = progress.start
-        parts: Iterator[Part] = iter(own := self._share(progress.plan, start.epoch))
-        if self._samples_per_rank is not None:
+    def _read(self, progress: Progress, is_only_pass: bool) -> Generator[Sample, None, None]:
+        plan, start = progress.plan, progress.start
+        count, limit = start.samples_before_part, quota(plan)
+        if count == limit:
+            return
+        of_rank = self._rank_share(plan, start.epoch)
+        parts: Iterator[Part] = iter(own := worker_share(of_rank, plan))
+        if limit is not None:
             # A share that falls short is repeated. Only a very short one takes from the others.
             parts = chain(own, own, cycle(whole_files(self._files.sizes)))
-        count = start.samples_before_part
-        with contextlib.closing(stream_parts(self._files, islice(parts, start.part, None))) as run:
+        # A worker that exits after one pass would only hold what nobody reads again.
+        is_small = sum(part.size for part in own) <= self._files.core.budget.next_files
+        keep = is_small or not is_only_pass
+        run = stream_parts(self._files, islice(parts, start.part, None), keep=keep)
+        with contextlib.closing(run):
             for number, (part, chunks) in enumerate(run, start.part):
                 if not count and number == 2 * len(own) + len(self._files.paths):
                     raise ValueError(f"samples_per_rank is set, but there are no samples: {self}")
+                if number == len(own):
+                    cautions.check_quota(plan, of_rank, count, size_of(own))
                 progress.begin_part(number, count)
                 path = self._files.paths[part.file]
                 with blaming(path):
-                    for sample in islice(self._parse(chunks, path), part.first, None, part.step):
+                    samples = islice(self._parse(chunks, path), part.first, None, part.step)
+                    for sample in samples:
                         count += 1
+                        if count == limit:
+                            if number < len(own):
+                                # The samples in the bytes at hand tell how many the rest holds.
+                                chunks.close()
+                                size = size_of(own[:number]) + chunks.position / part.step
+                                cautions.check_quota(plan, of_rank, count + _count(samples), size)
+                            yield sample
+                            return
                         yield sample
 
-    def _share(self, plan: Plan, epoch: int) -> list[Part]:
+    def _rank_share(self, plan: Plan, epoch: int) -> list[Part]:
         parts = whole_files(self._files.sizes)
         # A rank keeps its files from epoch to epoch, so that its machine's caches go on hitting.
         if plan.shuffle:
@@ -171,15 +252,16 @@ class StreamedDataset(ABC, Generic[Sample]):
         parts = split(parts, plan.rank, plan.world_size)
         if plan.shuffle:
             parts = shuffled(parts, plan.seed, epoch, plan.rank, "files")
-        evenly = plan.samples_per_rank is not None
-        return split(parts, plan.worker, plan.num_workers or 1, evenly=evenly)
+        return parts
 
 
-def _quota(plan: Plan) -> int | None:
-    """The same on every rank for each worker, so that the ranks' batches agree as well."""
-    if plan.samples_per_rank is None:
-        return None
-    return len(range(plan.worker, plan.samples_per_rank, plan.num_workers or 1))
+def _count(samples: Iterator[object]) -> int:
+    """The samples up to where their file was cut off."""
+    count = 0
+    with contextlib.suppress(Damaged, Refused):
+        for _ in samples:
+            count += 1
+    return count
 
 
 def _at_least(least: int, value: int, name: str) -> int:

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict, Unpack
 
 from tffs.core import FileSystem
@@ -12,7 +12,7 @@ from tffs.datasets.iterable import StreamedDataset
 from tffs.formats import lines, tar, tfrecord
 from tffs.formats.urls import base_name
 
-_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
+_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.(gz|zstd?|xz|bz2|lz4))?$", re.IGNORECASE)
 
 
 class _Options(TypedDict, total=False):
@@ -26,23 +26,23 @@ class _Options(TypedDict, total=False):
 
 
 class TFRecordDataset(StreamedDataset[bytes]):
-    """Yields each record's bytes, with its CRCs checked. Files may be GZIP or ZLIB."""
+    """Yields each record's bytes, with its CRCs checked. Files may be compressed."""
 
-    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[bytes]:
+    def _parse(self, chunks: Iterable[bytes], path: str) -> Iterator[bytes]:
         return tfrecord.read_records(chunks)
 
 
 class TarDataset(StreamedDataset[dict[str, Any]]):
-    """Yields WebDataset samples, `{"__key__": str, extension: bytes}`. Files may be gzipped."""
+    """Yields WebDataset samples, `{"__key__": str, extension: bytes}`. Files may be compressed."""
 
-    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[dict[str, Any]]:
+    def _parse(self, chunks: Iterable[bytes], path: str) -> Iterator[dict[str, Any]]:
         return tar.read_samples(
             chunks, lambda cause: warnings.warn(f"{cause}: {path!r}", stacklevel=1)
         )
 
 
 class LineDataset(StreamedDataset[str]):
-    """Yields each line without its ending. Files may be gzipped.
+    """Yields each line without its ending. Files may be compressed.
 
     Blank lines are kept, except in a file that is named as JSON Lines.
     """
@@ -56,6 +56,6 @@ class LineDataset(StreamedDataset[str]):
         self._encoding = encoding
         super().__init__(paths, **options)
 
-    def _parse(self, chunks: Iterator[bytes], path: str) -> Iterator[str]:
+    def _parse(self, chunks: Iterable[bytes], path: str) -> Iterator[str]:
         found = lines.read_lines(chunks, self._encoding)
         return filter(str.strip, found) if _JSON_LINES.search(base_name(path)) else found

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tffs.datasets.shuffling import ShuffleBuffer
+from tffs.datasets.splitting import Part, split
 
 _FORMAT_VERSION = 1
 
@@ -21,6 +22,18 @@ class Plan(NamedTuple):
     world_size: int
     worker: int
     num_workers: int
+
+
+def worker_share(of_rank: list[Part], plan: Plan) -> list[Part]:
+    evenly = plan.samples_per_rank is not None
+    return split(of_rank, plan.worker, plan.num_workers or 1, evenly=evenly)
+
+
+def quota(plan: Plan) -> int | None:
+    """The same on every rank for each worker, so that the ranks' batches agree as well."""
+    if plan.samples_per_rank is None:
+        return None
+    return len(range(plan.worker, plan.samples_per_rank, plan.num_workers or 1))
 
 
 class Position(NamedTuple):

@@ -25,6 +25,11 @@ def whole_files(sizes: Iterable[int]) -> list[Part]:
     return [Part(file, size) for file, size in enumerate(sizes)]
 
 
+def size_of(parts: Iterable[Part]) -> float:
+    """The bytes that the parts' samples take."""
+    return sum(part.size / part.step for part in parts)
+
+
 def split(parts: Sequence[Part], index: int, count: int, *, evenly: bool = False) -> list[Part]:
     """The share of one of `count` readers. The shares together hold each sample once.
 

@@ -5,7 +5,8 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from tffs.formats.chunks import parse_maybe_compressed, peek
+from tffs.formats.chunks import peek
+from tffs.formats.compression import parse_maybe_compressed
 from tffs.formats.errors import DamagedAt
 
 # In characters, which can take four bytes each.

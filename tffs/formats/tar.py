@@ -3,14 +3,22 @@
 `tarfile` is not used because it takes a cut or damaged header for the end of the archive.
 """
 
+import posixpath
 import re
 import zlib
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import cache
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
-from tffs.formats.chunks import MAX_SAMPLE, ChunkReader, parse_maybe_compressed
+from tffs.formats.chunks import MAX_SAMPLE, ChunkReader
+from tffs.formats.compression import parse_maybe_compressed
 from tffs.formats.errors import DamagedAt, Refused
 
+Item = TypeVar("Item")
 Sample = dict[str, Any]
 
 MAX_FILES_IN_SAMPLE = 100_000
@@ -30,7 +38,12 @@ _RECORD = 20 * _BLOCK
 _FILES = b"0\x007"
 _LINKS = b"12"
 _WITHOUT_DATA = b"123456"
-_LONG_NAME, _PAX, _SPARSE = b"L", b"xX", b"S"
+_SYMLINK, _PAX, _SPARSE = b"2", b"xX", b"S"
+_LONG_NAMES = {b"L": b"path", b"K": b"linkpath"}  # GNU's kinds, and PAX's keys for the same.
+_NO_CONTENT = b"3456DV"  # Devices, directories, pipes, and GNU's directory lists and labels.
+
+_MOST_LINKS_IN_A_ROW = 40  # As on Linux.
+_DEREFERENCE = "Make the archive with `tar --dereference --hard-dereference`"
 
 _OCTAL = re.compile(rb" *([0-7]*)[ \0]*")
 _PAX_RECORD = re.compile(rb"(\d{1,18}) ([^=]*)=")
@@ -40,31 +53,43 @@ _METADATA = re.compile(r"(\./)?(__[^/]*__($|/)|__MACOSX/)")
 class Member(NamedTuple):
     name: str
     offset: int
-    size: int | None
-    """None for a link."""
+    size: int
+    kind: bytes
+    target: str = ""
+    """Of a link, as it is stored."""
 
 
 def read_samples(chunks: Iterable[bytes], warn: Callable[[str], object]) -> Iterator[Sample]:
-    """Group neighbouring files whose names agree up to the first dot of the base name."""
+    """Group neighbouring files whose names agree up to the first dot of the base name.
+
+    If a sample has a link, `chunks` is iterated again from the start, to find its bytes.
+    """
+    linked = cache(lambda: _read_linked(chunks))
+    return _parse(chunks, lambda reader: _samples(reader, linked, warn))
+
+
+def _parse(
+    chunks: Iterable[bytes], parse: Callable[[ChunkReader], Iterator[Item]]
+) -> Iterator[Item]:
     return parse_maybe_compressed(
-        chunks, lambda plain: _samples(ChunkReader(plain), warn), is_plain=_is_header
+        chunks, lambda plain: parse(ChunkReader(plain)), is_plain=_is_header
     )
 
 
-def _samples(reader: ChunkReader, warn: Callable[[str], object]) -> Iterator[Sample]:
+def _samples(
+    reader: ChunkReader, linked: Callable[[], dict[int, bytes]], warn: Callable[[str], object]
+) -> Iterator[Sample]:
     sample: Sample = {}
     held = 0
+    name = ""
     first_extensions: dict[int, int] | None = {}  # As hashes, since a name can be huge.
-    for name, offset, size in _members(reader):
-        directory, slash, base = name.rpartition("/")
-        stem, dot, extension = base.partition(".")
-        if not (stem and dot) or _METADATA.match(name):
+    for name, offset, size, kind, target in _members(reader):
+        key, extension = _key_and_extension(name)
+        if not key:
             continue
-        if size is None:
-            raise Refused(
-                f"{name!r} is a link. Make the archive with `tar --dereference --hard-dereference`"
-            )
-        key, extension = directory + slash + stem, extension.lower()
+        if kind not in _FILES and kind not in _LINKS:
+            warn(f"Left out {name!r:.200}, whose tar type {kind!r} is not a file's")
+            continue
         if key != sample.get("__key__"):
             if sample:
                 yield sample
@@ -81,9 +106,67 @@ def _samples(reader: ChunkReader, warn: Callable[[str], object]) -> Iterator[Sam
         if held > MAX_SAMPLE or len(sample) > MAX_FILES_IN_SAMPLE:
             limit = f"{MAX_SAMPLE} bytes" if held > MAX_SAMPLE else f"{MAX_FILES_IN_SAMPLE} files"
             raise DamagedAt(f"The sample {key!r:.200} is over the limit of {limit}", offset)
-        sample[extension] = reader.read(size)
+        data = reader.read(size) if kind in _FILES else linked().get(offset)
+        if data is None:
+            cause = f"{name!r:.200} is a link to {target!r:.200}, which is no file in the archive"
+            raise Refused(f"{cause}. {_DEREFERENCE}")
+        sample[extension] = data
     if sample:
         yield sample
+    elif name:
+        warn(f"The archive has files, such as {name!r:.200}, but none is named `key.extension`")
+
+
+def _key_and_extension(name: str) -> tuple[str, str]:
+    """The key is empty for a file that is no part of a sample."""
+    directory, slash, base = name.rpartition("/")
+    stem, dot, extension = base.partition(".")
+    if not (stem and dot) or _METADATA.match(name):
+        return "", ""
+    return directory + slash + stem, extension.lower()
+
+
+def _read_linked(chunks: Iterable[bytes]) -> dict[int, bytes]:
+    """The bytes that each sample's link stands for, by the link's offset.
+
+    It takes two more passes, so that an archive with no links need remember nothing.
+    """
+    if isinstance(chunks, Iterator):
+        raise Refused(f"The archive has links, and can be read only once. {_DEREFERENCE}")
+    files = dict(_resolve_links(list(_parse(chunks, _members))))
+    sizes = {file.offset: file.size for file in files.values()}
+    if sum(sizes.values()) > MAX_SAMPLE:
+        raise Refused(f"The archive's links lead to over {MAX_SAMPLE} bytes. {_DEREFERENCE}")
+
+    def read(reader: ChunkReader) -> Iterator[tuple[int, bytes]]:
+        for member in _members(reader):
+            if member.offset in sizes:
+                yield member.offset, reader.read(member.size)
+
+    data = dict(islice(_parse(chunks, read), len(sizes)))
+    return {offset: data[file.offset] for offset, file in files.items()}
+
+
+def _resolve_links(members: list[Member]) -> Iterator[tuple[int, Member]]:
+    """The offset of each sample's link that leads to a file, and that file."""
+    by_name = defaultdict(list)
+    for member in members:
+        by_name[posixpath.normpath(member.name)].append(member)
+    for link in members:
+        if link.kind not in _LINKS or not _key_and_extension(link.name)[0]:
+            continue
+        member = link
+        for _ in range(_MOST_LINKS_IN_A_ROW):
+            directory = posixpath.dirname(member.name) if member.kind == _SYMLINK else ""
+            named = by_name.get(posixpath.normpath(posixpath.join(directory, member.target)))
+            if not named:
+                break
+            # Joined archives repeat names. Take the last before the link, or else the first.
+            member = named[max(bisect_left(named, member.offset, key=attrgetter("offset")) - 1, 0)]
+            if member.kind in _FILES:
+                yield link.offset, member
+            if member.kind not in _LINKS:
+                break
 
 
 def _is_split(first_extensions: dict[int, int], key: str, extension: str) -> bool:
@@ -94,7 +177,7 @@ def _is_split(first_extensions: dict[int, int], key: str, extension: str) -> boo
 
 
 def _members(reader: ChunkReader) -> Iterator[Member]:
-    """Each file and link. The caller may read a file's data before it asks for the next."""
+    """All but directories and the like. The caller may read one's data before the next."""
     extended: dict[bytes, bytes] = {}
     extended_size = 0
     for offset, header in _headers(reader):
@@ -109,27 +192,32 @@ def _members(reader: ChunkReader) -> Iterator[Member]:
             size = 0
         end = reader.offset + size + -size % _BLOCK
         name, data = "", b""
-        if kind == _LONG_NAME or kind in _PAX:
+        if kind in _LONG_NAMES or kind in _PAX:
             extended_size += size
             if extended_size > MAX_EXTENSIONS:
                 cause = f"PAX headers or long names are over the limit of {MAX_EXTENSIONS} bytes"
                 raise DamagedAt(cause, offset)
             data = reader.read(size)
-        elif kind not in b"Kg":  # A link's long target, and settings for the whole archive.
+        elif kind != b"g":  # Settings for the whole archive.
             name = _name(header, extended)
             if kind == _SPARSE or any(key.startswith(b"GNU.sparse.") for key in extended):
                 raise Refused(f"{name!r} is stored sparse. Make the archive without `--sparse`")
-            if kind in _FILES or kind in _LINKS:
-                yield Member(name, offset, size if kind in _FILES else None)
+            if kind in _LINKS:
+                target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+                yield Member(name, offset, size, kind, target.decode("utf-8", "surrogateescape"))
+            elif kind not in _NO_CONTENT:
+                yield Member(name, offset, size, kind)
             extended, extended_size = {}, 0
         reader.skip(end - reader.offset)
         if reader.offset < end:
             shown = name or _name(header, extended)
             raise DamagedAt(f"The archive ends inside {shown!r:.200}", offset)
-        if kind == _LONG_NAME:
-            extended[b"path"] = data.partition(b"\0")[0]
+        if kind in _LONG_NAMES:
+            extended[_LONG_NAMES[kind]] = data.partition(b"\0")[0]
         elif kind in _PAX:
             extended.update(_pax_records(data, offset))
+    if extended:
+        raise DamagedAt("A long name or PAX header has no member after it", offset)
 
 
 def _headers(reader: ChunkReader) -> Iterator[tuple[int, bytes]]:

@@ -3,7 +3,8 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-from tffs.formats.chunks import MAX_SAMPLE, ChunkReader, parse_maybe_compressed
+from tffs.formats.chunks import MAX_SAMPLE, ChunkReader
+from tffs.formats.compression import parse_maybe_compressed
 from tffs.formats.crc import masked_crc32c
 from tffs.formats.errors import DamagedAt
 
@@ -12,7 +13,7 @@ _CRC_SIZE = 4
 
 
 def read_records(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Each payload, once its CRC has been checked. GZIP and ZLIB are told from the content."""
+    """Each payload, once its CRC has been checked. A compression is told from the content."""
     return parse_maybe_compressed(chunks, _records, is_plain=_starts_a_record, may_be_zlib=True)
 
 

@@ -1,0 +1,210 @@
+"""Trains on a streaming dataset under each driver, stops at every step of an epoch, and resumes.
+
+`python -m tests.interop.trainers_job FOLDER` is one of two ranks. Each writes FOLDER/RANK.json,
+which has for each run the samples of each epoch, and the warnings.
+"""
+
+import copy
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tffs.datasets import LineDataset
+
+SAMPLES, BATCH, EPOCHS = 24, 4, 3
+WHOLE = {"rank": 0, "world_size": 1}
+
+
+class SizedLines(LineDataset):
+    def __len__(self):
+        return SAMPLES
+
+
+def collate(lines):
+    return torch.tensor([int(line) for line in lines])
+
+
+class Runs:
+    """Collects what each run saw. Warnings go through a file, so that the workers' arrive too."""
+
+    def __init__(self, folder, name):
+        self.folder = Path(folder)
+        self.results = {}
+        self._log = self.folder / f"{name}.log"
+        self._log.touch()
+        warnings.simplefilter("always")
+        warnings.showwarning = self._note
+
+    def dataset(self, kind=LineDataset, **options):
+        return kind(f"{self.folder}/*.txt", shuffle=True, shuffle_buffer=5, **options)
+
+    def add(self, name, batches):
+        """`batches` has (epoch, samples) pairs."""
+        epochs = [[] for _ in range(EPOCHS)]
+        for epoch, samples in batches:
+            epochs[epoch] += samples
+        self.results.setdefault(name, []).append((epochs, self._log.read_text()))
+        self._log.write_text("")
+
+    def _note(self, message, category, filename, *details):
+        if Path(filename).parent.name == "datasets":
+            with self._log.open("a") as log:
+                print(message, file=log)
+
+
+def loop(loader, first=0, set_epoch=None):
+    for epoch in range(first, EPOCHS):
+        if set_epoch:
+            set_epoch(epoch)
+        for batch in loader:
+            yield epoch, batch.tolist()
+
+
+def stops_in_epoch_1(loader, set_epoch=None):
+    """The batches so far and the loader's state, after each batch."""
+    seen, stops = [], []
+    for epoch, samples in loop(loader, 0, set_epoch):
+        seen.append((epoch, samples))
+        if epoch == 1:
+            stops.append((list(seen), copy.deepcopy(loader.state_dict())))
+    return stops
+
+
+def with_stateful_loader(runs, workers):
+    def make():
+        return StatefulDataLoader(runs.dataset(), BATCH, collate_fn=collate, num_workers=workers)
+
+    loader = make()
+    for seen, state in stops_in_epoch_1(loader, loader.dataset.set_epoch):
+        for name, first, is_set in [("same", 1, True), ("next", 2, True), ("unset", 1, False)]:
+            loader = make()
+            loader.load_state_dict(state)
+            runs.add(name, [*seen, *loop(loader, first, is_set and loader.dataset.set_epoch)])
+
+
+def with_lightning(runs):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Model(lightning.LightningModule):
+        def __init__(self, seen):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), seen
+
+        def training_step(self, batch):
+            self.seen.append((self.current_epoch, batch.tolist()))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def fit(loader, seen, checkpoint=None, callbacks=()):
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=EPOCHS,
+            logger=False,
+            callbacks=list(callbacks),
+            enable_checkpointing=bool(callbacks),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(Model(seen), loader, ckpt_path=checkpoint)
+        return seen
+
+    persistent = {"num_workers": 2, "persistent_workers": True}
+    runs.add("whole", fit(DataLoader(runs.dataset(), BATCH, collate_fn=collate, **persistent), []))
+    steps = SAMPLES // BATCH
+    for name, loader, kind in [
+        ("plain", DataLoader, LineDataset),
+        ("stateful", StatefulDataLoader, LineDataset),
+        ("sized", StatefulDataLoader, SizedLines),
+    ]:
+        folder = runs.folder / name
+        callbacks = [
+            ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1),
+            ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        ]
+        seen = fit(loader(runs.dataset(kind), BATCH, collate_fn=collate), [], None, callbacks)
+        runs.add("whole", seen)
+        stops = [(name, steps + step, f"step={steps + step}") for step in range(1, steps)]
+        stops += [(f"{name}, last step", 2 * steps, f"step={2 * steps}")]
+        for run, step, file in [*stops, ("epoch's end", steps, "epoch=0")]:
+            resumed = loader(runs.dataset(kind), BATCH, collate_fn=collate)
+            runs.add(run, fit(resumed, seen[:step], folder / f"{file}.ckpt"))
+
+
+def with_accelerate(runs):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def prepare(dataset, dispatch, *, stateful=False, workers=0):
+        config = DataLoaderConfiguration(
+            dispatch_batches=dispatch, use_stateful_dataloader=stateful
+        )
+        loader = DataLoader(dataset, BATCH, collate_fn=collate, num_workers=workers)
+        return Accelerator(cpu=True, dataloader_config=config).prepare(loader)
+
+    for dispatch in (True, False):
+        runs.add("split twice", list(loop(prepare(runs.dataset(), dispatch, workers=1))))
+        runs.add("whole", list(loop(prepare(runs.dataset(**WHOLE), dispatch, workers=1))))
+        stops = stops_in_epoch_1(prepare(runs.dataset(**WHOLE), dispatch, stateful=True))
+        for step, (seen, state) in enumerate(stops, 1):
+            for where in ("loader", "dataset", "nowhere"):
+                loader = prepare(dataset := runs.dataset(**WHOLE), dispatch, stateful=True)
+                loader.load_state_dict(copy.deepcopy(state))
+                set_epoch = {"loader": loader.set_epoch, "dataset": dataset.set_epoch}.get(where)
+                is_last = step == len(stops)
+                name = f"{'dispatched' if dispatch else 'sharded'}, set on {where}"
+                runs.add("last step" if is_last else name, [*seen, *loop(loader, 1, set_epoch)])
+
+
+def with_trainer(runs):
+    import transformers
+
+    steps = SAMPLES // BATCH // 2
+
+    class Model(torch.nn.Linear):
+        def forward(self, samples):
+            self.seen.append((len(self.seen) // steps, samples.tolist()))
+            return {"loss": super().forward(torch.ones(1)).sum()}
+
+    def train(dataset, seen, checkpoint=None):
+        model = Model(1, 1)
+        model.seen = seen
+        arguments = transformers.TrainingArguments(
+            str(runs.folder / "trainer"),
+            max_steps=EPOCHS * steps,
+            per_device_train_batch_size=BATCH,
+            save_strategy="no" if checkpoint else "steps",
+            save_steps=1,
+            use_cpu=True,
+            disable_tqdm=True,
+            remove_unused_columns=False,
+        )
+        transformers.Trainer(
+            model, arguments, lambda lines: {"samples": collate(lines)}, dataset
+        ).train(checkpoint)
+        return seen
+
+    runs.add("split twice", train(runs.dataset(), []))
+    for name, kind in [("Trainer", LineDataset), ("Trainer, sized", SizedLines)]:
+        runs.add("whole", seen := train(runs.dataset(kind, **WHOLE), []))
+        for step in (1, *range(steps + 1, 2 * steps + 1)):
+            checkpoint = f"{runs.folder}/trainer/checkpoint-{step}"
+            resumed = train(runs.dataset(kind, **WHOLE), seen[:step], checkpoint)
+            runs.add(name if step > steps else "Trainer, first epoch", resumed)
+
+
+if __name__ == "__main__":
+    folder, rank = sys.argv[1], int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    runs = Runs(folder, rank)
+    with_accelerate(runs)
+    with_trainer(runs)
+    Path(folder, f"{rank}.json").write_text(json.dumps(runs.results))
+    torch.distributed.destroy_process_group()
