@@ -145,8 +145,9 @@ class StreamedDataset(ABC, Generic[Sample]):
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker belongs to no process group, so it is told its parent's rank and driver.
         rank = pytorch.distributed_rank() or self._parent_rank
-        driver = current_driver() if get_spawning_popen() else Driver()
-        return {**vars(self), "_parent_rank": rank, "_parent_driver": driver, "_progress": None}
+        state = {**vars(self), "_parent_rank": rank, "_progress": None}
+        state.pop("_parent_driver", None)
+        return {**state, "_parent_driver": current_driver()} if get_spawning_popen() else state
 
     def __repr__(self) -> str:
         paths = self._files.paths
