@@ -17,6 +17,10 @@ if TYPE_CHECKING:  # Few programs need SQLite, and it is slow to import.
 # Another process's download that receives nothing for this long is stopped or stalled.
 _LONGEST_WAIT_SECONDS = 3.0
 
+# A waiter sleeps for about half of what the rest takes on one connection. Waking for each block
+# cost four processes more CPU than the download did.
+_FOLLOWED_BYTES_PER_SECOND = 200e6
+
 # Threads that fill neighbouring memory slow each other: in a sweep, 16 MiB each cost a tenth more.
 _READ_BYTES = 64 << 20
 
@@ -72,7 +76,8 @@ class DiskTier:
                     break
                 else:  # Another process is fetching the first block.
                     tasks.check()
-                    pause = min(0.002 + waited / 4, 0.02)
+                    left = len(run) * file.block_size / _FOLLOWED_BYTES_PER_SECOND
+                    pause = min(0.002 + waited / 4 + left, 0.1)
                     time.sleep(pause)
                     waited += pause
                     if (latest := self._cache.locks.last_beat(entries.first_lock)) not in (
