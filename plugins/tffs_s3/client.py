@@ -11,6 +11,7 @@ from tffs_s3.options import S3Options
 from tffs_s3.replies import EXPIRED_CODES, Refusal, Reply
 
 if TYPE_CHECKING:
+    from tffs_s3.connections import Response
     from tffs_s3.sessions import Session
 
 _REGION = re.compile(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", re.IGNORECASE | re.ASCII)
@@ -70,6 +71,13 @@ class Client:
         except PermissionError:  # There were no credentials. There may be by the next call.
             self._retire(session)
             raise
+
+    def send_get(self, address: Address, **parameters: Any) -> "Response | None":
+        """Send a GetObject without waiting. Raises UnsupportedError if the transport cannot."""
+        parameters |= self.options.arguments_for("GetObject")
+        self.follow_mock()
+        session = self._current_session(address.url)
+        return session.send_get(self._regions.get(address.bucket), address, parameters)
 
     def describe(self, address: Address) -> dict[str, str]:
         self.follow_mock()

@@ -42,6 +42,7 @@ class ConnectionPool:
         self._tls = tls
         self._fast_tls = fast_tls
         self.uses_tls = tls is not None
+        self.can_poll = tls is None or fast_tls
         self._closed = False
 
     def exchange(
@@ -58,6 +59,15 @@ class ConnectionPool:
                     raise
                 # The store closed it while it was idle, which is no failure of the request.
         return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
+
+    def send_on_idle(self, head: bytes, timeout: float) -> "Response | None":
+        """Send a request whose reply will be polled for. None if no connection is ready."""
+        connection = self._take_idle()
+        if isinstance(connection, NativeSocket):
+            return Response(self, connection).send_only(head, timeout)
+        if connection is not None:
+            self.give_back(connection)
+        return None
 
     def give_back(self, connection: Connection) -> None:
         if self._closed:
@@ -126,6 +136,7 @@ class Response:
     status: int
     headers: dict[str, str]
     _stalls: StallDetector
+    _arrived: bytearray
 
     def __init__(self, pool: ConnectionPool, connection: Connection) -> None:
         self._pool = pool
@@ -153,6 +164,43 @@ class Response:
             self.close()
             raise
         return self
+
+    def send_only(self, head: bytes, timeout: float) -> "Response":
+        """In place of `start`, for a reply that `poll` takes."""
+        self._arrived, self._stalls = bytearray(), StallDetector(timeout)
+        try:
+            self._send(head, (), timeout)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def poll(self, most: int) -> bytes | None:
+        """The body once it is all here, if it states a length of at most `most`. Never waits."""
+        connection, data = self._connection, self._arrived
+        assert isinstance(connection, NativeSocket)
+        limit, before = most + _LARGEST_HEAD, len(data)
+        connection.append_arrived(data, limit)
+        self._stalls.note(len(data) - before or 1, limit)  # TLS hides a part of a record.
+        if self._left is None:
+            if (end := data.find(b"\r\n\r\n") + 4) < 4 and len(data) <= _LARGEST_HEAD:
+                return None
+            self._parse_head(bytes(data[:end]))
+            del data[:end]
+            length = parse_size(self.headers.get("content-length", ""))
+            if length is None or length > most or "transfer-encoding" in self.headers:
+                raise ConnectionError("the reply's length is missing or too great")
+            self._left = length
+        if len(data) < self._left:
+            return None
+        if len(data) > self._left or self.status < 200:
+            self._reusable = False
+            raise ConnectionError("a second reply follows the first")
+        self._left = 0
+        return bytes(data)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
 
     def readinto(self, buffer: memoryview, /) -> int:
         if self._chunks is not None:
@@ -254,15 +302,11 @@ class Response:
                 if len(data) > _LARGEST_HEAD:
                     raise ConnectionError("the reply's headers are too long")
                 self._stalls.note(len(more), _HEAD_READ)
-            parsed = _Parsed()
-            parser = httptools.HttpResponseParser(parsed)
-            _feed(parser, data[start:end])
-            self.status = parser.get_status_code()
+            parser, parsed = self._parse_head(data[start:end])
             if self.status >= 200:
                 break
             start = end  # Interim replies count towards the limit on headers.
-        self.headers = headers = parsed.headers()
-        self._reusable = _may_reuse(parser, headers)
+        headers = self.headers
         self._early = memoryview(data)[end:]
         if not expects_body or self.status in (204, 304):
             self._left = 0
@@ -274,6 +318,14 @@ class Response:
             self._left = parse_size(headers["content-length"])
             if self._left is None:
                 raise ConnectionError("the reply's length is not a number")
+
+    def _parse_head(self, head: bytes) -> tuple[httptools.HttpResponseParser, _Parsed]:
+        parsed = _Parsed()
+        parser = httptools.HttpResponseParser(parsed)
+        _feed(parser, head)
+        self.status, self.headers = parser.get_status_code(), parsed.headers()
+        self._reusable = _may_reuse(parser, self.headers)
+        return parser, parsed
 
     def _read_chunked(
         self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _Parsed

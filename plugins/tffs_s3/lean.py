@@ -13,7 +13,7 @@ from typing import Any
 
 from tffs.plugin import current_attempt
 from tffs_s3 import documents, signing
-from tffs_s3.connections import ConnectionPool
+from tffs_s3.connections import ConnectionPool, Response
 from tffs_s3.replies import Reply, network_error
 
 METHODS = {
@@ -104,6 +104,17 @@ def call(
     elif method == "POST":
         fields = documents.parse_upload(url, document)
     return Reply(response.status, response.headers, fields)
+
+
+def send_get(
+    route: Route,
+    credentials: signing.Credentials | None,
+    parameters: Mapping[str, Any],
+    timeout: float,
+) -> Response | None:
+    """Send a GetObject without waiting for its reply, if a connection is ready."""
+    head = _request_head(route, credentials, "GetObject", parameters, ())
+    return route.connections.send_on_idle(head, timeout)
 
 
 def _request_head(

@@ -93,6 +93,9 @@ class NativeSocket:
         self._scratch = ctypes.create_string_buffer(_SMALL)
         self._is_drained = False
         self._has_just_sent = False
+        self._libc = _libc()
+        self._poller = select.poll()
+        self._poller.register(inner, select.POLLIN)
 
     def sendall(self, data: bytes) -> None:
         self._has_just_sent = True
@@ -102,7 +105,19 @@ class NativeSocket:
 
     def recv(self, size: int) -> bytes:
         count = self._receive(self._scratch, min(size, _SMALL))
-        return ctypes.string_at(self._scratch, count)
+        return memoryview(self._scratch)[:count].tobytes()
+
+    def append_arrived(self, data: bytearray, limit: int) -> None:
+        """Add what has arrived to `data`, until it is past `limit`. Never waits."""
+        self._has_just_sent = False
+        while (
+            len(data) <= limit and (count := self._receive_now(self._scratch, _SMALL)) is not None
+        ):
+            if not count:
+                raise ConnectionError("the store closed the connection")
+            data += memoryview(self._scratch)[:count]
+            if count < _SMALL:
+                return
 
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
@@ -133,9 +148,8 @@ class NativeSocket:
             self.inner.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def _poll(self, seconds: float) -> bool:
-        poller = select.poll()
-        poller.register(self._descriptor(), select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
+        self._descriptor()  # After a close, the number may be another file's.
+        return bool(self._poller.poll(seconds * 1000))
 
     def _descriptor(self) -> int:
         if (descriptor := self.fileno()) < 0:
@@ -144,11 +158,11 @@ class NativeSocket:
 
     def _send_now(self, data: bytes) -> int:
         """How much was sent without waiting. An error counts as nothing sent."""
-        return max(int(_libc().keeping_gil.send(self._descriptor(), data, len(data), 0)), 0)
+        return max(int(self._libc.keeping_gil.send(self._descriptor(), data, len(data), 0)), 0)
 
     def _receive_now(self, target: object, size: int) -> int | None:
         """None if nothing has arrived."""
-        count: int = _libc().for_size(size).recv(self._descriptor(), target, size, 0)
+        count: int = self._libc.for_size(size).recv(self._descriptor(), target, size, 0)
         if count >= 0:
             return count
         if (number := ctypes.get_errno()) in (errno.EAGAIN, errno.EINTR):

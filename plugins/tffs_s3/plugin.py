@@ -13,6 +13,7 @@ from tffs.plugin import (
     Download,
     Page,
     Plugin,
+    SentRead,
     Stat,
     Upload,
     as_directory,
@@ -24,6 +25,7 @@ from tffs_s3.copies import S3Append, S3Copy
 from tffs_s3.downloads import head, start_download, stat_from_head
 from tffs_s3.options import read_options
 from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
+from tffs_s3.sent_reads import SentGet
 from tffs_s3.uploads import S3Upload
 
 # XML cannot carry control characters, and some stores trim the spaces around a name.
@@ -83,6 +85,13 @@ class S3Plugin(Plugin):
                 raise refusal.as_error(path) from None
             is_directory = False  # The store has said itself that there is no such file.
         raise path_error(IsADirectoryError if is_directory else FileNotFoundError, path)
+
+    def send_read(self, path: str, length: int) -> SentRead | None:
+        address = parse(path)
+        if not _could_be_file(address):
+            return None
+        response = self._client.send_get(address, Key=address.key, Range=f"bytes=0-{length - 1}")
+        return None if response is None else SentGet(response, path, length)
 
     def write(self, path: str, condition: Condition, size: int | None) -> Upload:
         return S3Upload(self._client, _object_address(path), condition, size)

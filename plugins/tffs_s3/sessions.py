@@ -18,10 +18,11 @@ from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
+from tffs.errors import UnsupportedError
 from tffs.plugin import current_attempt, hold_forks, path_error
 from tffs_s3 import lean, native, sdk, sdk_connections
 from tffs_s3.addresses import Address, is_ordinary_bucket
-from tffs_s3.connections import ConnectionPool
+from tffs_s3.connections import ConnectionPool, Response
 from tffs_s3.credentials import CredentialSource, hide
 from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
@@ -94,6 +95,15 @@ class Session:
             if self._credentials:
                 refusal.message = self._credentials.hide_in(refusal.message)
             raise
+
+    def send_get(
+        self, region: str | None, address: Address, parameters: dict[str, Any]
+    ) -> Response | None:
+        credentials = self._credentials.current(address.url) if self._credentials else None
+        route = self._route(address, region)
+        if not isinstance(route, lean.Route) or not route.connections.can_poll:
+            raise path_error(UnsupportedError, address.url)
+        return lean.send_get(route, credentials, parameters, current_attempt().timeout)
 
     def describe(self, region: str | None, address: Address) -> dict[str, str]:
         url = address.url

@@ -38,3 +38,9 @@ def new_filesystem(clock, *, retry=None, hedging=None, options=None, retry_time=
 
 def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
+
+
+def put_files(bucket, count, size=100):
+    """The paths and contents of files that all differ."""
+    contents = [noise(size + number, number) for number in range(count)]
+    return [bucket.put(f"file-{n}", data) for n, data in enumerate(contents)], contents

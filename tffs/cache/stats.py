@@ -87,6 +87,11 @@ class StatCache(Guarded, Generic[Key, Value]):
         finally:
             self._change(self._end, key, computation, value)
 
+    def peek(self, key: Key) -> Value | None:
+        """The last value of `key`, however old. Only a hint."""
+        entry = self._entries.get(key)
+        return None if entry is None else entry[1]
+
     def ticket(self) -> Ticket:
         """Take before a request whose results will go to `store`."""
         return Ticket(self._clock(), self._invalidations)

@@ -129,7 +129,11 @@ class Plugin(ABC):
     # Optional shortcuts. After UnsupportedError, the core does the work with the operations above.
 
     def send_read(self, path: str, length: int) -> SentRead | None:
-        """Not called: the core uses `read`. A plugin may still define it."""
+        """Ask for the first `length` bytes of a file, without waiting for the network.
+
+        This lets one thread read many small files. Returns None if it would have to wait, as for
+        a new connection. After that or any error, the core calls `read` instead.
+        """
         raise path_error(UnsupportedError, path)
 
     def list_tree(self, path: str, prefix: str, token: str | None) -> Page:

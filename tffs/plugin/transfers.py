@@ -60,16 +60,23 @@ class Condition:
 
 
 class SentRead(ABC):
-    """What `Plugin.send_read` returns. Kept so that plugins which subclass it still import."""
+    """A request whose reply the core polls for. One thread uses it at a time."""
 
     @abstractmethod
-    def fileno(self) -> int: ...
+    def fileno(self) -> int:
+        """A descriptor of its own, which is readable whenever `receive` can get further."""
 
     @abstractmethod
-    def receive(self) -> tuple[Stat, bytes] | None: ...
+    def receive(self) -> tuple[Stat, bytes] | None:
+        """Take what has come, without waiting. Returns None until all that was asked for is here.
+
+        Raises OSError for any other outcome, a trickle too. No user sees it: the core asks again
+        with `read`, as it does after silence.
+        """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called once, whether or not the reply has come."""
 
 
 class Upload(ABC):

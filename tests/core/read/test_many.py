@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.support import faults
-from tests.support.filesystems import noise
+from tests.support.filesystems import noise, put_files
 from tests.support.waiting import Child, until
 from tests.support.wire import PATIENT, plain_proxy, proxy, raises_naming
 from tffs.core.store import RetryPolicy
@@ -17,11 +17,6 @@ def connect(make_fs):
     return lambda proxy, retry=PATIENT, **more: make_fs(
         options=proxy.options(), retry=retry, **more
     )
-
-
-def put_files(bucket, count, size=100):
-    contents = [noise(size + number, number) for number in range(count)]
-    return [bucket.put(f"file-{n}", data) for n, data in enumerate(contents)], contents
 
 
 @pytest.mark.parametrize("settings", [{}, {"memory_cache_size": 0, "stat_ttl": 0}])

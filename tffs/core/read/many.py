@@ -6,6 +6,7 @@ from functools import partial
 
 from tffs.core.read.local import NotRegularFile
 from tffs.core.read.pinning import Snapshots
+from tffs.core.read.pipeline import Pipeline
 from tffs.core.read.ranges import read_bytes
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.runtime import Budget, LookAhead, Task, TaskGroup
@@ -33,12 +34,14 @@ def read_many(
     # Room for twice as many files as connections, so that each has its next request ready.
     small = min(budget.first_request, budget.read_many // (2 * budget.connections))
 
-    def read_if_small(path: PathLike) -> bytes | _LargeFile:
+    def read_if_small(path: PathLike, fetched: Snapshot | None = None) -> bytes | _LargeFile:
         def use(file: Snapshot) -> bytes | _LargeFile:
             if file.stat.size <= small:
                 return file.read(0, small)
             return _LargeFile(file.stat.size, Task(partial(read_bytes, snapshots, location)))
 
+        if fetched is not None and fetched.stat.size <= small:
+            return use(fetched)
         location = locate(path)
         try:
             return snapshots.read(location, use, [(0, small)], may_stream=True)
@@ -54,14 +57,21 @@ def read_many(
                 file.is_started = True
                 tasks.pool.start(file.read)
 
-    with LookAhead(
-        tasks,
-        read_if_small,
-        paths,
-        budget.read_many,
-        cost=lambda path: small,
-        result_cost=lambda file: max(len(file), _LEAST_COST) if isinstance(file, bytes) else small,
-    ) as files:
+    length = -(-small // budget.block_size) * budget.block_size
+    with (
+        Pipeline(read_if_small, snapshots, tasks.pool, locate, length) as pipeline,
+        LookAhead(
+            tasks,
+            read_if_small,
+            paths,
+            budget.read_many,
+            cost=lambda path: small,
+            result_cost=lambda file: (
+                max(len(file), _LEAST_COST) if isinstance(file, bytes) else small
+            ),
+            submit=pipeline.submit,
+        ) as files,
+    ):
         try:
             for file in files:
                 if isinstance(file, _LargeFile):

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from tffs.cache.blocks import FileKey
 from tffs.cache.names import Name
+from tffs.cache.stats import Ticket
 from tffs.core.read import planner
 from tffs.core.read.local import LocalSnapshot
 from tffs.core.read.memory_tier import MemoryTier
@@ -98,10 +99,23 @@ class Snapshots:
         if stat.is_dir:
             raise path_error(IsADirectoryError, path)
         key = FileKey(name, stat.version, stat.size)
-        file = RemoteFile(location, key, stat, self._budget.block_size)
-        return RemoteSnapshot(
-            file, first_blocks, self._memory, tasks, self._budget, self._metrics, self._trace
-        )
+        return self._remote(location, key, stat, first_blocks, tasks)
+
+    def needs_one_request(self, location: Location, length: int) -> bool:
+        """False if a cache may have bytes of the file, or it was last seen empty or longer."""
+        name = location.name
+        seen = location.store.last_stat(name)
+        return (seen is None or 0 < seen.size <= length) and not self._memory.may_hold(name)
+
+    def adopt(self, location: Location, stat: Stat, start: bytes, ticket: Ticket) -> Snapshot:
+        """Like `pin`, for a file whose stat and first whole blocks have been fetched already."""
+        self._memory.start_pruning()
+        key, size = FileKey(location.name, stat.version, stat.size), self._budget.block_size
+        blocks = {at // size: start[at : at + size] for at in range(0, len(start), size)}
+        for index, block in blocks.items():
+            self._memory.blocks.put(key, index, block)
+        location.store.keep_stat(key.name, stat, ticket)
+        return self._remote(location, key, stat, blocks, self._tasks)
 
     def read(
         self,
@@ -119,6 +133,19 @@ class Snapshots:
                 return use(snapshot)
 
         return restart_on_change(attempt)
+
+    def _remote(
+        self,
+        location: Location,
+        key: FileKey,
+        stat: Stat,
+        first_blocks: dict[int, bytes] | None,
+        tasks: TaskGroup,
+    ) -> Snapshot:
+        file = RemoteFile(location, key, stat, self._budget.block_size)
+        return RemoteSnapshot(
+            file, first_blocks, self._memory, tasks, self._budget, self._metrics, self._trace
+        )
 
     def _ask_store(
         self, tasks: TaskGroup, location: Location, name: Name, wanted: Ranges

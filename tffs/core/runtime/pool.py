@@ -64,6 +64,14 @@ class Task(Generic[Result]):
         self._finished.release()
         return True
 
+    def hold(self) -> bool:
+        """Keep the work from starting until `release`. Returns False if it is too late."""
+        me = [threading.get_ident()]
+        return self._owner.setdefault(None, me) is me
+
+    def release(self) -> None:
+        del self._owner[None]
+
     def is_running_elsewhere(self) -> bool:
         owner = self._owner.get(None)
         return owner is not None and not self.done and owner != [threading.get_ident()]
@@ -93,7 +101,7 @@ class Pool:
 
     def __init__(self, max_threads: int) -> None:
         self.max_threads = max_threads
-        self._closed = False
+        self.is_closed = False
         self._after_fork()
         repair_after_fork(self)
 
@@ -108,7 +116,7 @@ class Pool:
 
     def start(self, task: Task[Any]) -> None:
         # A signal handler that interrupted a cache's change holds a lock that the threads may need.
-        if self._closed or this_thread.is_changing:
+        if self.is_closed or this_thread.is_changing:
             return
         entry = task._queue_entry
         entry.append(task)
@@ -125,7 +133,7 @@ class Pool:
 
     def close(self, *, wait: float = 0.0) -> None:
         """End each thread after its task. From here on, all work is done by whoever needs it."""
-        self._closed = True
+        self.is_closed = True
         for _ in range(self._threads):
             self._queue.put([])
         deadline = time.monotonic() + wait
@@ -134,14 +142,14 @@ class Pool:
 
     def _serve(self) -> None:
         timing.is_timed = False
-        while not self._closed:
+        while not self.is_closed:
             try:
                 entry = self._queue.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 if self._spare > 0:
                     break
                 continue
-            if not self._closed:
+            if not self.is_closed:
                 with contextlib.suppress(BaseException):  # The task keeps it for its owner.
                     entry.pop().run()
             self._spare += 1

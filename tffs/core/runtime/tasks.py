@@ -157,9 +157,10 @@ class LookAhead(Generic[Item, Result]):
         *,
         cost: Callable[[Item], int] = lambda item: 1,
         result_cost: Callable[[Result], int] | None = None,
+        submit: Callable[[Item], Task[Result]] | None = None,
     ) -> None:
         self._tasks = tasks
-        self._work = work
+        self._submit = submit or (lambda item: tasks.pool.submit(partial(work, item)))
         self._items = iter(items)
         self._limit = limit
         self._cost = cost
@@ -195,7 +196,7 @@ class LookAhead(Generic[Item, Result]):
             if self._started and self._spent + cost > self._limit + extra:
                 return
             item = self._unstarted.popleft()
-            self._started.append((item, self._tasks.pool.submit(partial(self._work, item))))
+            self._started.append((item, self._submit(item)))
             self._spent += cost
 
     def finished(self) -> Iterator[tuple[Item, Result]]:
@@ -216,6 +217,7 @@ class LookAhead(Generic[Item, Result]):
         try:
             first.run()
             while not first.wait(1.0 if result_cost is None else _REFILL_SECONDS):
+                first.run()  # It may have been held, and released with no thread to take it.
                 if result_cost is not None and self._tasks.pool.is_running_out_of_work:
                     self.fill(sum(self._cost(item) - result_cost(r) for item, r in self.finished()))
         finally:

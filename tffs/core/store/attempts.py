@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tffs.core.runtime import TaskGroup, log
-from tffs.core.store.retries import Backoff
+from tffs.core.runtime import Metrics, TaskGroup, log
+from tffs.core.store.retries import Backoff, cause_of
 from tffs.plugin import Upload
 from tffs.plugin.attempts import Attempt
 
@@ -37,6 +37,12 @@ class Request:
 
     def __str__(self) -> str:
         return self.operation + ("" if self.span is None else " bytes {}-{}".format(*self.span))
+
+
+def note_retry(metrics: Metrics, request: Request, error: OSError) -> None:
+    cause = cause_of(error)
+    metrics.retries[cause] += 1
+    log.debug("retry %s %s (%s): %s", request, request.path, cause, error.strerror or error)
 
 
 class Try(Attempt):

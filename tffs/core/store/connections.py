@@ -37,8 +37,15 @@ class ConnectionLimit:
                 self._remove(threading.main_thread().ident or 0)
         self._waiting.pop(me, None)
 
-    def release(self) -> None:
-        self._remove(threading.get_ident())
+    def try_acquire(self, key: int) -> bool:
+        """Take a connection for a read that has no thread of its own, if one is free now."""
+        self._queue[key] = None
+        if len(self._queue) > self._limit:
+            self._remove(key)
+        return key in self._queue
+
+    def release(self, key: int = 0) -> None:
+        self._remove(key or threading.get_ident())
 
     def _remove(self, thread: int) -> None:
         self._queue.pop(thread, None)

@@ -6,11 +6,13 @@ from functools import partial
 from typing import TypeVar
 
 from tffs.core.runtime import Metrics, log
-from tffs.core.store.attempts import Request, Try
+from tffs.core.store.attempts import Request, Try, note_retry
 from tffs.core.store.connections import ConnectionLimit
 from tffs.core.store.hedging import Race
-from tffs.core.store.retries import Backoff, Outages, RetryPolicy, Throttle, cause_of
+from tffs.core.store.polling import PolledRead
+from tffs.core.store.retries import Backoff, Outages, RetryPolicy, Throttle
 from tffs.core.store.stragglers import HedgePolicy, Watch, Watchdog
+from tffs.plugin import SentRead
 from tffs.plugin.attempts import is_throttled, is_transient, running
 
 Result = TypeVar("Result")
@@ -42,6 +44,28 @@ class Requests:
         """
         return self.metrics.waiting_for(self._send, request, partial(call, *args))
 
+    def send_polled(
+        self, request: Request, send: Callable[[], SentRead | None]
+    ) -> PolledRead | None:
+        """Make one try that does not wait for its reply. None if it cannot be made at once."""
+        if self._throttle.pause or not self.connections.try_acquire(id(request)):
+            return None
+        attempt = Try(
+            request, self._policy.first_timeout, is_logged=log.isEnabledFor(logging.DEBUG)
+        )
+        sent = None
+        try:
+            running.attempt = attempt
+            sent = send()
+        finally:
+            running.attempt = None
+            if sent is None:
+                self.connections.release(id(request))
+        if sent is None:
+            return None
+        self.metrics.requests[request.operation] += 1
+        return PolledRead(sent, request, attempt, self.connections, self._watchdog, self.metrics)
+
     def watch_body(self, request: Request, abandon: Callable[[], object]) -> Watch | None:
         """A way to have `abandon` called when a body crawls, if the request may be hedged."""
         if self._watchdog is None or not request.may_hedge:
@@ -61,9 +85,7 @@ class Requests:
         ):
             error.add_note(f"Gave up after {backoff.failures} tries.")
             raise error
-        cause = cause_of(error)
-        self.metrics.retries[cause] += 1
-        log.debug("retry %s %s (%s): %s", request, request.path, cause, error.strerror or error)
+        note_retry(self.metrics, request, error)
         backoff.wait()
 
     def _send(self, request: Request, call: Callable[[], Result]) -> Result:

@@ -10,10 +10,11 @@ from functools import partial
 from tffs._forks import abandon, hold_forks, repair_after_fork
 from tffs.cache.blocks import BlockCache
 from tffs.cache.names import Name
-from tffs.cache.stats import StatCache
+from tffs.cache.stats import StatCache, Ticket
 from tffs.core.runtime import TaskGroup
 from tffs.core.store.attempts import Request
 from tffs.core.store.downloads import RangeStream
+from tffs.core.store.polling import PolledRead
 from tffs.core.store.requests import Requests
 from tffs.core.store.uploads import StoreUpload
 from tffs.errors import path_error
@@ -91,6 +92,10 @@ class Store:
         """The stat in the cache, or else the one that `ask` gets. Threads share one call."""
         return self._stats.lookup_or_compute(name, partial(self.requests.metrics.waiting_for, ask))
 
+    def last_stat(self, name: Name) -> Stat | None:
+        """A hint, which may be out of date."""
+        return self._stats.peek(name)
+
     def request_stat(self, path: str) -> Stat:
         """Ask the store, and leave the stat cache alone."""
         return self.requests.send(self._query("stat", path), self.plugin.stat, path)
@@ -102,6 +107,20 @@ class Store:
         plugin = self.plugin
         request = Request("read", path, 1, tasks, (offset, end), plugin.may_hedge)
         return RangeStream(self.requests, plugin.read, request, stat, tasks)
+
+    def send_read(self, path: str, length: int) -> PolledRead | None:
+        """Ask for the start of the current version without waiting. May raise UnsupportedError."""
+        plugin = self.plugin
+        request = Request("read", path, 1, None, (0, length), plugin.may_hedge)
+        return self.requests.send_polled(request, partial(plugin.send_read, path, length))
+
+    def ticket(self) -> Ticket:
+        """Take before a request whose stat will go to `keep_stat`."""
+        return self._stats.ticket()
+
+    def keep_stat(self, name: Name, stat: Stat, ticket: Ticket) -> None:
+        self._stats.misses += 1
+        self._stats.store([(name, stat)], ticket)
 
     def list(
         self, path: str, prefix: str = "", *, recursive: bool = False

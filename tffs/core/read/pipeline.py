@@ -1,0 +1,206 @@
+"""Fetches the starts of many files from one thread, over connections that are open already.
+
+With a thread for each small file, much of the time goes on handing the GIL around. So one thread
+sends the requests and polls for the replies. It never connects or retries: a file that meets
+anything unusual, a late reply included, is read in the pool like any other.
+"""
+
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from tffs._forks import repair_after_fork
+from tffs.cache.stats import Ticket
+from tffs.core.read.pinning import Snapshots
+from tffs.core.read.snapshot import Snapshot
+from tffs.core.runtime import Pool, Task
+from tffs.core.store import Locate, Location, PathLike, PolledRead
+from tffs.errors import UnsupportedError
+
+Result = TypeVar("Result")
+
+# New files and late replies do not end a poll, so this is how soon they are noticed.
+_POLL_SECONDS = 0.004
+
+# Threads do better with large or cached files, and a failure wastes a request. Each reply earns
+# `_BREAK_EVEN` less its size, and once the credit is spent, the remaining files go to the pool.
+_BREAK_EVEN = 128 << 10
+_FAILURE_COST = 512 << 10
+_UNSUITED_COST = 64 << 10
+_MOST_CREDIT = 4 << 20
+
+
+@dataclass(slots=True, eq=False)
+class _File:
+    path: str
+    task: Task[Any] | None = None  # None once it has run.
+    snapshot: Snapshot | None = None
+
+
+class _Sent(NamedTuple):
+    read: PolledRead
+    file: _File
+    task: Task[Any]
+    location: Location
+    ticket: Ticket
+
+
+class Pipeline(Generic[Result]):
+    """Runs `work(path, snapshot)` for each file. With no snapshot, `work` must fetch it itself.
+
+    There is no lock. At worst a task is left unstarted, and whoever needs its result runs it.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[PathLike, Snapshot | None], Result],
+        snapshots: Snapshots,
+        pool: Pool,
+        locate: Locate,
+        length: int,
+    ) -> None:
+        self._work = work
+        self._snapshots = snapshots
+        self._pool = pool
+        self._locate = locate
+        self._length = length
+        self._credit = _MOST_CREDIT
+        self._is_on = True
+        self._is_running = self._is_closed = False
+        self._waiting: deque[_File] = deque()
+        self._under_way: set[_File] = set()  # Sent, or handed to the pool.
+        self._repeats: dict[str, list[Task[Result]]] = {}  # These wait for the same path's read.
+        self._sent: dict[int, _Sent] = {}
+        self._poller = select.poll()
+        repair_after_fork(self)
+
+    def submit(self, path: PathLike) -> Task[Result]:
+        if not (self._is_on and isinstance(path, str) and "://" in path):
+            return self._pool.submit(partial(self._work, path, None))
+        if (repeats := self._repeats.get(path)) is not None:
+            repeats.append(task := Task(partial(self._work, path, None)))
+            return task
+        file = _File(path)
+        task = file.task = Task(partial(self._finish, file))
+        self._repeats[path] = []
+        self._waiting.append(file)
+        self._wake()
+        return task
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_closed = True
+
+    def _finish(self, file: _File) -> Result:
+        try:
+            return self._work(file.path, file.snapshot)
+        finally:
+            file.task = file.snapshot = None
+            self._under_way.discard(file)
+            for task in self._repeats.pop(file.path, ()):
+                self._pool.start(task)
+            self._wake()
+
+    def _wake(self) -> None:
+        if not self._is_running and self._can_start_another():
+            self._is_running = True
+            self._pool.submit(self._run)
+
+    def _can_start_another(self) -> bool:
+        has_room = len(self._under_way) < self._pool.max_threads
+        return has_room and bool(self._waiting) and not self._is_closed
+
+    def _run(self) -> None:
+        try:
+            self._send_waiting()
+            checked_at = 0.0
+            while self._sent and not (self._is_closed or self._pool.is_closed):
+                ready = dict(self._poller.poll(_POLL_SECONDS * 1000))
+                if (now := time.monotonic()) > checked_at + _POLL_SECONDS:
+                    checked_at = now
+                    self._give_up_late(now, ready)
+                for descriptor in ready:
+                    self._receive(descriptor)
+                    self._send_waiting()  # At once, so that the connection does not stand idle.
+                self._send_waiting()
+        finally:
+            for descriptor in list(self._sent):
+                self._give_up(descriptor)
+            self._is_running = False
+        self._wake()
+
+    def _send_waiting(self) -> None:
+        while self._can_start_another():
+            file = self._waiting.popleft()
+            if (task := file.task) is None or not task.hold():
+                continue
+            self._under_way.add(file)
+            is_sent = False
+            try:
+                is_sent = self._is_on and self._send(file, task)
+            except UnsupportedError:
+                self._is_on = False
+            except Exception:  # The task meets the same error, and raises it in the file's turn.
+                pass
+            if not is_sent:
+                task.release()
+                self._pool.start(task)
+
+    def _send(self, file: _File, task: Task[Any]) -> bool:
+        store, path = location = self._locate(file.path)
+        if not self._snapshots.needs_one_request(location, self._length):
+            self._earn(-_UNSUITED_COST)
+            return False
+        ticket, read = store.ticket(), store.send_read(path, self._length)
+        if read is not None:
+            self._sent[read.fileno()] = _Sent(read, file, task, location, ticket)
+            self._poller.register(read.fileno(), select.POLLIN)
+        return read is not None
+
+    def _receive(self, descriptor: int) -> None:
+        read, file, task, location, ticket = self._sent[descriptor]
+        try:
+            if (reply := read.receive()) is None:
+                return
+        except OSError:
+            self._give_up(descriptor)
+            return
+        file.snapshot = self._snapshots.adopt(location, *reply, ticket)
+        self._earn(_BREAK_EVEN - len(reply[1]))
+        self._end(descriptor)
+        task.run()
+
+    def _give_up_late(self, now: float, ready: dict[int, int]) -> None:
+        for descriptor, sent in list(self._sent.items()):
+            if sent.read.has_stalled(now) or (sent.read.is_hedged and descriptor not in ready):
+                ready.pop(descriptor, None)
+                self._give_up(descriptor)
+
+    def _give_up(self, descriptor: int) -> None:
+        sent = self._end(descriptor)
+        if not sent.read.is_hedged:  # Hedges have a budget of their own.
+            self._earn(-_FAILURE_COST)
+        if self._is_closed:
+            sent.task.cancel()
+        else:
+            self._pool.start(sent.task)
+
+    def _end(self, descriptor: int) -> _Sent:
+        self._poller.unregister(descriptor)
+        sent = self._sent.pop(descriptor)
+        sent.task.release()
+        sent.read.close()
+        return sent
+
+    def _earn(self, credit: int) -> None:
+        self._credit = min(self._credit + credit, _MOST_CREDIT)
+        self._is_on &= self._credit > 0
+
+    def _after_fork(self) -> None:
+        self._is_on, self._is_running = False, True  # The thread and its sockets are the parent's.
