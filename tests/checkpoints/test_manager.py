@@ -304,7 +304,7 @@ def test_a_resumed_run_may_save_its_steps_again(tmp_path, caplog):
         manager = tffs.CheckpointManager(tmp_path)
         for step in 1, 2, 2, 3:
             manager.save(step, None)
-    assert not caplog.messages and len(os.listdir(tmp_path)) == 6
+    assert "Another process" not in caplog.text and len(os.listdir(tmp_path)) == 6
 
 
 def test_many_steps_are_pruned_in_two_batches(objects):

@@ -1,18 +1,18 @@
 """Numbered checkpoints in one directory. docs/stored-formats.md defines the layout."""
 
 import contextlib
-import json
-import operator
+import math
 import os
-import re
 import secrets
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tffs.checkpoints.background import BackgroundSave
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.reading import load_checkpoint
+from tffs.checkpoints.retention import Metrics, Retention, whole_number
 from tffs.checkpoints.storing import Contents, cleaning_up, write_file, write_small_file
 from tffs.checkpoints.writing import pack_state
 from tffs.core import FileSystem, components_of, filesystem_or_default, tree
@@ -20,13 +20,13 @@ from tffs.core.read import read_bytes, restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location, PathLike
 from tffs.errors import CorruptFileError, FileChangedError, UnsupportedError, path_error
-from tffs.formats.errors import Damaged, Refused, blaming
-from tffs.formats.strict_json import parse_object
+from tffs.formats import step_manifest
+from tffs.formats.errors import blaming
+from tffs.formats.step_manifest import Manifest
+from tffs.plugin import Stat
 
-_VERSION = 1
-_LARGEST_MANIFEST = 1 << 20
-_MANIFEST = re.compile(r"step-(0|[1-9][0-9]*)\.tffs\.json")
-_DATA = re.compile(r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.safetensors")
+# `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.
+_SHORTEST_POLL, _LONGEST_POLL = 0.1, 5.0
 
 _ONE_SAVER = "Another process saves to this directory too. Save from one rank, or give each its own"
 
@@ -40,14 +40,27 @@ class CheckpointManager:
     A step exists once its manifest does, which is written last. So whenever a job dies, `restore`
     finds a whole step. Leaving a `with` block waits for the save in flight.
 
+    Each save prunes the steps that no rule keeps, but never the highest. With no rule, all stay.
+
     Args:
-        keep: How many of the highest steps to keep after each save (None: all).
+        keep: Keep this many of the highest steps.
+        keep_every: Keep each step that is a multiple of this.
+        keep_best: Keep this many steps with the best value of the metric named `monitor`.
+        mode: Whether the best is the "min" or the "max".
     """
 
     def __init__(
-        self, directory: PathLike, *, keep: int | None = None, fs: FileSystem | None = None
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        monitor: str | None = None,
+        mode: str = "min",
+        fs: FileSystem | None = None,
     ) -> None:
-        self._keep = None if keep is None else _whole_number(keep, "keep", 1)
+        self._retention = Retention(keep, keep_every, keep_best, monitor, mode)
         self._fs = filesystem_or_default(fs)
         self._core = components_of(self._fs)
         self._directory = self._core.locate(directory)
@@ -55,22 +68,32 @@ class CheckpointManager:
             self._directory = self._core.locate(os.path.join(os.getcwd(), self._directory.path))
         self._in_flight: BackgroundSave | None = None
         self._seen: set[str] = set()  # Data files that this manager's saves wrote or listed.
+        self._last_begun = ""  # The data file of its latest save.
+        self._manifests: dict[int, Manifest] = {}  # As `_all_metrics` last read them.
 
     def save(
-        self, step: int, state: Any, *, wait: bool = True, progress: ProgressOption = False
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        wait: bool = True,
+        progress: ProgressOption = False,
     ) -> None:
         """Save what `save_checkpoint` takes as `step`, which is replaced if it exists.
 
         First waits for the save before. If that failed, this step is saved all the same, and then
         the failure is raised. With `wait=False`, returns as soon as the state has been copied.
+        `metrics` maps names to numbers.
         """
-        step = _whole_number(step, "step", 0)
+        step = whole_number(step, "step", 0)
+        metrics = step_manifest.checked_metrics(metrics)
         if (earlier := self._in_flight) is None:
-            self._start(step, state, wait, progress)
+            self._start(step, state, metrics, wait, progress)
             return
         earlier.wait()
         try:
-            self._start(step, state, wait, progress)
+            self._start(step, state, metrics, wait, progress)
         except Exception as error:
             self._in_flight = None
             earlier.raise_failure(f"The save of step {step} failed too: {error}")
@@ -88,14 +111,7 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The whole steps in the store now, ascending."""
-        try:
-            steps = self._list()[0]
-        except FileNotFoundError as error:
-            self._check_store_exists(error)
-            return []
-        if not steps and self._directory.store.plugin.real_directories:
-            steps = self._list()[0]  # A disk's listing can miss both a new step and the pruned one.
-        return sorted(steps)
+        return sorted(self._look()[0])
 
     def restore(
         self,
@@ -110,19 +126,17 @@ class CheckpointManager:
         Raises FileNotFoundError only if the store answers that there is no such step, and
         FileChangedError if a saver keeps pruning steps before they can be read.
         """
-        wanted = None if step is None else _whole_number(step, "step", 0)
-        if (save := self._in_flight) is not None:
-            save.wait()
+        wanted = None if step is None else whole_number(step, "step", 0)
+        self._await_save()
 
         def attempt() -> tuple[int, Any]:
             steps = self.steps()
             if not steps or (wanted is not None and wanted not in steps):
-                what = "No checkpoint" if wanted is None else f"No step {wanted}"
-                raise path_error(FileNotFoundError, self._directory.path, f"{what} has been saved")
+                raise self._not_saved(wanted)
             chosen = steps[-1] if wanted is None else wanted
             name = None
             try:
-                name = self._data_name(chosen)
+                name = self._read_manifest(chosen).file
                 path = self._directory.child(name).path
                 return chosen, load_checkpoint(
                     path, framework=framework, device=device, progress=progress, fs=self._fs
@@ -137,6 +151,49 @@ class CheckpointManager:
 
         return restart_on_change(attempt)
 
+    def path(self, step: int) -> str:
+        """The step's path for `load_checkpoint`, `open_tensors` and the command line."""
+        return self._directory.child(self._saved(step).file).path
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that the step was saved with."""
+        return self._saved(step).metrics
+
+    def best(self) -> int:
+        """The step with the best value of `monitor`. FileNotFoundError if no step has a value."""
+        if (monitor := self._retention.monitor) is None:
+            raise ValueError("best() needs a CheckpointManager that was made with monitor=")
+        self._await_save()
+        if ranked := self._retention.ranked(self._all_metrics(*self._look())):
+            return ranked[0]
+        cause = f"No step has been saved with a number for the metric {monitor!r}"
+        raise path_error(FileNotFoundError, self._directory.path, cause)
+
+    def delete(self, step: int) -> None:
+        """Delete a step, even a damaged one."""
+        step = whole_number(step, "step", 0)
+        self._await_save()
+        steps, data = self._look()
+        if step not in steps:
+            raise self._not_saved(step)
+        self._delete([step], data)
+
+    def rewind(self, step: int) -> None:
+        """Delete every step after `step`, so that the run can go on from there."""
+        step = whole_number(step, "step", 0)
+        self._await_save()
+        steps, data = self._look()
+        self._delete([later for later in steps if later > step], data)
+
+    def follow(self, *, timeout: float | None = None) -> Iterator[int]:
+        """Yield the steps that exist, lowest first, and then each one that is saved or replaced.
+
+        Ends once it has waited `timeout` seconds for the next (None: never).
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be 0 or more, not {timeout}")
+        return self._follow(math.inf if timeout is None else timeout)
+
     def __enter__(self) -> Self:
         return self
 
@@ -144,32 +201,58 @@ class CheckpointManager:
         self.wait()
 
     def __reduce__(self) -> Any:
-        return _unpickle, (self._directory.path, self._keep, self._fs)
+        retention = vars(self._retention).copy()
+        return _unpickle, (self._directory.path, retention.pop("keep"), self._fs, retention)
 
-    def _start(self, step: int, state: Any, wait: bool, progress: ProgressOption) -> None:
+    def _await_save(self) -> None:
+        """Its failure is left for `wait` or the next save to raise."""
+        if (save := self._in_flight) is not None:
+            save.wait()
+
+    def _follow(self, timeout: float) -> Iterator[int]:
+        given: dict[int, Stat] = {}
+        since = time.monotonic()
+        while True:
+            steps = self._look()[0]  # For each step, as others may be pruned while it is used.
+            if new := [step for step, stat in steps.items() if given.get(step) != stat]:
+                step = min(new)
+                given[step] = steps[step]
+                yield step
+                since = time.monotonic()
+            elif (waited := time.monotonic() - since) < timeout:
+                time.sleep(min(max(waited / 10, _SHORTEST_POLL), _LONGEST_POLL, timeout - waited))
+            else:
+                return
+
+    def _start(
+        self, step: int, state: Any, metrics: dict[str, float], wait: bool, progress: ProgressOption
+    ) -> None:
         contents = [pack_state(state, snapshot=not wait)]
 
         def work() -> None:
-            self._save(step, contents.pop(), progress)
+            self._save(step, contents.pop(), metrics, progress)
 
         if wait:
             work()
         else:
             self._in_flight = BackgroundSave(f"step {step} in {self._directory.path!r}", work)
 
-    def _save(self, step: int, contents: Contents, progress: ProgressOption) -> None:
+    def _save(
+        self, step: int, contents: Contents, metrics: dict[str, float], progress: ProgressOption
+    ) -> None:
         if not self._seen:  # What is there before the first save is not a rival's.
             with contextlib.suppress(FileNotFoundError, PermissionError, UnsupportedError):
                 self._seen.update(*self._list()[1].values())
         name = f"step-{step}.{secrets.token_hex(8)}.tffs.safetensors"
         self._seen.add(name)
+        self._last_begun = name
         try:
             _unfinished.add(name)
             with reporting(progress, f"step {step}", contents.nbytes) as report:
                 write_file(self._core.uploads, self._directory.child(name), contents, report)
             replaced = {self._data_in_use(step)} - {""}
-            manifest = json.dumps({"version": _VERSION, "step": step, "file": name}) + "\n"
-            write_small_file(self._core.uploads, self._manifest(step), manifest.encode())
+            manifest = step_manifest.build(step, Manifest(name, metrics))
+            write_small_file(self._core.uploads, self._manifest(step), manifest)
         finally:
             _unfinished.discard(name)
         is_lost = False
@@ -182,17 +265,39 @@ class CheckpointManager:
                     log.warning(
                         "Step %d of %s was saved twice. %s", step, self._directory.path, _ONE_SAVER
                     )
+                if self._last_begun == name:  # Or else a signal handler has saved since.
+                    self._warn_of_later_steps(step, steps)
                 self._seen.update(*data.values())
                 self._prune(step, steps, {n: names - spared for n, names in data.items()}, replaced)
         if is_lost:
             cause = f"Step {step} was pruned while it was being saved. {_ONE_SAVER}"
             raise path_error(FileChangedError, self._directory.path, cause)
 
+    def _warn_of_later_steps(self, step: int, steps: Collection[int]) -> None:
+        if (highest := max(steps, default=step)) > step:
+            log.warning(
+                "Step %d of %s was saved below step %d, which restore() and pruning take for the "
+                "newest. To go on from an earlier step, first call rewind() with it",
+                step,
+                self._directory.path,
+                highest,
+            )
+
     def _prune(
-        self, saved: int, steps: set[int], data: dict[int, set[str]], unused: set[str]
+        self, saved: int, steps: Collection[int], data: dict[int, set[str]], unused: set[str]
     ) -> None:
         """Other data of step `saved` or above may be a save still under way, so it stays."""
-        old = set(sorted(steps)[: -self._keep] if self._keep else ()) - {saved}
+        retention = self._retention
+        metrics = self._all_metrics(steps, data) if retention.keep_best else {}
+        old = retention.unwanted(steps, metrics) - {saved}
+        if old and metrics.get(saved) and not retention.ranked(metrics):
+            log.warning(
+                "keep_best keeps no step of %s: none has a number for %r. Step %d has %s",
+                self._directory.path,
+                retention.monitor,
+                saved,
+                metrics[saved],
+            )
         to_read = old | {step for step in steps if step < saved and len(data.get(step, ())) > 1}
         in_use = dict(zip(to_read, self._core.tasks.map(self._data_in_use, to_read), strict=True))
         old = {step for step in old if in_use[step]}  # The others are not ours to judge.
@@ -219,17 +324,33 @@ class CheckpointManager:
         self._remove([self._manifest(step).path])
         return True
 
+    def _delete(self, steps: list[int], data: dict[int, set[str]]) -> None:
+        self._remove(self._manifest(step).path for step in steps)
+        names = {name for step in steps for name in data[step]} - _unfinished
+        self._remove(self._directory.child(name).path for name in names)
+
     def _remove(self, paths: Iterable[str]) -> None:
         tree.remove_files(self._core.tasks, self._directory, list(paths))
 
-    def _list(self) -> tuple[set[int], defaultdict[int, set[str]]]:
-        """The steps that have a manifest, and the data files of any step."""
-        steps, data = set(), defaultdict(set)
+    def _look(self) -> tuple[dict[int, Stat], defaultdict[int, set[str]]]:
+        """Like `_list`, for a directory that may not exist yet, or that another is saving to."""
+        try:
+            steps, data = self._list()
+        except FileNotFoundError as error:
+            self._check_store_exists(error)
+            return {}, defaultdict(set)
+        if not steps and self._directory.store.plugin.real_directories:
+            return self._list()  # A disk's listing can miss both a new step and the pruned one.
+        return steps, data
+
+    def _list(self) -> tuple[dict[int, Stat], defaultdict[int, set[str]]]:
+        """The manifest of each step that has one, and the data files of any step."""
+        steps, data = {}, defaultdict(set)
         entries = tree.children(self._directory, "step-")
-        for name in (name for name, stat in entries if not stat.is_dir):
-            if match := _MANIFEST.fullmatch(name):
-                steps.add(int(match[1]))
-            elif match := _DATA.fullmatch(name):
+        for name, stat in (entry for entry in entries if not entry[1].is_dir):
+            if match := step_manifest.NAME.fullmatch(name):
+                steps[int(match[1])] = stat
+            elif match := step_manifest.DATA_NAME.fullmatch(name):
                 data[int(match[1])].add(name)
         return steps, data
 
@@ -244,39 +365,50 @@ class CheckpointManager:
     def _manifest(self, step: int) -> Location:
         return self._directory.child(f"step-{step}.tffs.json")
 
+    def _not_saved(self, step: int | None) -> OSError:
+        what = "No checkpoint" if step is None else f"No step {step}"
+        return path_error(FileNotFoundError, self._directory.path, f"{what} has been saved")
+
+    def _saved(self, step: int) -> Manifest:
+        step = whole_number(step, "step", 0)
+        self._await_save()
+        try:
+            return self._read_manifest(step)
+        except FileNotFoundError as error:
+            self._check_store_exists(error)
+            raise self._not_saved(step) from None
+
+    def _all_metrics(self, steps: Collection[int], data: dict[int, set[str]]) -> Metrics:
+        """A manifest is read again only if its step's data has changed."""
+
+        def read(step: int) -> Manifest | None:
+            known = self._manifests.get(step)
+            return known if known and data.get(step) == {known.file} else self._try_manifest(step)
+
+        found = zip(steps, self._core.tasks.map(read, steps), strict=True)
+        self._manifests = manifests = {step: manifest for step, manifest in found if manifest}
+        return {step: manifest.metrics for step, manifest in manifests.items()}
+
     def _data_in_use(self, step: int) -> str:
-        """Empty if the step has no manifest that this process can read and understand."""
+        return manifest.file if (manifest := self._try_manifest(step)) else ""
+
+    def _try_manifest(self, step: int) -> Manifest | None:
+        """None if the step has no manifest that this process can read and understand."""
         with contextlib.suppress(
             FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError
         ):
-            return self._data_name(step)
-        return ""
+            return self._read_manifest(step)
+        return None
 
-    def _data_name(self, step: int) -> str:
+    def _read_manifest(self, step: int) -> Manifest:
         location = self._manifest(step)
         location.invalidate()
-        data = read_bytes(self._core.snapshots, location, 0, _LARGEST_MANIFEST)
+        data = read_bytes(self._core.snapshots, location, 0, step_manifest.MAX_SIZE)
         with blaming(location.path):
-            manifest = parse_object(data, "The manifest")
-            version, name = manifest.get("version"), manifest.get("file")
-            if type(version) is int and version > _VERSION:
-                raise Refused(
-                    f"The manifest is in format version {version}, which needs a newer tffs"
-                )
-            match = _DATA.fullmatch(name) if isinstance(name, str) else None
-            if version != _VERSION or match is None or int(match[1]) != step:
-                raise Damaged(f"The manifest does not name a data file of step {step}")
-        return match[0]
+            return step_manifest.parse(data, step)
 
 
-def _whole_number(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    number = operator.index(value)
-    if number < least:
-        raise ValueError(f"{name} must be {least} or more, not {number}")
-    return number
-
-
-def _unpickle(directory: str, keep: int | None, fs: FileSystem) -> CheckpointManager:
-    return CheckpointManager(directory, keep=keep, fs=fs)
+def _unpickle(
+    directory: str, keep: int | None, fs: FileSystem, options: dict[str, Any] | None = None
+) -> CheckpointManager:
+    return CheckpointManager(directory, keep=keep, fs=fs, **(options or {}))
