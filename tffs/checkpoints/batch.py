@@ -1,5 +1,6 @@
 """Gathers the reads of many tensors, so that each file gets one bulk read."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -71,6 +72,9 @@ class Batch:
         self.tasks = tasks
         self.progress = progress
         self.file_pieces: defaultdict[Snapshot, list[Piece]] = defaultdict(list)
+        self.after: defaultdict[Callable[[], object], list[Callable[[], object]]]
+        self.after = defaultdict(list)
+        """Slow work for before the bulk reads, each with the planning that waits for it."""
         self.checks: list[Callable[[], object]] = []
         """Quick work for after the bulk reads, which may ask for more of them."""
         self.follow_ups: list[Callable[[], object]] = []
@@ -115,6 +119,11 @@ class Batch:
         self._wanted[region] += pieces
 
     def run(self) -> None:
+        while self.after:
+            after, self.after = self.after, defaultdict(list)
+            self.tasks.run_all(lambda _, work: work(), after, at_once=_FILES_AT_ONCE)
+            for plan in itertools.chain.from_iterable(after.values()):
+                plan()
         for region, pieces in self._wanted.items():
             region.request(pieces, self)
         while self.file_pieces:

@@ -12,7 +12,10 @@ import numpy
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.strided import Finish, plan_strided, to_native, view_in
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats.arrays import FLOAT4_PAIRS, Array, Box, Layout, Shape, Undecodable
+from tffs.formats.arrays import FLOAT4_PAIRS, Array, Box, Layout, Shape, Undecodable, whole_box
+
+# What cannot be read straight into its place is copied there about this much at a time.
+_COPY_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,18 @@ class Entry(ABC):
     def plan_part(self, batch: Batch, box: Box) -> Finish:
         finish = self.plan(batch)
         return lambda: numpy.array(finish()[as_index(box)])
+
+    def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
+        """Have `batch` put a part in `target`, which has that part's shape and dtype."""
+
+        def copy() -> None:
+            own = Batch(batch.tasks, batch.progress)
+            is_whole = target.shape == self.info.shape
+            finish = self.plan(own) if is_whole else self.plan_part(own, box)
+            own.run()
+            target[...] = finish()
+
+        batch.follow_ups.append(copy)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +83,23 @@ class Stored(Entry):
 
     def plan_part(self, batch: Batch, box: Box) -> Finish:
         return plan_strided(batch, self.region, self.layout.part(box))
+
+    def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
+        layout = self.layout.part(box)
+        is_whole = layout.shape == self.layout.shape
+        part = Stored(self.region, layout, self.checksum if is_whole else None)
+        is_row_major = layout.is_dense and layout.axes == sorted(layout.axes, reverse=True)
+        if is_row_major and target.flags.c_contiguous:
+            part.plan_into(batch, target.reshape(-1).view(numpy.uint8))
+        elif layout.span <= _COPY_BYTES or part.checksum or not self.region.is_seekable:
+            Entry.plan_copy(part, batch, whole_box(layout.shape), target)
+        else:
+            axis = layout.axes[-1]
+            step = max(min(_COPY_BYTES // layout.strides[axis], layout.shape[axis] // 2), 1)
+            for start in range(0, layout.shape[axis], step):
+                rows = slice(start, start + step)
+                slab = (*box[:axis], box[axis][rows], *box[axis + 1 :])
+                self.plan_copy(batch, slab, target[(slice(None),) * axis + (rows,)])
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy
-
 from tffs.checkpoints.archive import Archive, Files, bytes_left_out, read_whole, sibling
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
-from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable, as_index
-from tffs.checkpoints.strided import Finish, new_array
+from tffs.checkpoints.chunked import Chunked
+from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable
+from tffs.checkpoints.strided import Finish
 from tffs.core.read import Snapshot
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats import tensor_bundle
-from tffs.formats.arrays import Array, Box, Layout, Read, Undecodable
+from tffs.formats.arrays import Array, Layout, Read, Undecodable
 from tffs.formats.crc import crc32c_in_parallel
 from tffs.formats.errors import Refused, blaming
 from tffs.formats.tensor_bundle import DTYPES, Record
@@ -45,40 +44,6 @@ class _Strings(Entry):
                 )
 
         return finish
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _Sliced(Entry):
-    """A variable that is stored as boxes which tile it."""
-
-    record: Record
-    parts: list[tuple[Box, Entry]]
-
-    @property
-    def info(self) -> TensorInfo:
-        nbytes = sum(part.size for _, part in self.record.parts)
-        return TensorInfo(self.record.dtype, self.record.shape, nbytes)
-
-    def plan(self, batch: Batch) -> Finish:
-        return self.plan_part(batch, tuple(map(range, self.record.shape)))
-
-    def plan_part(self, batch: Batch, box: Box) -> Finish:
-        shape, dtype = tuple(map(len, box)), DTYPES.get(self.record.dtype)
-        result = (
-            numpy.empty(shape, object) if dtype is None else new_array(Layout.packed(dtype, shape))
-        )
-        for place, part in self.parts:
-            common = [_common(wanted, held) for wanted, held in zip(box, place, strict=True)]
-            target = result[as_index(tuple(positions for positions, _ in common))]
-            if not target.size:
-                continue
-            is_whole = target.shape == part.info.shape
-            if is_whole and isinstance(part, Stored) and target.flags.c_contiguous:
-                part.plan_into(batch, target.reshape(-1).view(numpy.uint8))
-            else:
-                inside = None if is_whole else tuple(indices for _, indices in common)
-                batch.follow_ups.append(partial(_copy_part, batch, part, inside, target))
-        return lambda: result
 
 
 def open_bundle(
@@ -114,7 +79,9 @@ def open_bundle(
         if problem := _problem(record):
             return Unreadable(Undecodable(record.dtype, record.shape, record.size, problem))
         if record.slices:
-            return _Sliced(record, [(box, entry(name, part)) for box, part in record.parts])
+            chunks = [(box, entry(name, part)) for box, part in record.parts]
+            nbytes = sum(part.size for _, part in record.parts)
+            return Chunked(TensorInfo(record.dtype, record.shape, nbytes), lambda _: chunks)
         region = Region(shards[record.shard])
         if record.dtype == "string":
             return _Strings(name, record, region, index.swapped)
@@ -138,20 +105,3 @@ def _problem(record: Record) -> str | None:
     if record.slices and covered != math.prod(record.shape):
         return "some of its slices are not in this checkpoint"
     return None
-
-
-def _common(wanted: range, held: range) -> tuple[range, range]:
-    """The indices that are in both: as positions in `wanted`, and as positions in `held`."""
-    first, last = (
-        min(max(-((wanted.start - edge) // wanted.step), 0), len(wanted))
-        for edge in (held.start, held.stop)
-    )
-    both = wanted[first:last]
-    return range(first, last), range(both.start - held.start, both.stop - held.start, both.step)
-
-
-def _copy_part(outer: Batch, part: Entry, inside: Box | None, target: Array) -> None:
-    batch = Batch(outer.tasks, outer.progress)
-    finish = part.plan(batch) if inside is None else part.plan_part(batch, inside)
-    batch.run()
-    target[...] = finish()

@@ -94,6 +94,10 @@ class Undecodable:
     reason: str
 
 
+def whole_box(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
 def dtype_named(name: str) -> numpy.dtype[Any]:
     """NumPy's dtype of this name, or that of ml_dtypes."""
     return numpy.dtype(getattr(ml_dtypes, name, name))
