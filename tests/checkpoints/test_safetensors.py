@@ -123,8 +123,8 @@ def test_bad_arguments_say_what_is_wrong(spy):
         tffs.load_tensors(path, keys=["wieght"])
     with pytest.raises(TypeError, match="list of names"):
         tffs.load_tensors(path, keys="weight")
-    with pytest.raises(ValueError, match="'numpy' or 'torch'"):
-        tffs.load_tensors(path, framework="jax")
+    with pytest.raises(ValueError, match="'torch' or 'jax'"):
+        tffs.load_tensors(path, framework="mxnet")
     with pytest.raises(ValueError, match="needs framework='torch'"):
         tffs.load_tensors(path, device="cuda")
     with pytest.raises(FileNotFoundError) as caught:

@@ -1,7 +1,7 @@
 import json
 import re
 import tracemalloc
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict, deque
 
 import numpy
 import pytest
@@ -148,7 +148,7 @@ def test_any_state_round_trips(spy, state):
 
 @pytest.mark.parametrize(
     "value",
-    [object(), {1}, defaultdict(int), namedtuple("P", "x")(1), numpy.array(["a"]), {object(): 1}],
+    [object(), {object()}, deque(), type("L", (list,), {})(), numpy.array(["a"]), {object(): 1}],
 )
 def test_another_type_names_its_place_before_anything_is_written(spy, value):
     with pytest.raises(TypeError, match=r"state\['optimizer'\]\[1\]: "):
@@ -169,9 +169,11 @@ def test_the_deepest_state_that_saves_also_loads(spy):
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        ({"version": 2}, tffs.UnsupportedError, "needs a newer tffs"),
+        ({"version": 3}, tffs.UnsupportedError, "needs a newer tffs"),
         ({"state": {"tensor": "x", "as": "numpy"}}, tffs.CorruptFileError, "not in the file"),
         ({"state": {"pickle": ""}}, tffs.CorruptFileError, "unknown kind"),
+        ({"state": {"torch": "hub", "value": ""}}, tffs.CorruptFileError, "unknown kind"),
+        ({"state": {"set": [[]]}}, tffs.CorruptFileError, "unhashable"),
         ({"state": {"dict": [[], 1]}}, tffs.CorruptFileError, "unhashable"),
         ({"state": json.loads("[" * 200 + "]" * 200)}, tffs.CorruptFileError, "nested over"),
     ],

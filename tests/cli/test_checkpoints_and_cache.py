@@ -1,5 +1,6 @@
 import json
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy
@@ -7,6 +8,8 @@ import pytest
 import safetensors.numpy
 
 import tffs
+from tests.support.tensors import assert_same, fetched
+from tffs.checkpoints import writing
 
 TENSORS = {"w": numpy.arange(1 << 20, dtype="float32").reshape(1024, 1024), "b\n": numpy.ones(3)}
 
@@ -55,6 +58,49 @@ def test_convert_can_shard_and_keeps_metadata(run):
     with tffs.open_tensors("out") as tensors:
         assert tensors.metadata["note"] == "kept"
         numpy.testing.assert_equal(dict(tensors), TENSORS)
+
+
+def test_convert_chooses_renames_and_casts_and_reads_nothing_else(run, spy):
+    model = {
+        "net.w": numpy.arange(6.0).reshape(2, 3).T,
+        "steps": numpy.arange(3),
+        "ema": numpy.ones(1),
+    }
+    tffs.save_checkpoint(f"{spy.url}/in", {"model": model, "optimizer": numpy.ones(1 << 20)})
+    options = "--include model.* --exclude *.ema --strip-prefix model. --strip-prefix net."
+    run("convert", f"{spy.url}/in", "out", *options.split(), "--dtype", "bfloat16")
+    expected = {"w": model["net.w"].astype("bfloat16"), "steps": model["steps"]}
+    assert_same(tffs.load_tensors("out"), expected)
+    assert fetched(spy) < 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        ("--include a.* --include b", 1, "matches 'b'"),
+        ("--exclude *", 1, "is left to convert"),
+        ("--strip-prefix a.", 1, "'a.w' and 'w' would both be named 'w'"),
+        ("--exclude b", 0, "matches 'b'"),
+        ("--strip-prefix b", 0, "starts with 'b'"),
+        ("--dtype float16", 0, "1 values of 'w' are too large for float16"),
+    ],
+)
+def test_convert_names_an_option_that_misses_or_loses_something(run, options, status, cause):
+    numpy.savez("in.npz", **{"a.w": numpy.array([numpy.inf]), "w": numpy.array([1e6, numpy.inf])})
+    result = run("convert", "in.npz", "out", *options.split(), status=status, warns=not status)
+    assert cause in result.errors and Path("out").exists() == (status == 0)
+
+
+def test_convert_casts_a_few_tensors_at_a_time(run, monkeypatch):
+    monkeypatch.setattr(writing, "_GROUP_BYTES", 1 << 20)
+    numpy.savez("in.npz", *[numpy.ones(1 << 18, "float32")] * 32)
+    run("convert", "in.npz", "warm", "--include", "arr_0")
+    tracemalloc.start()
+    try:
+        run("convert", "in.npz", "out", "--dtype", "float16")
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("arguments", [["inspect", "f"], ["convert", "f", "out.safetensors"]])

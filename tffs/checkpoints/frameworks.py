@@ -1,34 +1,33 @@
-"""Hands loaded arrays over as NumPy arrays or torch tensors, on the device asked for."""
+"""Hands loaded arrays over as NumPy's, torch's or JAX's, on the device asked for."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
+
+import numpy
 
 from tffs._forks import hold_forks
 from tffs.checkpoints.entries import Entry, dtype_name, read_entries
 from tffs.checkpoints.staging import Staging
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import FLOAT4_PAIRS, Array
+from tffs.formats.safetensors import CODES
 
 Item = TypeVar("Item")
 
 Wanted = Sequence[tuple[Entry, str]]
-"""Entries, each with what it was saved as: "numpy", "torch" or "bytes"."""
+"""Entries, each with what it was saved as: "numpy", "torch", "jax" or "bytes"."""
 
 # Tensors bound for an accelerator are read this much at a time, two such groups at once.
 _GROUP_BYTES = 256 << 20
 
 
 def import_torch() -> Any:
-    try:
-        with hold_forks():
-            import torch
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
+    if (torch := _if_installed("torch")) is None:
         message = "framework='torch' and device= need PyTorch, which is not installed"
-        raise ModuleNotFoundError(message, name="torch") from None
+        raise ModuleNotFoundError(message, name="torch")
     return torch
 
 
@@ -36,8 +35,13 @@ class Destination:
     """Checked `framework=` and `device=` arguments. No framework means "as it was saved"."""
 
     def __init__(self, framework: str | None, device: Any) -> None:
-        if framework not in (None, "numpy", "torch"):
-            raise ValueError(f"framework must be 'numpy' or 'torch', not {framework!r}")
+        if framework not in (None, "numpy", "torch", "jax"):
+            raise ValueError(f"framework must be 'numpy', 'torch' or 'jax', not {framework!r}")
+        if framework == "jax" and device is not None:
+            raise ValueError("device= is for torch. JAX's arrays go to jax.default_device")
+        if framework == "jax" and _if_installed("jax") is None:
+            message = "framework='jax' needs JAX, which is not installed"
+            raise ModuleNotFoundError(message, name="jax")
         self.framework = framework
         self.takes_float4 = framework == "torch" and hasattr(import_torch(), "float4_e2m1fn_x2")
         self._device = None
@@ -65,14 +69,16 @@ class Destination:
         return [loaded[entry] for entry, _ in wanted]
 
     def deliver(self, arrays: Iterable[tuple[Array, str]]) -> list[Any]:
-        find_torch = functools.cache(_torch_if_installed)
+        find = functools.cache(_if_installed)
         staging = None
         values = []
         for array, saved_as in arrays:
             value: Any = array
             if saved_as == "bytes":
                 value = array.tobytes()
-            elif (self.framework or saved_as) == "torch" and (torch := find_torch()):
+            elif (self.framework or saved_as) == "jax" and (jax := find("jax")):
+                value = _as_jax(jax, array)
+            elif (self.framework or saved_as) == "torch" and (torch := find("torch")):
                 value = _as_tensor(torch, array)
                 if self._device is not None and value is not array:
                     staging = staging or Staging(torch, self._device)
@@ -81,6 +87,21 @@ class Destination:
         if staging is not None:
             staging.finish()
         return values
+
+
+def is_jax_array(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
+def jax_to_numpy(value: Any) -> Array:
+    """On the CPU it is the same memory. A TypeError if the array has no plain data here."""
+    jax = sys.modules["jax"]
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise TypeError("a JAX key has no plain data. Save jax.random.key_data(key)")
+    if not (value.is_fully_addressable or value.is_fully_replicated):
+        raise TypeError("other processes hold parts of this JAX array")
+    return numpy.asarray(value)
 
 
 def as_parameter(value: Any, requires_grad: bool) -> Any:
@@ -117,11 +138,12 @@ def _drain(groups: Iterable[list[Array]]) -> Iterator[Array]:
             yield group.pop()
 
 
-def _torch_if_installed() -> Any:
+def _if_installed(name: str) -> Any:
     try:
-        return import_torch()
+        with hold_forks():
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name != name:
             raise
         return None
 
@@ -134,6 +156,14 @@ def _checked_device(device: Any) -> Any:
         reason = str(error).partition("\n")[0][:200]
         raise RuntimeError(f"The device {device!r} is not available: {reason}") from error
     return None if checked.type == "cpu" else checked
+
+
+def _as_jax(jax: Any, array: Array) -> Any:
+    """The array itself if JAX has no such dtype, or would narrow it, as it does 64 bits."""
+    if dtype_name(array.dtype) not in (*CODES, "complex128"):
+        return array
+    is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return jax.device_put(array) if is_exact else array
 
 
 def _as_tensor(torch: Any, array: Array) -> Any:

@@ -9,6 +9,7 @@ import numpy
 
 from tffs.checkpoints.batch import view_of
 from tffs.checkpoints.entries import TensorInfo, dtype_name
+from tffs.checkpoints.frameworks import is_jax_array, jax_to_numpy
 from tffs.checkpoints.staging import flat_bytes
 from tffs.checkpoints.strided import new_array
 from tffs.formats.arrays import MAX_RANK, Layout, dtype_named
@@ -30,6 +31,8 @@ class Outgoing:
     def of(cls, value: Any) -> Self | None:
         """None if the value is no tensor, and a TypeError if it is one that cannot be stored."""
         torch, source_id = sys.modules.get("torch"), id(value)
+        if is_jax_array(value):
+            value = jax_to_numpy(value)
         if isinstance(value, numpy.ndarray | numpy.generic):
             if "MaskedArray" in (kind.__name__ for kind in type(value).__mro__):
                 raise TypeError("a masked array would lose its mask")

@@ -29,7 +29,7 @@ def load_tensors(
     is "". A value that cannot be decoded is left out with a warning, unless `keys` names it.
 
     Args:
-        framework: "numpy" or "torch".
+        framework: "numpy", "torch" or "jax".
         device: Where torch tensors go. One that is not there is an error.
         progress: True shows a bar. A function is called with each number of bytes done.
     """

@@ -44,7 +44,7 @@ def _load_state(
 
     def want_tensor(node: dict[str, Any]) -> list[None]:
         saved_as = node.get("as")
-        if saved_as not in ("numpy", "torch", "parameter", "bytes"):
+        if saved_as not in ("numpy", "torch", "jax", "parameter", "bytes"):
             raise Damaged("The saved state has a tensor of an unknown kind")
         entry = _stored(entries, node["tensor"])
         wanted.append((entry, "torch" if saved_as == "parameter" else saved_as))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from tffs.checkpoints.entries import TensorInfo
-from tffs.checkpoints.frameworks import in_groups
+from tffs.checkpoints.frameworks import in_groups, is_jax_array
 from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.progress import ProgressOption, reporting
@@ -74,8 +74,8 @@ def save_checkpoint(
 ) -> None:
     """Save nested state as one safetensors file, all or nothing, with no pickle.
 
-    The state may hold tensors, NumPy scalars, None, bool, int, float, str, bytes, list, tuple,
-    dict, OrderedDict and Counter. Anything else is a TypeError that names its place.
+    The state may hold tensors, plain values, paths, enums, dataclasses and Python's own containers.
+    Anything else is a TypeError that names its place.
     """
     core = components_of(fs)
     location = core.locate(path)
@@ -104,6 +104,8 @@ def pack_state(state: Any, *, snapshot: bool) -> Contents:
             stored[name] = tensor
         else:
             aliases[name] = first
+        if is_jax_array(value):
+            return {"tensor": first, "as": "jax"}
         if not tensor.is_torch:
             return {"tensor": first, "as": "bytes" if is_bytes else "numpy"}
         if isinstance(value, sys.modules["torch"].nn.Parameter):

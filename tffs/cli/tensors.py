@@ -69,19 +69,47 @@ def inspect(path: str, as_json: bool) -> None:
     metavar="SIZE",
     help="Write shards of at most this size, such as 5GB, and an index.",
 )
+@click.option(
+    "--include", multiple=True, metavar="PATTERN", help="Only tensors whose names match: 'model.*'."
+)
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Not those whose names match.")
+@click.option(
+    "--strip-prefix",
+    "prefixes",
+    multiple=True,
+    metavar="TEXT",
+    help="Remove this from the start of the names that have it.",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32", "float64"]),
+    help="Cast the floating-point tensors.",
+)
 @quiet_option
 @store_options
-def convert(src: str, dst: str, max_shard_size: int | None, quiet: bool) -> None:
+def convert(
+    src: str,
+    dst: str,
+    max_shard_size: int | None,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    prefixes: tuple[str, ...],
+    dtype: str | None,
+    quiet: bool,
+) -> None:
     """Rewrite any checkpoint that tffs reads as safetensors, in bounded memory.
 
     DST is the new file, or a directory to hold model.safetensors.
     """
+    from tffs.checkpoints.converting import converted  # Other commands need no NumPy.
+
     fs = open_filesystem()
     if dst.endswith("/") or is_directory(components_of(fs).locate(dst)):
         dst = join(dst, "model.safetensors")
     if components_of(fs).locate(src).name == components_of(fs).locate(dst).name:
         raise path_error(FileExistsError, dst, "The new file would replace the source")
-    with tffs.open_tensors(src, fs=fs) as tensors:
+    with tffs.open_tensors(src, fs=fs) as source:
+        tensors = converted(source, include, exclude, prefixes, dtype)
 
         def total() -> int:
             return sum(tensors.info(name).nbytes for name in tensors)

@@ -3,8 +3,12 @@
 import base64
 import json
 import math
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
+from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy
@@ -14,12 +18,20 @@ from tffs.formats.errors import Damaged, Refused
 from tffs.formats.flattening import MAX_DEPTH
 from tffs.formats.safetensors import CODES
 from tffs.formats.strict_json import parse_object
+from tffs.formats.user_classes import fields_of, place, plain_key
 
 METADATA_KEY = "tffs.state"
-VERSION = 1
+VERSION = 2
 
-_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
-_MAPPING_TYPES = {tag: kind for kind, tag in _MAPPINGS.items()}
+_MAPPINGS: dict[type, str] = {
+    dict: "dict",
+    OrderedDict: "ordered_dict",
+    Counter: "counter",
+    defaultdict: "dict",
+}
+_MAPPING_TYPES = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set)}
+_PATHS = {PosixPath: "path", PurePosixPath: "posix_path", PureWindowsPath: "windows_path"}
 _LARGEST_INLINE_BYTES = 4096
 
 AddTensor = Callable[[Any, str], dict[str, Any] | None]
@@ -41,36 +53,55 @@ def encode(state: Any, add_tensor: AddTensor, aliases: Mapping[str, str]) -> str
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, numpy.generic) and value.dtype.name in CODES:
             return {"scalar": value.tobytes().hex(), "dtype": value.dtype.name}
-        if kind in (list, tuple) or kind in _MAPPINGS:
+        if isinstance(value, Enum):
+            return visit(value.value, keys)
+        if kind in _PATHS:
+            return {_PATHS[kind]: str(value)}
+        if node := _torch_node(value):
+            return node
+        if kind in (list, tuple, set, frozenset, *_MAPPINGS) or fields_of(value) is not None:
             return visit_container(value, keys)
         try:
             node = add_tensor(value, ".".join(map(str, keys)))
         except TypeError as error:
-            raise TypeError(f"Cannot save {_place(keys)}: {error}") from None
+            raise TypeError(f"Cannot save {place(keys)}: {error}") from None
         if node is None:
             raise TypeError(
-                f"Cannot save {_place(keys)}: it is a {kind.__module__}.{kind.__qualname__}. "
-                "A state holds tensors, numbers, str, bytes, None, lists, tuples and dicts"
+                f"Cannot save {place(keys)}: it is a {kind.__module__}.{kind.__qualname__}. "
+                "A state holds tensors, numbers, str, bytes, None, paths, enums, dataclasses and "
+                "Python's own containers"
             )
         return node
 
     def visit_container(value: Any, keys: tuple[Any, ...]) -> Any:
         if len(keys) >= MAX_DEPTH:
             raise ValueError(
-                f"Cannot save {_place(keys[:5])}...: it holds itself, or is over {MAX_DEPTH} deep"
+                f"Cannot save {place(keys[:5])}...: it holds itself, or is over {MAX_DEPTH} deep"
             )
-        if isinstance(value, list | tuple):
+        kind, fields = type(value), fields_of(value)
+        if fields is not None and isinstance(value, tuple):
+            items = [visit(item, (*keys, name)) for name, item in fields.items()]
+            return {"tuple": items, "fields": list(fields)}
+        if fields is not None:
+            return {"namespace" if kind is Namespace else "dict": visit_items(fields, keys)}
+        if kind in (list, tuple):
             items = [visit(item, (*keys, index)) for index, item in enumerate(value)]
-            return items if type(value) is list else {"tuple": items}
-        flat = []
-        for key, item in value.items():
-            if not _is_plain_key(key):
-                raise TypeError(f"Cannot save {_place(keys)}: a key is a {type(key).__name__}")
-            flat += [visit(key, (*keys, key)), visit(item, (*keys, key))]
-        node = {_MAPPINGS[type(value)]: flat}
-        if type(value) is OrderedDict and hasattr(value, "_metadata"):
+            return items if kind is list else {"tuple": items}
+        if kind in (set, frozenset):  # Sorted, so that every process writes the same.
+            members = (visit(member, keys) for member in _plain_keys(value, keys))
+            return {kind.__name__: sorted(members, key=json.dumps)}
+        node: dict[str, Any] = {_MAPPINGS[kind]: visit_items(value, keys)}
+        if kind is OrderedDict and hasattr(value, "_metadata"):
             node["metadata"] = visit(value._metadata, (*keys, "_metadata"))
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            node["default"] = value.default_factory.__name__
         return node
+
+    def visit_items(mapping: Mapping[Any, Any], keys: tuple[Any, ...]) -> list[Any]:
+        flat = []
+        for key, item in zip(_plain_keys(mapping, keys), mapping.values(), strict=True):
+            flat += [visit(key, (*keys, key)), visit(item, (*keys, key))]
+        return flat
 
     document = {"version": VERSION, "state": visit(state, ()), "aliases": aliases}
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
@@ -82,7 +113,7 @@ def parse(text: str) -> tuple[Any, dict[str, str]]:
     version, aliases = document.get("version"), document.get("aliases")
     if type(version) is int and version > VERSION:
         raise Refused(f"The state is in format version {version}, which needs a newer tffs")
-    if version != VERSION or "state" not in document or not isinstance(aliases, dict):
+    if version not in (1, VERSION) or "state" not in document or not isinstance(aliases, dict):
         raise Damaged("The saved state has no version, tree or aliases")
     if not all(isinstance(name, str) for name in aliases.values()):
         raise Damaged("An alias in the saved state is not a name")
@@ -101,6 +132,9 @@ def decode(tree: Any, get_tensor: Callable[[dict[str, Any]], Any]) -> Any:
         def children(items: Any) -> Iterator[Any]:
             return (visit(item, depth + 1) for item in items)
 
+        def pairs(flat: list[Any]) -> dict[Any, Any]:
+            return dict(zip(children(flat[::2]), children(flat[1::2]), strict=True))
+
         match node:
             case list():
                 return list(children(node))
@@ -108,6 +142,22 @@ def decode(tree: Any, get_tensor: Callable[[dict[str, Any]], Any]) -> Any:
                 return get_tensor(node)
             case {"tuple": list(items)}:
                 return tuple(children(items))
+            case {"set": list(items)}:
+                return set(children(items))
+            case {"frozenset": list(items)}:
+                return frozenset(children(items))
+            case {"dict": list(flat), "default": str(name)} if name in _FACTORIES:
+                return defaultdict(_FACTORIES[name], pairs(flat))
+            case {"namespace": list(flat)}:
+                return Namespace(**pairs(flat))
+            case {"path": str(text)}:
+                return Path(text)
+            case {"posix_path": str(text)}:
+                return PurePosixPath(text)
+            case {"windows_path": str(text)}:
+                return PureWindowsPath(text)
+            case {"torch": str(name), "value": value}:
+                return _torch_value(name, value)
             case {"int": str(text)}:
                 return int(text, 16)
             case {"float": str(text)}:
@@ -118,7 +168,7 @@ def decode(tree: Any, get_tensor: Callable[[dict[str, Any]], Any]) -> Any:
                 return numpy.frombuffer(bytes.fromhex(text), dtype_named(name)).reshape(())[()]
         for tag, kind in _MAPPING_TYPES.items():
             if isinstance(flat := node.get(tag), list):
-                mapping = kind(dict(zip(children(flat[::2]), children(flat[1::2]), strict=True)))
+                mapping = kind(pairs(flat))
                 if kind is OrderedDict and "metadata" in node:
                     mapping._metadata = visit(node["metadata"], depth + 1)
                 return mapping
@@ -132,13 +182,47 @@ def decode(tree: Any, get_tensor: Callable[[dict[str, Any]], Any]) -> Any:
         raise Damaged(f"The saved state is damaged: {error!s:.200}") from None
 
 
+def _torch_node(value: Any) -> dict[str, Any] | None:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.dtype | torch.device | torch.Size):
+        return None
+    plain = list(value) if isinstance(value, torch.Size) else str(value).removeprefix("torch.")
+    return {"torch": type(value).__name__, "value": plain}
+
+
+def _torch_value(name: str, plain: Any) -> Any:
+    """Stays plain where torch has not been imported, or has no such dtype or device."""
+    torch = sys.modules.get("torch")
+    match name, plain:
+        case "Size", list():
+            return tuple(plain) if torch is None else torch.Size(plain)
+        case "dtype", str():  # `getattr` would import the submodule of that name.
+            dtype = torch and vars(torch).get(plain)
+            return dtype if torch and isinstance(dtype, torch.dtype) else plain
+        case "device", str():
+            try:
+                return plain if torch is None else torch.device(plain)
+            except RuntimeError:
+                return plain
+    raise Damaged(f"The saved state has a torch value of an unknown kind: {name!r:.100}")
+
+
+def _plain_keys(found: Iterable[Any], keys: tuple[Any, ...]) -> list[Any]:
+    plain = list(map(plain_key, found))
+    for key in plain:
+        if not _is_plain_key(key):
+            raise TypeError(f"Cannot save {place(keys)}: a key or member is a {type(key).__name__}")
+    if len(set(plain)) < len(plain):
+        raise ValueError(f"Cannot save {place(keys)}: an enum's value is the same as another key")
+    return plain
+
+
 def _is_plain_key(key: Any) -> bool:
-    if type(key) is tuple:
+    kind = type(key)
+    if kind in (tuple, frozenset):
         return all(map(_is_plain_key, key))
-    if type(key) is bytes:
+    if kind is bytes:
         return len(key) <= _LARGEST_INLINE_BYTES
-    return key is None or type(key) in (str, int, bool, float) or isinstance(key, numpy.generic)
-
-
-def _place(keys: tuple[Any, ...]) -> str:
-    return "state" + "".join(f"[{key!r}]" for key in keys)
+    if key is None or kind in (str, int, bool, float, *_PATHS) or isinstance(key, numpy.generic):
+        return True
+    return _torch_node(key) is not None

@@ -1,0 +1,113 @@
+"""Python's own types come back as they were, and a user's as plain data or from a template."""
+
+import enum
+import re
+import sys
+from argparse import Namespace
+from collections import OrderedDict, defaultdict, namedtuple
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+import numpy
+import pytest
+
+import tffs
+from tests.support.checkpoint_contents import MATRIX
+from tests.support.tensors import assert_same
+from tffs.formats import state_tree
+from tffs.formats.user_classes import rebuild
+
+Moments = namedtuple("Moments", "count mean")
+Phase = enum.Enum("Phase", {"TRAIN": "train", "TEST": "test"})
+Level = enum.IntEnum("Level", "LOW HIGH")
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    phase: Phase
+    moments: Moments
+    seen: set = field(default_factory=set)
+
+
+def round_trip(tmp_path, state):
+    tffs.save_checkpoint(tmp_path / "m", state)
+    return tffs.load_checkpoint(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {1, "a", (2, None), frozenset({b"x"})},
+        frozenset(),
+        defaultdict(list, a=[1]),
+        {Path("a/b"): PurePosixPath("/c"), frozenset({1}): PureWindowsPath("c:/d")},
+        Namespace(lr=0.1, out=Path("runs"), inner=Namespace(**{"a-b": ()})),
+    ],
+)
+def test_pythons_own_types_come_back(tmp_path, value):
+    loaded = round_trip(tmp_path, value)
+    assert type(loaded) is type(value) and loaded == value
+    assert getattr(loaded, "default_factory", None) is getattr(value, "default_factory", None)
+
+
+def test_equal_sets_are_written_alike():
+    assert list({0, 8}) != list({8, 0})
+    assert state_tree.encode({0, 8}, None, {}) == state_tree.encode({8, 0}, None, {})
+
+
+def test_a_users_classes_come_back_as_plain_data(tmp_path):
+    config = Config(Phase.TEST, Moments(Level.HIGH, MATRIX), {Level.LOW})
+    loaded = round_trip(tmp_path, {Phase.TRAIN: config, "d": defaultdict(lambda: 1, a=2)})
+    plain = {"phase": "test", "moments": (2, MATRIX), "seen": {1}}
+    assert_same(loaded, {"train": plain, "d": {"a": 2}})
+    assert list(tffs.load_tensors(tmp_path / "m")) == ["train.moments.mean"]
+
+
+def test_keys_that_would_merge_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"state\[0\]: an enum's value"):
+        round_trip(tmp_path, [{Phase.TEST: 1, "test": 2}])
+
+
+def test_a_dataclass_that_holds_itself_is_refused(tmp_path):
+    config = Config(Phase.TEST, [])
+    config.moments.append(config)
+    with pytest.raises(ValueError, match="holds itself"):
+        round_trip(tmp_path, config)
+
+
+def test_a_template_gives_the_classes_back_and_stays_as_it_was(tmp_path):
+    def make(phase, level, *more):
+        model = OrderedDict(level=level)
+        model._metadata = {"": 1}
+        return {
+            "configs": [Config(phase, Moments(level, 0.5), {level}), *more],
+            "counts": defaultdict(numpy.float32, {phase: 3}),
+            "args": Namespace(phase=phase),
+            "model": model,
+        }
+
+    state, template = make(Phase.TEST, Level.HIGH, "more"), make(Phase.TRAIN, Level.LOW)
+    rebuilt = rebuild(template, round_trip(tmp_path, state))
+    assert_same(rebuilt, state)
+    assert rebuilt["counts"].default_factory is numpy.float32
+    assert template == make(Phase.TRAIN, Level.LOW)
+
+
+@pytest.mark.parametrize(
+    ("template", "loaded", "cause"),
+    [
+        (Phase.TEST, "tune", "Phase: the checkpoint has 'tune'"),
+        (Moments(0, 0), (1, 2, 3), "Moments: the checkpoint has (1, 2, 3)"),
+        (Config(0, 0), {"phase": 1}, "Config: the checkpoint has the fields ['phase'], not"),
+        (Config(0, 0), dict.fromkeys(["phase", "moments", "seen", "old"]), "Config"),
+    ],
+)
+def test_data_that_does_not_fit_the_template_names_its_place(template, loaded, cause):
+    with pytest.raises(ValueError, match=re.escape(f"state['a'][0] as a {cause}")):
+        rebuild({"a": [template]}, {"a": [loaded]})
+
+
+def test_a_missing_jax_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(ModuleNotFoundError, match="needs JAX"):
+        tffs.load_tensors("absent", framework="jax")
