@@ -1,4 +1,4 @@
-"""Results as a chart: a panel per row, a bar per contender."""
+"""Results as a chart: a panel per row, and a bar per contender that is not an `@` variant."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _draw_panel(axes: Any, result: RowResult) -> None:
     times = {
         name: summary
         for name, samples in result.samples.items()
-        if (summary := summarize(samples, "seconds"))
+        if "@" not in name and (summary := summarize(samples, "seconds"))
     }
     for name in sorted(times, key=lambda name: -times[name].median):
         time = times[name]

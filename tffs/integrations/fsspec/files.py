@@ -42,6 +42,8 @@ class _RemoteFile(_FsspecReader, RemoteReader):
 
 
 class _ParquetFile(_RemoteFile):
+    _has_missed = False  # Until a read misses the cache, the footer is not worth parsing.
+
     @cached_property
     def _metadata(self) -> Any:
         return parquet.read_footer(self._snapshot)
@@ -51,10 +53,16 @@ class _ParquetFile(_RemoteFile):
             start, snapshot = self.tell(), self._snapshot
             # Not for the magic number at the start, or for the footer.
             is_inside = size is not None and 0 < start < start + size < snapshot.stat.size - 8
-            if size and is_inside and snapshot.budget.keeps_blocks and self._metadata is not None:
-                for offset, length in parquet.next_chunks(self._metadata, start, start + size):
-                    snapshot.read_ahead(offset, length, length + 2 * self._block_size)
+            if size and is_inside and snapshot.budget.keeps_blocks:
+                self._fetch_next_chunks(start, start + size)
             return super().read(size)
+
+    def _fetch_next_chunks(self, start: int, end: int) -> None:
+        snapshot, block_size = self._snapshot, self._block_size
+        self._has_missed |= not snapshot.blocks.has(snapshot.file.key, (end - 1) // block_size)
+        if self._has_missed and self._metadata is not None:
+            for offset, length in parquet.next_chunks(self._metadata, start, end):
+                snapshot.read_ahead(offset, length, length + 2 * block_size)
 
 
 class _LocalFile(_FsspecReader, LocalReader):
