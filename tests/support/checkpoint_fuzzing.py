@@ -55,6 +55,7 @@ def pickle_of(name):
 
 KEYS = set(map(str, range(20)))
 SHARD = {"m.data-00000-of-00001": read("tf/plain.data-00000-of-00001")}
+DISTCP = {path.name: path.read_bytes() for path in (FIXTURES / "dcp").glob("*.distcp")}
 STATE = next((FIXTURES / "tffs-v1").glob("*.safetensors"))
 STATE_TENSORS = dict.fromkeys(["rng", "fortran", "model.weight", "model.half", "blob"], MATRIX)
 with safetensors.safe_open(STATE, "np") as _file:
@@ -104,6 +105,11 @@ TARGETS = {
     "npy": (
         lambda data: (exercise(data), exercise(zip_of({"a.npy": data}, zipfile.ZIP_DEFLATED))),
         list(members_of(FIXTURES / "numpy/stored.npz").values()),
+    ),
+    "dcp": (lambda data: exercise(data, ".metadata", DISTCP), [read("dcp/.metadata")]),
+    "dcp_data": (
+        lambda data: exercise(read("dcp/.metadata"), ".metadata", DISTCP | {"__0_0.distcp": data}),
+        [DISTCP["__0_0.distcp"]],
     ),
     "tf_table": (lambda data: exercise(data, "m.index", SHARD), [read("tf/plain.index")]),
     "tf_entries": (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from tffs.checkpoints import numpy_files, tensorflow_files, torch_files
+from tffs.checkpoints import dcp_files, numpy_files, tensorflow_files, torch_files
 from tffs.checkpoints.archive import Archive, Files, names_left_out, read_whole, reader_of, sibling
 from tffs.checkpoints.safetensors_files import open_safetensors
 from tffs.core import Components, tree
@@ -14,7 +14,7 @@ from tffs.core.read import Snapshot, restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
-from tffs.formats import shard_index, tensor_bundle, zips
+from tffs.formats import dcp, shard_index, tensor_bundle, zips
 from tffs.formats.arrays import Read
 from tffs.formats.detection import Format, detect
 from tffs.formats.errors import Damaged, blaming
@@ -104,6 +104,8 @@ def _open_archive(
     with blaming(file.path):
         if kind is Format.TF_INDEX:
             return tensorflow_files.open_bundle(files, location, file, read, names)
+        if kind is Format.DCP:
+            return dcp_files.Folder(files, location, file, names)
         if kind is Format.SHARD_INDEX:
             return _open_sharded(files, location, file, read, names, float4)
         return _open_single(files, file, read, kind, float4)
@@ -211,6 +213,8 @@ def _choose_in_folder(files: Files, folder: Location) -> Location:
     for name in _USUAL_NAMES:
         if name in names:
             return folder.child(name)
+    if metadata := dcp_files.metadata_among(children):
+        return folder.child(metadata)
     if "variables" in children:
         saved_model = folder.child("variables/variables.index")
         if saved_model.find() is not None:
@@ -229,7 +233,10 @@ def _choose_in_folder(files: Files, folder: Location) -> Location:
             shown = ", ".join(candidates[:5]) + (", ..." if len(candidates) > 5 else "")
             cause = f"The folder has no one checkpoint or index. Name a file: {shown}"
             raise path_error(IsADirectoryError, folder.path, cause)
-    raise path_error(FileNotFoundError, folder.path, "The folder holds no checkpoint")
+    cause = "The folder holds no checkpoint"
+    if any(name.endswith(dcp.SUFFIX) for name in names):
+        cause += f": it has no {dcp.METADATA}, so its save did not finish, or a copy left that out"
+    raise path_error(FileNotFoundError, folder.path, cause)
 
 
 def _checkpoint_names(files: list[str]) -> dict[str, str]:

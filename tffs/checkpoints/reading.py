@@ -24,9 +24,10 @@ def load_tensors(
 ) -> dict[str, Any]:
     """Load all tensors, or those named in `keys`, as a flat dict of writable arrays.
 
-    `path` is a safetensors, torch.save, .npy or .npz file, a sharded model's index or folder, or a
-    TensorFlow checkpoint's prefix or folder. Nested names are joined with ".", and an unnamed array
-    is "". A value that cannot be decoded is left out with a warning, unless `keys` names it.
+    `path` is a safetensors, torch.save, .npy or .npz file, a sharded model's index or folder, a
+    TensorFlow checkpoint's prefix or folder, or a folder of torch.distributed.checkpoint. Nested
+    names are joined with ".", and an unnamed array is "".
+    A value that cannot be decoded is left out with a warning, unless `keys` names it.
 
     Args:
         framework: "numpy", "torch" or "jax".

@@ -3,7 +3,7 @@
 import re
 from enum import Enum, auto
 
-from tffs.formats import sorted_table
+from tffs.formats import dcp, sorted_table
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, Refused
 from tffs.formats.safetensors import MAX_HEADER
@@ -39,6 +39,7 @@ class Format(Enum):
     NPY = auto()
     TF_INDEX = auto()
     TF_STATE = auto()
+    DCP = auto()
 
 
 def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
@@ -55,6 +56,8 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
         return Format.NPY
     if _is_torch_legacy(head):
         return Format.TORCH_LEGACY
+    if head.startswith(b"\x80") and dcp.MODULE in head[:64]:
+        return Format.DCP
     if text.startswith(b"{") and b"\0" not in head:
         return Format.SHARD_INDEX
     if text.startswith((b"model_checkpoint_path", b"all_model_checkpoint_")):
@@ -94,7 +97,7 @@ def refuse_several_saves(read: Read, size: int, used: range) -> None:
         raise Refused(
             "This is several torch.save files in one, as repeated saves to an open file make, and "
             "as a .distcp file of torch.distributed.checkpoint is. Save each part by itself, or "
-            "use torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
+            "give the path of the .distcp file's folder"
         )
 
 

@@ -167,8 +167,8 @@ def decode(tree: Any, get_tensor: Callable[[dict[str, Any]], Any]) -> Any:
             case {"scalar": str(text), "dtype": str(name)} if name in CODES:
                 return numpy.frombuffer(bytes.fromhex(text), dtype_named(name)).reshape(())[()]
         for tag, kind in _MAPPING_TYPES.items():
-            if isinstance(flat := node.get(tag), list):
-                mapping = kind(pairs(flat))
+            if isinstance(node.get(tag), list):
+                mapping = kind(pairs(node[tag]))
                 if kind is OrderedDict and "metadata" in node:
                     mapping._metadata = visit(node["metadata"], depth + 1)
                 return mapping

@@ -1,0 +1,181 @@
+"""Storage for `torch.distributed.checkpoint` on any backend. The files are torch's usual ones."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import pickle
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch.distributed.checkpoint import filesystem as stock
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from tffs.checkpoints.archive import Files
+from tffs.checkpoints.batch import Batch
+from tffs.checkpoints.dcp_files import DTYPES, chunk_info, open_data
+from tffs.checkpoints.dcp_items import Source, fetch_ends
+from tffs.checkpoints.frameworks import in_groups
+from tffs.checkpoints.storing import cleaning_up
+from tffs.core import FileSystem, components_of, filesystem_or_default, tree
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import PathLike, join
+from tffs.formats import dcp
+from tffs.formats.errors import blaming
+
+__all__ = ["StorageReader", "StorageWriter"]
+
+# Tensors that are not in host memory pass through it this much at a time.
+_GROUP_BYTES = 256 << 20
+
+
+class _Streams:
+    """What the methods that we inherit ask of their `fs`."""
+
+    def __init__(self, fs: FileSystem) -> None:
+        self._fs = fs
+
+    def init_path(self, path: PathLike) -> str:
+        return os.fsdecode(path)
+
+    def concat_path(self, path: str, name: str) -> str:
+        return join(path, name)
+
+    def create_stream(self, path: str, mode: str) -> Any:
+        self._fs.invalidate(path)  # Another rank may just have replaced it.
+        return self._fs.open(path, mode)
+
+
+class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
+    """For `dcp.save` and `dcp.async_save`. An old checkpoint stays whole until the new one is."""
+
+    def __init__(self, path: PathLike, *, fs: FileSystem | None = None) -> None:
+        super().__init__(".", sync_files=False)
+        self._tffs = filesystem_or_default(fs)
+        self.fs = _Streams(self._tffs)
+        self.path = self.fs.init_path(path)
+        self._replaced: list[str] = []
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Runs on the coordinator, or with no collectives, on each rank for its own plan."""
+        names = []
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            names = [name for name, _ in tree.children(components_of(self._tffs).locate(self.path))]
+        ranks = range(len(plans)) if self.use_collectives else [self.rank]
+        ours = "__" if self.use_collectives else f"__{self.rank}_"
+        data = [name for name in names if name.startswith(ours) and name.endswith(dcp.SUFFIX)]
+        # Metadata of the other kind would name the files that go.
+        is_other = dcp.RANK_METADATA.fullmatch if self.use_collectives else dcp.METADATA.__eq__
+        self._replaced = [*filter(is_other, names), *data]
+        infix = f"{secrets.token_hex(4)}_" if data else ""
+        return [
+            dataclasses.replace(plan, storage_data=stock._StoragePrefix(f"__{rank}_{infix}"))
+            for rank, plan in zip(ranks, plans, strict=True)
+        ]
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        """As torch's, but with one atomic write in place of a rename."""
+        metadata.version = stock.CURRENT_DCP_VERSION
+        metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
+        metadata.storage_meta = self.storage_meta()
+        path = self._get_metadata_path(None if self.use_collectives else self.rank)
+        self._tffs.write_bytes(path, pickle.dumps(metadata))
+        core = components_of(self._tffs)
+        folder = core.locate(self.path)
+        with cleaning_up():
+            tree.remove_files(core.tasks, folder, [folder.child(n).path for n in self._replaced])
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        return True
+
+
+class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
+    """For `dcp.load`. Fetches only the rank's parts. Like torch's own, it unpickles freely."""
+
+    def __init__(self, path: PathLike, *, fs: FileSystem | None = None) -> None:
+        super().__init__(".")
+        self._tffs = filesystem_or_default(fs)
+        self.fs = _Streams(self._tffs)
+        self.path = self.fs.init_path(path)
+
+    def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        super().set_up_storage_reader(metadata, *args, **kwargs)
+        self._described = metadata.state_dict_metadata
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        with self._opened(plan.items) as (tasks, sources):
+            fetch_ends(tasks, sources.values())
+            values = [each for each in plan.items if each.type == LoadItemType.BYTE_IO]
+            data = tasks.map(Source.data, [sources[each.storage_index] for each in values])
+            for request, value in zip(values, data, strict=True):
+                planner.load_bytes(request, io.BytesIO(value))
+            targets = (
+                (each, planner.resolve_tensor(each).detach())
+                for each in plan.items
+                if each.type != LoadItemType.BYTE_IO
+            )
+            for group in in_groups(targets, lambda pair: pair[1].nbytes, _GROUP_BYTES):
+                self._fill(Batch(tasks), sources, group)
+                for request, target in group:
+                    planner.commit_tensor(request, target)
+        done = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def _opened(self, requests: list[Any]) -> Iterator[tuple[TaskGroup, dict[Any, Source]]]:
+        core = components_of(self._tffs)
+        index = core.locate(self._get_metadata_path())
+        with blaming(index.path):
+            indexes = (each.storage_index for each in requests)
+            items = {each: dcp.item_of(vars(self.storage_data[each])) for each in indexes}
+        for name in {item.file for item in items.values()}:
+            self._tffs.invalidate(join(self.path, name))  # torch's writer uses its names again.
+        files = Files(core.snapshots, core.tasks, None, None, may_guess=False)
+        with contextlib.closing(files), files.tasks as tasks:
+            data = open_data(files, index, items.values())
+            yield tasks, {at: Source(tasks, at.fqn, data[it.file], it) for at, it in items.items()}
+
+    def _fill(self, batch: Batch, sources: dict[Any, Source], group: list[tuple[Any, Any]]) -> None:
+        copies = []
+        for request, target in (pair for pair in group if pair[1].numel()):
+            index, source = request.storage_index, sources[request.storage_index]
+            described = self._described[index.fqn]
+            dtype = described.properties.dtype
+            name = str(dtype).removeprefix("torch.")
+            if target.shape != request.lengths:
+                raise ValueError(
+                    f"A part of {index.fqn!r} is {request.lengths}, not {target.shape}"
+                )
+            if name not in DTYPES:
+                raise TypeError(f"Cannot load {index.fqn!r}: NumPy has no dtype for {dtype}")
+            is_direct = target.is_cpu and target.dtype == dtype and type(target) is torch.Tensor
+            host = target if is_direct else torch.empty(target.shape, dtype=dtype, device="cpu")
+            here = (each.sizes for each in described.chunks if each.offsets == index.offset)
+            sizes = next(each for each in here if each.numel())  # An empty one may start there too.
+            starts = zip(request.storage_offsets, request.lengths, strict=True)
+            box = tuple(range(start, start + length) for start, length in starts)
+            entry = source.as_chunk(chunk_info(name, tuple(sizes)))
+            entry.plan_copy(batch, box, _as_array(host, DTYPES[name]))
+            copies.append((target, host))
+        batch.run()
+        for target, host in copies:
+            target.copy_(host)  # Onto itself it moves no data, but autograd sees the change.
+
+
+def _as_array(tensor: Any, dtype: numpy.dtype[Any]) -> Any:
+    """On the same memory. torch hands over only the dtypes of NumPy itself."""
+    if dtype.type.__module__ == "numpy":
+        return tensor.numpy()
+    return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
