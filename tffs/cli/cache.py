@@ -20,7 +20,6 @@ from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import UNSET, Components, tree
 from tffs.core.store import join
 from tffs.errors import path_error
-from tffs.plugin import Stat
 
 if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
@@ -78,8 +77,8 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
     """
     core, disk = _open_tier(directory, size, must_exist=False)
     disk.usage()  # A read would only warn of a directory that it cannot use.
-    files = {path: stat for pattern in patterns for path, stat in _files(core, pattern).items()}
-    total = sum(stat.size for stat in files.values())
+    files = dict(file for pattern in patterns for file in _files(core, pattern).items())
+    total = sum(files.values())
     if total > disk.capacity:
         raise click.ClickException(
             f"The files take {format_size(total)}, and the cache holds "
@@ -119,16 +118,17 @@ def _open_tier(
     return core, core.disk
 
 
-def _files(core: Components, pattern: str) -> dict[str, Stat]:
+def _files(core: Components, pattern: str) -> dict[str, int]:
+    """The size of each file."""
     from tffs.datasets.finding import find_files  # Too slow an import for every command.
 
     location = core.locate(pattern)
     if location.store.is_local:
         raise ValueError(f"Local files are read in place, and never cached: {pattern!r}")
     try:
-        return find_files(core, pattern)
+        return {path: size for path, size, _ in find_files(core, pattern, remember=True)}
     except IsADirectoryError as error:
         if error.filename != pattern:
             raise
         entries = tree.descendants(core.tasks, location)
-        return {join(pattern, name): stat for name, stat in entries if not stat.is_dir}
+        return {join(pattern, name): stat.size for name, stat in entries if not stat.is_dir}

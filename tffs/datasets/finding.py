@@ -4,12 +4,13 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
 from tffs.core import Components, tree
 from tffs.core.store import Location, PathLike, Store, as_text
 from tffs.datasets.braces import Braces
+from tffs.datasets.columns import Columns, Row
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat
 
@@ -27,48 +28,48 @@ _WORTH_LISTING = 16
 _MOST_ENTRIES_PER_FILE = 20
 
 
-def find_files(core: Components, paths: Paths) -> dict[str, Stat]:
-    """The files as the store has them now, each once. No match is an error."""
-    finder = _Finder(core)
+def find_files(core: Components, paths: Paths, *, remember: bool = False) -> Columns:
+    """The files as the store has them now, sorted, each once. No match is an error.
+
+    `remember` leaves their stats in the stat cache, where they take several times the room.
+    """
+    finder = _Finder(core, (lambda store: store) if remember else cache(Store.without_stat_cache))
     if isinstance(paths, str | bytes | os.PathLike):
-        return finder.match(as_text(paths))
+        return finder.match(as_text(paths)).sorted()
     names = [as_text(path) for path in paths]
     if not names:
         raise ValueError("A dataset needs at least one file, but the list of paths is empty")
-    found = {}
-    for name, stat in finder.look_up(names):
-        if stat is None and (tree.has_magic(name) or "{" in name or _SEPARATOR.search(name)):
-            found.update(finder.match(name))
-        else:
-            found[name] = _require_file(name, stat)
-    return found
+    return Columns(finder.match_list(names)).sorted()
 
 
 class _Finder:
-    def __init__(self, core: Components) -> None:
+    def __init__(self, core: Components, view_of: Callable[[Store], Store]) -> None:
         self._core = core
-        # A dataset keeps its own stats. In the stat cache, they would take four times as much.
-        self._uncached = cache(Store.without_stat_cache)
+        self._view_of = view_of
 
-    def match(self, pattern: str) -> dict[str, Stat]:
+    def match_list(self, names: list[str]) -> Iterator[Row]:
+        for name, stat in self._look_up(names):
+            if stat is None and (tree.has_magic(name) or "{" in name or _SEPARATOR.search(name)):
+                yield from self.match(name)
+            else:
+                yield _require_file(name, stat)
+
+    def match(self, pattern: str) -> Columns:
         """A name may itself hold `::`, braces or brackets, so a pattern has several readings."""
         simple = Braces.parse(pattern, extended=False)
         parts = [Braces.parse(part, extended=True) for part in _SEPARATOR.split(pattern)]
         if parts != [simple] and self._is_there(simple.first(), pattern):
             parts = [simple]
-        found: dict[str, Stat] = {}
         try:
-            for part in parts:
-                found.update(self._match_braces(part))
+            return Columns(row for part in parts for row in self._match_braces(part))
         except FileNotFoundError:
             is_special = parts == [simple] and (simple.groups or tree.has_magic(pattern))
-            itself = self._locate(pattern).find() if is_special else None
+            itself = self._locate(pattern).find(fresh=True) if is_special else None
             if itself is None:
                 raise
-            return {pattern: _require_file(pattern, itself)}
-        return found
+            return Columns([_require_file(pattern, itself)])
 
-    def look_up(self, paths: Sequence[str]) -> Iterator[tuple[str, Stat | None]]:
+    def _look_up(self, paths: Sequence[str]) -> Iterator[tuple[str, Stat | None]]:
         """A caller that stops at a missing file has asked for few of those after it."""
         directories = defaultdict(set)
         for path in paths:
@@ -82,22 +83,22 @@ class _Finder:
         rest = [path for path in dict.fromkeys(paths) if path not in listed]
         start, count = 0, len(rest) if len(paths) < _WORTH_LISTING else 1
         while batch := rest[start : start + count]:
-            stats = self._core.tasks.map(lambda path: self._locate(path).find(), batch)
+            stats = self._core.tasks.map(lambda path: self._locate(path).find(fresh=True), batch)
             yield from zip(batch, stats, strict=True)
             start, count = start + count, 4 * count
 
     def _locate(self, path: PathLike) -> Location:
         store, inner = self._core.locate(path)
-        return Location(self._uncached(store), inner)
+        return Location(self._view_of(store), inner)
 
     def _is_there(self, pattern: str, name: str) -> bool:
         """Whether `pattern` matches a file, or one is called `name`."""
         try:
-            return bool(self._locate(name).find() or self._glob_files(pattern))
+            return bool(self._locate(name).find(fresh=True) or any(self._glob([pattern])))
         except (OSError, ValueError):  # Read this way, it may be too long or be denied.
             return False
 
-    def _match_braces(self, braces: Braces) -> Iterator[tuple[str, Stat]]:
+    def _match_braces(self, braces: Braces) -> Iterator[Row]:
         """Of the alternatives that follow a wildcard, as in `*.{tar,tgz}`, only one need match."""
         names, alternatives = [], defaultdict(list)
         for name, members in braces.expand():
@@ -105,22 +106,22 @@ class _Finder:
                 alternatives[_WILDCARD.split(name)[0], members].append(name)
             else:
                 names.append(name)
-        for name, stat in self.look_up(names):
-            yield name, _require_file(name, stat)
-        for files in self._core.tasks.map(self._glob_any, alternatives.values()):
-            yield from files.items()
+        for name, stat in self._look_up(names):
+            yield _require_file(name, stat)
+        for files in self._core.tasks.map(self._require_match, alternatives.values()):
+            yield from files
 
-    def _glob_any(self, patterns: list[str]) -> dict[str, Stat]:
-        files: dict[str, Stat] = {}
-        for some in self._core.tasks.map(self._glob_files, patterns):
-            files.update(some)
-        if not files:
+    def _require_match(self, patterns: list[str]) -> Columns:
+        files = Columns(self._glob(patterns))
+        if not files.paths:
             raise path_error(FileNotFoundError, patterns[0], "No file matches the pattern")
         return files
 
-    def _glob_files(self, pattern: str) -> dict[str, Stat]:
-        found = tree.glob(self._core.tasks, self._locate, pattern)
-        return {path: stat for path, stat in found.items() if not stat.is_dir}
+    def _glob(self, patterns: list[str]) -> Iterator[Row]:
+        for pattern in patterns:
+            for path, stat in tree.iter_glob(self._core.tasks, self._locate, pattern):
+                if not stat.is_dir:
+                    yield path, stat.size, stat.version
 
     def _list_some(self, directory: str, names: set[str]) -> dict[str, Stat]:
         """Those of the named files that a short listing shows."""
@@ -138,10 +139,10 @@ class _Finder:
         return found
 
 
-def _require_file(path: str, stat: Stat | None) -> Stat:
+def _require_file(path: str, stat: Stat | None) -> Row:
     if stat is None:
         raise path_error(FileNotFoundError, path)
     if stat.is_dir:
         pattern = f"{path.removesuffix('/')}/*"
         raise path_error(IsADirectoryError, path, f"Is a directory. For its files, use {pattern!r}")
-    return stat
+    return path, stat.size, stat.version

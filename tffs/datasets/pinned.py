@@ -2,10 +2,7 @@
 
 import hashlib
 import os
-from array import array
-from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 from tffs.core import Components, FileSystem, components_of, filesystem_or_default
 from tffs.core.read import Snapshot
@@ -17,24 +14,6 @@ from tffs.formats.urls import base_name
 from tffs.plugin import Stat
 
 
-class _Strings(Sequence[str]):
-    """Packed into one object, which halves their size, and which forked workers never copy."""
-
-    def __init__(self, strings: Iterable[str]) -> None:
-        self._data = bytearray()
-        self._ends = array("q", [0])
-        for string in strings:
-            self._data += string.encode(errors="surrogatepass")
-            self._ends.append(len(self._data))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: Any) -> str:
-        index = range(len(self))[index]
-        return self._data[self._ends[index] : self._ends[index + 1]].decode(errors="surrogatepass")
-
-
 class PinnedFiles:
     """Kept as columns, which pickle quickly and stay small with millions of files."""
 
@@ -42,11 +21,8 @@ class PinnedFiles:
         # The default is settled here, so that its settings travel to spawned workers.
         self._fs = filesystem_or_default(fs)
         found = find_files(self.core, paths)
-        paths = sorted(found)
-        self.paths = _Strings(paths)
-        self.sizes = array("q", (found[path].size for path in paths))
-        self._versions = _Strings(found[path].version for path in paths)
-        is_relative = any(not path.startswith("/") and ":/" not in path for path in found)
+        self.paths, self.sizes, self._versions = found.paths, found.sizes, found.versions
+        is_relative = any(not path.startswith("/") and ":/" not in path for path in self.paths)
         self._directory = os.getcwd() if is_relative else ""
 
     @property

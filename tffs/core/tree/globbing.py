@@ -3,13 +3,14 @@
 import errno
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import chain
 
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Locate, Location, join
 from tffs.core.tree import listing
+from tffs.errors import UnsupportedError
 from tffs.plugin import DIRECTORY, Stat
 
 _MAGIC = re.compile(r"[*?[]")
@@ -36,24 +37,40 @@ def glob(
     include_hidden: bool = False,
 ) -> dict[str, Stat]:
     """The matching paths, spelled as the pattern is and sorted, with their stats."""
+    found: dict[str, Stat] = {}
+    for path, stat in iter_glob(
+        tasks, locate, pattern, recursive=recursive, include_hidden=include_hidden
+    ):
+        if path not in found or not stat.is_dir:
+            found[path] = stat
+    found.pop("", None)
+    return dict(sorted(found.items()))
+
+
+def iter_glob(
+    tasks: TaskGroup,
+    locate: Locate,
+    pattern: str,
+    *,
+    recursive: bool = True,
+    include_hidden: bool = False,
+) -> Iterator[Entry]:
+    """Like `glob`, but in the order of the listings, and some paths may come twice."""
     magic = _MAGIC.search(pattern)
     location = locate(pattern)
     if magic is None or not has_magic(pattern):
-        return dict(_named(location, pattern))
+        yield from _named(location, pattern)
+        return
     base = pattern[: pattern.rfind("/", 0, magic.start()) + 1]
-    only_directories = pattern.endswith("/")
     parts = pattern[len(base) :].removesuffix("/").split("/")
     matcher = _Matcher(
         tasks, locate, base, parts, recursive=recursive, include_hidden=include_hidden
     )
-    found: dict[str, Stat] = {}
-    for path, stat in matcher.match([base], parts):
-        if only_directories and stat.is_dir:
-            found[join(path, "")] = stat
-        elif not only_directories and (path not in found or not stat.is_dir):
-            found[path] = stat
-    found.pop("", None)
-    return dict(sorted(found.items()))
+    for path, stat in matcher.match_all(parts):
+        if not pattern.endswith("/"):
+            yield path, stat
+        elif stat.is_dir:
+            yield join(path, ""), stat
 
 
 class _Matcher:
@@ -79,12 +96,37 @@ class _Matcher:
         self._include_hidden = include_hidden
         self._listed: dict[str, list[Entry]] = {}
         self._whole_trees: set[str] = set()  # Below these, what is not in `_listed` is missing.
+        self._keeps_listings = True
         top = self._locate(base)
         self._store = top.store
         self._flat = listing.FlatListing(top, _literal_start(parts[0]))
 
-    def match(self, directories: list[str], parts: list[str]) -> list[Entry]:
-        found: list[Entry] = []
+    def match_all(self, parts: list[str]) -> Iterable[Entry]:
+        last = parts[-1]
+        is_wildcard = has_magic(last) and last != "**" and not last.startswith(".")
+        if not (self._recursive and parts == ["**", last] and is_wildcard):
+            return self._match([self._base], parts)
+        # `**/*.jpg` picks from what `**` reaches, so no listing needs to be kept for a second look.
+        self._keeps_listings = False
+        matches = _name_test(last, self._include_hidden)
+        return (entry for entry in self._below_base() if matches(entry[0].rpartition("/")[2]))
+
+    def _below_base(self) -> Iterator[Entry]:
+        """Like `_below`, but takes a flat listing a page at a time."""
+        top = self._locate(self._base)
+        try:
+            for page in top.store.list(top.path, recursive=True):
+                self._keep_tree(self._base, page)
+                yield from self._below(self._base)
+                self._listed.clear()
+        except UnsupportedError:
+            self._whole_trees.clear()
+            yield from self._below(self._base)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+
+    def _match(self, directories: list[str], parts: list[str]) -> Iterable[Entry]:
+        found: Iterable[Entry] = []
         for position, part in enumerate(parts):
             is_last = position == len(parts) - 1
             if not (is_last or has_magic(part)):
@@ -94,43 +136,42 @@ class _Matcher:
             if len(directories) > (_MANY_BEFORE_DEEP if is_deep else self._tasks.pool.max_threads):
                 self._try_flat(len(directories))
             if is_deep and part == "**":
-                found = self._each(self._below, directories)
+                found = list(self._each(self._below, directories))
                 if is_last:
                     # The directory with no name that `d//x` implies is searched, but not named.
                     named = [entry for entry in found if not entry[0].endswith("/")]
-                    return named + self._each(self._itself, directories)
+                    return chain(named, self._each(self._itself, directories))
                 inner = (path + "/" for path, _ in found if path + "/" in self._listed)
                 directories = list(dict.fromkeys(chain(directories, inner)))
             else:
                 found = self._each(partial(self._level, part), directories)
-                directories = [path + "/" for path, stat in found if stat.is_dir]
+                if not is_last:
+                    directories = [path + "/" for path, stat in found if stat.is_dir]
         return found
 
-    def _each(self, look: Callable[[str], list[Entry]], directories: list[str]) -> list[Entry]:
-        if all(map(self._is_known, directories)):
-            return list(chain.from_iterable(map(look, directories)))
-        listed = listing.look_at_each(self._tasks, self._store, look, directories)
-        return list(chain.from_iterable(listed))
+    def _each(
+        self, look: Callable[[str], Iterable[Entry]], directories: list[str]
+    ) -> Iterator[Entry]:
+        if len(directories) == 1 or all(map(self._is_known, directories)):
+            return chain.from_iterable(map(look, directories))
+        return chain.from_iterable(
+            listing.look_at_each(self._tasks, self._store, lambda d: list(look(d)), directories)
+        )
 
-    def _level(self, part: str, directory: str) -> list[Entry]:
+    def _level(self, part: str, directory: str) -> Iterable[Entry]:
         if not has_magic(part) and self._store.plugin.real_directories:
             return _named(self._locate(directory + part), directory + part)
+        entries: Iterable[Entry]
         if self._is_known(directory):
             entries = self._listed.get(directory, [])
         else:
-            location = self._locate(directory)
-            try:
-                entries = list(listing.children(location, _literal_start(part)))
-            except OSError as error:
-                if not _is_passed_over(location, error):
-                    raise
-                entries = []
-            if part == "**":
-                self._listed[directory] = entries
+            entries = _children(self._locate(directory), _literal_start(part))
+            if part == "**" and self._keeps_listings:
+                entries = self._listed[directory] = list(entries)
         matches = _name_test(part, self._include_hidden)
-        return [(directory + name, stat) for name, stat in entries if matches(name)]
+        return ((directory + name, stat) for name, stat in entries if matches(name))
 
-    def _below(self, top: str) -> list[Entry]:
+    def _below(self, top: str) -> Iterator[Entry]:
         """All that `**` reaches. Links are followed, as `glob.glob` does, but not round a loop."""
         if not self._is_known(top):
             try:
@@ -139,17 +180,15 @@ class _Matcher:
                 flat = []
             if flat is not None:
                 self._keep_tree(top, flat)
-        found: list[Entry] = []
         routes: dict[str, tuple[str, ...]] = {top: (self._real_path(top),)}
         while routes:
-            entries = self._each(partial(self._level, "**"), list(routes))
-            found += entries
             above, routes = routes, {}
-            for path in (path for path, stat in entries if stat.is_dir):
-                route, real = above[path[: path.rfind("/") + 1]], self._real_path(path + "/")
-                if real not in route:
-                    routes[path + "/"] = (*route, real)
-        return found
+            for path, stat in self._each(partial(self._level, "**"), list(above)):
+                yield path, stat
+                if stat.is_dir:
+                    route, real = above[path[: path.rfind("/") + 1]], self._real_path(path + "/")
+                    if real not in route:
+                        routes[path + "/"] = (*route, real)
 
     def _itself(self, directory: str) -> list[Entry]:
         if self._listed.get(directory):
@@ -188,6 +227,14 @@ def _name_test(part: str, include_hidden: bool) -> Callable[[str], object]:
     not_hidden = "" if include_hidden or part.startswith(".") else r"(?!\.)"
     not_empty = "" if part in ("", "**") else r"(?!\Z)"  # As the middle name of `d//x` is.
     return re.compile(not_hidden + not_empty + fnmatch.translate(part)).match
+
+
+def _children(directory: Location, prefix: str) -> Iterator[Entry]:
+    try:
+        yield from listing.children(directory, prefix)
+    except OSError as error:
+        if not _is_passed_over(directory, error):
+            raise
 
 
 def _named(location: Location, spelling: str) -> list[Entry]:
