@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tffs.plugin import SentRead, Stat, current_attempt
-from tffs_s3.replies import parse_size, stat_of
+from tffs_s3.replies import Refusal, bad_reply, parse_size, stat_of
 
 if TYPE_CHECKING:  # It is slow to import.
     from tffs_s3.connections import Response
@@ -28,6 +28,8 @@ class SentGet(SentRead):
             return None
         headers = response.headers
         self._attempt.note_reply("GetObject", response.status, headers.get("x-amz-request-id", ""))
+        if response.status >= 300:
+            raise Refusal(response.status, "", "").as_error(self._url)
         span, _, total = headers.get("content-range", "").partition("/")
         size = parse_size(total)
         if (
@@ -36,7 +38,7 @@ class SentGet(SentRead):
             or len(body) != min(size, self._length)
             or span != f"bytes 0-{len(body) - 1}"
         ):
-            raise OSError(f"S3 answered {response.status}, and not with just the range")
+            raise bad_reply(self._url, "is not just the range that was asked for")
         return stat_of(self._url, headers, size), body
 
     def close(self) -> None:

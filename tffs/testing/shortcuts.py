@@ -5,10 +5,11 @@ Each must do its whole job, or raise UnsupportedError and change nothing.
 
 import contextlib
 import os
+import select
 from collections.abc import Callable
 
 from tffs.errors import FileChangedError, UnsupportedError
-from tffs.plugin import Condition, Plugin, Stat
+from tffs.plugin import Condition, Plugin, SentRead, Stat
 from tffs.testing.base import Fixtures, Ground, fails
 
 
@@ -30,6 +31,17 @@ class ShortcutCases(Fixtures):
         assert plugin.real_path(before[1]) == before[1] != plugin.real_path(_ground / "g")
         assert not plugin.is_link(_ground / "f")
         assert not plugin.is_link(_ground / "absent")
+
+    def test_a_sent_read_brings_the_start_of_the_file(self, _ground: Ground) -> None:
+        stat = _ground.put("f", b"012345")
+        for length in (1, 6, 7):
+            # The core takes any of these errors for a refusal, and calls `read`.
+            with contextlib.suppress(OSError):
+                if reply := _reply_to(_ground.plugin.send_read(_ground / "f", length)):
+                    assert (reply[0].size, reply[0].version) == (6, stat.version)
+                    assert reply[1] == b"012345"[:length]
+        with contextlib.suppress(OSError):
+            assert _reply_to(_ground.plugin.send_read(_ground / "absent", 1)) is None
 
     def test_list_tree_reaches_every_depth(self, _ground: Ground) -> None:
         _ground.fill({"d/": None, "d/a": b"1", "d/s/t/b": b"22", "d/void/": None, "d2/c": b""})
@@ -126,6 +138,18 @@ class ShortcutCases(Fixtures):
             return
         with os.fdopen(descriptor, "rb") as file:
             assert (file.read(), stat.size, stat.version) == (b"content", 7, written.version)
+
+
+def _reply_to(read: SentRead | None) -> tuple[Stat, bytes] | None:
+    if read is None:
+        return None
+    with contextlib.closing(read):
+        poller = select.poll()
+        poller.register(read.fileno(), select.POLLIN)
+        while poller.poll(60_000):
+            if reply := read.receive():
+                return reply
+    raise AssertionError("The descriptor of a sent read did not become readable")
 
 
 def _is_offered(operation: Callable[[], object]) -> bool:

@@ -117,6 +117,20 @@ def test_a_large_file_replaced_after_its_start_came_is_one_version(
     assert (list(fs.read_many([path])), piped) == ([new], [path])
 
 
+def test_the_polling_thread_asks_for_no_stat_that_it_has(warm, plain_proxy, bucket, piped):
+    paths, contents = put_files(bucket, 2, size=1_100_000)
+    assert list(warm(plain_proxy, stat_ttl=0).read_many(paths)) == contents
+    heads = [request for request in plain_proxy.requests if request.method == "HEAD"]
+    assert (piped, len(heads)) == (paths, 2)  # One for the rest of each file.
+
+
+def test_a_failure_to_close_strands_no_read(warm, plain_proxy, bucket, piped, monkeypatch):
+    paths, contents = put_files(bucket, 12)
+    fs = warm(plain_proxy)
+    monkeypatch.setattr(SentGet, "close", lambda self: 1 / 0)
+    assert list(fs.read_many(paths)) == contents and piped
+
+
 def test_a_repeated_path_is_fetched_once(warm, plain_proxy, bucket, piped):
     paths, contents = put_files(bucket, 2)
     assert list(warm(plain_proxy).read_many(paths * 5)) == contents * 5
@@ -249,7 +263,8 @@ def held(warm, plain_proxy, bucket, piped):
 
     plain_proxy.script(hold, on=lambda request: request.target.endswith("file-1"))
     files = fs.read_many(paths)
-    assert next(files) == contents[0] and fetched.wait(60) and piped == paths
+    assert next(files) == contents[0] and fetched.wait(60)
+    until(lambda: piped == paths)
     return release.set, fs, files, paths[1], contents[1]
 
 
@@ -316,5 +331,6 @@ def test_a_throttling_store_is_left_to_the_pool(warm, plain_proxy, bucket, piped
     paths, contents = put_files(bucket, 2)
     fs = warm(plain_proxy)
     plain_proxy.script(faults.refuse(503, "SlowDown"), times=10)
-    fs.read_bytes(paths[0])
-    assert (list(fs.read_many(paths[1:])), piped) == (contents[1:], [])
+    assert list(fs.read_many(paths[:1])) == contents[:1]
+    assert (list(fs.read_many(paths[1:])), piped) == (contents[1:], paths[:1])
+    assert fs.metrics()["retries_throttled"] == 10

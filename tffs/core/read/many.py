@@ -38,13 +38,12 @@ def read_many(
         def use(file: Snapshot) -> bytes | _LargeFile:
             if file.stat.size <= small:
                 return file.read(0, small)
-            return _LargeFile(file.stat.size, Task(partial(read_bytes, snapshots, location)))
+            return _LargeFile(file.stat.size, Task(partial(read_bytes, snapshots, locate(path))))
 
-        if fetched is not None and fetched.stat.size <= small:
+        if fetched is not None:  # This is the polling thread, which must make no request.
             return use(fetched)
-        location = locate(path)
         try:
-            return snapshots.read(location, use, [(0, small)], may_stream=True)
+            return snapshots.read(locate(path), use, [(0, small)], may_stream=True)
         except NotRegularFile as error:
             with error.as_stream() as pipe:
                 return pipe.read()

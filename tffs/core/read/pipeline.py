@@ -108,7 +108,8 @@ class Pipeline(Generic[Result]):
             self._wake()
 
     def _wake(self) -> None:
-        if not self._is_running and self._can_start_another():
+        # No call comes between testing the flag and setting it, so only one thread gets past.
+        if self._can_start_another() and not self._is_running:
             self._is_running = True
             self._pool.submit(self._run)
 
@@ -159,8 +160,8 @@ class Pipeline(Generic[Result]):
             return False
         ticket, read = store.ticket(), store.send_read(path, self._length)
         if read is not None:
-            self._sent[read.fileno()] = _Sent(read, file, task, location, ticket)
-            self._poller.register(read.fileno(), select.POLLIN)
+            self._sent[read.descriptor] = _Sent(read, file, task, location, ticket)
+            self._poller.register(read.descriptor, select.POLLIN)
         return read is not None
 
     def _receive(self, descriptor: int) -> None:
@@ -178,8 +179,7 @@ class Pipeline(Generic[Result]):
 
     def _give_up_late(self, now: float, ready: dict[int, int]) -> None:
         for descriptor, sent in list(self._sent.items()):
-            if sent.read.has_stalled(now) or (sent.read.is_hedged and descriptor not in ready):
-                ready.pop(descriptor, None)
+            if descriptor not in ready and (sent.read.is_hedged or sent.read.has_stalled(now)):
                 self._give_up(descriptor)
 
     def _give_up(self, descriptor: int) -> None:

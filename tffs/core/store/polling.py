@@ -1,12 +1,15 @@
 """One try at a read, for a thread that polls many of them."""
 
+import contextlib
 import time
 
 from tffs.core.runtime import Cancelled, Metrics
 from tffs.core.store.attempts import Request, Try, note_retry
 from tffs.core.store.connections import ConnectionLimit
+from tffs.core.store.retries import Throttle
 from tffs.core.store.stragglers import Watch, Watchdog
 from tffs.plugin import SentRead, Stat
+from tffs.plugin.attempts import is_throttled
 
 
 class PolledRead:
@@ -18,14 +21,17 @@ class PolledRead:
         request: Request,
         attempt: Try,
         limit: ConnectionLimit,
+        throttle: Throttle,
         watchdog: Watchdog | None,
         metrics: Metrics,
     ) -> None:
-        self.fileno = sent.fileno
+        self.descriptor = sent.fileno()
+        self._length = request.span[1] if request.span else 0
         self._sent = sent
         self._request = request
         self._attempt = attempt
         self._limit = limit
+        self._throttle = throttle
         self._metrics = metrics
         self._deadline = time.monotonic() + attempt.timeout
         self._failure: type[Exception] | None = Cancelled
@@ -39,6 +45,8 @@ class PolledRead:
         self._deadline = time.monotonic() + self._attempt.timeout
         try:
             reply = self._sent.receive()
+            if reply and len(reply[1]) != min(reply[0].size, self._length):
+                raise OSError("The reply has another length than was asked for")
         except OSError as error:
             self._fail(error)
             raise
@@ -63,11 +71,12 @@ class PolledRead:
         if self._watch is not None:
             self._watch.stop()
         self._attempt.end(self._failure)
-        try:
+        with contextlib.suppress(Exception):  # A plugin's fault must not strand the other reads.
             self._sent.close()
-        finally:
-            self._limit.release(id(self._request))
+        self._limit.release(id(self._request))
 
     def _fail(self, error: OSError) -> None:
         self._failure = type(error)
+        if is_throttled(error):
+            self._throttle.refused()
         note_retry(self._metrics, self._request, error)

@@ -53,18 +53,18 @@ class Requests:
         attempt = Try(
             request, self._policy.first_timeout, is_logged=log.isEnabledFor(logging.DEBUG)
         )
-        sent = None
+        read = None
         try:
             running.attempt = attempt
-            sent = send()
+            if (sent := send()) is not None:
+                self.metrics.requests[request.operation] += 1
+                limit, throttle, watchdog = self.connections, self._throttle, self._watchdog
+                read = PolledRead(sent, request, attempt, limit, throttle, watchdog, self.metrics)
         finally:
             running.attempt = None
-            if sent is None:
+            if read is None:
                 self.connections.release(id(request))
-        if sent is None:
-            return None
-        self.metrics.requests[request.operation] += 1
-        return PolledRead(sent, request, attempt, self.connections, self._watchdog, self.metrics)
+        return read
 
     def watch_body(self, request: Request, abandon: Callable[[], object]) -> Watch | None:
         """A way to have `abandon` called when a body crawls, if the request may be hedged."""
