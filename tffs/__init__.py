@@ -10,6 +10,7 @@ __all__ = [
     "CorruptFileError",
     "FileChangedError",
     "FileSystem",
+    "PerRank",
     "Stat",
     "UnsupportedError",
     "configure",
@@ -40,6 +41,7 @@ __all__ = [
     "save_checkpoint",
     "save_tensors",
     "stat",
+    "verify",
     "walk",
     "write_bytes",
 ]
@@ -52,6 +54,8 @@ _HOMES = {
     "open_tensors": "tffs.checkpoints",
     "save_checkpoint": "tffs.checkpoints",
     "save_tensors": "tffs.checkpoints",
+    "verify": "tffs.checkpoints",
+    "PerRank": "tffs.checkpoints",
     "configure": "tffs.core",
     "FileSystem": "tffs.core",
     "CorruptFileError": "tffs.errors",
@@ -70,11 +74,13 @@ if TYPE_CHECKING:
     from tffs import testing as testing
     from tffs.checkpoints import (
         CheckpointManager,
+        PerRank,
         load_checkpoint,
         load_tensors,
         open_tensors,
         save_checkpoint,
         save_tensors,
+        verify,
     )
     from tffs.core import FileSystem, configure
     from tffs.core.functions import (

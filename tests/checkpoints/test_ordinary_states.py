@@ -52,7 +52,7 @@ def test_pythons_own_types_come_back(tmp_path, value):
 
 def test_equal_sets_are_written_alike():
     assert list({0, 8}) != list({8, 0})
-    assert state_tree.encode({0, 8}, None, {}) == state_tree.encode({8, 0}, None, {})
+    assert state_tree.encode({0, 8}, None, 0, []) == state_tree.encode({8, 0}, None, 0, [])
 
 
 def test_a_users_classes_come_back_as_plain_data(tmp_path):

@@ -141,3 +141,15 @@ def test_the_cache_commands_say_what_is_wrong(run, spy):
     assert "No file matches" in run(*warm, f"{spy.url}/*.tar", status=1).errors
     assert "never cached" in run(*warm, __file__, status=1).errors
     assert "Not a directory" in run("cache", "warm", "--dir", __file__, path, status=1).errors
+
+
+def test_verify_says_what_it_checked_and_fails_on_damage(run):
+    safetensors.numpy.save_file(TENSORS, "plain")
+    assert run("verify", "plain").lines == ["0 tensors checked, 2 with no checksum to check"]
+    tffs.save_checkpoint("state", {"w": TENSORS["w"]})
+    assert json.loads(run("verify", "--json", "state").output) == {
+        "checked": ["w"],
+        "unchecked": [],
+    }
+    Path("state").write_bytes(Path("state").read_bytes()[:-1] + b"\xff")
+    assert "state: Tensor 'w' fails its checksum" in run("verify", "state", status=1).errors

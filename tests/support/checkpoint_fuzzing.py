@@ -15,7 +15,7 @@ import tffs
 from tests.support.checkpoint_builders import block, table_around, tensor
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, members_of, zip_of
-from tffs.formats import sorted_table
+from tffs.formats import checksums, sorted_table
 from tffs.formats.errors import Damaged
 from tffs.formats.torch_save import Tensor, Unpickler
 
@@ -66,6 +66,16 @@ def exercise_tree(data):
     exercise(safetensors.numpy.save(STATE_TENSORS, {"tffs.state": data.decode("latin-1")}))
 
 
+RANKS = FIXTURES / "tffs-ranks-v1"
+RANK_FILES = {str(path.relative_to(RANKS)): path.read_bytes() for path in RANKS.glob("*/*")}
+RANK_INDEX = next(RANKS.glob("*.ranks.json")).read_bytes()
+
+
+def exercise_rank_index(data):
+    start = b'{"tffs.checksum":"0000000000000000"'
+    exercise(checksums.seal(start + data[len(start) :]), "m", RANK_FILES)
+
+
 def exercise_pickle(data):
     """Most mutations fail to parse, and building a zip around each would take most of the time."""
     found = []
@@ -91,6 +101,7 @@ TARGETS = {
     "safetensors": (exercise, [read("sharded-safetensors/model-00001-of-00002.safetensors")]),
     "state": (exercise_tree, [TREE]),
     "manifest": (exercise_manifest, [read("tffs-v1/step-7.tffs.json")]),
+    "rank_index": (exercise_rank_index, [RANK_INDEX]),
     "shard_index": (exercise, [read("sharded-bin/pytorch_model.bin.index.json")]),
     "pickle": (
         exercise_pickle,

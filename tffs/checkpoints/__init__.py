@@ -2,13 +2,17 @@
 
 from tffs.checkpoints.manager import CheckpointManager
 from tffs.checkpoints.reading import load_checkpoint, load_tensors, open_tensors
+from tffs.checkpoints.verifying import verify
 from tffs.checkpoints.writing import save_checkpoint, save_tensors
+from tffs.formats.per_rank import PerRank
 
 __all__ = [
     "CheckpointManager",
+    "PerRank",
     "load_checkpoint",
     "load_tensors",
     "open_tensors",
     "save_checkpoint",
     "save_tensors",
+    "verify",
 ]

@@ -1,8 +1,9 @@
 """An open checkpoint of any format: its pinned files, its names and their entries."""
 
 import difflib
+import hashlib
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tffs.checkpoints.entries import Entry
@@ -12,8 +13,9 @@ from tffs.core.read import Guess, Guesses, RemoteSnapshot, SequentialReaders, Sn
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
-from tffs.formats.arrays import Read
+from tffs.formats.arrays import Box, Read
 from tffs.formats.errors import Damaged
+from tffs.formats.safetensors import MAX_HEADER
 from tffs.formats.urls import split_query
 
 # What the request that learns a file's version also brings. Most headers fit.
@@ -41,6 +43,11 @@ def names_left_out(names: Iterable[str], path: str, why: str) -> list[LeftOut]:
     return [LeftOut(shown, path, why)] if shown else []
 
 
+def listed(items: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(items[:5]) + (f" and {len(items) - 5} more" if len(items) > 5 else "")
+
+
 def bytes_left_out(count: int, path: str) -> list[LeftOut]:
     why = "they are no part of its tensors. Was more written to the same file?"
     return [LeftOut(f"{count} bytes", path, why)] if count else []
@@ -60,11 +67,13 @@ class Files:
         readers: SequentialReaders | None,
         *,
         may_guess: bool,
+        uncached: bool = False,
     ) -> None:
         self.tasks = tasks.child()  # Cancelled when the load ends, which stops all of its files.
         self.opened: list[tuple[Location, Snapshot]] = []
         self.has_index = False
         self._may_guess = may_guess
+        self._uncached = uncached
         self._snapshots = snapshots
         self._guesses = guesses
         self._readers = readers
@@ -72,7 +81,11 @@ class Files:
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
         guesses = self._guesses
-        if (
+        if self._uncached:
+            location.invalidate()
+            snapshot = self._snapshots.pin(location, [], tasks=self.tasks)
+            snapshot.discard(0, snapshot.stat.size)
+        elif (
             guesses is not None
             and self._may_guess
             and (guess := guesses.guess(self.tasks, location))
@@ -120,6 +133,15 @@ class Files:
 
         return any(list(self.tasks.map(changed, self.opened)))
 
+    def versions(self) -> dict[str, object]:
+        """What other processes have too, if they opened the same. A disk's versions are its own."""
+        return {
+            location.path: (file.stat.size, hashlib.sha256(file.read(*_HEAD)).digest())
+            if location.store.is_local
+            else file.stat.version
+            for location, file in self.opened
+        }
+
     def close(self) -> None:
         for _, snapshot in self.opened:
             snapshot.close()
@@ -146,6 +168,8 @@ class Archive:
         self.is_from_torch = False
         self.load_state: Callable[[Load], Any] | None = None
         """Gives the nested state, in formats that keep one."""
+        self.writer_of: Callable[[Entry, Box, int], int | None] = lambda *_: None
+        """The rank that saved the start of a box, if ranks of that world size saved it."""
 
     def __contains__(self, name: object) -> bool:
         return name in self.names or name in self.known
@@ -189,6 +213,15 @@ def reader_of(file: Snapshot) -> Read:
         return held + file.read(offset + len(held), length - len(held))
 
     return read
+
+
+def parse_twice(file: Snapshot, parse: Callable[[Read], Result]) -> Result:
+    """If the header is damaged, read it again past the caches, which may be at fault."""
+    try:
+        return parse(reader_of(file))
+    except Damaged:
+        file.discard(0, MAX_HEADER)
+    return parse(reader_of(file))
 
 
 def read_whole(file: Snapshot, read: Read, limit: int) -> bytes:

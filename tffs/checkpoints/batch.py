@@ -59,6 +59,8 @@ class Region:
         self.may_share = may_share  # Whether several tensors can be views of the same bytes.
         self.file = file
         self.start = start
+        self.checked_whole: tuple[int, Checksum | None] | None = None
+        """Its size, if a read of all of it can be checked, and what with, if not by itself."""
 
     def request(self, pieces: list[Piece], batch: "Batch") -> None:
         """Arrange for `batch` to fill the pieces."""
@@ -79,6 +81,8 @@ class Batch:
         """Quick work for after the bulk reads, which may ask for more of them."""
         self.follow_ups: list[Callable[[], object]] = []
         """Slow work for after the bulk reads, which runs in parallel."""
+        self.scratch = 0
+        """Bytes that the bulk reads bring only so that others can be checked."""
         self._last_steps: list[Callable[[], object]] = []
         self._wanted: defaultdict[Region, list[Piece]] = defaultdict(list)
 
@@ -134,6 +138,7 @@ class Batch:
         self.tasks.run_all(lambda _, work: work(), self.follow_ups, at_once=_FOLLOW_UPS_AT_ONCE)
         while self._last_steps:
             self._last_steps.pop()()
+        self.scratch = 0
         self._wanted.clear()
         self.follow_ups.clear()
 

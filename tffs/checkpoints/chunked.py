@@ -45,6 +45,11 @@ class Chunked(Entry):
             if part.size:
                 chunk.plan_copy(batch, tuple(indices for _, indices in common), part)
 
+    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+        chunks = self.chunks_near(whole_box(self.info.shape))
+        results = [chunk.plan_check(batch) for _, chunk in chunks]
+        return lambda: False not in [result() for result in results]
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Deferred(Entry):
@@ -67,6 +72,11 @@ class Deferred(Entry):
 
     def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
         batch.after[self.read_header].append(lambda: self.find().plan_copy(batch, box, target))
+
+    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+        results = []
+        batch.after[self.read_header].append(lambda: results.append(self.find().plan_check(batch)))
+        return lambda: results[0]()
 
 
 def _common(wanted: range, held: range) -> tuple[range, range]:

@@ -124,7 +124,9 @@ class Source:
                 # In the file's own offsets, so that all of its chunks make one bulk read.
                 member = entry.region.member
                 start = member.start(self._window.read(member.header_offset, zips.LOCAL_HEADER))
-                return replace(entry, region=Region(self.file, self.item.offset + start))
+                region = Region(self.file, self.item.offset + start)
+                region.checked_whole = entry.region.checked_whole
+                return replace(entry, region=region)
         return entry
 
     def _in_safetensors(self) -> Entry | None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -55,6 +55,21 @@ class Entry(ABC):
 
         batch.follow_ups.append(copy)
 
+    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+        """Ask for all of its bytes. The result says whether a checksum has covered them."""
+        finish = self.plan(batch)
+
+        def result() -> bool:
+            finish()
+            return self.has_checksum
+
+        return result
+
+    @property
+    def has_checksum(self) -> bool:
+        """Whether `plan` checks one."""
+        return False
+
 
 @dataclass(frozen=True, slots=True)
 class Stored(Entry):
@@ -83,6 +98,16 @@ class Stored(Entry):
 
     def plan_part(self, batch: Batch, box: Box) -> Finish:
         return plan_strided(batch, self.region, self.layout.part(box))
+
+    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+        if (whole := self.region.checked_whole) is None:
+            return Entry.plan_check(self, batch)
+        batch.want(self.region, 0, allocate(whole[0]), checksum=whole[1])
+        return lambda: True
+
+    @property
+    def has_checksum(self) -> bool:
+        return self.checksum is not None
 
     def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
         layout = self.layout.part(box)

@@ -44,6 +44,8 @@ class Destination:
             raise ModuleNotFoundError(message, name="jax")
         self.framework = framework
         self.takes_float4 = framework == "torch" and hasattr(import_torch(), "float4_e2m1fn_x2")
+        self.flat_kind = "numpy" if device is None else "torch"
+        """What the tensors of a format with no nesting are taken to have been saved as."""
         self._device = None
         if device is not None and str(device) != "cpu":
             if framework == "numpy":

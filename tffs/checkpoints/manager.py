@@ -6,15 +6,18 @@ import os
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tffs.checkpoints.background import BackgroundSave
+from tffs.checkpoints.frameworks import Destination
+from tffs.checkpoints.group_saves import GroupSave, prepare_save, remove_rank_files
+from tffs.checkpoints.packing import HostMemory, Packed
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.reading import load_checkpoint
+from tffs.checkpoints.reading import checked_keys, read_state
 from tffs.checkpoints.retention import Metrics, Retention, whole_number
-from tffs.checkpoints.storing import Contents, cleaning_up, write_file, write_small_file
-from tffs.checkpoints.writing import pack_state
+from tffs.checkpoints.storing import cleaning_up, write_file, write_small_file
+from tffs.checkpoints.torch_groups import ranks_of
 from tffs.core import FileSystem, components_of, filesystem_or_default, tree
 from tffs.core.read import read_bytes, restart_on_change
 from tffs.core.runtime import log
@@ -28,14 +31,14 @@ from tffs.plugin import Stat
 # `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.
 _SHORTEST_POLL, _LONGEST_POLL = 0.1, 5.0
 
-_ONE_SAVER = "Another process saves to this directory too. Save from one rank, or give each its own"
+_ONE_SAVER = "Another process saves to this directory too. Pass group=, or give each its own"
 
 # Data files whose manifest this process has yet to write. A signal handler's save must spare them.
 _unfinished: set[str] = set()
 
 
 class CheckpointManager:
-    """Saves and restores the steps of one training run. One thread of one process should save.
+    """Saves and restores the steps of one training run. One thread should save.
 
     A step exists once its manifest does, which is written last. So whenever a job dies, `restore`
     finds a whole step. Leaving a `with` block waits for the save in flight.
@@ -47,6 +50,8 @@ class CheckpointManager:
         keep_every: Keep each step that is a multiple of this.
         keep_best: Keep this many steps with the best value of the metric named `monitor`.
         mode: Whether the best is the "min" or the "max".
+        group: A torch.distributed group. All of its ranks then call `save`, `wait` and `restore`,
+            and any one of them may call the rest.
     """
 
     def __init__(
@@ -58,9 +63,12 @@ class CheckpointManager:
         keep_best: int | None = None,
         monitor: str | None = None,
         mode: str = "min",
+        group: Any = None,
         fs: FileSystem | None = None,
     ) -> None:
         self._retention = Retention(keep, keep_every, keep_best, monitor, mode)
+        self._ranks = ranks_of(group, own=True)
+        self._host_memory = HostMemory()
         self._fs = filesystem_or_default(fs)
         self._core = components_of(self._fs)
         self._directory = self._core.locate(directory)
@@ -86,8 +94,6 @@ class CheckpointManager:
         the failure is raised. With `wait=False`, returns as soon as the state has been copied.
         `metrics` maps names to numbers.
         """
-        step = whole_number(step, "step", 0)
-        metrics = step_manifest.checked_metrics(metrics)
         if (earlier := self._in_flight) is None:
             self._start(step, state, metrics, wait, progress)
             return
@@ -117,6 +123,9 @@ class CheckpointManager:
         self,
         step: int | None = None,
         *,
+        keys: Iterable[str] | None = None,
+        into: Any = None,
+        skip_damaged: bool = False,
         framework: str | None = None,
         device: Any = None,
         progress: ProgressOption = False,
@@ -125,31 +134,34 @@ class CheckpointManager:
 
         Raises FileNotFoundError only if the store answers that there is no such step, and
         FileChangedError if a saver keeps pruning steps before they can be read.
+
+        With `skip_damaged`, a damaged step gets a warning, and the one before it is tried. If none
+        is sound, that is a CorruptFileError.
         """
-        wanted = None if step is None else whole_number(step, "step", 0)
         self._await_save()
+        ranks, path = self._ranks, self._directory.path
+        which = "the newest step" if step is None else f"step {step}"
+        with ranks.call(f"restoring {which} of {path!r}{', or a sound one' * bool(skip_damaged)}"):
+            wanted = None if step is None else whole_number(step, "step", 0)
+            names, destination = checked_keys(keys), Destination(framework, device)
 
-        def attempt() -> tuple[int, Any]:
-            steps = self.steps()
-            if not steps or (wanted is not None and wanted not in steps):
-                raise self._not_saved(wanted)
-            chosen = steps[-1] if wanted is None else wanted
-            name = None
-            try:
-                name = self._read_manifest(chosen).file
-                path = self._directory.child(name).path
-                return chosen, load_checkpoint(
-                    path, framework=framework, device=device, progress=progress, fs=self._fs
-                )
-            except FileNotFoundError as error:
-                manifest = self._manifest(chosen).path
-                if name is None or name != self._data_in_use(chosen):
-                    cause = "The step was pruned or replaced while it was being read"
-                    raise path_error(FileChangedError, manifest, cause) from error
-                cause = f"The step's file {error.filename!r} is missing"
-                raise path_error(CorruptFileError, manifest, cause) from error
+            def read(location: Location) -> Any:
+                return read_state(self._core, ranks, location, names, into, destination, progress)
 
-        return restart_on_change(attempt)
+            def attempt() -> tuple[int, Any]:
+                steps = ranks.from_first(self.steps)
+                if not steps or (wanted is not None and wanted not in steps):
+                    raise self._not_saved(wanted)
+                for chosen in (n for n in reversed(steps) if wanted is None or n <= wanted):
+                    try:
+                        return chosen, self._read_step(chosen, read)
+                    except CorruptFileError as error:
+                        if not skip_damaged:
+                            raise
+                        log.warning("Skipped step %d of %s: %s", chosen, path, error)
+                raise path_error(CorruptFileError, path, "Every step is damaged")
+
+            return restart_on_change(attempt)
 
     def path(self, step: int) -> str:
         """The step's path for `load_checkpoint`, `open_tensors` and the command line."""
@@ -198,9 +210,14 @@ class CheckpointManager:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self._host_memory.clear()
 
     def __reduce__(self) -> Any:
+        if self._ranks.is_group:
+            raise TypeError("A CheckpointManager cannot be pickled if it has a group")
         retention = vars(self._retention).copy()
         return _unpickle, (self._directory.path, retention.pop("keep"), self._fs, retention)
 
@@ -224,32 +241,74 @@ class CheckpointManager:
             else:
                 return
 
+    def _read_step(self, step: int, read: Callable[[Location], Any]) -> Any:
+        name = None
+        try:
+            name = self._ranks.from_first(lambda: self._read_manifest(step).file)
+            return read(self._directory.child(name))
+        except (FileNotFoundError, CorruptFileError) as error:
+            manifest, is_missing = self._manifest(step).path, isinstance(error, FileNotFoundError)
+            if name is None and not is_missing:
+                raise
+            if name is None or name != self._ranks.from_first(lambda: self._data_in_use(step)):
+                cause = "The step was pruned or replaced while it was being read"
+                raise path_error(FileChangedError, manifest, cause) from error
+            if not is_missing:
+                raise
+            cause = f"The step's file {error.filename!r} is missing"
+            raise path_error(CorruptFileError, manifest, cause) from error
+
     def _start(
-        self, step: int, state: Any, metrics: dict[str, float], wait: bool, progress: ProgressOption
+        self, step: int, state: Any, metrics: Any, wait: bool, progress: ProgressOption
     ) -> None:
-        contents = [pack_state(state, snapshot=not wait)]
+        description, memory = f"step {step} in {self._directory.path!r}", None
+        with self._ranks.call(f"saving {description}"):
+            step = whole_number(step, "step", 0)
+            metrics = step_manifest.checked_metrics(metrics)
+            group, packed = prepare_save(self._ranks, state, description)
+            if not wait:
+                packed, memory = packed.copied(self._host_memory)
 
         def work() -> None:
-            self._save(step, contents.pop(), metrics, progress)
+            with self._ranks.resumed(f"writing {description}"):
+                self._save(step, packed, group, metrics, progress)
+            if memory is not None:
+                self._host_memory.give_back(memory)
 
         if wait:
             work()
         else:
-            self._in_flight = BackgroundSave(f"step {step} in {self._directory.path!r}", work)
+            self._in_flight = BackgroundSave(description, work)
 
     def _save(
-        self, step: int, contents: Contents, metrics: dict[str, float], progress: ProgressOption
+        self,
+        step: int,
+        packed: Packed,
+        group: GroupSave | None,
+        metrics: dict[str, float],
+        progress: ProgressOption,
     ) -> None:
-        if not self._seen:  # What is there before the first save is not a rival's.
+        """Every rank writes its data, and rank 0 does the rest."""
+        core, is_first = self._core, not self._ranks.rank
+        if is_first and not self._seen:  # What is there before the first save is not a rival's.
             with contextlib.suppress(FileNotFoundError, PermissionError, UnsupportedError):
                 self._seen.update(*self._list()[1].values())
-        name = f"step-{step}.{secrets.token_hex(8)}.tffs.safetensors"
+        token = group.token if group else secrets.token_hex(8)
+        name = step_manifest.data_name(step, token, by_ranks=group is not None)
+        data_file = self._directory.child(name)
         self._seen.add(name)
         self._last_begun = name
         try:
             _unfinished.add(name)
-            with reporting(progress, f"step {step}", contents.nbytes) as report:
-                write_file(self._core.uploads, self._directory.child(name), contents, report)
+            with reporting(progress, f"step {step}", packed.nbytes) as report:
+                if group is None:
+                    write_file(core.uploads, data_file, packed.contents(core.tasks), report)
+                else:
+                    folder = self._directory.child(name.removesuffix(".json"))
+                    group.write(core, packed, folder, report)
+                    if not is_first:
+                        return
+                    group.write_index(core, data_file, folder)
             replaced = {self._data_in_use(step)} - {""}
             manifest = step_manifest.build(step, Manifest(name, metrics))
             write_small_file(self._core.uploads, self._manifest(step), manifest)
@@ -308,7 +367,7 @@ class CheckpointManager:
         }
         self._remove(self._manifest(step).path for step in sorted(old))
         unused = unused.union((in_use[step] for step in old), *orphans.values())
-        self._remove(self._directory.child(name).path for name in unused)
+        self._remove_data(unused)
         # An orphan may have got its manifest since the listing, if another process was saving it.
         suspects = [step for step, names in orphans.items() if names]
         if any(list(self._core.tasks.map(self._remove_if_broken, suspects))):
@@ -326,8 +385,12 @@ class CheckpointManager:
 
     def _delete(self, steps: list[int], data: dict[int, set[str]]) -> None:
         self._remove(self._manifest(step).path for step in steps)
-        names = {name for step in steps for name in data[step]} - _unfinished
+        self._remove_data({name for step in steps for name in data[step]} - _unfinished)
+
+    def _remove_data(self, names: Collection[str]) -> None:
         self._remove(self._directory.child(name).path for name in names)
+        folders = map(self._directory.child, filter(None, map(step_manifest.folder_of, names)))
+        self._core.tasks.run_all(lambda _, folder: remove_rank_files(self._core, folder), folders)
 
     def _remove(self, paths: Iterable[str]) -> None:
         tree.remove_files(self._core.tasks, self._directory, list(paths))
@@ -347,8 +410,11 @@ class CheckpointManager:
         """The manifest of each step that has one, and the data files of any step."""
         steps, data = {}, defaultdict(set)
         entries = tree.children(self._directory, "step-")
-        for name, stat in (entry for entry in entries if not entry[1].is_dir):
-            if match := step_manifest.NAME.fullmatch(name):
+        for name, stat in entries:
+            if stat.is_dir:  # The ranks' files count as their index, which may never be written.
+                if match := step_manifest.DATA_NAME.fullmatch(f"{name}.json"):
+                    data[int(match[1])].add(match[0])
+            elif match := step_manifest.NAME.fullmatch(name):
                 steps[int(match[1])] = stat
             elif match := step_manifest.DATA_NAME.fullmatch(name):
                 data[int(match[1])].add(name)

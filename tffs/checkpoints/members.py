@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tffs.checkpoints.batch import Batch, Region, allocate, view_of
+from tffs.checkpoints.batch import Batch, Checksum, Region, allocate, view_of
 from tffs.core.read import Piece, Snapshot
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.errors import Damaged, blaming
@@ -25,6 +25,8 @@ class StoredMember(Region):
         super().__init__(file, member.likely_start, may_share=may_share)
         self.member = member
         self._is_confirmed = False
+        if member.crc:  # torch can be told to write none.
+            self.checked_whole = member.size, Checksum(zlib.crc32, partial(check_crc, member))
 
     def request(self, pieces: list[Piece], batch: Batch) -> None:
         is_confirmed, start = self._is_confirmed, self.start
@@ -51,6 +53,7 @@ class DeflatedMember(Region):
     def __init__(self, file: Snapshot, member: Member, *, may_share: bool = False) -> None:
         super().__init__(file, may_share=may_share)
         self.member = member
+        self.checked_whole = member.size, None
 
     def request(self, pieces: list[Piece], batch: Batch) -> None:
         if pieces:

@@ -4,10 +4,21 @@ import contextlib
 import errno
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from tffs.checkpoints import dcp_files, numpy_files, tensorflow_files, torch_files
-from tffs.checkpoints.archive import Archive, Files, names_left_out, read_whole, reader_of, sibling
+from tffs.checkpoints.archive import (
+    Archive,
+    Files,
+    names_left_out,
+    parse_twice,
+    read_whole,
+    reader_of,
+    sibling,
+)
+from tffs.checkpoints.rank_files import open_ranks
+from tffs.checkpoints.ranks import Ranks
 from tffs.checkpoints.safetensors_files import open_safetensors
 from tffs.core import Components, tree
 from tffs.core.read import Snapshot, restart_on_change
@@ -46,26 +57,33 @@ def with_archive(
     names: Sequence[str] | None = None,
     keep_open: bool = False,
     may_guess: bool = False,
+    uncached: bool = False,
     float4: bool = False,
+    ranks: Ranks | None = None,
 ) -> Result:
     """Call `use` on one version of a checkpoint, and on the new one if it changes meanwhile.
 
     `may_guess` is for a `use` that shows nothing until it ends: it may get an old version first.
-    Unless `names` are all that is wanted, whatever was left out is then logged.
+    Unless `names` are all that is wanted, whatever was left out is then logged. All of `ranks`
+    get the same version, and start again together.
     """
     tries: list[Files] = []
+    ranks = ranks or Ranks()
 
     def attempt() -> Result:
         readers = core.readers if keep_open else None
+        guess = may_guess and not tries
         files = Files(
-            core.snapshots, core.tasks, core.guesses, readers, may_guess=may_guess and not tries
+            core.snapshots, core.tasks, core.guesses, readers, may_guess=guess, uncached=uncached
         )
         tries.append(files)
-        with contextlib.ExitStack() as closing:
+        with ranks.together(), contextlib.ExitStack() as closing:
             closing.callback(files.close)
             closing.enter_context(files.tasks)
             try:
                 archive = _open_archive(files, location, names, float4)
+                if ranks.size > 1:
+                    ranks.decide(files.versions(), _check_same_versions)
                 result = use(archive, files)
             except Exception:
                 files.confirm_guesses()  # An old version's error must not show either.
@@ -77,15 +95,25 @@ def with_archive(
                 closing.pop_all()
             return result
 
-    return restart_on_change(attempt, lambda error: _is_due_to_change(error, tries[-1]))
+    return restart_on_change(attempt, lambda error: _is_due_to_change(error, tries[-1], ranks))
 
 
-def _is_due_to_change(error: OSError, files: Files) -> bool:
+def _check_same_versions(opened: list[dict[str, object]]) -> None:
+    first: dict[str, object] = {}
+    for versions in opened:
+        for path, version in versions.items():
+            if first.setdefault(path, version) != version:
+                raise path_error(FileChangedError, path, "The ranks see different versions of it")
+
+
+def _is_due_to_change(error: OSError, files: Files, ranks: Ranks) -> bool:
     if isinstance(error, FileChangedError):
         files.any_changed()  # Its other files have probably been replaced too.
         return True
     # An index that has since been replaced names shards that are gone, or do not match it.
-    return isinstance(error, CorruptFileError) and files.has_index and files.any_changed()
+    return isinstance(error, CorruptFileError) and ranks.decide(
+        files.has_index and files.any_changed(), any
+    )
 
 
 def _open_archive(
@@ -94,13 +122,27 @@ def _open_archive(
     """With `names`, files that hold none of them may be left unopened."""
     location, file = _find_file(files, location)
     with blaming(file.path):
-        read = reader_of(file)
-        is_index = base_name(location.path).endswith(".index")
-        kind = detect(read, file.stat.size, otherwise=Format.TF_INDEX if is_index else None)
-        if kind is Format.TF_STATE:
-            files.has_index = True
-            location, file = _find_latest(files, location, read(0, 16 << 10))
-            kind, read = Format.TF_INDEX, reader_of(file)
+        return parse_twice(file, partial(_open_found, files, location, file, names, float4))
+
+
+def _open_found(
+    files: Files,
+    location: Location,
+    file: Snapshot,
+    names: Sequence[str] | None,
+    float4: bool,
+    read: Read,
+) -> Archive:
+    is_index = base_name(location.path).endswith(".index")
+    kind = detect(read, file.stat.size, otherwise=Format.TF_INDEX if is_index else None)
+    if kind is Format.SAFETENSORS:
+        return open_safetensors(file, read, float4=float4)
+    if kind is Format.RANK_INDEX:
+        return open_ranks(files, location, file, read)
+    if kind is Format.TF_STATE:
+        files.has_index = True
+        location, file = _find_latest(files, location, read(0, 16 << 10))
+        kind, read = Format.TF_INDEX, reader_of(file)
     with blaming(file.path):
         if kind is Format.TF_INDEX:
             return tensorflow_files.open_bundle(files, location, file, read, names)

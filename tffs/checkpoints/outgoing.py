@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy
@@ -11,8 +11,7 @@ from tffs.checkpoints.batch import view_of
 from tffs.checkpoints.entries import TensorInfo, dtype_name
 from tffs.checkpoints.frameworks import is_jax_array, jax_to_numpy
 from tffs.checkpoints.staging import flat_bytes
-from tffs.checkpoints.strided import new_array
-from tffs.formats.arrays import MAX_RANK, Layout, dtype_named
+from tffs.formats.arrays import MAX_RANK, Array, dtype_named
 from tffs.formats.safetensors import CODES
 
 # A tensor that has gaps, or is on an accelerator, is copied about this much at a time.
@@ -41,6 +40,12 @@ class Outgoing:
         elif torch is not None and isinstance(value, torch.Tensor):
             if value.layout != torch.strided or value.is_nested or value.is_meta:
                 raise TypeError("a sparse, nested or meta tensor has no plain data")
+            if type(value).__name__ == "DTensor":
+                raise TypeError(
+                    "it is a DTensor, of which a rank holds only a part. Use save_checkpoint, "
+                    "load_checkpoint or a CheckpointManager on every rank, with "
+                    "group=torch.distributed.group.WORLD"
+                )
             if not _has_data(value):
                 raise TypeError(f"a {type(value).__name__} has no plain data")
             value, is_torch = value.detach(), True
@@ -64,14 +69,21 @@ class Outgoing:
             return self.info, value.data_ptr(), value.stride(), flags
         return self.info, value.__array_interface__["data"][0], value.strides, value.dtype.isnative
 
-    def snapshot(self) -> Self:
-        """A copy in host memory, which later training steps cannot change."""
-        copy = new_array(Layout.packed(dtype_named(self.info.dtype), self.info.shape))
-        memory, done = view_of(copy.reshape(-1).view(numpy.uint8)), 0
+    def snapshot(self, memory: Array) -> "Outgoing":
+        """A copy in those bytes of host memory, which later training steps cannot change."""
+        done = 0
         for chunk in self.chunks():
             memory[done : done + len(chunk)] = chunk
             done += len(chunk)
-        return replace(self, value=copy, is_torch=False)
+        copy = memory.view(dtype_named(self.info.dtype)).reshape(self.info.shape)
+        return Outgoing(copy, self.info, False, self.source_id)
+
+    @property
+    def is_writable(self) -> bool:
+        value = self.value
+        axes = zip(value.shape, value.stride() if self.is_torch else value.strides, strict=True)
+        repeats = self.info.nbytes and any(size > 1 and not stride for size, stride in axes)
+        return not repeats and (self.is_torch or value.flags.writeable)
 
     @property
     def has_lasting_chunks(self) -> bool:

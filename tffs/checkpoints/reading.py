@@ -1,16 +1,22 @@
 """The public readers."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from tffs.checkpoints.archive import Archive, Files, LeftOut
+from tffs.checkpoints.archive import Archive, Files, LeftOut, Load
+from tffs.checkpoints.entries import Entry
+from tffs.checkpoints.filling import Fresh, fill_and_load
 from tffs.checkpoints.frameworks import Destination, Wanted
 from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.opening import with_archive
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.core import FileSystem, components_of
+from tffs.checkpoints.ranks import Ranks
+from tffs.checkpoints.restoring import restore_state
+from tffs.checkpoints.torch_groups import ranks_of
+from tffs.core import Components, FileSystem, components_of
 from tffs.core.runtime import TaskGroup
-from tffs.core.store import PathLike
+from tffs.core.store import Location, PathLike
 
 
 def load_tensors(
@@ -19,6 +25,7 @@ def load_tensors(
     keys: Iterable[str] | None = None,
     framework: str = "numpy",
     device: Any = None,
+    group: Any = None,
     progress: ProgressOption = False,
     fs: FileSystem | None = None,
 ) -> dict[str, Any]:
@@ -32,21 +39,30 @@ def load_tensors(
     Args:
         framework: "numpy", "torch" or "jax".
         device: Where torch tensors go. One that is not there is an error.
+        group: A torch.distributed group, all of whose ranks make this call. Each tensor is
+            fetched by one of them, and passed to the others.
         progress: True shows a bar. A function is called with each number of bytes done.
     """
-    if isinstance(keys, str | bytes):
-        raise TypeError(f"keys must be a list of names, not the single name {keys!r}")
-    names = None if keys is None else list(keys)
-    destination = Destination(framework or "numpy", device)
-    core = components_of(fs)
-    return with_archive(
-        core,
-        core.locate(path),
-        lambda archive, files: _load_flat(files, archive, names, destination, progress),
-        names=names,
-        may_guess=not progress,
-        float4=destination.takes_float4,
-    )
+    core, ranks = components_of(fs), ranks_of(group)
+    location = core.locate(path)
+    with ranks.call(f"loading the tensors of {location.path!r}"):
+        names, destination = checked_keys(keys), Destination(framework or "numpy", device)
+
+        def use(archive: Archive, files: Files) -> dict[str, Any]:
+            entries = _flat_entries(archive, names)
+            fresh: Fresh = {name: (entry, "numpy") for name, entry in entries.items()}
+            loaded = fill_and_load(files.tasks, archive, ranks, {}, fresh, destination, progress)
+            return {name: loaded[entry] for name, entry in entries.items()}
+
+        return with_archive(
+            core,
+            location,
+            use,
+            names=names,
+            may_guess=not progress and ranks.size == 1,
+            float4=destination.takes_float4,
+            ranks=ranks,
+        )
 
 
 def open_tensors(
@@ -68,8 +84,11 @@ def open_tensors(
 def load_checkpoint(
     path: PathLike,
     *,
+    keys: Iterable[str] | None = None,
+    into: Any = None,
     framework: str | None = None,
     device: Any = None,
+    group: Any = None,
     progress: ProgressOption = False,
     fs: FileSystem | None = None,
 ) -> Any:
@@ -77,31 +96,53 @@ def load_checkpoint(
 
     With no `framework`, each tensor is of the kind that was saved, or a NumPy array if torch is not
     installed. A format with no nesting gives the dict of `load_tensors`.
+
+    Args:
+        keys: The parts to load, by their top-level or dotted names. The rest is not read.
+        into: A state whose tensors are filled in place, and are those of the result. Their names,
+            shapes and dtypes are checked before any is changed.
+        group: A torch.distributed group, all of whose ranks make this call. `into` may then hold
+            DTensors. Bytes that several ranks want are fetched by one of them.
     """
-    destination = Destination(framework, device)
-    core = components_of(fs)
-
-    def use(archive: Archive, files: Files) -> Any:
-        def load(wanted: Wanted) -> list[Any]:
-            return _load(files.tasks, archive, wanted, destination, progress)
-
-        if archive.load_state is None:
-            flat = destination if framework or device is None else Destination("torch", device)
-            return _load_flat(files, archive, None, flat, progress)
-        return archive.load_state(load)
-
-    return with_archive(
-        core, core.locate(path), use, may_guess=not progress, float4=destination.takes_float4
-    )
+    core, ranks = components_of(fs), ranks_of(group)
+    location = core.locate(path)
+    with ranks.call(f"loading {location.path!r}"):
+        names, destination = checked_keys(keys), Destination(framework, device)
+        return read_state(core, ranks, location, names, into, destination, progress)
 
 
-def _load_flat(
-    files: Files,
-    archive: Archive,
+def read_state(
+    core: Components,
+    ranks: Ranks,
+    location: Location,
     names: Sequence[str] | None,
+    into: Any,
     destination: Destination,
     progress: ProgressOption,
-) -> dict[str, Any]:
+) -> Any:
+    is_plain = names is None and into is None and not ranks.is_group
+
+    def use(archive: Archive, files: Files) -> Any:
+        load_state = archive.load_state or partial(
+            _load_flat, _flat_entries(archive, None), destination.flat_kind
+        )
+        if is_plain:
+            return load_state(partial(_load, files.tasks, archive, destination, progress))
+        return restore_state(
+            files.tasks, archive, load_state, ranks, names, into, destination, progress
+        )
+
+    may_guess, float4 = is_plain and not progress, destination.takes_float4
+    return with_archive(core, location, use, may_guess=may_guess, float4=float4, ranks=ranks)
+
+
+def checked_keys(keys: Iterable[str] | None) -> list[str] | None:
+    if isinstance(keys, str | bytes):
+        raise TypeError(f"keys must be a list of names, not the single name {keys!r}")
+    return None if keys is None else list(keys)
+
+
+def _flat_entries(archive: Archive, names: Sequence[str] | None) -> dict[str, Entry]:
     archive.check_names(names or ())
     archive.leave_out_unlisted()
     entries = {}
@@ -110,17 +151,19 @@ def _load_flat(
             archive.left_out.append(LeftOut(f"{name!r:.200}", archive.path, problem))
         else:
             entries[name] = archive.readable(name, entry)
-    wanted = [(entry, "numpy") for entry in entries.values()]
-    tensors = _load(files.tasks, archive, wanted, destination, progress)
-    return dict(zip(entries, tensors, strict=True))
+    return entries
+
+
+def _load_flat(entries: dict[str, Entry], saved_as: str, load: Load) -> dict[str, Any]:
+    return dict(zip(entries, load([(each, saved_as) for each in entries.values()]), strict=True))
 
 
 def _load(
     tasks: TaskGroup,
     archive: Archive,
-    wanted: Wanted,
     destination: Destination,
     progress: ProgressOption,
+    wanted: Wanted,
 ) -> list[Any]:
     total = sum(entry.info.nbytes for entry in dict(wanted)) if progress else 0
     with reporting(progress, archive.path, total) as report:

@@ -1,33 +1,59 @@
 """Opens safetensors files, and the nested state that `save_checkpoint` puts in them."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from tffs.checkpoints.archive import Archive, LeftOut, Load, names_left_out
 from tffs.checkpoints.batch import Region
-from tffs.checkpoints.entries import Entry, entry_for
+from tffs.checkpoints.checked import CheckedRegion
+from tffs.checkpoints.entries import Entry, Stored, entry_for
 from tffs.checkpoints.frameworks import as_parameter
 from tffs.core.read import Snapshot
-from tffs.formats import safetensors, state_tree
-from tffs.formats.arrays import Read
+from tffs.formats import checksums, safetensors, state_tree
+from tffs.formats.arrays import Layout, Read, Undecodable
 from tffs.formats.errors import Damaged, blaming
 
 
 def open_safetensors(file: Snapshot, read: Read, *, float4: bool) -> Archive:
+    read = cache(read)  # The header is both parsed and checked.
     tensors, metadata = safetensors.parse(read, file.stat.size, float4=float4)
+    sums = _checked_sums(read, tensors, metadata)
     region = Region(file)
-    # Empty tensors at one offset of one region would be equal, and so pass for tied.
-    entries = {
-        name: entry_for(region if value.nbytes else Region(file), value)
-        for name, value in tensors.items()
-    }
+
+    def entry(name: str, value: Layout | Undecodable) -> Entry:
+        if name in sums and isinstance(value, Layout):
+            return Stored(CheckedRegion(file, name, value, sums[name]), replace(value, offset=0))
+        # Empty tensors at one offset of one region would be equal, and so pass for tied.
+        return entry_for(region if value.nbytes else Region(file), value)
+
+    entries = {name: entry(name, value) for name, value in tensors.items()}
     archive = Archive(file.path, entries, metadata, left_out=[])  # `parse` allows no spare byte.
-    if state_tree.METADATA_KEY in metadata:
-        tree, aliases = state_tree.parse(metadata.pop(state_tree.METADATA_KEY))
+    add_state(archive)
+    return archive
+
+
+def add_state(archive: Archive) -> None:
+    """Take the saved state out of the metadata, if there is one."""
+    if state_tree.METADATA_KEY in archive.metadata:
+        entries = archive.known
+        tree, aliases = state_tree.parse(archive.metadata.pop(state_tree.METADATA_KEY))
         for alias, name in aliases.items():
             entries.setdefault(alias, _stored(entries, name))
         archive.load_state = partial(_load_state, archive.path, archive.left_out, tree, entries)
-    return archive
+
+
+def _checked_sums(
+    read: Read, tensors: dict[str, Layout | Undecodable], metadata: dict[str, str]
+) -> dict[str, checksums.Sums]:
+    """Take them out of the metadata. Damage to one of the two keys leaves the other to show it."""
+    seal = metadata.pop(checksums.HEADER_KEY, None)
+    listed = metadata.pop(checksums.CHUNKS_KEY, None)
+    if seal is None and listed is None:
+        return {}
+    length = read(0, 8)
+    checksums.check_seal(length + read(8, int.from_bytes(length, "little")), seal, "The header")
+    return checksums.parse(listed or "", {name: value.nbytes for name, value in tensors.items()})
 
 
 def _stored(entries: dict[str, Entry], name: str) -> Entry:

@@ -100,6 +100,9 @@ class ReadingAhead(Snapshot):
     def read(self, offset: int, length: int) -> bytes:
         return self._file.read(offset, length)
 
+    def discard(self, offset: int, length: int) -> None:
+        self._file.discard(offset, length)
+
     def close(self) -> None:
         self._window.stop()
         self._file.close()

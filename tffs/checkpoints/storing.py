@@ -3,7 +3,7 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tffs.checkpoints.archive import sibling
@@ -15,7 +15,8 @@ from tffs.core.runtime import Progress, log
 from tffs.core.store import Location
 from tffs.core.write import Uploads
 from tffs.errors import UnsupportedError, path_error
-from tffs.formats import shard_index
+from tffs.formats import safetensors, shard_index
+from tffs.formats.arrays import dtype_named
 from tffs.formats.errors import Damaged
 from tffs.formats.urls import base_name
 from tffs.plugin import Condition, Stat, as_directory
@@ -39,6 +40,15 @@ class Contents:
     @property
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.infos.values())
+
+
+def contents_of(
+    infos: dict[str, TensorInfo], metadata: Mapping[str, str], fetch: Fetch
+) -> Contents:
+    # Wide elements first, so that every tensor is aligned for readers that map the file.
+    infos = dict(sorted(infos.items(), key=lambda item: -dtype_named(item[1].dtype).itemsize))
+    described = ((name, info.dtype, info.shape) for name, info in infos.items())
+    return Contents(safetensors.build_header(described, metadata), infos, fetch)
 
 
 def write_file(
@@ -82,7 +92,7 @@ def write_whole(
     """Write one file, which also replaces a sharded model of its name."""
     name = base_name(location.path)
     if not name.endswith(_SUFFIX):
-        _refuse_folder(location)
+        refuse_folder(location)
     write_file(core.uploads, location, contents, progress)
     if name.endswith(_SUFFIX):
         _remove_indexes(core, location, shard_index.index_names(name), location, [name])
@@ -151,7 +161,7 @@ def _write_new_shards(
     return names
 
 
-def _refuse_folder(location: Location) -> None:
+def refuse_folder(location: Location) -> None:
     """An object store would put the file beside the folder, and hide the model in it."""
     location.refuse_if_read_only()
     store, path = location

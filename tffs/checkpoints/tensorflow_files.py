@@ -28,6 +28,7 @@ class _Strings(Entry):
     record: Record
     region: Region
     swapped: bool
+    has_checksum = True
 
     @property
     def info(self) -> TensorInfo:

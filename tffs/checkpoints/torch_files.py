@@ -62,6 +62,9 @@ class _Flagged(Entry):
 
         return finish
 
+    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+        return self.plain.plan_check(batch)
+
 
 class _Findings(list[Any]):
     def note(self, value: Any) -> Any:

@@ -1,30 +1,25 @@
 """The public writers. Everything is checked before the first byte is written."""
 
-import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy
-
 from tffs.checkpoints.entries import TensorInfo
-from tffs.checkpoints.frameworks import in_groups, is_jax_array
+from tffs.checkpoints.frameworks import in_groups
+from tffs.checkpoints.group_saves import prepare_save
 from tffs.checkpoints.lazy import Tensors
 from tffs.checkpoints.outgoing import Outgoing
+from tffs.checkpoints.packing import TORCH_METADATA
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.storing import Contents, Fetch, write_shards, write_whole
+from tffs.checkpoints.storing import Fetch, contents_of, write_shards, write_whole
+from tffs.checkpoints.torch_groups import ranks_of
 from tffs.core import FileSystem, components_of, parse_size
 from tffs.core.runtime import log
 from tffs.core.store import PathLike
-from tffs.formats import safetensors, state_tree
-from tffs.formats.arrays import dtype_named
-from tffs.formats.flattening import unused_name
+from tffs.formats import checksums, safetensors, state_tree
 
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20
-
-# Hugging Face's loaders ask which framework wrote a file.
-_TORCH_METADATA = {"format": "pt"}
 
 
 def save_tensors(
@@ -57,11 +52,13 @@ def save_tensors(
         _lazy_source(tensors) if isinstance(tensors, Tensors) else _source(tensors)
     )
     if is_torch:
-        metadata = {**_TORCH_METADATA, **metadata}
+        metadata = {**TORCH_METADATA, **metadata}
     groups = [list(infos)]
     if limit is not None and infos:
         groups = list(in_groups(infos, lambda name: infos[name].nbytes, limit))
-    files = [_contents({name: infos[name] for name in names}, metadata, fetch) for names in groups]
+    files = [
+        contents_of({name: infos[name] for name in names}, metadata, fetch) for names in groups
+    ]
     with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
         if limit is None:
             write_whole(core, location, files[0], report)
@@ -70,62 +67,31 @@ def save_tensors(
 
 
 def save_checkpoint(
-    path: PathLike, state: Any, *, progress: ProgressOption = False, fs: FileSystem | None = None
+    path: PathLike,
+    state: Any,
+    *,
+    group: Any = None,
+    progress: ProgressOption = False,
+    fs: FileSystem | None = None,
 ) -> None:
-    """Save nested state as one safetensors file, all or nothing, with no pickle.
+    """Save nested state as one safetensors file, all or nothing, with checksums and no pickle.
 
     The state may hold tensors, plain values, paths, enums, dataclasses and Python's own containers.
     Anything else is a TypeError that names its place.
+
+    Args:
+        group: A torch.distributed group, all of whose ranks make this call. Each writes its part
+            to a folder beside `path`, which becomes their index. The state may hold DTensors.
     """
-    core = components_of(fs)
+    core, ranks = components_of(fs), ranks_of(group)
     location = core.locate(path)
-    contents = pack_state(state, snapshot=False)
-    with reporting(progress, location.path, contents.nbytes) as report:
-        write_whole(core, location, contents, report)
-
-
-def pack_state(state: Any, *, snapshot: bool) -> Contents:
-    """With `snapshot`, the result no longer depends on the state."""
-    stored: dict[str, Outgoing] = {}
-    names: dict[Hashable, str] = {}
-    aliases: dict[str, str] = {}
-    taken: dict[str, None] = {safetensors.METADATA: None}
-    repeats: dict[str, int] = {}
-
-    def add_tensor(value: Any, name: str) -> dict[str, Any] | None:
-        is_bytes = type(value) is bytes
-        tensor = Outgoing.of(numpy.frombuffer(value, numpy.uint8) if is_bytes else value)
-        if tensor is None:
-            return None
-        name = unused_name(name.encode(errors="replace").decode(), taken, repeats)
-        taken[name] = None
-        first = names.setdefault((is_bytes, tensor.identity), name)
-        if first == name:
-            stored[name] = tensor
-        else:
-            aliases[name] = first
-        if is_jax_array(value):
-            return {"tensor": first, "as": "jax"}
-        if not tensor.is_torch:
-            return {"tensor": first, "as": "bytes" if is_bytes else "numpy"}
-        if isinstance(value, sys.modules["torch"].nn.Parameter):
-            return {"tensor": first, "as": "parameter", "requires_grad": value.requires_grad}
-        return {"tensor": first, "as": "torch"}
-
-    metadata = {state_tree.METADATA_KEY: state_tree.encode(state, add_tensor, aliases)}
-    if any(tensor.is_torch for tensor in stored.values()):
-        metadata |= _TORCH_METADATA
-    if snapshot:
-        stored = {name: tensor.snapshot() for name, tensor in stored.items()}
-    infos = {name: tensor.info for name, tensor in stored.items()}
-    return _contents(infos, metadata, lambda wanted: map(stored.__getitem__, wanted))
-
-
-def _contents(infos: dict[str, TensorInfo], metadata: Mapping[str, str], fetch: Fetch) -> Contents:
-    # Wide elements first, so that every tensor is aligned for readers that map the file.
-    infos = dict(sorted(infos.items(), key=lambda item: -dtype_named(item[1].dtype).itemsize))
-    described = ((name, info.dtype, info.shape) for name, info in infos.items())
-    return Contents(safetensors.build_header(described, metadata), infos, fetch)
+    with ranks.call(f"saving {location.path!r}"):
+        save, packed = prepare_save(ranks, state, repr(location.path))
+        with reporting(progress, location.path, packed.nbytes) as report:
+            if save is None:
+                write_whole(core, location, packed.contents(core.tasks), report)
+            else:
+                save.replace_file(core, packed, location, report)
 
 
 def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
@@ -136,7 +102,8 @@ def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must map str to str, not {key!r} to {value!r:.100}")
-    return {key: value for key, value in metadata.items() if key != state_tree.METADATA_KEY}
+    ours = state_tree.METADATA_KEY, checksums.HEADER_KEY, checksums.CHUNKS_KEY
+    return {key: value for key, value in metadata.items() if key not in ours}
 
 
 def _check_name(name: object) -> None:

@@ -71,6 +71,7 @@ for _command in (
     transfers.mv,
     removal.rm,
     tensors.inspect,
+    tensors.verify,
     tensors.convert,
     cache.cache,
     doctor.doctor,

@@ -1,4 +1,4 @@
-"""`inspect` and `convert`."""
+"""`inspect`, `verify` and `convert`."""
 
 import math
 
@@ -58,6 +58,22 @@ def inspect(path: str, as_json: bool) -> None:
         for name, info in infos.items()
         if info.problem
     )
+
+
+@click.command()
+@click.argument("path")
+@json_option
+@store_options
+def verify(path: str, as_json: bool) -> None:
+    """Read all of a checkpoint from its store, and check its checksums."""
+    result = tffs.verify(path, fs=open_filesystem())
+    if as_json:
+        print_json({"checked": result.checked, "unchecked": result.unchecked})
+        return
+    if result.checked:
+        print_lines(f"Not checked: {shown(name)}" for name in result.unchecked)
+    checked = counted(len(result.checked), "tensor")
+    print_lines([f"{checked} checked, {len(result.unchecked)} with no checksum to check"])
 
 
 @click.command()

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from tffs.formats import dcp, sorted_table
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, Refused
+from tffs.formats.rank_index import MAGIC as RANK_INDEX_MAGIC
 from tffs.formats.safetensors import MAX_HEADER
 
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -34,6 +35,7 @@ _OTHER_FORMATS = {
 class Format(Enum):
     SAFETENSORS = auto()
     SHARD_INDEX = auto()
+    RANK_INDEX = auto()
     ZIP = auto()
     TORCH_LEGACY = auto()
     NPY = auto()
@@ -52,6 +54,8 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
         return Format.SAFETENSORS
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return Format.ZIP
+    if head.startswith(RANK_INDEX_MAGIC):
+        return Format.RANK_INDEX
     if head.startswith(b"\x93NUMPY"):
         return Format.NPY
     if _is_torch_legacy(head):

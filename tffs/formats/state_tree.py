@@ -16,6 +16,7 @@ import numpy
 from tffs.formats.arrays import dtype_named
 from tffs.formats.errors import Damaged, Refused
 from tffs.formats.flattening import MAX_DEPTH
+from tffs.formats.per_rank import PerRank
 from tffs.formats.safetensors import CODES
 from tffs.formats.strict_json import parse_object
 from tffs.formats.user_classes import fields_of, place, plain_key
@@ -34,15 +35,32 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict
 _PATHS = {PosixPath: "path", PurePosixPath: "posix_path", PureWindowsPath: "windows_path"}
 _LARGEST_INLINE_BYTES = 4096
 
-AddTensor = Callable[[Any, str], dict[str, Any] | None]
-"""Stores a value under a name like the given one, and returns its node. None if it is no tensor."""
+MAPPING_TAGS = (*_MAPPING_TYPES, "namespace")
+
+AddTensor = Callable[[Any, str, bool], dict[str, Any] | None]
+"""Stores a value under a name like the given one, and returns its node. None if it is no tensor.
+
+The last argument says whether it is in a PerRank.
+"""
 
 
-def encode(state: Any, add_tensor: AddTensor, aliases: Mapping[str, str]) -> str:
-    """Raises TypeError or ValueError for a state that cannot be stored, and names the place."""
+def encode(state: Any, add_tensor: AddTensor, rank: int, own_nodes: list[dict[str, Any]]) -> Any:
+    """The tree. The node of each PerRank, which has only this rank's value, joins `own_nodes`.
+
+    Raises TypeError or ValueError for a state that cannot be stored, and names the place.
+    """
+    is_own = False
 
     def visit(value: Any, keys: tuple[Any, ...]) -> Any:
+        nonlocal is_own
         kind = type(value)
+        if kind is PerRank:
+            if is_own:
+                raise TypeError(f"Cannot save {place(keys)}: it is a PerRank inside another")
+            is_own = True
+            own_nodes.append({"per_rank": [visit(value.value, (*keys, rank))]})
+            is_own = False
+            return own_nodes[-1]
         if value is None or kind in (bool, str):
             return value
         if kind is int:
@@ -62,7 +80,7 @@ def encode(state: Any, add_tensor: AddTensor, aliases: Mapping[str, str]) -> str
         if kind in (list, tuple, set, frozenset, *_MAPPINGS) or fields_of(value) is not None:
             return visit_container(value, keys)
         try:
-            node = add_tensor(value, ".".join(map(str, keys)))
+            node = add_tensor(value, ".".join(map(str, keys)), is_own)
         except TypeError as error:
             raise TypeError(f"Cannot save {place(keys)}: {error}") from None
         if node is None:
@@ -103,7 +121,11 @@ def encode(state: Any, add_tensor: AddTensor, aliases: Mapping[str, str]) -> str
             flat += [visit(key, (*keys, key)), visit(item, (*keys, key))]
         return flat
 
-    document = {"version": VERSION, "state": visit(state, ()), "aliases": aliases}
+    return visit(state, ())
+
+
+def to_text(tree: Any, aliases: Mapping[str, str]) -> str:
+    document = {"version": VERSION, "state": tree, "aliases": aliases}
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
@@ -142,6 +164,8 @@ def decode(tree: Any, get_tensor: Callable[[dict[str, Any]], Any]) -> Any:
                 return get_tensor(node)
             case {"tuple": list(items)}:
                 return tuple(children(items))
+            case {"per_rank": list(items)}:
+                return PerRank._restored(list(children(items)))
             case {"set": list(items)}:
                 return set(children(items))
             case {"frozenset": list(items)}:

@@ -13,13 +13,22 @@ from tffs.formats.strict_json import parse_object
 VERSION = 2
 MAX_SIZE = 1 << 20
 NAME = re.compile(r"step-(0|[1-9][0-9]*)\.tffs\.json")
-DATA_NAME = re.compile(r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.safetensors")
+DATA_NAME = re.compile(r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.(safetensors|ranks\.json)")
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
     file: str
     metrics: dict[str, float]
+
+
+def data_name(step: int, token: str, *, by_ranks: bool) -> str:
+    return f"step-{step}.{token}.tffs.{'ranks.json' if by_ranks else 'safetensors'}"
+
+
+def folder_of(name: str) -> str | None:
+    """Where the ranks' files are, if the data file is an index of such."""
+    return name.removesuffix(".json") if name.endswith(".json") else None
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any
 
+from tffs.formats.per_rank import PerRank
+
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """What is saved of a namedtuple, dataclass or Namespace, by name. None for any other value."""
@@ -39,6 +41,9 @@ def rebuild(template: Any, loaded: Any, keys: tuple[Any, ...] = ()) -> Any:
     if loaded is None:  # As an optional value may be.
         return None
     kind: Any = type(template)
+    if isinstance(template, PerRank) and isinstance(loaded, PerRank):
+        values = [rebuild(template.values[0], value, keys) for value in loaded.values]
+        return PerRank._restored(values, loaded._rank, loaded._world_size)
     if isinstance(template, Enum):
         try:
             return kind(rebuild(template.value, loaded, keys))

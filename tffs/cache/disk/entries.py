@@ -144,9 +144,20 @@ class Entries:
         finally:
             os.close(descriptor)
 
+    def spoil(self, indices: range) -> None:
+        """Make blocks fail their checksums, so that they are fetched again as damaged ones are."""
+        flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+        for run in self.split(indices):
+            with contextlib.suppress(OSError), self._opened(run.start, flags) as descriptor:
+                for index in run:
+                    head, start = self._head(index, 0), self._start(index)
+                    identity = head[:-_CHECKSUM_BYTES]
+                    if os.pread(descriptor, len(identity), start) == identity:
+                        os.pwrite(descriptor, head, start)
+
     @contextlib.contextmanager
-    def _opened(self, index: int) -> Iterator[int]:
-        descriptor = os.open(self._path(index), _READ_FLAGS)
+    def _opened(self, index: int, flags: int = _READ_FLAGS) -> Iterator[int]:
+        descriptor = os.open(self._path(index), flags)
         try:
             yield descriptor
         finally:

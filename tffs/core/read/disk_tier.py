@@ -122,6 +122,10 @@ class DiskTier:
         runs = _runs(file, sorted(missing), limit)
         tasks.run_all(from_anywhere, runs, at_once=self._requests_at_once)
 
+    def discard(self, file: RemoteFile, blocks: range) -> None:
+        if entries := self._cache.entries(file.key, file.block_size):
+            entries.spoil(blocks)
+
     def lowest_cache(self) -> CacheTier | None:
         return self if self._cache.is_writable() else None
 

@@ -88,6 +88,10 @@ class MemoryTier:
             progress(copied)
         self._below.read_into(tasks, file, missing, progress, request_size)
 
+    def discard(self, file: RemoteFile, blocks: range) -> None:
+        self._below.discard(file, blocks)
+        self.blocks.drop_blocks(file.key, blocks)
+
     def lowest_cache(self) -> CacheTier:
         return self._below.lowest_cache() or self
 

@@ -100,6 +100,11 @@ class RemoteSnapshot(Snapshot):
         stop = end // size if end < self.stat.size else len(self.file.indices)
         self.blocks.drop_blocks(self.file.key, range(offset // size, stop))
 
+    def discard(self, offset: int, length: int) -> None:
+        size, self._first_blocks = self.file.block_size, {}
+        blocks = self.file.indices[offset // size : -(-(offset + length) // size)]
+        self._memory.discard(self.file, blocks)
+
     def take_first_blocks(self) -> dict[int, bytes]:
         blocks, self._first_blocks = self._first_blocks, {}
         return blocks

@@ -57,6 +57,9 @@ class Snapshot(ABC):
     def drop_range(self, offset: int, end: int) -> None:  # noqa: B027
         """Free the blocks in memory that end inside a range which will not be read again."""
 
+    def discard(self, offset: int, length: int) -> None:  # noqa: B027
+        """Have every cache forget a range, so that its next read comes from the store."""
+
     @abstractmethod
     def close(self) -> None:
         """Release what the snapshot holds, and drop the read-ahead that has not begun."""

@@ -80,6 +80,9 @@ class Tier(Protocol):
     ) -> None:
         """Fill the pieces, in parallel. If this raises, nothing writes to them afterwards."""
 
+    def discard(self, file: RemoteFile, blocks: range) -> None:
+        """Forget the blocks, here and below."""
+
     def lowest_cache(self) -> CacheTier | None:
         """The lowest tier, from this one down, that can keep blocks now."""
 
@@ -120,6 +123,9 @@ class StoreTier:
         limit = request_size or planner.part_size(size_of(pieces), self._at_once)
         requests = planner.plan_pieces(pieces, limit)
         tasks.run_all(partial(_receive, file, progress), requests, at_once=self._at_once)
+
+    def discard(self, file: RemoteFile, blocks: range) -> None:
+        pass
 
     def lowest_cache(self) -> None:
         return None
