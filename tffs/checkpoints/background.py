@@ -20,8 +20,11 @@ class BackgroundSave:
         self._error: BaseException | None = None
         self._done = threading.Event()
         _running.add(self)
+        self._starting = threading.Lock()
+        thread = threading.Thread(target=self._run, args=(work,), name="tffs-save", daemon=False)
         try:
-            threading.Thread(target=self._run, args=(work,), name="tffs-save", daemon=False).start()
+            with self._starting:
+                thread.start()
         except RuntimeError:  # Out of threads, or exiting.
             self._run(work)
 
@@ -40,6 +43,8 @@ class BackgroundSave:
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
+            with self._starting:  # Or `start` would return only once it wins a core from the work.
+                pass
             work()
         except BaseException as error:
             error.add_note(f"This is from the background save of {self._description}")
