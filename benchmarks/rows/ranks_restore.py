@@ -1,0 +1,63 @@
+"""Three ranks restore, in place, the 400 MB of row shards that two saved."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.floor import Floor
+from benchmarks.row import Row, Work
+from benchmarks.rows import _ranks
+from benchmarks.targets import AtMost, Faster
+from benchmarks.venue import Venue
+
+THREADS = 32
+LIBRARIES = {
+    "tffs": _ranks.tffs_library,
+    "tffs-dcp": _ranks.tffs_dcp_library,
+    "s3torchconnector": _ranks.s3torchconnector_library,
+    "s3fs": _ranks.s3fs_library,
+}
+
+
+def restoring(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work, _ranks.Check]:
+    library, state = make(venue), _ranks.sharded_state(zeros=True)
+    url = venue.url("tffs" if make is _ranks.tffs_library else "dcp")
+    library.restore(f"{url}-warm-up", _ranks.sharded_state(1, zeros=True))
+    return partial(library.restore, url, state), partial(_ranks.holds_the_state, state)
+
+
+def receiving(venue: Venue) -> tuple[Work, _ranks.Check]:
+    """Bare threads fetch exactly the rank's rows, with no index to read and no checksum."""
+    from torch.distributed import get_rank
+
+    floor, row_bytes = Floor(venue, THREADS), _ranks.SIDE * 4
+    urls = [floor.sign(f"plain/{saver}") for saver in range(_ranks.SAVERS)]
+    held, share = _ranks.SIDE // _ranks.SAVERS, -(-_ranks.SIDE // _ranks.RESTORERS)
+    ranges, received = [], []
+    for index, (saver, url) in itertools.product(range(_ranks.TENSORS), enumerate(urls)):
+        start = get_rank() * share - saver * held
+        if rows := range(max(start, 0), min(start + share, held)):
+            ranges.append((url, (index * held + rows.start) * row_bytes, len(rows) * row_bytes))
+
+    def check() -> bool:
+        shards = (each.to_local().numpy().tobytes() for each in _ranks.sharded_state().values())
+        return b"".join(received) == b"".join(shards)
+
+    return lambda: received.extend(floor.receive(ranges)), check
+
+
+row = Row(
+    title="Three ranks restore 400 MB that two saved",
+    prepare=_ranks.put_checkpoints,
+    check=lambda check, venue: check(),
+    targets=[
+        Faster(2, ["s3torchconnector", "s3fs"]),
+        AtMost("bytes_down", 1.1 * _ranks.STATE_BYTES, "fetches at most 1.1x the state"),
+        AtMost("memory_growth", 128 * 2**20, "takes at most 128 MiB beside a rank's part"),
+    ],
+    contenders={
+        name: partial(_ranks.on_ranks, _ranks.RESTORERS, partial(restoring, make))
+        for name, make in LIBRARIES.items()
+    },
+)
+row.contender("floor")(partial(_ranks.on_ranks, _ranks.RESTORERS, receiving))

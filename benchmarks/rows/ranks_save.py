@@ -1,0 +1,40 @@
+"""Two ranks save 400 MB of row shards. The peers are storage for torch.distributed.checkpoint."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.row import Row, Work
+from benchmarks.rows import _ranks
+from benchmarks.targets import Faster
+from benchmarks.venue import Venue
+
+NAME = "saved"
+THREADS = 8
+LIBRARIES = {
+    "tffs": _ranks.tffs_library,
+    "tffs-dcp": _ranks.tffs_dcp_library,
+    "s3torchconnector": _ranks.s3torchconnector_library,
+    "s3torchconnector-threads": partial(_ranks.s3torchconnector_library, threads=THREADS),
+    "s3fs-threads": partial(_ranks.s3fs_library, threads=THREADS),
+}
+
+
+def saving(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work, _ranks.Check]:
+    library, state = make(venue), _ranks.sharded_state()
+    library.save(venue.url(f"{NAME}/warm-up"), _ranks.sharded_state(1))
+    return (
+        partial(library.save, venue.url(f"{NAME}/run"), state),
+        partial(_ranks.was_saved, venue, NAME),
+    )
+
+
+row = Row(
+    title="Two ranks save 400 MB",
+    prepare=lambda venue: None,
+    check=lambda check, venue: check(),
+    targets=[Faster(1.5, [name for name in LIBRARIES if not name.startswith("tffs")])],
+    contenders={
+        name: partial(_ranks.on_ranks, _ranks.SAVERS, partial(saving, make))
+        for name, make in LIBRARIES.items()
+    },
+)
