@@ -26,56 +26,57 @@ class CheckedRegion(Region):
 
     def request(self, pieces: list[Piece], batch: Batch) -> None:
         chunk = self._sums.chunk
-        shares: defaultdict[int, list[Piece]] = defaultdict(list)  # With offsets in the chunk.
+        shares: defaultdict[int, list[Piece]] = defaultdict(list)  # By their chunk's offset.
         for offset, view in pieces:
-            index, start = divmod(offset, chunk)
-            while view:
-                shares[index].append((start, view[: chunk - start]))
-                index, start, view = index + 1, 0, view[chunk - start :]
-        # Whole chunks go straight to their place, and each run of them is one piece.
-        memory: dict[int, memoryview] = {}
-        for offset, view in pieces:
-            first, end = -(-offset // chunk), offset + len(view)
-            stop = end // chunk if end < self._size else -(-end // chunk)
-            if first < stop:
-                run = view[first * chunk - offset : stop * chunk - offset]
-                super().request([(first * chunk, run)], batch)
-            for index in range(first, stop):
-                memory[index] = view[index * chunk - offset : (index + 1) * chunk - offset]
-        for index in shares:
-            if index not in memory and batch.scratch < _SCRATCH_BYTES:
-                memory[index] = self._new_chunk(index)
-                batch.scratch += len(memory[index])
-                super().request([(index * chunk, memory[index])], batch)
-        indices, step = sorted(shares), _TASK_BYTES // chunk
-        for start in range(0, len(indices), step):
-            some = {index: shares[index] for index in indices[start : start + step]}
-            batch.follow_ups.append(partial(self._settle, batch, some, memory))
+            end = offset + len(view)
+            first = min(offset + -offset % chunk, end)
+            last = max(end if end == self._size else end - end % chunk, first)
+            if first < last:  # Whole chunks go straight to their place.
+                super().request([(first, view[first - offset : last - offset])], batch)
+            for start in range(first, last, _TASK_BYTES):
+                run = view[start - offset : min(start + _TASK_BYTES, last) - offset]
+                batch.follow_ups.append(partial(self._check, batch, start, run))
+            for start, stop in (offset, first), (last, end):
+                if start < stop:
+                    share = start % chunk, view[start - offset : stop - offset]
+                    shares[start - start % chunk].append(share)
+        fetched: dict[int, memoryview] = {}
+        for start in shares:
+            if batch.scratch < _SCRATCH_BYTES:
+                fetched[start] = self._new_chunk(start)
+                batch.scratch += len(fetched[start])
+        super().request(list(fetched.items()), batch)
+        listed, step = list(shares.items()), _TASK_BYTES // chunk
+        for at in range(0, len(listed), step):
+            batch.follow_ups.append(
+                partial(self._share_out, batch, listed[at : at + step], fetched)
+            )
 
-    def _settle(
-        self, batch: Batch, shares: dict[int, list[Piece]], memory: dict[int, memoryview]
+    def _share_out(
+        self, batch: Batch, shares: list[tuple[int, list[Piece]]], fetched: dict[int, memoryview]
     ) -> None:
-        chunks = {index: memory.get(index) or self._new_chunk(index) for index in shares}
-        self._read(batch, {index: data for index, data in chunks.items() if index not in memory})
-        if bad := self._bad(chunks):  # A cache may be at fault, or the way from the store.
-            for index, data in bad.items():
-                self.file.discard(self.start + index * self._sums.chunk, len(data))
+        """Fill the pieces that are only parts of chunks."""
+        late = {start: self._new_chunk(start) for start, _ in shares if start not in fetched}
+        self._read(batch, list(late.items()))
+        for start, pieces in shares:
+            self._check(batch, start, data := late.get(start) or fetched[start])
+            for offset, view in pieces:
+                view[:] = data[offset : offset + len(view)]
+
+    def _check(self, batch: Batch, start: int, data: memoryview) -> None:
+        if bad := self._sums.mismatches(start, data):  # A cache may be at fault, or the network.
+            for offset, view in bad:
+                self.file.discard(self.start + offset, len(view))
             self._read(batch, bad)
-            for index in self._bad(bad):
-                where = f"from byte {self.start + index * self._sums.chunk} of the file"
-                cause = f"Tensor {self._name!r:.200} fails its checksum, in the chunk {where}"
+            for offset, _ in self._sums.mismatches(start, data):
+                where = f"in the chunk from byte {self.start + offset} of the file"
+                cause = f"Tensor {self._name!r:.200} fails its checksum, {where}"
                 raise path_error(CorruptFileError, self.file.path, cause)
-        for index, data in chunks.items():
-            for start, view in shares[index]:
-                if len(view) < len(data) or len(shares[index]) > 1:  # Or else it is `data`.
-                    view[:] = data[start : start + len(view)]
 
-    def _new_chunk(self, index: int) -> memoryview:
-        return view_of(allocate(min(self._sums.chunk, self._size - index * self._sums.chunk)))
+    def _new_chunk(self, start: int) -> memoryview:
+        return view_of(allocate(min(self._sums.chunk, self._size - start)))
 
-    def _bad(self, chunks: dict[int, memoryview]) -> dict[int, memoryview]:
-        return {i: data for i, data in chunks.items() if not self._sums.matches(i, data)}
-
-    def _read(self, batch: Batch, chunks: dict[int, memoryview]) -> None:
-        if pieces := [(self.start + i * self._sums.chunk, data) for i, data in chunks.items()]:
-            self.file.read_into(pieces, batch.progress, bulk=True, tasks=batch.tasks)
+    def _read(self, batch: Batch, pieces: list[Piece]) -> None:
+        if pieces:
+            in_file = [(self.start + offset, view) for offset, view in pieces]
+            self.file.read_into(in_file, batch.progress, bulk=True, tasks=batch.tasks)

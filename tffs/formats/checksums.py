@@ -27,8 +27,14 @@ class Sums(NamedTuple):
     chunk: int
     sums: bytes
 
-    def matches(self, index: int, data: memoryview) -> bool:
-        return _sum(data) == self.sums[index * _SUM_BYTES : (index + 1) * _SUM_BYTES]
+    def mismatches(self, start: int, data: memoryview) -> list[tuple[int, memoryview]]:
+        """The offset and bytes of each bad chunk, of the whole ones from the offset `start` on."""
+        bad, size, at = [], self.chunk, start // self.chunk * _SUM_BYTES
+        for offset in range(0, len(data), size):
+            if _sum(chunk := data[offset : offset + size]) != self.sums[at : at + _SUM_BYTES]:
+                bad.append((start + offset, chunk))
+            at += _SUM_BYTES
+        return bad
 
 
 def sums_of(pieces: Iterable[memoryview], nbytes: int) -> Sums:
