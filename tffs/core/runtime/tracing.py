@@ -1,9 +1,9 @@
 """Records a program's remote reads, to size a cache by. docs/stored-formats.md has the format."""
 
-import json
 import os
 from collections.abc import Iterable
 
+from tffs._forks import hold_forks
 from tffs.cache.blocks import FileKey
 from tffs.core.runtime.logs import log
 
@@ -14,6 +14,9 @@ class Trace:
     """Each record is one write to a file opened for appending, so processes can share it."""
 
     def __init__(self, path: str) -> None:
+        with hold_forks():
+            import json  # Few programs trace, and it adds 3 ms to every start.
+        self._dumps = json.dumps
         self._path = path
         self._failed = False
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -34,7 +37,7 @@ class Trace:
     def _append(self, record: dict[str, object]) -> None:
         if not self._failed:
             try:
-                self._file.write(json.dumps(record).encode() + b"\n")
+                self._file.write(self._dumps(record).encode() + b"\n")
             except (OSError, ValueError) as error:
                 self._failed = True
                 log.warning("The trace %s ends here: %s", self._path, error)
