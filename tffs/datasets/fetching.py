@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Generator, Iterator
+from functools import partial
 
 from tffs.core.read import Snapshot, reader_of
-from tffs.core.runtime import LookAhead
+from tffs.core.runtime import LookAhead, Task
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.pytorch import loader_worker
 from tffs.datasets.splitting import Part
@@ -79,11 +80,18 @@ def stream_parts(
         snapshot.read_ahead(0, limit, _REQUEST_SIZE)
         return part, snapshot
 
+    def start_here(part: Part) -> Task[tuple[Part, Snapshot | None]]:
+        # Starting never waits, so a thread of the pool would only add a switch for each file.
+        task = Task(partial(start_fetching, part))
+        task.run()
+        return task
+
+    def cost(part: Part) -> int:
+        return max(min(part.size, limit), least)
+
     with (
         core.tasks.child() as tasks,
-        LookAhead(
-            tasks, start_fetching, parts, limit, cost=lambda part: max(min(part.size, limit), least)
-        ) as upcoming,
+        LookAhead(tasks, start_fetching, parts, limit, cost=cost, submit=start_here) as upcoming,
     ):
         for part, snapshot in upcoming:
             with contextlib.closing(Chunks(files, part.file, snapshot, keep=keep)) as chunks:
