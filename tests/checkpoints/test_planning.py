@@ -69,7 +69,7 @@ def test_1024_ranks_and_1000_tensors_make_a_small_index():
     held = {f"t{i}": Held("float32", (2048 + i, 8), *kinds[i % 3], f"t{i}", 0) for i in range(1000)}
     nodes = [each for name in held for each in (name, {"tensor": name, "as": "torch"})]
     shared = json.dumps([{"dict": [*nodes, "rng", {"per_rank": 0}]}, held])
-    plan = plan_save([Offer(shared, [rank, rank % 8], [rank], {}) for rank in range(1024)])
+    plan = plan_save([Offer(shared, [rank, rank % 8], [0, 0], [rank], {}) for rank in range(1024)])
     counts = Counter(name for writes in plan.writes for name in writes)
     assert counts == {name: shard_count(each.splits) for name, each in held.items()}
     assert max(map(len, plan.writes)) < 345

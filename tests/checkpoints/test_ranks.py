@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 import tffs
+from tests.support import ranks
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.object_store import objects
 from tests.support.ranks import on_ranks, rows, shard
@@ -215,6 +216,64 @@ def test_if_a_rank_fails_or_dies_no_step_appears_and_all_raise(objects, file, fa
     assert_same(tffs.CheckpointManager(objects.url).restore(), (1, GRID))
     save_step(2, objects.url, 3, lambda group: rows(GRID, group))
     assert [name[:6] for name in objects.names()] == ["step-3"] * 4
+
+
+def test_the_others_hear_of_a_death_though_rank_0s_sockets_stay_open(spy, monkeypatch):
+    close = ranks._Link.close
+    monkeypatch.setattr(ranks._Link, "close", lambda link: link._rank and close(link))
+
+    def work(group):
+        def die(count):
+            if group.rank == 2:
+                raise Died
+
+        tffs.save_checkpoint(f"{spy.url}/m", rows(GRID, group), group=group, progress=die)
+
+    errors = on_ranks(4, work, may_fail=True)
+    assert [str(errors[rank]) for rank in (0, 1, 3)] == ["Lost rank 2"] * 3
+
+
+def test_one_key_on_two_meshes_must_hold_replicas(spy):
+    def state(group, gap):
+        moment = shard(GRID + gap * (group.rank // 2), ((0, 2),), group.rank % 2)
+        moment.mesh = group.rank // 2
+        return {"moment": moment}
+
+    save_step(4, spy.url, 1, lambda group: state(group, 0))
+    for error in save_step(4, spy.url, 2, lambda group: state(group, 1), may_fail=True):
+        assert type(error) is ValueError and "['moment']: ranks 0 and 2 have" in str(error)
+    assert_same(tffs.CheckpointManager(spy.url).restore(), (1, {"moment": GRID}))
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_tensor_that_changes_during_a_save_still_loads(spy, size):
+    def work(group):
+        def train(count):
+            for each in state.value:
+                each += 1
+
+        state = tffs.PerRank([GRID * 0, GRID * 0])
+        manager = tffs.CheckpointManager(spy.url, keep=1, group=group)
+        manager.save(1, state, progress=train)
+        assert_same(manager.restore()[1].value, state.value)
+        tffs.save_checkpoint(f"{spy.url}/m", state, group=group, progress=train)
+        assert_same(tffs.load_checkpoint(f"{spy.url}/m", group=group).value, state.value)
+
+    on_ranks(size, work) if size else work(None)
+
+
+@pytest.mark.parametrize("pattern", ["*", "rank-00001*"])
+def test_a_step_that_lost_rank_files_is_not_listed(spy, pattern):
+    def prune(operation, path):
+        if operation == "write" and path.endswith("step-2.tffs.json"):
+            for each in tffs.glob(f"{spy.url}/step-2.*.ranks/{pattern}"):
+                tffs.remove(each)
+
+    save_step(2, spy.url, 1, lambda group: rows(GRID, group))
+    spy.before = prune
+    errors = save_step(2, spy.url, 2, lambda group: rows(GRID + 1, group), may_fail=True)
+    assert {type(each) for each in errors} == {tffs.FileChangedError}
+    assert_same(tffs.CheckpointManager(spy.url).restore(), (1, GRID))
 
 
 def test_a_background_save_commits_the_state_as_it_was(spy):

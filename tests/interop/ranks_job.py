@@ -107,6 +107,9 @@ def what_has_no_plain_shards_is_refused(url, world, line, square):
     uneven = DTensor.from_local(local, line, [Shard(0)], shape=(5,), stride=(1,))
     with pytest.raises(TypeError, match=r"local shape is \[1\], but its placements give \[2\]"):
         tffs.save_checkpoint(url, uneven, group=world)
+    stages = sharded(square["tp"], [Shard(0)], 1 + square["dp"].get_local_rank())
+    with pytest.raises(ValueError, match="ranks 0 and 2 have different DTensors"):
+        tffs.save_checkpoint(url, stages, group=world)
     own = f"{url}/{square['dp'].get_local_rank()}"
     with pytest.raises(ValueError, match="Pass a group that covers its mesh"):
         tffs.save_checkpoint(own, state, group=square["tp"].get_group())

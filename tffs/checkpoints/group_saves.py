@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -13,7 +14,7 @@ from tffs.checkpoints.archive import listed, sibling
 from tffs.checkpoints.merging import Held
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.packing import Collected, Packed, collect, pack_state
-from tffs.checkpoints.planning import Offer, SavePlan, plan_save
+from tffs.checkpoints.planning import Offer, SavePlan, check_replicas, plan_save
 from tffs.checkpoints.ranks import Ranks
 from tffs.checkpoints.storing import cleaning_up, refuse_folder, write_file, write_small_file
 from tffs.core import Components, tree
@@ -50,8 +51,8 @@ class GroupSave:
         packed = replace(packed, metadata={rank_index.FILE_KEY: name})
         try:
             with ranks.together():
-                contents = packed.contents(core.tasks)
-                write_file(core.uploads, sibling(folder, name), contents, progress)
+                write = partial(write_file, core.uploads, sibling(folder, name))
+                packed.write(core.tasks, write, progress)
                 if folder.store.is_local:
                     ranks.from_first(lambda: _check_shared(folder, ranks.size))
         except Exception:
@@ -100,12 +101,16 @@ def prepare_save(ranks: Ranks, state: Any, description: str) -> tuple[GroupSave 
         return None, pack_state(state)
     found, plans = collect(state, ranks.rank), []
 
-    def plan_for_all(offers: list[Offer]) -> list[tuple[dict[str, str], str, str]]:
+    def plan_for_all(offers: list[Offer]) -> list[tuple[Any, ...]]:
         plans.append(plan := plan_save(offers))
         token, differing = secrets.token_hex(8), listed(plan.differing)
-        return [(writes, token, differing) for writes in plan.writes]
+        shared = token, differing, any(plan.compared)
+        return [(*own, *shared) for own in zip(plan.writes, plan.compared, strict=True)]
 
-    writes, token, differing = ranks.scatter(offer_of(found), plan_for_all)
+    writes, compared, token, differing, must_compare = ranks.scatter(offer_of(found), plan_for_all)
+    if must_compare:  # They are replicas in data parallelism, but not in pipeline stages.
+        own = {shard: _fingerprint(found.tensors[name]) for name, shard in compared.items()}
+        ranks.decide(own, check_replicas)
     if differing:
         log.warning(
             "The ranks have different values for %s, and %s gets the lowest rank's. "
@@ -119,13 +124,13 @@ def prepare_save(ranks: Ranks, state: Any, description: str) -> tuple[GroupSave 
 
 
 def offer_of(found: Collected) -> Offer:
-    layouts: dict[tuple[Splits, int | None], int] = {}
+    layouts: dict[tuple[Splits, int | None, int], int] = {}
     shared: dict[str, Held] = {}
     own: dict[str, Held] = {}
     for name, tensor in found.tensors.items():
         held = Held(tensor.info.dtype, tensor.info.shape, (), None, found.tied_to[name], None)
         if shard := found.shards.get(name):
-            layout = layouts.setdefault((shard.splits, shard.number), len(layouts))
+            layout = layouts.setdefault((shard.splits, shard.number, shard.mesh), len(layouts))
             shared[name] = held._replace(shape=shard.shape, splits=shard.splits, layout=layout)
         elif name in found.own:
             own[name] = held
@@ -135,9 +140,8 @@ def offer_of(found: Collected) -> Offer:
     for number, node in enumerate(found.own_nodes):
         own_trees += node["per_rank"]
         node["per_rank"] = number
-    return Offer(
-        json.dumps([found.tree, shared]), [number for _, number in layouts], own_trees, own
-    )
+    numbers, meshes = [number for _, number, _ in layouts], [mesh for _, _, mesh in layouts]
+    return Offer(json.dumps([found.tree, shared]), numbers, meshes, own_trees, own)
 
 
 def remove_rank_files(core: Components, folder: Location) -> None:
@@ -146,7 +150,7 @@ def remove_rank_files(core: Components, folder: Location) -> None:
 
 
 def _fingerprint(tensor: Outgoing) -> int:
-    """Tells when the ranks' copies of a plain tensor are not the same."""
+    """Tells when the ranks' copies of a tensor are not the same."""
     if tensor.info.nbytes > _COMPARED_WHOLE_BYTES:
         shape = tensor.info.shape
         each = round(_SAMPLE_ELEMENTS ** (1 / sum(size > 1 for size in shape)))

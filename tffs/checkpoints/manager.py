@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 from tffs.checkpoints.background import BackgroundSave
@@ -302,7 +303,7 @@ class CheckpointManager:
             _unfinished.add(name)
             with reporting(progress, f"step {step}", packed.nbytes) as report:
                 if group is None:
-                    write_file(core.uploads, data_file, packed.contents(core.tasks), report)
+                    packed.write(core.tasks, partial(write_file, core.uploads, data_file), report)
                 else:
                     folder = self._directory.child(name.removesuffix(".json"))
                     group.write(core, packed, folder, report)
@@ -318,7 +319,8 @@ class CheckpointManager:
         with cleaning_up():  # The step is saved, and the next save prunes again.
             spared = _unfinished.copy()
             steps, data = self._list()
-            is_lost = name not in data[step] and self._remove_if_broken(step)
+            is_whole = name in data[step] and self._has_rank_files(name)
+            is_lost = not is_whole and self._remove_if_broken(step)
             if not is_lost:
                 if (data[step] | replaced) - self._seen:
                     log.warning(
@@ -378,10 +380,21 @@ class CheckpointManager:
     def _remove_if_broken(self, step: int) -> bool:
         """Unlist a step whose data is gone. Saver and pruner both check last, so one sees it."""
         name = self._data_in_use(step)
-        if not name or self._directory.child(name).find(fresh=True) is not None:
+        if not name or (
+            self._directory.child(name).find(fresh=True) and self._has_rank_files(name)
+        ):
             return False
         self._remove([self._manifest(step).path])
         return True
+
+    def _has_rank_files(self, name: str) -> bool:
+        """Only the saver knows how many there should be. A pruner leaves none."""
+        if not (folder := step_manifest.folder_of(name)):
+            return True
+        count = self._ranks.size if name == self._last_begun else 1
+        with contextlib.suppress(FileNotFoundError):
+            return len(list(tree.children(self._directory.child(folder), "rank-"))) >= count
+        return False
 
     def _delete(self, steps: list[int], data: dict[int, set[str]]) -> None:
         self._remove(self._manifest(step).path for step in steps)

@@ -1,7 +1,7 @@
 """From a state to the tree and tensors of a file: what a save does before it writes."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from tffs.checkpoints.frameworks import is_jax_array
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.storing import Contents, contents_of
 from tffs.checkpoints.torch_groups import Shard, shard_of
-from tffs.core.runtime import TaskGroup
+from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats import checksums, safetensors, state_tree
 from tffs.formats.arrays import Array
 from tffs.formats.flattening import unused_name
@@ -70,6 +70,7 @@ class Packed:
 
     tensors: Mapping[str, Outgoing]
     metadata: Mapping[str, str]
+    is_copy: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -81,9 +82,20 @@ class Packed:
         for name, tensor in self.tensors.items():
             copies[name] = tensor.snapshot(memory[done : done + tensor.info.nbytes])
             done += -(-tensor.info.nbytes // _CACHE_LINE) * _CACHE_LINE
-        return replace(self, tensors=copies), memory
+        return replace(self, tensors=copies, is_copy=True), memory
 
-    def contents(self, tasks: TaskGroup) -> Contents:
+    def write(
+        self,
+        tasks: TaskGroup,
+        write: Callable[[Contents, Progress | None], None],
+        progress: Progress | None,
+    ) -> None:
+        """If a tensor changes meanwhile, the file fails its checksums, so a copy replaces it."""
+        write(contents := self._contents(tasks), progress)
+        if not self.is_copy and self._contents(tasks).header != contents.header:
+            write(self.copied(HostMemory())[0]._contents(tasks), None)
+
+    def _contents(self, tasks: TaskGroup) -> Contents:
         """Reads every tensor, since the checksums go in the header."""
         sums: dict[str, checksums.Sums] = {}
 

@@ -22,6 +22,8 @@ class Offer(NamedTuple):
     """Its tree and tensors, as JSON. Most ranks have the same text, which is then parsed once."""
     shards: list[int | None]
     """The shard that it holds of each `Held.layout`."""
+    meshes: list[int]
+    """Its mesh for each `Held.layout`."""
     own_trees: list[object]
     """What its `PerRank` values hold."""
     own_tensors: dict[str, Held]
@@ -34,6 +36,8 @@ class SavePlan(NamedTuple):
     """For each rank, the tensors whose shard it writes: its name for each, and the stored name."""
     differing: list[str]
     """The places where ranks hold different values, of which one is kept."""
+    compared: list[dict[str, tuple[str, int]]]
+    """For each rank, the tensors that another mesh has too: its name, and the place and shard."""
 
 
 class Need(NamedTuple):
@@ -71,20 +75,29 @@ def plan_save(offers: Sequence[Offer]) -> SavePlan:
         by_layout[tuple((holder, holder.held[its].layout) for holder, its in copies)].append(name)
     tensors: dict[str, Sharded] = {}
     writes: list[dict[str, str]] = [{} for _ in offers]
+    compared: list[dict[str, tuple[str, int]]] = [{} for _ in offers]
     for names in by_layout.values():
         keys, copies = merged.tensors[names[0]]
         splits = tuple((axis, count) for axis, count in copies[0][0].held[copies[0][1]].splits)
         replicas: list[list[tuple[int, int]]] = [[] for _ in range(shard_count(splits))]
+        by_mesh: defaultdict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
         for position, (holder, its) in enumerate(copies):
             layout = holder.held[its].layout
             for rank in holder.ranks:
                 if (shard := 0 if layout is None else offers[rank].shards[layout]) is not None:
                     replicas[shard].append((rank, position))
+                    if layout is not None:
+                        by_mesh[shard].setdefault(offers[rank].meshes[layout], (rank, position))
         if not all(replicas):
             raise ValueError(
                 f"Cannot save {place(keys)}: no rank of the group holds shard "
                 f"{replicas.index([])} of its {len(replicas)}. Pass a group that covers its mesh"
             )
+        repeated = [(n, *each) for n, on in by_mesh.items() if len(on) > 1 for each in on.values()]
+        for keys, copies in (merged.tensors[name] for name in names if repeated):
+            where = place(keys)
+            for shard, rank, position in repeated:
+                compared[rank][copies[position][1]] = where, shard
         described = [holder.held[its] for holder, its in (merged.tensors[n][1][0] for n in names)]
         sizes = [math.prod(held.shape) * dtype_named(held.dtype).itemsize for held in described]
         choices = spread(sizes, min(map(len, replicas)))
@@ -96,7 +109,20 @@ def plan_save(offers: Sequence[Offer]) -> SavePlan:
                 writes[rank][its_names[position]] = name
     in_order = {name: tensors[name] for name in merged.tensors}
     state = state_tree.to_text(merged.tree, merged.aliases)
-    return SavePlan(state, in_order, writes, merged.differing)
+    return SavePlan(state, in_order, writes, merged.differing, compared)
+
+
+def check_replicas(fingerprints: Sequence[dict[tuple[str, int], int]]) -> None:
+    """Takes each rank's fingerprints of what `SavePlan.compared` gave it."""
+    firsts: dict[tuple[str, int], int] = {}
+    for rank, own in enumerate(fingerprints):
+        for shard, fingerprint in own.items():
+            if fingerprints[first := firsts.setdefault(shard, rank)][shard] != fingerprint:
+                raise ValueError(
+                    f"Cannot save {shard[0]}: ranks {first} and {rank} have different DTensors "
+                    "there, on different meshes. Give each its own key, such as one that names "
+                    "the pipeline stage, or use torch's get_state_dict, which names the parameters"
+                )
 
 
 def plan_reads(needs: Sequence[Iterable[Need]]) -> list[list[Transfer]]:

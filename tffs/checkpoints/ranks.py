@@ -1,7 +1,7 @@
 """The ranks of a collective call, and how they agree. An error on any of them is raised on all.
 
 They talk in rounds: each sends rank 0 a value, and gets one back. A rank that fails sends its error
-in place of its next value. If one dies, whoever notices hangs up, and so the others notice too.
+in place of its next value. If one dies, rank 0 tells the others, and they all hang up.
 """
 
 import contextlib
@@ -116,9 +116,11 @@ class Ranks:
         with self.linked() as link:
             if self.rank:
                 _send(link, 0, message)
-                reply, failure = _receive(link, 0)
+                if isinstance(answer := _receive(link, 0), ConnectionError):
+                    raise answer
+                reply, failure = answer
             else:
-                messages = [message, *(_receive(link, rank) for rank in range(1, self.size))]
+                messages = [message, *_receive_all(link, self.size)]
                 failure = next((failed for _, _, failed in messages if failed), None)
                 replies: Sequence[Any] = [None] * self.size
                 if failure is None:
@@ -128,7 +130,8 @@ class Ranks:
                     except Exception as own:
                         error, failure = own, _packed(own, 0)
                 for rank in range(1, self.size):
-                    _send(link, rank, (replies[rank], failure))
+                    with contextlib.suppress(ConnectionError):  # The next round tells the rest.
+                        _send(link, rank, (replies[rank], failure))
                 reply = replies[0]
         if failure is None:
             return reply  # type: ignore[no-any-return]
@@ -140,6 +143,22 @@ class Ranks:
             raise error
         finally:
             del error  # Its traceback holds this frame.
+
+
+def _receive_all(link: Link, size: int) -> list[Any]:
+    """Hanging up may not tell the rest of a lost rank: forked workers keep the sockets open."""
+    messages, lost = {}, []
+    for rank in range(1, size):
+        try:
+            messages[rank] = _receive(link, rank)
+        except ConnectionError as error:
+            lost.append(error)
+    if lost:
+        for rank in messages:
+            with contextlib.suppress(ConnectionError):
+                _send(link, rank, lost[0])
+        raise lost[0]
+    return list(messages.values())
 
 
 def _check_same(whats: list[str]) -> None:

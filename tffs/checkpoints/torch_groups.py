@@ -11,16 +11,21 @@ from tffs.formats.arrays import Shape
 from tffs.formats.sharding import Splits, from_placements, shard_box
 
 _shared: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
+_mesh_ids: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 class Shard:
     """What this rank holds of a tensor of `shape`. `number` is None outside the tensor's mesh.
 
+    `mesh` is the same on the ranks of one mesh.
     It is no dataclass, so that a test can put one in a state, in place of a DTensor.
     """
 
-    def __init__(self, local: Any, shape: Shape, splits: Splits, number: int | None) -> None:
+    def __init__(
+        self, local: Any, shape: Shape, splits: Splits, number: int | None, mesh: int = 0
+    ) -> None:
         self.local, self.shape, self.splits, self.number = local, shape, splits, number
+        self.mesh = mesh
 
 
 def ranks_of(group: Any, *, own: bool = False) -> Ranks:
@@ -64,7 +69,9 @@ def shard_of(value: Any) -> Shard | None:
         raise TypeError(
             f"its local shape is {list(local.shape)}, but its placements give {list(expected)}"
         )
-    return Shard(local, shape, splits, None if coordinate is None else number)
+    if (mesh_id := _mesh_ids.get(mesh)) is None:
+        mesh_id = _mesh_ids[mesh] = hash(tuple(mesh.mesh.flatten().tolist()))
+    return Shard(local, shape, splits, None if coordinate is None else number, mesh_id)
 
 
 class _GlooLink:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tffs.checkpoints.entries import TensorInfo
@@ -89,7 +90,7 @@ def save_checkpoint(
         save, packed = prepare_save(ranks, state, repr(location.path))
         with reporting(progress, location.path, packed.nbytes) as report:
             if save is None:
-                write_whole(core, location, packed.contents(core.tasks), report)
+                packed.write(core.tasks, partial(write_whole, core, location), report)
             else:
                 save.replace_file(core, packed, location, report)
 
