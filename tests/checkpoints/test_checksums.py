@@ -182,3 +182,16 @@ def test_skip_damaged_takes_the_newest_sound_step_or_raises(tmp_path, caplog):
         manager.delete(step)
     with pytest.raises(tffs.CorruptFileError, match="Every step is damaged"):
         manager.restore(skip_damaged=True)
+
+
+def test_a_file_that_safetensors_wrote_again_loads_unless_it_was_changed(tmp_path):
+    state = {"z": numpy.ones(3, "i1"), "b": MATRIX, "a": numpy.ones(2), "step": 5}
+    tffs.save_checkpoint(tmp_path / "m", state)
+    tensors = safetensors.numpy.load_file(tmp_path / "m")
+    metadata = safetensors.safe_open(tmp_path / "m", "np").metadata()
+    safetensors.numpy.save_file(tensors, tmp_path / "same", metadata=metadata)
+    assert_same(tffs.load_checkpoint(tmp_path / "same"), state)
+    assert tffs.verify(tmp_path / "same").unchecked == []
+    safetensors.numpy.save_file(tensors | {"a": MATRIX}, tmp_path / "new", metadata=metadata)
+    with pytest.raises(tffs.CorruptFileError, match="If another tool changed the file"):
+        tffs.load_checkpoint(tmp_path / "new")

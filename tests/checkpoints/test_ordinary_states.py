@@ -52,7 +52,7 @@ def test_pythons_own_types_come_back(tmp_path, value):
 
 def test_equal_sets_are_written_alike():
     assert list({0, 8}) != list({8, 0})
-    assert state_tree.encode({0, 8}, None, 0, []) == state_tree.encode({8, 0}, None, 0, [])
+    assert state_tree.encode({0, 8}, None, 0, [], []) == state_tree.encode({8, 0}, None, 0, [], [])
 
 
 def test_a_users_classes_come_back_as_plain_data(tmp_path):
@@ -61,6 +61,34 @@ def test_a_users_classes_come_back_as_plain_data(tmp_path):
     plain = {"phase": "test", "moments": (2, MATRIX), "seen": {1}}
     assert_same(loaded, {"train": plain, "d": {"a": 2}})
     assert list(tffs.load_tensors(tmp_path / "m")) == ["train.moments.mean"]
+
+
+def test_an_attribute_that_is_not_a_field_gets_a_warning(tmp_path, caplog):
+    @dataclass
+    class Run:
+        step: int
+
+        def __post_init__(self):
+            self.ema = MATRIX
+
+    assert round_trip(tmp_path, [Run(5)]) == [{"step": 5}]
+    assert "Did not save state[0]['ema']:" in caplog.text
+
+
+def test_namedtuples_are_matched_by_their_fields(tmp_path):
+    swapped, path = namedtuple("Moments", "mean count"), tmp_path / "m"
+    saved = Moments(Moments(3, MATRIX), MATRIX + 1)
+    tffs.save_checkpoint(path, {"o": [saved], "own": tffs.PerRank(Moments(1, 2))})
+    into = {"o": [swapped(MATRIX * 0, swapped(MATRIX * 0, 0))], "own": tffs.PerRank(swapped(0, 0))}
+    loaded = tffs.load_checkpoint(path, into=into)
+    assert_same(loaded["o"], [swapped(MATRIX + 1, swapped(MATRIX, 3))])
+    assert loaded["o"][0].mean is into["o"][0].mean and loaded["own"].value == swapped(2, 1)
+    chosen = tffs.load_checkpoint(path, keys=["o.0.count.mean"])
+    assert_same(chosen, {"o": [((None, MATRIX), None)]})
+    chosen = tffs.load_checkpoint(path, keys=["o.0.mean"], into=into)
+    assert_same(chosen, {"o": [swapped(MATRIX + 1, None)]})
+    with pytest.raises(ValueError, match=r"has the fields \['count', 'mean'\]"):
+        tffs.load_checkpoint(path, into={"o": [namedtuple("Other", "count sum")(0, 0)]})
 
 
 def test_keys_that_would_merge_are_refused(tmp_path):

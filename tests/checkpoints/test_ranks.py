@@ -151,7 +151,8 @@ def test_per_rank_values_are_kept_for_each_rank(spy, caplog):
         assert_same(each.values, same[0].values)
         with pytest.raises(ValueError, match="saved at world size 3"):
             _ = each.value
-    assert not caplog.messages
+    assert len(caplog.messages) == 2
+    assert all("Did not fill state[1][PerRank]['rng']" in each for each in caplog.messages)
 
 
 @pytest.mark.parametrize(

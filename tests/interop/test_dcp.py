@@ -106,3 +106,17 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_the_next_leaves_no_litter(s
     dcp.save(make_state(3), storage_writer=StorageWriter("unused"), checkpoint_id=spy.url)
     assert_same(tffs.load_checkpoint(spy.url), make_state(3))
     assert len(tffs.listdir(spy.url)) == 2
+
+
+def test_into_takes_an_optimizers_integer_keys(tmp_path):
+    def trained(gradient):
+        optimizer = torch.optim.Adam([weight := torch.nn.Parameter(torch.ones(2))])
+        weight.grad = torch.full((2,), gradient)
+        optimizer.step()
+        return optimizer
+
+    saved, other = trained(1.0).state_dict(), trained(2.0)
+    dcp.save({"optimizer": saved}, checkpoint_id=tmp_path)
+    restored = tffs.load_checkpoint(tmp_path, into={"optimizer": other.state_dict()})
+    other.load_state_dict(restored["optimizer"])
+    assert_same(other.state_dict()["state"], saved["state"])

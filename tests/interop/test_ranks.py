@@ -1,5 +1,6 @@
 """Checkpoints of gloo ranks, on MinIO. ranks_job.py has the cases."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -43,3 +44,12 @@ def test_into_fills_torch_tensors_of_any_layout(tmp_path):
     assert_same(into, state(1))
     with pytest.raises(TypeError, match="meta tensor"):
         tffs.load_checkpoint(tmp_path / "m", into={"scalar": torch.empty((), device="meta")})
+
+
+def test_a_module_that_is_a_dataclass_is_not_taken_for_its_fields(tmp_path):
+    @dataclasses.dataclass(eq=False)
+    class Net(torch.nn.Module):
+        width: int
+
+    with pytest.raises(TypeError, match=r"Cannot save state\['net'\]"):
+        tffs.save_checkpoint(tmp_path / "m", {"net": Net(2)})

@@ -168,6 +168,10 @@ class Archive:
         self.is_from_torch = False
         self.load_state: Callable[[Load], Any] | None = None
         """Gives the nested state, in formats that keep one."""
+        self.named_tree: Any = None
+        """The stored tree that `load_state` decodes, if it has namedtuples."""
+        self.has_str_keys = False
+        """Whether the format stores each key of a dict as a string."""
         self.writer_of: Callable[[Entry, Box, int], int | None] = lambda *_: None
         """The rank that saved the start of a box, if ranks of that world size saved it."""
 

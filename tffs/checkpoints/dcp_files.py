@@ -59,7 +59,7 @@ class Folder(Archive):
         self, files: Files, index: Location, file: Snapshot, names: Sequence[str] | None
     ) -> None:
         super().__init__(file.path, {}, left_out=[])
-        self.is_from_torch = True
+        self.is_from_torch = self.has_str_keys = True
         self.load_state = self._load_state
         self._tasks = files.tasks
         self._chunks: dict[str, list[Source]] = {}

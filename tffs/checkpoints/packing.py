@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy
 
+from tffs.checkpoints.archive import listed
 from tffs.checkpoints.batch import allocate
 from tffs.checkpoints.frameworks import is_jax_array
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.storing import Contents, contents_of
 from tffs.checkpoints.torch_groups import Shard, shard_of
-from tffs.core.runtime import Progress, TaskGroup
+from tffs.core.runtime import Progress, TaskGroup, log
 from tffs.formats import checksums, safetensors, state_tree
 from tffs.formats.arrays import Array
 from tffs.formats.flattening import unused_name
@@ -155,7 +156,10 @@ def collect(state: Any, rank: int | None) -> Collected:
         found.nodes[name] = {"tensor": name, **_saved_as(value, tensor)}
         return found.nodes[name]
 
-    found.tree = state_tree.encode(state, add_tensor, rank or 0, found.own_nodes)
+    left_out: list[str] = []
+    found.tree = state_tree.encode(state, add_tensor, rank or 0, found.own_nodes, left_out)
+    if left_out:
+        log.warning("Did not save %s: only the fields of a dataclass are saved", listed(left_out))
     return found
 
 

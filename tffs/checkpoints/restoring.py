@@ -15,6 +15,7 @@ from tffs.checkpoints.archive import Archive, Load, listed
 from tffs.checkpoints.entries import Entry
 from tffs.checkpoints.filling import Fresh, Target, fill_and_load
 from tffs.checkpoints.frameworks import Destination, Wanted, is_jax_array
+from tffs.checkpoints.matching import match_fields, match_keys
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.ranks import Ranks
@@ -30,6 +31,8 @@ from tffs.checkpoints.selecting import (
 )
 from tffs.checkpoints.torch_groups import Shard, shard_of
 from tffs.core.runtime import TaskGroup, log
+from tffs.formats import state_tree
+from tffs.formats.errors import blaming
 from tffs.formats.per_rank import PerRank
 from tffs.formats.sharding import shard_box, shard_count
 from tffs.formats.user_classes import place, rebuild
@@ -57,8 +60,17 @@ def restore_state(
     def stand_ins(wanted: Wanted) -> list[Any]:
         return [_StandIn(next(numbers), *each) for each in wanted]
 
+    if archive.named_tree is not None:
+        with blaming(archive.path):
+            state_tree.decode(archive.named_tree, lambda _: None)  # Finds any damage.
+        names = match_fields(archive.named_tree, into, names)
+
+    def load_matched(load: Load) -> Any:
+        state = load_state(load)
+        return match_keys(state, into) if archive.has_str_keys else state
+
     reported = len(archive.left_out)
-    outline = choose(load_state(stand_ins), names, archive.path)
+    outline = choose(load_matched(stand_ins), names, archive.path)
     del archive.left_out[reported:]  # The second time reports the same.
     changes, targets = _match(outline, into, names, ranks, archive.path)
     shared_places = [keys for keys in changes if Mark.OWN not in keys]
@@ -79,7 +91,7 @@ def restore_state(
             archive.path,
         )
     loaded = fill_and_load(tasks, archive, ranks, targets, fresh, destination, progress)
-    state = load_state(lambda wanted: [loaded.get(entry) for entry, _ in wanted])
+    state = load_matched(lambda wanted: [loaded.get(entry) for entry, _ in wanted])
     state = arranged(choose(state, names, archive.path))
     for _, each in instances(state, PerRank):
         each._rank, each._world_size = ranks.rank, ranks.size
@@ -103,8 +115,10 @@ def _match(
     """The tensors of `into` by their places, and what to fill them with."""
     changes: dict[Keys, Any] = {}
     by_memory: dict[Hashable, tuple[Keys, Target]] = {}
+    unfilled = []
     for keys, value, shard, tensor in _tensors_in(into, names, ranks):
         if (saved := _saved_at(outline, keys, ranks, path)) is None:
+            unfilled.append(place(keys))
             continue
         info = saved.entry.info
         if (info.dtype, info.shape) != (tensor.info.dtype, shard.shape):
@@ -125,6 +139,13 @@ def _match(
                     place(keys),
                     path,
                 )
+    if unfilled:
+        log.warning(
+            "Did not fill %s: %s was saved at another world size. The returned PerRank has the "
+            "saved ones in .values",
+            listed(unfilled),
+            path,
+        )
     return changes, {(keys, target.box): target for keys, target in by_memory.values()}
 
 

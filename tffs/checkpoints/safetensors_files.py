@@ -9,17 +9,21 @@ from tffs.checkpoints.batch import Region
 from tffs.checkpoints.checked import CheckedRegion
 from tffs.checkpoints.entries import Entry, Stored, entry_for
 from tffs.checkpoints.frameworks import as_parameter
+from tffs.checkpoints.storing import contents_of
 from tffs.core.read import Snapshot
 from tffs.formats import checksums, safetensors, state_tree
 from tffs.formats.arrays import Layout, Read, Undecodable
 from tffs.formats.errors import Damaged, blaming
+from tffs.formats.strict_json import parse_object
+
+_SAVED_ORDER = checksums.HEADER_KEY, state_tree.METADATA_KEY, "format", checksums.CHUNKS_KEY
 
 
 def open_safetensors(file: Snapshot, read: Read, *, float4: bool) -> Archive:
     read = cache(read)  # The header is both parsed and checked.
     tensors, metadata = safetensors.parse(read, file.stat.size, float4=float4)
-    sums = _checked_sums(read, tensors, metadata)
     region = Region(file)
+    sums = _checked_sums(region, read, tensors, metadata)
 
     def entry(name: str, value: Layout | Undecodable) -> Entry:
         if name in sums and isinstance(value, Layout):
@@ -37,23 +41,44 @@ def add_state(archive: Archive) -> None:
     """Take the saved state out of the metadata, if there is one."""
     if state_tree.METADATA_KEY in archive.metadata:
         entries = archive.known
-        tree, aliases = state_tree.parse(archive.metadata.pop(state_tree.METADATA_KEY))
+        tree, aliases = state_tree.parse(text := archive.metadata.pop(state_tree.METADATA_KEY))
+        archive.named_tree = tree if '"fields":' in text else None
         for alias, name in aliases.items():
             entries.setdefault(alias, _stored(entries, name))
         archive.load_state = partial(_load_state, archive.path, archive.left_out, tree, entries)
 
 
 def _checked_sums(
-    read: Read, tensors: dict[str, Layout | Undecodable], metadata: dict[str, str]
+    region: Region, read: Read, tensors: dict[str, Layout | Undecodable], metadata: dict[str, str]
 ) -> dict[str, checksums.Sums]:
     """Take them out of the metadata. Damage to one of the two keys leaves the other to show it."""
+    whole = dict(metadata)
     seal = metadata.pop(checksums.HEADER_KEY, None)
     listed = metadata.pop(checksums.CHUNKS_KEY, None)
     if seal is None and listed is None:
         return {}
     length = read(0, 8)
-    checksums.check_seal(length + read(8, int.from_bytes(length, "little")), seal, "The header")
+    header = length + read(8, int.from_bytes(length, "little"))
+    if not checksums.is_sealed(header, seal) and not _is_reordered(region, tensors, whole):
+        raise Damaged(
+            "The header fails its checksum. If another tool changed the file, it must leave "
+            f"{checksums.HEADER_KEY!r} and {checksums.CHUNKS_KEY!r} out of the metadata"
+        )
     return checksums.parse(listed or "", {name: value.nbytes for name, value in tensors.items()})
+
+
+def _is_reordered(
+    region: Region, tensors: dict[str, Layout | Undecodable], metadata: dict[str, str]
+) -> bool:
+    """Whether the header is the saved one in another order, as safetensors' own writer gives."""
+    try:
+        names = parse_object(metadata[checksums.CHUNKS_KEY], "The list of checksums")
+        infos = {name: entry_for(region, tensors[name]).info for name in names}
+        ours = {key: metadata[key] for key in _SAVED_ORDER if key in metadata}
+        header = contents_of(infos, ours, lambda _: ()).header
+    except (Damaged, KeyError, ValueError):
+        return False
+    return checksums.is_sealed(header, metadata.get(checksums.HEADER_KEY))
 
 
 def _stored(entries: dict[str, Entry], name: str) -> Entry:

@@ -84,9 +84,13 @@ def seal(header: bytes) -> bytes:
     return header.replace(_field(UNSEALED), _field(xxhash.xxh3_64_hexdigest(header)), 1)
 
 
-def check_seal(header: bytes, checksum: object, what: str) -> None:
+def is_sealed(header: bytes, checksum: object) -> bool:
     unsealed = header.replace(_field(str(checksum)), _field(UNSEALED), 1)
-    if xxhash.xxh3_64_hexdigest(unsealed) != checksum:
+    return xxhash.xxh3_64_hexdigest(unsealed) == checksum
+
+
+def check_seal(header: bytes, checksum: object, what: str) -> None:
+    if not is_sealed(header, checksum):
         raise Damaged(f"{what} fails its checksum")
 
 

@@ -19,7 +19,7 @@ from tffs.formats.flattening import MAX_DEPTH
 from tffs.formats.per_rank import PerRank
 from tffs.formats.safetensors import CODES
 from tffs.formats.strict_json import parse_object
-from tffs.formats.user_classes import fields_of, place, plain_key
+from tffs.formats.user_classes import fields_of, other_attributes, place, plain_key
 
 METADATA_KEY = "tffs.state"
 VERSION = 2
@@ -44,9 +44,16 @@ The last argument says whether it is in a PerRank.
 """
 
 
-def encode(state: Any, add_tensor: AddTensor, rank: int, own_nodes: list[dict[str, Any]]) -> Any:
+def encode(
+    state: Any,
+    add_tensor: AddTensor,
+    rank: int,
+    own_nodes: list[dict[str, Any]],
+    left_out: list[str],
+) -> Any:
     """The tree. The node of each PerRank, which has only this rank's value, joins `own_nodes`.
 
+    The places of attributes that are not fields of their dataclass join `left_out`.
     Raises TypeError or ValueError for a state that cannot be stored, and names the place.
     """
     is_own = False
@@ -97,6 +104,8 @@ def encode(state: Any, add_tensor: AddTensor, rank: int, own_nodes: list[dict[st
                 f"Cannot save {place(keys[:5])}...: it holds itself, or is over {MAX_DEPTH} deep"
             )
         kind, fields = type(value), fields_of(value)
+        if fields is not None:
+            left_out.extend(place((*keys, name)) for name in other_attributes(value, fields))
         if fields is not None and isinstance(value, tuple):
             items = [visit(item, (*keys, name)) for name, item in fields.items()]
             return {"tuple": items, "fields": list(fields)}

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import sys
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from tffs.formats.per_rank import PerRank
@@ -18,9 +20,22 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+            return None  # Its weights are not among its fields.
         names = (field.name for field in dataclasses.fields(value))
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None
+
+
+def other_attributes(value: Any, fields: Collection[str]) -> list[str]:
+    """What is lost if only its fields are saved."""
+    return [
+        name
+        for name in getattr(value, "__dict__", ())
+        if name not in fields
+        and not name.startswith("__")
+        and not isinstance(getattr(type(value), name, None), cached_property)
+    ]
 
 
 def plain_key(key: Any) -> Any:
@@ -48,7 +63,7 @@ def rebuild(template: Any, loaded: Any, keys: tuple[Any, ...] = ()) -> Any:
         try:
             return kind(rebuild(template.value, loaded, keys))
         except ValueError:
-            raise _misfit(template, keys, f"{loaded!r:.100}") from None
+            raise misfit(template, keys, f"{loaded!r:.100}") from None
     if (fields := fields_of(template)) is not None:
         return _with_fields(template, fields, loaded, keys)
     if isinstance(template, dict) and isinstance(loaded, dict):
@@ -78,14 +93,14 @@ def _with_fields(template: Any, fields: dict[str, Any], loaded: Any, keys: tuple
     if isinstance(template, tuple) and type(loaded) is tuple and len(loaded) == len(fields):
         saved = dict(zip(fields, loaded, strict=True))
     if saved is None:
-        raise _misfit(template, keys, f"{loaded!r:.100}")
+        raise misfit(template, keys, f"{loaded!r:.100}")
     values = {name: rebuild(fields.get(name), item, (*keys, name)) for name, item in saved.items()}
     if type(template) is Namespace:
         return Namespace(**values)
     is_tuple = isinstance(template, tuple)
     known = fields.keys() if is_tuple else {field.name for field in dataclasses.fields(template)}
     if not fields.keys() <= values.keys() <= known:
-        raise _misfit(template, keys, f"the fields {list(values)}, not {list(fields)}")
+        raise misfit(template, keys, f"the fields {list(values)}, not {list(fields)}")
     if is_tuple:
         return template._make(values[name] for name in fields)
     result = copy.copy(template)  # As with a pickle, `__init__` does not run.
@@ -101,6 +116,6 @@ def _key_rebuilder(templates: Collection[Any], keys: tuple[Any, ...]) -> Callabl
     return lambda key: rebuild(known.get(key, usual), key, keys)
 
 
-def _misfit(template: Any, keys: tuple[Any, ...], found: str) -> ValueError:
+def misfit(template: Any, keys: tuple[Any, ...], found: str) -> ValueError:
     kind = type(template).__qualname__
     return ValueError(f"Cannot restore {place(keys)} as a {kind}: the checkpoint has {found}")
