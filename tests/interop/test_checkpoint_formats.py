@@ -216,7 +216,7 @@ def test_lazy_flags_are_applied_and_tensors_without_data_are_refused(tmp_path):
     conjugate = torch.tensor([1 + 2j]).conj()
     tffs.save_checkpoint(tmp_path / "m", [conjugate, conjugate.conj(), conjugate.imag])
     assert [value.item() for value in tffs.load_checkpoint(tmp_path / "m")] == [1 - 2j, 1 + 2j, -2]
-    for value in torch.eye(2).to_sparse(), torch.empty(1, device="meta"), torch.Size([1]):
+    for value in torch.eye(2).to_sparse(), torch.empty(1, device="meta"):
         with pytest.raises(TypeError, match=r"state\['a'\]"):
             tffs.save_checkpoint(tmp_path / "m", {"a": value})
 

@@ -136,7 +136,8 @@ class HostileProxy:
 
     def __exit__(self, *exception):
         self._closed = True
-        socket.create_connection(("127.0.0.1", self.port)).close()  # Wakes `accept`.
+        with contextlib.suppress(ConnectionError):  # A client's connection may have woken it.
+            socket.create_connection(("127.0.0.1", self.port)).close()  # Wakes `accept`.
         self.close_connections()
         self._folder.cleanup()
 
