@@ -91,7 +91,7 @@ def stream_parts(
 
     with (
         core.tasks.child() as tasks,
-        LookAhead(tasks, start_fetching, parts, limit, cost=cost, submit=start_here) as upcoming,
+        LookAhead(tasks, start_here, parts, limit, cost=cost) as upcoming,
     ):
         for part, snapshot in upcoming:
             with contextlib.closing(Chunks(files, part.file, snapshot, keep=keep)) as chunks:

@@ -73,17 +73,22 @@ def test_work_that_was_cancelled_from_above_does_not_pass_for_done(tasks):
         group.run_all(lambda _, item: group.cancel(), range(10), at_once=2)
 
 
+def submit_str(tasks):
+    return lambda item: tasks.pool.submit(lambda: str(item))
+
+
 def test_a_look_ahead_keeps_the_order_and_its_bound(tasks):
     taken = []
     items = (taken.append(number) or number for number in itertools.count())
-    with LookAhead(tasks, str, items, 10, cost=lambda number: 3) as results:
+    with LookAhead(tasks, submit_str(tasks), items, 10, cost=lambda number: 3) as results:
         for number in range(20):
             assert next(results) == str(number)
             assert len(taken) == number + 4  # Three that fit, and one that does not.
 
 
 def test_an_item_that_costs_more_than_the_limit_runs_alone(tasks):
-    assert list(LookAhead(tasks, str, [50, 1, 50], 10, cost=int)) == ["50", "1", "50"]
+    results = LookAhead(tasks, submit_str(tasks), [50, 1, 50], 10, cost=int)
+    assert list(results) == ["50", "1", "50"]
 
 
 def test_an_error_that_the_cancelling_causes_does_not_hide_the_first(tasks):

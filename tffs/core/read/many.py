@@ -61,14 +61,13 @@ def read_many(
         Pipeline(read_if_small, snapshots, tasks.pool, locate, length) as pipeline,
         LookAhead(
             tasks,
-            read_if_small,
+            pipeline.submit,
             paths,
             budget.read_many,
             cost=lambda path: small,
             result_cost=lambda file: (
                 max(len(file), _LEAST_COST) if isinstance(file, bytes) else small
             ),
-            submit=pipeline.submit,
         ) as files,
     ):
         try:

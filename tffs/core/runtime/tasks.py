@@ -130,7 +130,11 @@ class TaskGroup:
         self, work: Callable[[Item], Result], items: Iterable[Item], *, ahead: int | None = None
     ) -> Generator[Result, None, None]:
         """The results in order, with at most `ahead` items under way. Closing drops the rest."""
-        with LookAhead(self, work, items, ahead or self.pool.max_threads) as results:
+
+        def submit(item: Item) -> Task[Result]:
+            return self.pool.submit(partial(work, item))
+
+        with LookAhead(self, submit, items, ahead or self.pool.max_threads) as results:
             yield from results
 
     def __enter__(self) -> Self:
@@ -141,7 +145,7 @@ class TaskGroup:
 
 
 class LookAhead(Generic[Item, Result]):
-    """Iterates over `work(item)` in order, while later items run in the pool.
+    """Iterates over the results of the tasks `submit(item)` in order, while later ones run.
 
     The items that have started and were not yet handed out cost at most `limit` together. Once one
     has ended, `result_cost` may find that it costs less than `cost` assumed. That makes room to go
@@ -151,16 +155,15 @@ class LookAhead(Generic[Item, Result]):
     def __init__(
         self,
         tasks: TaskGroup,
-        work: Callable[[Item], Result],
+        submit: Callable[[Item], Task[Result]],
         items: Iterable[Item],
         limit: int,
         *,
         cost: Callable[[Item], int] = lambda item: 1,
         result_cost: Callable[[Result], int] | None = None,
-        submit: Callable[[Item], Task[Result]] | None = None,
     ) -> None:
         self._tasks = tasks
-        self._submit = submit or (lambda item: tasks.pool.submit(partial(work, item)))
+        self._submit = submit
         self._items = iter(items)
         self._limit = limit
         self._cost = cost
