@@ -10,6 +10,7 @@ from tffs.core.tree.directories import (
     remove_listed,
     remove_tree,
 )
+from tffs.core.tree.filters import Filter, Patterns
 from tffs.core.tree.globbing import glob, has_magic, iter_glob
 from tffs.core.tree.listing import (
     REQUESTS_PER_PAGE,

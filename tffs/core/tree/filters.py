@@ -1,0 +1,55 @@
+"""`include` and `exclude`: which files of a tree an operation takes."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+Patterns = str | Iterable[str] | None
+
+_ANY_DIRECTORIES = re.compile(r"(?<![^/])(?:\*\*/)+")
+_TOP = re.compile(r"\.?/")
+
+
+class Filter:
+    """Tests a file's name relative to the top of its tree: `Filter("*.json")("a/b.json")`.
+
+    Patterns match the whole name, and `*` matches slashes too, as in `aws s3` and the Hugging Face
+    Hub. With `include`, only what matches it is selected. `exclude` wins.
+    """
+
+    def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
+        excluded = _as_list(exclude, "exclude")
+        self.selects_all = include is None and not excluded
+        self._include = _compile(["*"] if include is None else _as_list(include, "include"))
+        # Whoever excludes `.git` means all that is in it.
+        self._exclude = _compile(excluded + [f"{pattern}/" for pattern in excluded])
+
+    def __call__(self, name: str) -> bool:
+        return self.selects_all or bool(self._include.match(name) and not self._exclude.match(name))
+
+
+def _as_list(patterns: Patterns, argument: str) -> list[str]:
+    if patterns is None:
+        return []
+    listed = list(patterns) if isinstance(patterns, Iterable) else [patterns]
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f"{argument} takes a pattern or a list of them, as str: {patterns!r}")
+    return [patterns] if isinstance(patterns, str) else listed
+
+
+def _compile(patterns: list[str]) -> re.Pattern[str]:
+    plain = [fnmatch.translate(form) for pattern in patterns for form in _plain_forms(pattern)]
+    return re.compile("|".join(plain) or "(?!)")
+
+
+def _plain_forms(pattern: str) -> list[str]:
+    """For `fnmatch`: `logs/` is all in it, `./a` and `/a` are `a`, and `**/` may be nothing."""
+    if pattern.endswith("/"):
+        pattern += "*"
+    if top := _TOP.match(pattern):
+        pattern = pattern[top.end() :]
+    first, *rest = _ANY_DIRECTORIES.split(pattern)
+    forms = [first]
+    for part in rest:
+        forms = [form + between + part for form in forms for between in ("", "*/")]
+    return forms
