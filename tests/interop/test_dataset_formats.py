@@ -3,10 +3,12 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import webdataset
 
-from tffs.datasets import TarDataset, TFRecordWriter
+import tffs
+from tffs.datasets import TarDataset, TarWriter, TFRecordWriter
 
 READ_WITH_TENSORFLOW = """
 import sys
@@ -40,6 +42,26 @@ def test_reads_what_webdataset_wrote_as_webdataset_does(tmp_path, name):
         for sample in webdataset.WebDataset(path, shardshuffle=False)
     ]
     assert list(TarDataset(path)) == theirs and len(theirs) == 3
+
+
+def test_webdataset_and_tar_read_the_shards_that_the_writer_wrote(bucket, tmp_path):
+    tffs.configure(options=bucket.options())
+    keys = ["a", "v1.0/b", "é" * 120]
+    values = {"cls": 3, "txt": "é", "box.json": {"x": [1]}, "bin": bytes(5000)}
+    with TarWriter(f"{bucket.url}/{{}}.tar", max_size="24KiB") as writer:
+        for key in keys:
+            writer.write({"__key__": key, "npy": np.arange(3), **values})
+    assert tffs.listdir(bucket.url) == ["0.tar", "1.tar"]
+    for name in "0.tar", "1.tar":
+        tffs.copy(f"{bucket.url}/{name}", tmp_path / name)
+        assert not subprocess.run(["tar", "-xf", name], cwd=tmp_path, capture_output=True).stderr
+    assert [(tmp_path / f"{key}.cls").read_text() for key in keys] == ["3"] * 3
+
+    samples = list(webdataset.WebDataset(f"{tmp_path}/{{0..1}}.tar", shardshuffle=False).decode())
+    assert [sample["__key__"] for sample in samples] == keys
+    for sample in samples:
+        assert sample["npy"].tolist() == [0, 1, 2]
+        assert {name: sample[name] for name in values} == values
 
 
 @pytest.mark.parametrize("options", [["-c"], ["-cz"], ["-c", "--format=pax"]])

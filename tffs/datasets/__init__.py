@@ -2,6 +2,7 @@
 
 from tffs.datasets.files import FileDataset
 from tffs.datasets.kinds import LineDataset, TarDataset, TFRecordDataset
+from tffs.datasets.tar_writer import TarWriter
 from tffs.datasets.writer import TFRecordWriter
 from tffs.formats.example import parse_example
 
@@ -11,5 +12,6 @@ __all__ = [
     "TFRecordDataset",
     "TFRecordWriter",
     "TarDataset",
+    "TarWriter",
     "parse_example",
 ]
