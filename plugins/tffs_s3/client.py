@@ -50,8 +50,9 @@ class Client:
 
     def call(self, operation: str, address: Address, **parameters: Any) -> Reply:
         """Make one try. Raises Refusal for an error that S3 itself answers with."""
-        parameters |= self.options.arguments_for(operation)
-        parameters["Bucket"] = address.bucket
+        if address.bucket:
+            parameters |= self.options.arguments_for(operation)
+            parameters["Bucket"] = address.bucket
         self.follow_mock()
         session = self._current_session(address.url)
         region = self._regions.get(address.bucket)
@@ -128,7 +129,7 @@ def _region_after(
     """Where a refusal says the bucket is. Only a region's name is ever taken, and never a host."""
     moved = refusal.status in (301, 302, 307) or refusal.code.startswith("IllegalLocation")
     other = refusal.region if moved or refusal.status == 400 else None
-    if moved and other is None:
+    if moved and other is None and address.bucket:
         try:
             reply = session.send(region, "HeadBucket", address, {"Bucket": address.bucket})
             other = reply.headers.get("x-amz-bucket-region")

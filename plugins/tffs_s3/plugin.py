@@ -20,6 +20,7 @@ from tffs.plugin import (
     path_error,
 )
 from tffs_s3.addresses import Address, is_directory_bucket, parse
+from tffs_s3.buckets import list_buckets
 from tffs_s3.client import Client
 from tffs_s3.copies import S3Append, S3Copy
 from tffs_s3.downloads import head, start_download, stat_from_head
@@ -107,6 +108,9 @@ class S3Plugin(Plugin):
         return upload, upload.steps
 
     def list(self, path: str, prefix: str, token: str | None) -> Page:
+        # Nothing else takes `s3://`, so that a URL which lost its bucket cannot reach them all.
+        if path.partition("://")[2] == "":
+            return list_buckets(self._client, path, token)
         return self._page(path, prefix, token, Delimiter="/")
 
     def list_tree(self, path: str, prefix: str, token: str | None) -> Page:

@@ -82,12 +82,12 @@ class Session:
         url = address.url
         # First, as this may wait on the network, and setting up a client holds off forks.
         credentials = self._credentials.current(url) if self._credentials else None
-        route = self._route(address, region)
+        route = self._route(address, region) if operation in lean.METHODS else None
         attempt = current_attempt()
         attempt.requests += 1
         timeout = attempt.timeout * (_SLOW_FACTOR if operation in _SLOW_OPERATIONS else 1)
         try:
-            if isinstance(route, lean.Route) and operation in lean.METHODS:
+            if isinstance(route, lean.Route):
                 return lean.call(route, credentials, operation, url, parameters, timeout)
             return sdk.call(self._client(region, timeout, url), operation, url, parameters)
         except Refusal as refusal:

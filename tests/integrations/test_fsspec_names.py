@@ -112,6 +112,41 @@ def test_makedirs_leaves_no_marker_and_makes_no_bucket(bucket):
         fs.mkdir(f"{top}-missing")
 
 
+def test_a_made_folder_exists_for_every_instance_until_it_is_removed(fs, objects):
+    top = objects.url.replace("://", "/")
+    fs.makedirs(f"{top}/a/b")
+    other = fsspec.filesystem("tffs", stat_ttl=0)
+    assert other.isdir(f"{top}/a/b") and other.exists(f"{top}/a") and not other.isfile(f"{top}/a")
+    assert other.info(f"{top}/a/b")["type"] == "directory"
+    assert other.ls(f"{top}/a") == other.glob(f"{top}/a/*") == [f"{top}/a/b"]
+    assert other.ls(f"{top}/a/b") == other.find(f"{top}/a") == []
+    assert list(other.walk(f"{top}/a")) == [(f"{top}/a", ["b"], []), (f"{top}/a/b", [], [])]
+    assert not other.exists(f"{top}/a/c") and objects.names() == []
+    with pytest.raises(OSError, match="not empty"):
+        other.rmdir(f"{top}/a")
+    other.rmdir(f"{top}/a/b")
+    assert fs.ls(f"{top}/a") == []
+
+
+@pytest.mark.parametrize("files", [[], ["f"]])
+def test_a_made_folder_moves_and_goes_with_its_tree(fs, objects, files):
+    top = objects.url.replace("://", "/")
+    fs.makedirs(f"{top}/a/b")
+    fs.pipe({f"{top}/a/{name}": b"" for name in files})
+    fs.mv(f"{top}/a", f"{top}/c", recursive=True)
+    assert not fs.exists(f"{top}/a") and not fs.exists(f"{top}/a/b") and fs.isdir(f"{top}/c/b")
+    fs.rm(f"{top}/c", recursive=True)
+    assert not fs.exists(f"{top}/c") and not fs.exists(f"{top}/c/b") and objects.names() == []
+
+
+def test_making_the_target_first_does_not_move_an_upload(fs, objects, tmp_path):
+    top = objects.url.replace("://", "/")
+    (tmp_path / "f").touch()
+    fs.makedirs(f"{top}/model")
+    fs.put(tmp_path, f"{top}/model", recursive=True)
+    assert objects.names() == ["model/f"]
+
+
 def test_listings(fs, spy, top):
     for name in ("a.txt", "b.bin", "d/c.txt", "d/e/f.txt"):
         spy.put(name, b"12")

@@ -22,14 +22,19 @@ _FEWEST_PAGES = 3
 
 def children(directory: Location, prefix: str = "") -> Iterator[Entry]:
     """What is directly in a directory. Empty, or an error, if there is no such directory."""
+    if directory.path.endswith("://"):
+        directory.find()  # S3 refuses this, so that no pattern or tree spans all the buckets.
     for entries in directory.store.list(directory.path, prefix):
         yield from entries
 
 
 def list_directory(directory: Location) -> dict[str, Stat]:
-    """A directory's children, sorted. A file wins over a directory of the same name."""
-    entries = list(children(directory))
-    if not entries:
+    """A directory's children, sorted. A file wins over a directory of the same name.
+
+    The children of `s3://` are the buckets.
+    """
+    entries = [entry for page in directory.store.list(directory.path) for entry in page]
+    if not entries and not directory.path.endswith("://"):  # An account may have no buckets.
         require_directory(directory)
     return by_name(entries)
 

@@ -7,6 +7,7 @@ from typing import Any
 from tffs.core import tree
 from tffs.core.store import Location, Store
 from tffs.errors import path_error
+from tffs.integrations.fsspec import made_folders
 from tffs.integrations.fsspec.transfers import Transfers
 
 
@@ -22,13 +23,17 @@ class TffsFileSystem(Transfers):
     _may_remove_missing = False
 
     def mkdir(self, path: Any, create_parents: bool = True, **kwargs: Any) -> None:
+        """Not remembered: fsspec's tests demand that an empty prefix stays missing after this."""
         self._make_directory(path, parents=create_parents, exist_ok=False)
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
         self._make_directory(path, parents=True, exist_ok=exist_ok)
+        location = self._locate(path)
+        if not location.store.plugin.real_directories:
+            made_folders.add(location)
 
     def rmdir(self, path: Any) -> None:
-        tree.remove_directory(self._locate(path))
+        self._remove_directory(self._locate(path))
 
     def rm_file(self, path: Any) -> None:
         location = self._locate(path)
@@ -68,6 +73,7 @@ class TffsFileSystem(Transfers):
             for top in trees:
                 with contextlib.suppress(FileNotFoundError):  # Or was inside an earlier one.
                     tree.remove_tree(core.tasks, top)
+                made_folders.forget(top)
         elif recursive:
             self._remove_if_empty(trees)
 
@@ -79,7 +85,10 @@ class TffsFileSystem(Transfers):
         others = [name for name in names if name not in kinds]
         stats = tree.find_many(self._core.tasks, [locations[name] for name in others])
         for name, stat in zip(others, stats, strict=True):
-            kinds[name] = None if stat is None else "directory" if stat.is_dir else "file"
+            if stat is None:
+                kinds[name] = "directory" if made_folders.has(locations[name]) else None
+            else:
+                kinds[name] = "directory" if stat.is_dir else "file"
         return kinds
 
     def _remove_files(self, locations: list[Location]) -> None:
@@ -90,7 +99,6 @@ class TffsFileSystem(Transfers):
             tree.remove_files(self._core.tasks, group[0], [file.path for file in group])
 
     def _make_directory(self, path: Any, *, parents: bool, exist_ok: bool) -> None:
-        """On an object store this writes nothing: other tools would take a marker for a file."""
         location = self._locate(path)
         if location.store.plugin.real_directories:
             tree.make_directory(location, parents=parents, exist_ok=exist_ok)

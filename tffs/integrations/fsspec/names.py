@@ -12,6 +12,7 @@ from tffs.core import Components, components_of, filesystem_or_default, tree
 from tffs.core.runtime import log
 from tffs.core.store import Entry, Location, from_fsspec_url
 from tffs.errors import path_error
+from tffs.integrations.fsspec import made_folders
 from tffs.integrations.fsspec.options import filesystem_for, refuse_s3_arguments
 from tffs.integrations.fsspec.patterns import Info, Patterns
 from tffs.plugin import DIRECTORY, Stat
@@ -80,16 +81,17 @@ class Names(Patterns, metaclass=_WeaklyCached):
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
         location = self._locate(path)
         refuse_s3_arguments(location.path, kwargs)
-        stat = location.stat(fresh=refresh)
+        stat = stat_of(location, fresh=refresh)
         return self._describe(self._strip_protocol(path), stat)
 
     # fsspec's versions of these three take an unreachable store for an empty one.
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
-        return self._locate(path).find() is not None
+        return find_stat(self._locate(path)) is not None
 
     def isdir(self, path: Any) -> bool:
-        return self._is_directory(self._locate(path))
+        stat = find_stat(self._locate(path))
+        return stat is not None and stat.is_dir
 
     def isfile(self, path: Any) -> bool:
         stat = self._locate(path).find()
@@ -119,7 +121,7 @@ class Names(Patterns, metaclass=_WeaklyCached):
     def ls(self, path: Any, detail: bool = False, **kwargs: Any) -> list[Any]:
         top = self._strip_protocol(path)
         try:
-            children = tree.list_directory(self._locate(top))
+            children = _list_directory(self._locate(top))
             found = {f"{top}/{name}": stat for name, stat in children.items()}
         except NotADirectoryError:
             found = {top: self._locate(top).stat()}
@@ -141,6 +143,8 @@ class Names(Patterns, metaclass=_WeaklyCached):
         entries = self._below(location, maxdepth, prefix)
         found = {f"{top}/{name}": stat for name, stat in entries if not stat.is_dir}
         if withdirs:
+            made = made_folders.below(location, maxdepth)
+            entries += [entry for entry in made if entry[0].startswith(prefix)]
             directories = {above[:-1]: DIRECTORY for above in tree.by_directory(entries)}
             directories |= {name: stat for name, stat in entries if stat.is_dir}
             for name, stat in directories.items():
@@ -149,7 +153,7 @@ class Names(Patterns, metaclass=_WeaklyCached):
         if entries and not location.store.plugin.real_directories:
             own: Stat | None = DIRECTORY
         else:
-            own = None if prefix else location.find()
+            own = None if prefix else find_stat(location)
         if own is not None and (withdirs or not own.is_dir):
             found[top] = own
         names = sorted(found)
@@ -174,8 +178,8 @@ class Names(Patterns, metaclass=_WeaklyCached):
             if count > _FEW_DIRECTORIES and not levels and flat.read_instead_of(count):
                 levels.update(tree.by_directory(flat.entries))
             if (inside := f"{name}/"[len(top) + 1 :]) in levels:
-                return tree.by_name(levels[inside])
-            return tree.list_directory(self._locate(name))
+                return tree.by_name([*levels[inside], *made_folders.below(self._locate(name), 1)])
+            return _list_directory(self._locate(name))
 
         def visit(name: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
             nonlocal count
@@ -248,9 +252,38 @@ class Names(Patterns, metaclass=_WeaklyCached):
                 break
         return found
 
+    def _is_stored_directory(self, path: str) -> bool:
+        """As in s3fs, `makedirs(target)` must not move a later copy one level down."""
+        return self._is_directory(self._locate(path))
+
     def _is_directory(self, location: Location) -> bool:
         stat = location.find()
         return stat is not None and stat.is_dir
+
+
+def stat_of(location: Location, *, fresh: bool = False) -> Stat:
+    """`Location.stat`, which also knows the folders that this process made."""
+    try:
+        return location.stat(fresh=fresh)
+    except FileNotFoundError:
+        if made_folders.has(location):
+            return DIRECTORY
+        raise
+
+
+def find_stat(location: Location) -> Stat | None:
+    return location.find() or (DIRECTORY if made_folders.has(location) else None)
+
+
+def _list_directory(location: Location) -> dict[str, Stat]:
+    try:
+        stored = tree.list_directory(location)
+    except FileNotFoundError:
+        if not made_folders.has(location):
+            raise
+        stored = {}
+    made = list(made_folders.below(location, 1))
+    return tree.by_name([*stored.items(), *made]) if made else stored
 
 
 def _report(error: OSError, on_error: Any) -> None:

@@ -59,6 +59,9 @@ class Patterns(AbstractFileSystem):  # type: ignore[misc]
             raise FileNotFoundError(given)
         return dict(sorted(found.items()))
 
+    def _is_stored_directory(self, path: str) -> bool:
+        return bool(self.isdir(path))
+
     def _is_literal(self, name: str) -> bool:
         try:
             return bool(self.exists(name))

@@ -59,6 +59,6 @@ def _paired(sources: list[str], targets: list[str]) -> list[Pair]:
 
 def _is_directory(fs: Patterns, path: str) -> bool:
     try:
-        return bool(fs.isdir(path))
+        return fs._is_stored_directory(path)
     except PermissionError:  # Someone who may only write can still upload.
         return False

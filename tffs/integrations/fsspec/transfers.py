@@ -16,7 +16,9 @@ from tffs.core.read import reader_of
 from tffs.core.runtime import Progress, TaskGroup, no_progress
 from tffs.core.store import Location
 from tffs.errors import UnsupportedError, path_error
+from tffs.integrations.fsspec import made_folders
 from tffs.integrations.fsspec.contents import Contents, write_condition
+from tffs.integrations.fsspec.names import find_stat, stat_of
 from tffs.integrations.fsspec.options import refuse_s3_arguments
 from tffs.integrations.fsspec.patterns import LocalPatterns
 from tffs.integrations.fsspec.planning import Pair, plan
@@ -134,6 +136,9 @@ class Transfers(Contents):
                     raise path_error(IsADirectoryError, source.path, "Needs recursive=True")
                 if maxdepth is None and not into:
                     core.copier.rename(core.tasks, source, target, overwrite=False)
+                    for name, _ in made_folders.below(source, None):
+                        made_folders.add(target.child(name))
+                    made_folders.forget(source)
                     return
         self._move_each(self._plan_copy(path1, path2, recursive, maxdepth))
 
@@ -174,7 +179,9 @@ class Transfers(Contents):
             tasks: TaskGroup, source: Location, stat: Stat, target: str, progress: Progress
         ) -> None:
             if stat.is_dir and not source.store.plugin.is_link(source.path):
-                self.makedirs(target, exist_ok=True)
+                self._copy_directory(target)
+                if made_folders.has(source):
+                    self.makedirs(target, exist_ok=True)
                 emptied.append(source)
             else:
                 core.copier.rename(
@@ -194,10 +201,20 @@ class Transfers(Contents):
     def _remove_if_empty(self, locations: list[Location]) -> None:
         for location in sorted(locations, key=lambda location: location.path, reverse=True):
             try:
-                tree.remove_directory(location)
+                self._remove_directory(location)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                     raise
+
+    def _remove_directory(self, location: Location) -> None:
+        if any(made_folders.below(location, 1)):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), location.path)
+        try:
+            tree.remove_directory(location)
+        except FileNotFoundError:
+            if not made_folders.has(location):
+                raise
+        made_folders.forget(location)
 
     def _run(
         self,
@@ -212,7 +229,7 @@ class Transfers(Contents):
         core, lock = self._core, threading.Lock()
         callback = callback or DEFAULT_CALLBACK
         sources = {target: source for source, target in pairs}  # As if in order: the last wins.
-        look = Location.find if missing_ok else Location.stat
+        look = find_stat if missing_ok else stat_of
         found = core.tasks.map(lambda source: look(locate(source)), sources.values())
         stats = {target: stat for target, stat in zip(sources, found, strict=True) if stat}
         callback.set_size(len(stats))
@@ -253,7 +270,7 @@ class Transfers(Contents):
     ) -> None:
         target = self._locate(path)
         if stat.is_dir:
-            self.makedirs(path, exist_ok=True)
+            self._copy_directory(path)
         elif self._intrans:
             with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
                 self._stream(tasks, source, file, progress)
@@ -261,6 +278,12 @@ class Transfers(Contents):
             condition.check(target.path, stat)
         else:
             self._core.copier.copy_file(tasks, source, stat, target, condition, progress)
+
+    def _copy_directory(self, path: Any) -> None:
+        """Not remembered, so that on an object store the copy goes with its last file."""
+        target = self._locate(path)
+        if target.store.plugin.real_directories or not target.parent():
+            self.makedirs(path, exist_ok=True)
 
     def _stream(self, tasks: TaskGroup, source: Location, file: Any, progress: Progress) -> None:
         with reader_of(self._core.snapshots.pin(source), self._core.readers, eager=True) as reader:

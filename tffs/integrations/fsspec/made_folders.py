@@ -1,0 +1,46 @@
+"""The folders that this process made on object stores, where `makedirs` writes nothing.
+
+Libraries make a folder and then check that it is there. A marker object would answer that too, but
+other tools take one for a file. Each change here is one dict or set operation, so there is no lock.
+"""
+
+from collections.abc import Iterator
+
+from tffs.cache.names import Name
+from tffs.core.store import Entry, Location
+from tffs.plugin import DIRECTORY
+
+_children: dict[Name, set[str]] = {}
+
+
+def add(folder: Location) -> None:
+    """Remember a folder, and those above it."""
+    while (parent := folder.parent()) is not None:
+        _children.setdefault(parent.name, set()).add(_last_part(folder))
+        folder = parent
+
+
+def has(folder: Location) -> bool:
+    parent = folder.parent() if _children else None
+    return parent is not None and _last_part(folder) in _children.get(parent.name, ())
+
+
+def below(folder: Location, depth: int | None) -> Iterator[Entry]:
+    """The folders inside, down to `depth` levels, by relative name."""
+    if _children and depth != 0:
+        for child in list(_children.get(folder.child("").name, ())):
+            yield child, DIRECTORY
+            for name, stat in below(folder.child(f"{child}/"), depth and depth - 1):
+                yield f"{child}/{name}", stat
+
+
+def forget(folder: Location) -> None:
+    """Forget a folder and those inside it."""
+    for child in list(_children.pop(folder.child("").name, ())):
+        forget(folder.child(f"{child}/"))
+    if (parent := folder.parent()) is not None:
+        _children.get(parent.name, set()).discard(_last_part(folder))
+
+
+def _last_part(folder: Location) -> str:
+    return folder.path.removesuffix("/").rpartition("/")[2]
