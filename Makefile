@@ -1,6 +1,10 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+# Installs into the environment $1. With UV=uv, that takes a fraction of pip's time.
+install = $(if $(UV),$(UV) pip install -q --python $1,$1/bin/pip install -q --no-warn-conflicts)
+# One worker more than CI has cores, since the tests often wait for a server.
+PARALLEL = -n 3 --dist worksteal
 # The tests' Python, with the packages in a target's own folder first.
 OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
 S3_TESTS = tests/plugins/s3/test_copies.py tests/plugins/s3/test_mock_aws.py
@@ -11,7 +15,7 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py $(URL)
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 $(ARGS)
+	$(VENV)/bin/pytest -q $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -33,7 +37,7 @@ crt: .venv-crt/.installed
 	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS)
 
 interop: .venv-interop/.installed
-	.venv-interop/bin/pytest -q -n 2 --timeout 600 tests/interop $(ARGS)
+	.venv-interop/bin/pytest -q $(PARALLEL) --timeout 600 tests/interop $(ARGS)
 
 # About 30 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
 stress: $(VENV)/.installed
@@ -45,28 +49,30 @@ bench: .venv-bench/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -e '.[test,lint]'
+	$(call install,$(VENV)) -e '.[test,lint]'
 	touch $@
 
 .venv-floors/.installed: $(VENV)/.installed .ci/floors.py
 	rm -rf $(@D) && mkdir $(@D)
 	$(VENV)/bin/python .ci/floors.py >$(@D)/requirements.txt
-	$(VENV)/bin/pip install -q --no-warn-conflicts --target $(@D) -r $(@D)/requirements.txt
+	$(call install,$(VENV)) --target $(@D) -r $(@D)/requirements.txt
 	touch $@
 
 .venv-crt/.installed: $(VENV)/.installed
 	rm -rf $(@D)
-	$(VENV)/bin/pip install -q --no-warn-conflicts --target $(@D) 'boto3[crt]'
+	$(call install,$(VENV)) --target $(@D) 'boto3[crt]'
 	touch $@
 
 .venv-demo/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install -q -e '.[demo]'
+	$(call install,.venv-demo) -e '.[demo]'
 	touch $@
 
+# torch comes through pip, which may be set up to take a build without CUDA.
 .venv-interop/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-interop
-	.venv-interop/bin/pip install -q -e '.[interop]'
+	.venv-interop/bin/pip install -q --no-deps $$(grep -o 'torch==[0-9.]*' pyproject.toml)
+	$(call install,.venv-interop) -e '.[interop]'
 	touch $@
 
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
