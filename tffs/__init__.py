@@ -41,6 +41,7 @@ __all__ = [
     "save_checkpoint",
     "save_tensors",
     "stat",
+    "sync",
     "verify",
     "walk",
     "write_bytes",
@@ -105,6 +106,7 @@ if TYPE_CHECKING:
         rmdir,
         rmtree,
         stat,
+        sync,
         walk,
         write_bytes,
     )

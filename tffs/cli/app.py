@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import tffs
-from tffs.cli import browsing, cache, doctor, removal, tensors, transfers
+from tffs.cli import browsing, cache, doctor, removal, sync, tensors, transfers
 from tffs.cli.operands import store_options
 from tffs.cli.output import complain, is_closed_pipe, report
 
@@ -65,11 +65,13 @@ def program(context: click.Context) -> None:
 
 for _command in (
     browsing.ls,
+    browsing.du,
     browsing.stat,
     browsing.cat,
     transfers.cp,
     transfers.mv,
     removal.rm,
+    sync.sync,
     tensors.inspect,
     tensors.verify,
     tensors.convert,

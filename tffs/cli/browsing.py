@@ -1,13 +1,15 @@
-"""`ls`, `stat` and `cat`."""
+"""`ls`, `du`, `stat` and `cat`."""
 
 import datetime
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from tffs.cli.filters import filter_options, selects_operand
 from tffs.cli.operands import (
     byte_size,
     expand,
@@ -18,6 +20,7 @@ from tffs.cli.operands import (
 )
 from tffs.cli.output import (
     Failures,
+    counted,
     format_size,
     json_option,
     print_json,
@@ -32,11 +35,15 @@ from tffs.plugin import Stat, as_directory
 
 PIECE_BYTES = 1 << 20
 
+_human_option = click.option(
+    "-h", "--human-readable", is_flag=True, help="Show sizes such as 1.5 GiB."
+)
+
 
 @click.command()
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 @click.option("-l", "long", is_flag=True, help="Show sizes and times too.")
-@click.option("-h", "--human-readable", is_flag=True, help="Show sizes such as 1.5 GiB.")
+@_human_option
 @click.option("-r", "-R", "--recursive", is_flag=True, help="List the files at every depth.")
 @click.option("-a", is_flag=True, expose_value=False, help="No effect: nothing is hidden.")
 @json_option
@@ -71,6 +78,40 @@ def ls(
         print_table(rows, "><<")
     else:
         print_lines(names)
+    failures.exit_if_any()
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@_human_option
+@click.option(
+    "-d",
+    "--max-depth",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Also show the directories up to N levels below.",
+)
+@click.option("-s", is_flag=True, expose_value=False, help="No effect: totals are the default.")
+@filter_options
+@json_option
+@store_options
+def du(
+    paths: Sequence[str], human_readable: bool, max_depth: int, select: tree.Filter, as_json: bool
+) -> None:
+    """Add up the sizes of the files in directories, and count them."""
+    core, failures = open_core(), Failures()
+    totals: list[tuple[str, int, int]] = []
+    for operand in paths or ["."]:
+        with failures.reported():
+            for match in expand(core, operand):
+                totals += _totals(core, match, select, max_depth)
+    if as_json:
+        print_json([{"path": path, "size": size, "files": files} for path, size, files in totals])
+    else:
+        text = format_size if human_readable else str
+        rows = [(text(size), counted(files, "file"), shown(path)) for path, size, files in totals]
+        print_table(rows, ">><")
     failures.exit_if_any()
 
 
@@ -142,26 +183,45 @@ def print_file(
     sys.stdout.buffer.flush()
 
 
-def _entries(core: Components, path: str, *, recursive: bool) -> list[Entry]:
+def _entries(
+    core: Components, path: str, *, recursive: bool, select: tree.Filter | None = None
+) -> list[Entry]:
     """What is in a directory, or a file itself under the name ""."""
     location = core.locate(path)
     try:
-        entries = (
-            tree.descendants(core.tasks, location) if recursive else list(tree.children(location))
-        )
+        if recursive:
+            skip = (select or tree.Filter()).excludes_all_in
+            entries = tree.descendants(core.tasks, location, skip=skip)
+        else:
+            entries = list(tree.children(location))
     except NotADirectoryError:
         entries = []
     except PermissionError:  # Someone who may not list may still know a file's name.
         if location.stat().is_dir:
             raise
         entries = []
-    if not entries:
+    if not entries and not path.endswith("://"):  # An account may have no buckets.
         own = location.stat()
         return [] if own.is_dir else [("", own)]
     if recursive:  # A directory is shown only if nothing in it is.
         inside = tree.by_directory(entries)
         entries = [entry for entry in entries if not (entry[1].is_dir and inside[entry[0] + "/"])]
     return sorted((entry for entry in entries if entry[0]), key=lambda entry: entry[0])
+
+
+def _totals(
+    core: Components, top: str, select: tree.Filter, depth: int
+) -> list[tuple[str, int, int]]:
+    """The path, bytes and number of files of each directory down to `depth`, and last of `top`."""
+    sizes: Counter[str] = Counter()
+    files: Counter[str] = Counter()
+    for name, entry in _entries(core, top, recursive=True, select=select):
+        if not entry.is_dir and (select(name) if name else selects_operand(select, top)):
+            parts = name.split("/")[:-1][:depth]
+            for path in (top, *(join(top, "/".join(parts[: i + 1])) for i in range(len(parts)))):
+                sizes[path] += entry.size
+                files[path] += 1
+    return [(path, sizes[path], files[path]) for path in (*sorted(files.keys() - {top}), top)]
 
 
 def _as_json(path: str, entry: Stat) -> dict[str, Any]:

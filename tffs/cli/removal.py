@@ -5,7 +5,19 @@ from collections.abc import Sequence
 
 import click
 
-from tffs.cli.operands import expand, open_core, refuse_special_directory, store_options
+from tffs.cli.filters import (
+    dry_run_option,
+    files_below,
+    filter_options,
+    print_action,
+    selects_operand,
+)
+from tffs.cli.operands import (
+    expand,
+    open_core,
+    refuse_special_directory,
+    store_options,
+)
 from tffs.cli.output import Failures
 from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import tree
@@ -18,10 +30,19 @@ from tffs.errors import path_error
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("-r", "-R", "--recursive", is_flag=True, help="Delete directories, with all in them.")
 @click.option("-f", "--force", is_flag=True, help="Ignore what does not exist.")
+@filter_options
+@dry_run_option
 @quiet_option
 @store_options
-def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
-    """Delete files or directories."""
+def rm(
+    paths: Sequence[str],
+    recursive: bool,
+    force: bool,
+    select: tree.Filter,
+    dry_run: bool,
+    quiet: bool,
+) -> None:
+    """Delete files or directories. With a filter, only files are deleted."""
     for operand in paths:
         refuse_special_directory(operand, "delete")
     core, failures = open_core(), Failures()
@@ -36,7 +57,12 @@ def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
         with failures.reported(), contextlib.suppress(*ignored):
             location = core.locate(path)
             try:
-                tree.remove_file(location)
+                if not dry_run and selects_operand(select, path):
+                    tree.remove_file(location)
+                elif not location.store.plugin.is_link(location.path) and location.stat().is_dir:
+                    raise IsADirectoryError
+                elif selects_operand(select, path):
+                    print_action("delete", location.path)
             except IsADirectoryError:
                 if not recursive:
                     raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
@@ -46,10 +72,18 @@ def rm(paths: Sequence[str], recursive: bool, force: bool, quiet: bool) -> None:
     with progress_bar(
         lambda: len(targets), quiet=quiet or len(targets) < 2, unit="file"
     ) as progress:
-        core.tasks.run_all(remove, dict.fromkeys(targets))
+        core.tasks.run_all(remove, dict.fromkeys(targets), at_once=1 if dry_run else None)
     for top in sorted(trees, key=lambda top: top.path):
         with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
-            _remove_tree(core.tasks, top, quiet=quiet)
+            if dry_run:
+                for name, _ in files_below(core.tasks, top, select):
+                    print_action("delete", top.child(name).path)
+            elif select.selects_all:
+                _remove_tree(core.tasks, top, quiet=quiet)
+            else:
+                files = [top.child(name).path for name, _ in files_below(core.tasks, top, select)]
+                with progress_bar(files.__len__, quiet=quiet, unit="file") as progress:
+                    tree.remove_files(core.tasks, top, files, progress)
     failures.exit_if_any()
 
 

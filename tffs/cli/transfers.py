@@ -8,6 +8,13 @@ from typing import IO, NamedTuple
 import click
 
 from tffs.cli.browsing import PIECE_BYTES, print_file
+from tffs.cli.filters import (
+    dry_run_option,
+    files_below,
+    filter_options,
+    print_action,
+    selects_operand,
+)
 from tffs.cli.operands import (
     expand,
     is_directory,
@@ -38,6 +45,7 @@ class _Job(NamedTuple):
     source: Location
     stat: Stat | None  # None for a link that leads nowhere.
     target: Location
+    overwrite: bool
 
 
 @click.command()
@@ -45,9 +53,18 @@ class _Job(NamedTuple):
 @click.option("-r", "-R", "--recursive", is_flag=True, help="Copy directories.")
 @_no_clobber_option
 @_force_option
+@filter_options
+@dry_run_option
 @quiet_option
 @store_options
-def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> None:
+def cp(
+    paths: Sequence[str],
+    recursive: bool,
+    no_clobber: bool,
+    select: tree.Filter,
+    dry_run: bool,
+    quiet: bool,
+) -> None:
     """Copy files or directories, between any two backends.
 
     \b
@@ -57,6 +74,8 @@ def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> 
     tar c data | tffs cp - s3://bucket/t   - is standard input or output
     """
     sources, destination = _split(paths)
+    if _STANDARD_STREAM in paths and (dry_run or not select.selects_all):
+        raise click.UsageError("--include, --exclude and --dry-run cannot be used with -.")
     fs, failures = open_filesystem(), Failures()
     core = components_of(fs)
     if destination == _STANDARD_STREAM:
@@ -71,26 +90,30 @@ def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> 
         return
 
     def copy(tasks: TaskGroup, job: _Job, progress: Progress) -> None:
-        source, stat, target = job
+        source, stat, target, overwrite = job
         if stat is not None and _is_stream(source, stat):
             with fs.open(source.path, "rb") as stream:
-                _store(fs, tasks, stream, target, no_clobber, progress)
-        elif stat is not None and not (stat.is_dir or no_clobber):
+                _store(fs, tasks, stream, target, not overwrite, progress)
+        elif stat is not None and not stat.is_dir and overwrite:
             # Asking about each target first would triple the requests for small files.
             core.copier.copy_file(tasks, source, stat, target, Condition(), progress)
         else:
-            overwrite = not no_clobber
             core.copier.copy(
                 tasks, source, target, overwrite=overwrite, merge=True, progress=progress
             )
 
     jobs = []
-    for job in _plan(core, sources, destination, failures, slash_means_contents=True):
+    for job in _plan(
+        core, sources, destination, failures, overwrite=not no_clobber, slash_means_contents=True
+    ):
         with failures.reported():
             if (job.stat or job.source.stat()).is_dir and not recursive:
                 raise path_error(IsADirectoryError, job.source.path, "Is a directory (use -r)")
-            jobs.append(job)
-    _run(core, jobs, copy, failures, quiet=quiet)
+            jobs += _selected(core.tasks, job, select, dry_run=dry_run, is_move=False)
+    if dry_run:
+        _print_jobs(jobs, "copy", failures)
+    else:
+        _run(core, jobs, copy, failures, quiet=quiet)
 
 
 @click.command()
@@ -100,13 +123,17 @@ def cp(paths: Sequence[str], recursive: bool, no_clobber: bool, quiet: bool) -> 
     "--recursive",
     is_flag=True,
     expose_value=False,
-    help="No effect: a directory always moves whole.",
+    help="No effect: directories move without it.",
 )
 @_no_clobber_option
 @_force_option
+@filter_options
+@dry_run_option
 @quiet_option
 @store_options
-def mv(paths: Sequence[str], no_clobber: bool, quiet: bool) -> None:
+def mv(
+    paths: Sequence[str], no_clobber: bool, select: tree.Filter, dry_run: bool, quiet: bool
+) -> None:
     """Move files or directories, between any two backends.
 
     They go into DST if it is a directory. A source is deleted only once its copy is whole.
@@ -120,11 +147,19 @@ def mv(paths: Sequence[str], no_clobber: bool, quiet: bool) -> None:
 
     def move(tasks: TaskGroup, job: _Job, progress: Progress) -> None:
         core.copier.rename(
-            tasks, job.source, job.target, overwrite=not no_clobber, progress=progress
+            tasks, job.source, job.target, overwrite=job.overwrite, progress=progress
         )
 
-    jobs = _plan(core, sources, destination, failures, slash_means_contents=False)
-    _run(core, jobs, move, failures, quiet=quiet)
+    jobs = []
+    for job in _plan(
+        core, sources, destination, failures, overwrite=not no_clobber, slash_means_contents=False
+    ):
+        with failures.reported():
+            jobs += _selected(core.tasks, job, select, dry_run=dry_run, is_move=True)
+    if dry_run:
+        _print_jobs(jobs, "move", failures)
+    else:
+        _run(core, jobs, move, failures, quiet=quiet)
 
 
 def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
@@ -139,6 +174,7 @@ def _plan(
     destination: str,
     failures: Failures,
     *,
+    overwrite: bool,
     slash_means_contents: bool,
 ) -> list[_Job]:
     """The exact new name of each source."""
@@ -169,7 +205,7 @@ def _plan(
             target = top.child(name) if into else top
             if _identity(source) == _identity(target):
                 raise OSError(errno.EINVAL, "They are the same", source.path, None, target.path)
-            return _Job(source, stat, target)
+            return _Job(source, stat, target, overwrite)
         return None
 
     jobs = []
@@ -182,6 +218,41 @@ def _plan(
             taken.add(job.target)
             jobs.append(job)
     return jobs
+
+
+def _selected(
+    tasks: TaskGroup, job: _Job, select: tree.Filter, *, dry_run: bool, is_move: bool
+) -> list[_Job]:
+    """With a filter or in a dry run, a directory's job becomes one for each of its files."""
+    source, stat, target, overwrite = job
+    if select.selects_all and not dry_run:
+        return [job]
+    if stat is None or not stat.is_dir or (is_move and source.store.plugin.is_link(source.path)):
+        return [job] if selects_operand(select, source.path) else []
+    if select.selects_all:
+        tree.check_target(source, stat, target, overwrite=overwrite, merge=not is_move)
+    else:  # Files are added one by one, so it is they that must not exist.
+        tree.check_target(source, stat, target, overwrite=True, merge=True)
+    files = files_below(tasks, source, select, follow_links=not is_move)
+    if not (is_move and source.store.plugin.real_directories):  # There, links move as they are.
+        tree.check_entries(source, files, target)
+    if source.store is target.store:
+        tree.refuse_overlap(source, target, files)
+    on_disk = target.store.plugin.real_directories
+    ambiguous = tree.ambiguous_names([name for name, _ in files] if on_disk else [])
+    return [
+        _Job(source.child(name), each, target.child(name), overwrite and name not in ambiguous)
+        for name, each in files
+    ]
+
+
+def _print_jobs(jobs: Sequence[_Job], verb: str, failures: Failures) -> None:
+    for source, _, target, overwrite in jobs:
+        with failures.reported():
+            if not overwrite and target.find() is not None:
+                raise path_error(FileExistsError, target.path)
+            print_action(verb, source.path, target.path)
+    failures.exit_if_any()
 
 
 def _is_stream(source: Location, stat: Stat) -> bool:

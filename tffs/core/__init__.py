@@ -1,6 +1,6 @@
 """The front door: a FileSystem, its settings, and the components that it is built from.
 
-The packages here import downwards: tree, then read and write, then store, then runtime.
+The packages here import downwards: sync, tree, then read and write, then store, then runtime.
 docs/architecture.md follows a read and a write through them.
 """
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack, overload
 
+from tffs._forks import hold_forks
 from tffs.core import read, tree
 from tffs.core.components import Components
 from tffs.core.opening import ReadBinary, ReadText, TextOptions, WriteBinary, WriteText, open_file
@@ -19,6 +20,7 @@ from tffs.plugin import Condition, Stat
 
 if TYPE_CHECKING:
     from tffs.core.opening import BinaryReader, BinaryWriter
+    from tffs.core.sync import SyncResult
     from tffs.core.write import TextWriter
 
 _ONE_PATH = (str, os.PathLike)
@@ -233,6 +235,31 @@ class FileSystem:
         """Move a file or tree, as `copy` would. A source goes only once its copy is whole."""
         locate = self._core.locate
         self._core.copier.rename(self._core.tasks, locate(src), locate(dst), overwrite=overwrite)
+
+    def sync(
+        self,
+        src: PathLike,
+        dst: PathLike,
+        *,
+        delete: bool = False,
+        include: tree.Patterns = None,
+        exclude: tree.Patterns = None,
+        dry_run: bool = False,
+    ) -> SyncResult:
+        """Copy the files of the directory `src` that `dst` lacks, or holds with other bytes.
+
+        `delete` also removes what `src` lacks. With `include`, only files that match it are copied
+        or deleted, and never those that match `exclude`. Returns `.copied` and `.deleted`, which
+        are paths in `dst`, and `.bytes_copied`. A `dry_run` changes nothing.
+        """
+        with hold_forks():
+            from tffs.core import sync
+        core, select = self._core, tree.Filter(include, exclude)
+        source, target = core.locate(src), core.locate(dst)
+        plan = sync.plan_sync(core.tasks, core.snapshots, source, target, select, delete=delete)
+        return (
+            sync.dry_run_result(plan) if dry_run else sync.run_sync(core.tasks, core.copier, plan)
+        )
 
     # The caches.
 

@@ -1,9 +1,17 @@
 """Work on many names: listings, patterns, directories, copies and renames."""
 
-from tffs.core.tree.checks import refuse_bytes_in_markers
+from tffs.core.tree.checks import (
+    ambiguous_names,
+    check_entries,
+    check_target,
+    refuse_bytes_in_markers,
+    refuse_overlap,
+    refuse_special_file,
+)
 from tffs.core.tree.copying import Copier
 from tffs.core.tree.directories import (
     make_directory,
+    remove_directories,
     remove_directory,
     remove_file,
     remove_files,

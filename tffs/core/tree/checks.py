@@ -1,13 +1,16 @@
 """What is refused before a copy or rename changes anything."""
 
 import errno
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from tffs.core.store import Entry, Location
 from tffs.core.tree import listing
 from tffs.core.write import check_file_target
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat, as_directory
+
+_FULL_MARKER = "The folder marker holds bytes, which cannot be copied"
 
 
 def check_target(
@@ -49,14 +52,36 @@ def check_target(
     return True
 
 
+def check_entries(source: Location, entries: list[Entry], target: Location) -> None:
+    """Raise if anything that is listed in `source` cannot be copied to `target`. No requests."""
+    _refuse_bytes_in_listed_markers(source, entries)
+    if target.store.plugin.real_directories:
+        check_names_fit_a_disk(source, entries)
+    for name, stat in entries:
+        if not (stat.is_dir or stat.version):
+            refuse_special_file(source.child(name), stat)
+
+
 def refuse_bytes_in_markers(top: Location, entries: Iterable[Entry] = ()) -> None:
     """A key that ends in "/" counts as a directory, so no copy would have the bytes in it."""
-    if top.store.plugin.real_directories:
-        return
-    full = [top.child(name + "/").path for name, stat in entries if stat.is_dir and stat.size]
-    if full or listing.marker_size(top):
-        cause = "The folder marker holds bytes, which cannot be copied"
-        raise path_error(UnsupportedError, full[0] if full else as_directory(top.path), cause)
+    _refuse_bytes_in_listed_markers(top, entries)
+    if listing.marker_size(top):
+        raise path_error(UnsupportedError, as_directory(top.path), _FULL_MARKER)
+
+
+def _refuse_bytes_in_listed_markers(top: Location, entries: Iterable[Entry]) -> None:
+    for name, stat in entries:
+        if stat.is_dir and stat.size and not top.store.plugin.real_directories:
+            raise path_error(UnsupportedError, top.child(name + "/").path, _FULL_MARKER)
+
+
+def ambiguous_names(names: Collection[str]) -> set[str]:
+    """Those that differ from another only by case or Unicode form, as some disks do not."""
+    import unicodedata  # Too slow an import for every read.
+
+    folded = {name: unicodedata.normalize("NFD", name).casefold() for name in names}
+    counts = Counter(folded.values())
+    return {name for name in names if counts[folded[name]] > 1}
 
 
 def refuse_overlap(source: Location, target: Location, files: list[Entry]) -> None:

@@ -10,7 +10,7 @@ from tffs.core.runtime import Budget, Progress, TaskGroup, new_memory, no_progre
 from tffs.core.store import Entry, Location
 from tffs.core.tree import directories, listing
 from tffs.core.tree.checks import (
-    check_names_fit_a_disk,
+    check_entries,
     check_target,
     refuse_bytes_in_markers,
     refuse_overlap,
@@ -88,7 +88,7 @@ class Copier:
                 directories.remove_listed(tasks, source, _unchanged(tasks, source, copied))
                 return
         else:
-            copied_stat = self.copy_file(tasks, source, stat, target, condition, progress)
+            copied_stat, _ = self.copy_file(tasks, source, stat, target, condition, progress)
             if source.stat(fresh=True).version != copied_stat.version:
                 cause = "The file was replaced while it was being moved, so it was not deleted"
                 raise path_error(FileChangedError, source.path, cause)
@@ -102,19 +102,23 @@ class Copier:
         target: Location,
         condition: Condition,
         progress: Progress = no_progress,
-    ) -> Stat:
-        """Copy the version in `stat`, or a later one if it has gone, and return its stat."""
+    ) -> tuple[Stat, Stat]:
+        """Copy the version in `stat`, or a later one if it has gone.
 
-        def attempt() -> Stat:
+        Returns the stats of what was read and what was written.
+        """
+
+        def attempt() -> tuple[Stat, Stat]:
             refuse_special_file(source, stat)
-            if not self._copy_in_store(tasks, source, stat, target, condition, progress):
+            written = self._copy_in_store(tasks, source, stat, target, condition, progress)
+            if written is None:
                 with self._snapshots.pin(source, stat=stat) as snapshot:
                     session = self._uploads.start(
                         target, condition, stat.size, tasks=tasks, progress=progress
                     )
                     self.add_contents(tasks, snapshot, session)
-                    session.commit()
-            return stat
+                    written = session.commit()
+            return stat, written
 
         def look_again(error: OSError) -> bool:
             nonlocal stat
@@ -189,26 +193,26 @@ class Copier:
         target: Location,
         condition: Condition,
         progress: Progress,
-    ) -> bool:
-        """Returns False if the bytes have to pass through this process."""
+    ) -> Stat | None:
+        """Returns None if the bytes have to pass through this process."""
 
         def run_and_report(step: Callable[[], None], share: int) -> None:
             step()
             progress(share)
 
         if source.store is not target.store:
-            return False
+            return None
         try:
             upload, steps = source.store.copy(source.path, stat, target.path, condition)
             share, rest = divmod(stat.size, len(steps)) if steps else (0, stat.size)
             session = self._uploads.drive(target, upload, tasks)
             session.run_steps([partial(run_and_report, step, share) for step in steps])
-            session.commit()
+            written = session.commit()
         except UnsupportedError:
-            return False
+            return None
         if rest:
             progress(rest)
-        return True
+        return written
 
     def _copy_tree(
         self,
@@ -221,13 +225,10 @@ class Copier:
     ) -> dict[str, Stat]:
         """Returns the stat of each file as it was copied, by relative name."""
         entries = listing.descendants(tasks, source, follow_links=True)
-        refuse_bytes_in_markers(source, entries)
+        refuse_bytes_in_markers(source)
+        check_entries(source, entries, target)
         store = target.store
-        if store.plugin.real_directories:
-            check_names_fit_a_disk(source, entries)
         files = [entry for entry in entries if not entry[1].is_dir]
-        for name, stat in files:
-            refuse_special_file(source.child(name), stat)
         if merge and source.store is store:
             refuse_overlap(source, target, files)
         occupied = {above for name, _ in entries for above in _ancestors(name)}
@@ -242,7 +243,7 @@ class Copier:
 
         def copy_one(group: TaskGroup, entry: Entry) -> None:
             name, stat = entry
-            copied[name] = self.copy_file(
+            copied[name], _ = self.copy_file(
                 group, source.child(name), stat, target.child(name), condition, progress
             )
 

@@ -87,11 +87,7 @@ def remove_listed(
             files.append(path)
     try:
         remove_files(tasks, top, files, progress)
-        if store.plugin.real_directories:
-            for path in sorted(directories, reverse=True):  # Children go before their parents.
-                _remove_if_there(store.remove_directory, path)
-        else:
-            _remove_in_batches(tasks, store, store.remove_directory, directories, no_progress)
+        remove_directories(tasks, top, directories)
         _remove_if_there(store.remove_directory, top.path)
     finally:
         store.invalidate_tree(top.path)
@@ -103,6 +99,16 @@ def remove_files(
     """Delete files of `top`'s store in batches."""
     top.refuse_if_read_only()
     _remove_in_batches(tasks, top.store, top.store.delete, paths, progress)
+
+
+def remove_directories(tasks: TaskGroup, top: Location, paths: Sequence[str]) -> None:
+    """Remove directories of `top`'s store that hold only each other. Each path ends in "/"."""
+    store = top.store
+    if store.plugin.real_directories:
+        for path in sorted(paths, reverse=True):  # Children go before their parents.
+            _remove_if_there(store.remove_directory, path)
+    else:
+        _remove_in_batches(tasks, store, store.remove_directory, paths, no_progress)
 
 
 def _remove_in_batches(

@@ -4,6 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
+from tffs.core.store import Entry
+
 Patterns = str | Iterable[str] | None
 
 _ANY_DIRECTORIES = re.compile(r"(?<![^/])(?:\*\*/)+")
@@ -18,14 +20,27 @@ class Filter:
     """
 
     def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
-        excluded = _as_list(exclude, "exclude")
+        excluded = [pattern for pattern in _as_list(exclude, "exclude") if pattern]
         self.selects_all = include is None and not excluded
         self._include = _compile(["*"] if include is None else _as_list(include, "include"))
         # Whoever excludes `.git` means all that is in it.
-        self._exclude = _compile(excluded + [f"{pattern}/" for pattern in excluded])
+        directories = [pattern.removesuffix("/") + "/" for pattern in excluded]
+        self._exclude = _compile(excluded + directories)
+        self._exclude_tree = _compile(directories + [p for p in excluded if p.endswith("*")])
 
     def __call__(self, name: str) -> bool:
-        return self.selects_all or bool(self._include.match(name) and not self._exclude.match(name))
+        return self.selects_all or (bool(self._include.match(name)) and not self.excludes(name))
+
+    def excludes(self, name: str) -> bool:
+        return bool(self._exclude.match(name))
+
+    def entries(self, entries: Iterable[Entry]) -> list[Entry]:
+        """The selected part of a listing. A directory is tested with a slash after its name."""
+        return [(name, stat) for name, stat in entries if self(name + "/" * stat.is_dir)]
+
+    def excludes_all_in(self, directory: str) -> bool:
+        """Whether a directory need not be listed."""
+        return bool(self._exclude_tree.match(directory + "/"))
 
 
 def _as_list(patterns: Patterns, argument: str) -> list[str]:

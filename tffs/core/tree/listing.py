@@ -109,9 +109,17 @@ def find_many(tasks: TaskGroup, locations: Sequence[Location]) -> list[Stat | No
 
 
 def descendants(
-    tasks: TaskGroup, directory: Location, prefix: str = "", *, follow_links: bool = False
+    tasks: TaskGroup,
+    directory: Location,
+    prefix: str = "",
+    *,
+    follow_links: bool = False,
+    skip: Callable[[str], bool] = lambda name: False,
 ) -> list[Entry]:
-    """Every file below a directory, and at least its empty directories, by relative name."""
+    """Every file below a directory, and at least its empty directories, by relative name.
+
+    What is inside a directory may be left out if `skip(name)`.
+    """
     found = flat_listing(directory, prefix)
     if found is not None:
         return found
@@ -130,7 +138,7 @@ def descendants(
         listed = look_at_each(tasks, directory.store, look, level)
         for (_, route), entries in zip(level, listed, strict=True):
             found += entries
-            for name in (name for name, stat in entries if stat.is_dir):
+            for name in (name for name, stat in entries if stat.is_dir and not skip(name)):
                 path = join(directory.path, name)
                 if follow_links:
                     real = plugin.real_path(path + "/")

@@ -1,0 +1,73 @@
+"""`--include`, `--exclude` and `--dry-run`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from tffs.cli.output import complain, print_lines, shown
+from tffs.core import tree
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Entry, Location
+from tffs.plugin import Stat
+
+dry_run_option = click.option(
+    "--dry-run", "--dryrun", is_flag=True, help="Print what would be done, and change nothing."
+)
+
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command one argument, `select`, for both options."""
+
+    @click.option(
+        "--include",
+        multiple=True,
+        metavar="PATTERN",
+        help="Only files that match, such as '*.json' or 'logs/'. May be repeated.",
+    )
+    @click.option(
+        "--exclude",
+        multiple=True,
+        metavar="PATTERN",
+        help="Not files or directories that match, even if included. May be repeated.",
+    )
+    @functools.wraps(command)
+    def with_filter(include: Sequence[str], exclude: Sequence[str], **arguments: Any) -> None:
+        if include and "*" in exclude:  # As people write for `aws s3`, where the last one wins.
+            complain("warning: --exclude '*' leaves out everything. Use --include alone.")
+        command(select=tree.Filter(include or None, exclude), **arguments)
+
+    return with_filter
+
+
+def selects_operand(select: tree.Filter, path: str) -> bool:
+    """A file that is named by itself is tested by the last part of its path."""
+    return select(path.rpartition("/")[2])
+
+
+def files_below(
+    tasks: TaskGroup, top: Location, select: tree.Filter, *, follow_links: bool = False
+) -> list[Entry]:
+    """The selected files of a tree, sorted. A link that is not followed counts as a file."""
+    own = top.path.rpartition("/")[2]
+    # `rm -r * --exclude best` must spare `best`. A pattern such as `*/*` does not name it.
+    is_named = select.excludes(own) or (select.excludes_all_in(own) and not select.excludes("/"))
+    if is_named and own not in ("", ".", ".."):
+        complain(f"warning: {top.path}: Left out, as --exclude matches its name")
+        return []
+    entries = tree.descendants(tasks, top, follow_links=follow_links, skip=select.excludes_all_in)
+
+    def is_file(name: str, stat: Stat) -> bool:
+        if not stat.is_dir or follow_links or select.excludes_all_in(name):
+            return not stat.is_dir
+        return top.store.plugin.is_link(top.child(name).path)
+
+    return sorted(
+        ((name, stat) for name, stat in entries if is_file(name, stat) and select(name)),
+        key=lambda entry: entry[0],
+    )
+
+
+def print_action(verb: str, *paths: str, dry_run: bool = True) -> None:
+    print_lines([f"{'(dry run) ' if dry_run else ''}{verb}: {' -> '.join(map(shown, paths))}"])

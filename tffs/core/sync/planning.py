@@ -1,0 +1,250 @@
+"""What a sync would copy and delete. All that it refuses is refused here, before any change."""
+
+import errno
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tffs.core import tree
+from tffs.core.read import Snapshots
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Entry, Location
+from tffs.core.sync import comparing
+from tffs.core.sync.comparing import File
+from tffs.core.sync.records import Record
+from tffs.errors import path_error
+from tffs.plugin import Stat, as_directory
+
+
+class Copy(NamedTuple):
+    name: str
+    source: File
+    target: Location
+    old: File | None  # What the target holds now.
+
+
+@dataclass
+class Plan:
+    """Names are relative to `target`. A directory's ends in "/"."""
+
+    target: Location
+    record: Record
+    copies: list[Copy] = field(default_factory=list)
+    new_directories: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)  # And pipes: replaced, not written through.
+    in_the_way: dict[str, Stat] = field(default_factory=dict)  # Deleted before the copies.
+    extra: dict[str, Stat] = field(default_factory=dict)  # Deleted after them.
+    ambiguous: set[str] = field(default_factory=set)  # A disk may take one for another.
+
+
+def plan_sync(
+    tasks: TaskGroup,
+    snapshots: Snapshots,
+    source: Location,
+    target: Location,
+    select: tree.Filter,
+    *,
+    delete: bool,
+) -> Plan:
+    target.refuse_if_read_only()
+    if not (source.path and target.path):
+        raise path_error(FileNotFoundError, "")
+    _refuse_nesting(source, target, delete=delete)
+
+    def list_side(is_source: bool) -> list[Entry]:
+        top = source if is_source else target
+        try:
+            return tree.descendants(tasks, top, follow_links=is_source, skip=select.excludes_all_in)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if error.filename not in (top.path, as_directory(top.path)):
+                raise  # A part has just gone, and the rest must not pass for the whole.
+            return []
+
+    entries, existing = tasks.map(list_side, (True, False))
+    if entries or (stat := source.stat(fresh=True)).is_dir:
+        plan = _plan_tree(source, entries, target, existing, select, delete=delete)
+        plan.copies = _differing(tasks, snapshots, plan.copies, plan.record)
+        _check_changes(plan, source, entries, select)
+    else:
+        plan = _plan_file(source, stat, target, select)
+        plan.copies = _differing(tasks, snapshots, plan.copies, plan.record)
+    return plan
+
+
+def _plan_file(source: Location, stat: Stat, target: Location, select: tree.Filter) -> Plan:
+    name = source.path.rpartition("/")[2]
+    old = target.find(fresh=True)
+    if target.path.endswith("/") or (old is not None and old.is_dir):
+        target = target.child(name)
+        old = target.find(fresh=True)
+    if old is not None and old.is_dir:
+        raise path_error(IsADirectoryError, target.path)
+    plan = Plan(target, Record(source, target, [""]))
+    if select(name):
+        old_file = comparing.describe(target, old) if old else None
+        plan.copies = [Copy("", comparing.describe(source, stat), target, old_file)]
+    return plan
+
+
+def _plan_tree(
+    source: Location,
+    entries: list[Entry],
+    target: Location,
+    existing: list[Entry],
+    select: tree.Filter,
+    *,
+    delete: bool,
+) -> Plan:
+    selected = select.entries(entries)
+    tree.check_entries(source, selected, target)
+    if delete:
+        _refuse_doubtful_source(source, entries, selected, select)
+    if not existing and (top := target.find(fresh=True)) is not None and not top.is_dir:
+        raise path_error(NotADirectoryError, target.path)
+
+    on_disk = target.store.plugin.real_directories
+    # A directory whose files are all left out is not an empty one.
+    occupied = _parents(_spelled(entry, on_disk) for entry in entries)
+    wanted = {
+        name: entry for entry in selected if (name := _spelled(entry, on_disk)) not in occupied
+    }
+    present = {_spelled(entry, on_disk): entry[1] for entry in existing}
+    plan = Plan(target, Record(source, target, {name for name, _ in entries}))
+    for spelled, (name, stat) in sorted(wanted.items()):
+        if not stat.is_dir:
+            place, old = target.child(spelled), present.get(spelled)
+            file = comparing.describe(source.child(name), stat)
+            old_file = comparing.describe(place, old) if old else None
+            plan.copies.append(Copy(name, file, place, old_file))
+
+    links = {
+        name
+        for name, stat in present.items()
+        if stat.is_dir and target.store.plugin.is_link(target.child(name).path)
+    }
+    # A link to a directory counts as a file, so that nothing is written or deleted behind it.
+    present = {name[:-1] if name in links else name: stat for name, stat in present.items()}
+    parents, directories = _parents(wanted), _parents(present) | present.keys()
+    plan.new_directories = [name for name in wanted.keys() - directories if name.endswith("/")]
+    if not entries and not existing and on_disk:
+        plan.new_directories = [""]
+
+    needed = parents | wanted.keys()
+    kept = occupied | {_spelled(entry, on_disk) for entry in entries} if delete else needed
+    others = {name: stat for name, stat in present.items() if name not in kept}
+    spared = {name for name in others if not delete or not select(name)}
+    spared |= {name[:-1] for name in links if not select(name)}
+    spared |= _parents(spared)
+    for name, stat in sorted(others.items()):
+        # What is a file on one side and a directory on the other, or lies in such a directory.
+        clashes = (_other_kind(each) for each in (name, *_parents([name])) if each not in kept)
+        if needed.isdisjoint(clashes):
+            if name not in spared:
+                plan.extra[name] = stat
+        elif name not in spared:
+            plan.in_the_way[name] = stat
+        else:
+            remedy = "the filters spare it" if delete else "delete is not set"
+            cause = f"It is in the way of a file or directory of the source, and {remedy}"
+            raise path_error(FileExistsError, target.child(name).path, cause)
+    if on_disk:
+        plan.ambiguous = tree.ambiguous_names(wanted)
+    return plan
+
+
+def _differing(
+    tasks: TaskGroup, snapshots: Snapshots, copies: list[Copy], record: Record
+) -> list[Copy]:
+    def is_known_current(copy: Copy) -> bool:
+        name, file, _, old = copy
+        if old is None or old.stat.size != file.stat.size or not old.stat.version:
+            return False
+        return record.has(name, file, old) or comparing.have_same_etag(file, old)
+
+    def compare(group: TaskGroup, copy: Copy) -> None:
+        name, file, _, old = copy
+        if old is None or old.stat.size != file.stat.size or not old.stat.version:
+            return
+        if not file.stat.size or comparing.have_same_checksum(group, snapshots, file, old):
+            record.add(name, file, old)
+
+    copies = [copy for copy in copies if not is_known_current(copy)]
+    comparing.wait_for_clock_tick(
+        file for copy in copies for file in (copy.source, copy.old) if file
+    )
+    tasks.run_all(compare, copies, at_once=os.cpu_count())
+    return [copy for copy in copies if not is_known_current(copy)]
+
+
+def _check_changes(plan: Plan, source: Location, entries: list[Entry], select: tree.Filter) -> None:
+    """These cost a request or a call for each file, which a sync with nothing to do is spared."""
+    target, is_link = plan.target, plan.target.store.plugin.is_link
+    replaced = {copy.target: copy.old.stat for copy in plan.copies if copy.old is not None}
+    if target.store.plugin.real_directories:
+        plan.links = [
+            place.path for place, old in replaced.items() if not old.version or is_link(place.path)
+        ]
+    lost = [*replaced, *map(target.child, (*plan.in_the_way, *plan.extra))]
+    if plan.copies and select(""):
+        tree.refuse_bytes_in_markers(source)
+    if lost and source.store is target.store:
+        sources = {source.child(name).name for name, _ in entries}
+        for place in lost:
+            if place.name in sources and not is_link(place.path):
+                cause = "The sync would replace or delete a file of its own source"
+                raise OSError(errno.EINVAL, cause, source.path, None, place.path)
+
+
+def _refuse_nesting(source: Location, target: Location, *, delete: bool) -> None:
+    if _is_within(target, source):
+        cause = "The target is the source, or lies inside it"
+    elif delete and _is_within(source, target):
+        cause = "Refusing to delete in a target that holds the source"
+    else:
+        return
+    raise OSError(errno.EINVAL, cause, source.path, None, target.path)
+
+
+def _is_within(inner: Location, outer: Location) -> bool:
+    if inner.store is not outer.store:
+        return False
+    if inner.store.scheme == "file" and os.path.exists(outer.path):
+        # Mounts, links and disks that ignore case all give one directory several names.
+        paths = Path(os.path.abspath(inner.path)), Path(os.path.realpath(inner.path))
+        above = (each for path in paths for each in (path, *path.parents))
+        return any(os.path.exists(each) and each.samefile(outer.path) for each in above)
+    return as_directory(inner.name[1]).startswith(as_directory(outer.name[1]))
+
+
+def _refuse_doubtful_source(
+    source: Location, entries: list[Entry], selected: list[Entry], select: tree.Filter
+) -> None:
+    """A wrong path or a missing mount must not empty the target."""
+    if all(stat.is_dir for _, stat in selected):
+        lack = "no files" if select.selects_all else "no files that the filters select"
+        raise OSError(errno.EINVAL, f"Refusing to delete, as the source has {lack}", source.path)
+    for name, stat in entries:
+        if not (stat.is_dir or stat.version or select.excludes_all_in(name)):
+            tree.refuse_special_file(source.child(name), stat)  # It may stand for a directory.
+
+
+def _spelled(entry: Entry, on_disk: bool) -> str:
+    """The name in the target. On a disk, the keys `a//b` and `./a/b` are both `a/b`."""
+    name, stat = entry
+    if on_disk:
+        name = "/".join(part for part in name.split("/") if part not in ("", "."))
+    return name + "/" if stat.is_dir else name
+
+
+def _parents(names: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for name in names:
+        while (name := name[: name.rfind("/", 0, -1) + 1]) and name not in found:
+            found.add(name)
+    return found
+
+
+def _other_kind(name: str) -> str:
+    return name[:-1] if name.endswith("/") else name + "/"
