@@ -46,6 +46,19 @@ class Floor:
         list(self._pool.map(self._receive_one, ranges, stretches))
         return stretches
 
+    def upload(self, name: str, data: memoryview) -> None:
+        """A multipart upload. Its URLs cannot be signed before it has begun."""
+        bodies = [data[offset : offset + length] for offset, length in split(len(data))]
+        target = {"Bucket": self._venue.bucket, "Key": self._venue.key(name)}
+        upload = self.client.create_multipart_upload(**target)["UploadId"]
+        numbers = range(1, len(bodies) + 1)
+        urls = [self.sign(name, "upload_part", UploadId=upload, PartNumber=n) for n in numbers]
+        etags = self.send(urls, bodies)
+        parts = [{"PartNumber": n, "ETag": etag} for n, etag in zip(numbers, etags, strict=True)]
+        self.client.complete_multipart_upload(
+            **target, UploadId=upload, MultipartUpload={"Parts": parts}
+        )
+
     def send(self, urls: Sequence[str], bodies: Sequence[memoryview]) -> list[str]:
         """PUTs each body, and returns the ETags."""
         return list(self._pool.map(self._send_one, urls, bodies))

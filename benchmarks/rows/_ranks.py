@@ -121,6 +121,11 @@ def sharded_state(count: int = TENSORS, *, zeros: bool = False) -> dict[str, Any
     }
 
 
+def own_bytes() -> bytes:
+    """This rank's shards, one after another."""
+    return b"".join(each.to_local().numpy().tobytes() for each in sharded_state().values())
+
+
 def holds_the_state(state: dict[str, Any]) -> bool:
     expected = sharded_state()
     return all(state[name].to_local().equal(each.to_local()) for name, each in expected.items())
@@ -195,8 +200,7 @@ def _save_all(venue: Venue) -> tuple[Work, Check]:
     for name, library in ("tffs", tffs_library(venue)), ("dcp", s3fs_library(venue)):
         library.save(venue.url(name), sharded_state())
         library.save(venue.url(f"{name}-warm-up"), sharded_state(1))
-    shards = b"".join(each.to_local().numpy().tobytes() for each in sharded_state().values())
-    clients.tffs_filesystem(venue).write_bytes(venue.url(f"plain/{get_rank()}"), shards)
+    clients.tffs_filesystem(venue).write_bytes(venue.url(f"plain/{get_rank()}"), own_bytes())
     return lambda: None, lambda: True
 
 

@@ -40,8 +40,7 @@ def receiving(venue: Venue) -> tuple[Work, _ranks.Check]:
             ranges.append((url, (index * held + rows.start) * row_bytes, len(rows) * row_bytes))
 
     def check() -> bool:
-        shards = (each.to_local().numpy().tobytes() for each in _ranks.sharded_state().values())
-        return b"".join(received) == b"".join(shards)
+        return b"".join(received) == _ranks.own_bytes()
 
     return lambda: received.extend(floor.receive(ranges)), check
 

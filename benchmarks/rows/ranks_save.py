@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+from benchmarks import clients
+from benchmarks.floor import Floor
 from benchmarks.row import Row, Work
 from benchmarks.rows import _ranks
 from benchmarks.targets import Faster
 from benchmarks.venue import Venue
 
 NAME = "saved"
-THREADS = 8
+THREADS, FLOOR_THREADS = 8, 32
 LIBRARIES = {
     "tffs": _ranks.tffs_library,
     "tffs-dcp": _ranks.tffs_dcp_library,
@@ -28,6 +30,28 @@ def saving(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work,
     )
 
 
+def sending(venue: Venue) -> tuple[Work, _ranks.Check]:
+    """Bare threads upload the rank's bytes with no checksum, and one more request commits them."""
+    import torch.distributed as dist
+
+    floor, name = Floor(venue, FLOOR_THREADS), f"{NAME}/{dist.get_rank()}"
+    data, manifest = _ranks.own_bytes(), floor.sign(f"{NAME}/manifest", "put_object")
+
+    def work() -> None:
+        floor.upload(name, memoryview(data))
+        dist.barrier()
+        if not dist.get_rank():
+            floor.send([manifest], [memoryview(b"{}")])
+
+    def check() -> bool:
+        fs = clients.tffs_filesystem(venue.direct())
+        stored = fs.read_bytes(venue.url(name))
+        fs.remove(venue.url(name))
+        return bool(stored == data)
+
+    return work, check
+
+
 row = Row(
     title="Two ranks save 400 MB",
     prepare=lambda venue: None,
@@ -38,3 +62,4 @@ row = Row(
         for name, make in LIBRARIES.items()
     },
 )
+row.contender("floor")(partial(_ranks.on_ranks, _ranks.SAVERS, sending))

@@ -141,17 +141,4 @@ def with_obstore_whole(venue: Venue) -> Work:
 def with_bare_threads(venue: Venue) -> Work:
     floor = Floor(venue, THREADS)
     data = memoryview(payload(venue))
-    bodies = [data[offset : offset + length] for offset, length in split(FILE_BYTES)]
-    target = {"Bucket": venue.bucket, "Key": venue.key(NAME)}
-
-    def work() -> None:
-        upload = floor.client.create_multipart_upload(**target)["UploadId"]
-        numbers = range(1, len(bodies) + 1)
-        urls = [floor.sign(NAME, "upload_part", UploadId=upload, PartNumber=n) for n in numbers]
-        etags = floor.send(urls, bodies)
-        parts = [{"PartNumber": n, "ETag": etag} for n, etag in zip(numbers, etags, strict=True)]
-        floor.client.complete_multipart_upload(
-            **target, UploadId=upload, MultipartUpload={"Parts": parts}
-        )
-
-    return work
+    return lambda: floor.upload(NAME, data)

@@ -263,11 +263,11 @@ def test_a_tensor_that_changes_during_a_save_still_loads(spy, size):
     on_ranks(size, work) if size else work(None)
 
 
-@pytest.mark.parametrize("pattern", ["*", "rank-00001*"])
-def test_a_step_that_lost_rank_files_is_not_listed(spy, pattern):
+@pytest.mark.parametrize("pattern", ["/*", "/rank-00001*", ".json"])
+def test_a_step_that_lost_rank_files_or_their_index_is_not_listed(spy, pattern):
     def prune(operation, path):
         if operation == "write" and path.endswith("step-2.tffs.json"):
-            for each in tffs.glob(f"{spy.url}/step-2.*.ranks/{pattern}"):
+            for each in tffs.glob(f"{spy.url}/step-2.*.ranks{pattern}"):
                 tffs.remove(each)
 
     save_step(2, spy.url, 1, lambda group: rows(GRID, group))
@@ -275,6 +275,23 @@ def test_a_step_that_lost_rank_files_is_not_listed(spy, pattern):
     errors = save_step(2, spy.url, 2, lambda group: rows(GRID + 1, group), may_fail=True)
     assert {type(each) for each in errors} == {tffs.FileChangedError}
     assert_same(tffs.CheckpointManager(spy.url).restore(), (1, GRID))
+
+
+def test_only_the_manifest_and_its_check_wait_for_the_data(objects):
+    looked, later = threading.Event(), []
+
+    def hold_data(operation, path):
+        if "rank-0" in path and operation == "put":
+            assert looked.wait(20)
+        elif looked.is_set():
+            later.append(operation)
+        elif operation == "read":
+            looked.set()
+
+    save_step(2, objects.url, 1, lambda group: rows(GRID, group), keep=None)
+    objects.before = hold_data
+    save_step(2, objects.url, 1, lambda group: rows(GRID + 1, group), keep=None)
+    assert later[: later.index("delete_many")] == ["put", "list", "list"]
 
 
 def test_a_background_save_commits_the_state_as_it_was(spy):

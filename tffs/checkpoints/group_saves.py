@@ -1,4 +1,4 @@
-"""A save by many ranks: each writes a file, and rank 0 then writes the index of them all."""
+"""A save by many ranks: each writes a file, and rank 0 writes the index of them all."""
 
 import contextlib
 import json
@@ -49,17 +49,11 @@ class GroupSave:
         ranks = self.ranks
         name = rank_index.file_name(base_name(folder.path), ranks.rank)
         packed = replace(packed, metadata={rank_index.FILE_KEY: name})
-        try:
-            with ranks.together():
-                write = partial(write_file, core.uploads, sibling(folder, name))
-                packed.write(core.tasks, write, progress)
-                if folder.store.is_local:
-                    ranks.from_first(lambda: _check_shared(folder, ranks.size))
-        except Exception:
-            if not ranks.rank:  # Only it knows that no index will be written.
-                with cleaning_up():
-                    remove_rank_files(core, folder)
-            raise
+        with ranks.together():
+            write = partial(write_file, core.uploads, sibling(folder, name))
+            packed.write(core.tasks, write, progress)
+            if folder.store.is_local:
+                ranks.from_first(lambda: _check_shared(folder, ranks.size))
 
     def write_index(self, core: Components, location: Location, folder: Location) -> None:
         assert self.plan is not None
@@ -90,7 +84,13 @@ class GroupSave:
                     remove_rank_files(core, sibling(location, old))
 
         self.ranks.from_first(check_path)
-        self.write(core, packed, folder, progress)
+        try:
+            self.write(core, packed, folder, progress)
+        except Exception:
+            if not self.ranks.rank:  # Only it knows that no index will be written.
+                with cleaning_up():
+                    remove_rank_files(core, folder)
+            raise
         self.ranks.from_first(commit)
         location.invalidate()
 

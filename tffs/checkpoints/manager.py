@@ -1,41 +1,32 @@
-"""Numbered checkpoints in one directory. docs/stored-formats.md defines the layout."""
+"""Numbered checkpoints in one directory."""
 
-import contextlib
 import math
 import os
-import secrets
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tffs.checkpoints.background import BackgroundSave
 from tffs.checkpoints.frameworks import Destination
-from tffs.checkpoints.group_saves import GroupSave, prepare_save, remove_rank_files
-from tffs.checkpoints.packing import HostMemory, Packed
-from tffs.checkpoints.progress import ProgressOption, reporting
+from tffs.checkpoints.group_saves import prepare_save
+from tffs.checkpoints.packing import HostMemory
+from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.reading import checked_keys, read_state
-from tffs.checkpoints.retention import Metrics, Retention, whole_number
-from tffs.checkpoints.storing import cleaning_up, write_file, write_small_file
+from tffs.checkpoints.retention import Retention, whole_number
+from tffs.checkpoints.step_files import StepFiles
+from tffs.checkpoints.step_saves import StepSaver
 from tffs.checkpoints.torch_groups import ranks_of
-from tffs.core import FileSystem, components_of, filesystem_or_default, tree
-from tffs.core.read import read_bytes, restart_on_change
+from tffs.core import FileSystem, components_of, filesystem_or_default
+from tffs.core.read import restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location, PathLike
-from tffs.errors import CorruptFileError, FileChangedError, UnsupportedError, path_error
+from tffs.errors import CorruptFileError, FileChangedError, path_error
 from tffs.formats import step_manifest
-from tffs.formats.errors import blaming
 from tffs.formats.step_manifest import Manifest
 from tffs.plugin import Stat
 
 # `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.
 _SHORTEST_POLL, _LONGEST_POLL = 0.1, 5.0
-
-_ONE_SAVER = "Another process saves to this directory too. Pass group=, or give each its own"
-
-# Data files whose manifest this process has yet to write. A signal handler's save must spare them.
-_unfinished: set[str] = set()
 
 
 class CheckpointManager:
@@ -76,9 +67,8 @@ class CheckpointManager:
         if self._directory.store.scheme == "file":  # A later chdir must not move the run.
             self._directory = self._core.locate(os.path.join(os.getcwd(), self._directory.path))
         self._in_flight: BackgroundSave | None = None
-        self._seen: set[str] = set()  # Data files that this manager's saves wrote or listed.
-        self._last_begun = ""  # The data file of its latest save.
-        self._manifests: dict[int, Manifest] = {}  # As `_all_metrics` last read them.
+        self._files = StepFiles(self._core, self._directory)
+        self._saver = StepSaver(self._core, self._files, self._retention, self._ranks)
 
     def save(
         self,
@@ -118,7 +108,7 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The whole steps in the store now, ascending."""
-        return sorted(self._look()[0])
+        return sorted(self._files.look().steps)
 
     def restore(
         self,
@@ -177,7 +167,7 @@ class CheckpointManager:
         if (monitor := self._retention.monitor) is None:
             raise ValueError("best() needs a CheckpointManager that was made with monitor=")
         self._await_save()
-        if ranked := self._retention.ranked(self._all_metrics(*self._look())):
+        if ranked := self._retention.ranked(self._files.all_metrics(self._files.look())):
             return ranked[0]
         cause = f"No step has been saved with a number for the metric {monitor!r}"
         raise path_error(FileNotFoundError, self._directory.path, cause)
@@ -186,17 +176,17 @@ class CheckpointManager:
         """Delete a step, even a damaged one."""
         step = whole_number(step, "step", 0)
         self._await_save()
-        steps, data = self._look()
-        if step not in steps:
+        listing = self._files.look()
+        if step not in listing.steps:
             raise self._not_saved(step)
-        self._delete([step], data)
+        self._saver.delete([step], listing)
 
     def rewind(self, step: int) -> None:
         """Delete every step after `step`, so that the run can go on from there."""
         step = whole_number(step, "step", 0)
         self._await_save()
-        steps, data = self._look()
-        self._delete([later for later in steps if later > step], data)
+        listing = self._files.look()
+        self._saver.delete([later for later in listing.steps if later > step], listing)
 
     def follow(self, *, timeout: float | None = None) -> Iterator[int]:
         """Yield the steps that exist, lowest first, and then each one that is saved or replaced.
@@ -231,7 +221,7 @@ class CheckpointManager:
         given: dict[int, Stat] = {}
         since = time.monotonic()
         while True:
-            steps = self._look()[0]  # For each step, as others may be pruned while it is used.
+            steps = self._files.look().steps  # Each time, as steps may be pruned meanwhile.
             if new := [step for step, stat in steps.items() if given.get(step) != stat]:
                 step = min(new)
                 given[step] = steps[step]
@@ -243,15 +233,15 @@ class CheckpointManager:
                 return
 
     def _read_step(self, step: int, read: Callable[[Location], Any]) -> Any:
-        name = None
+        name, files = None, self._files
         try:
-            name = self._ranks.from_first(lambda: self._read_manifest(step).file)
+            name = self._ranks.from_first(lambda: files.read_manifest(step).file)
             return read(self._directory.child(name))
         except (FileNotFoundError, CorruptFileError) as error:
-            manifest, is_missing = self._manifest(step).path, isinstance(error, FileNotFoundError)
+            manifest, is_missing = files.manifest(step).path, isinstance(error, FileNotFoundError)
             if name is None and not is_missing:
                 raise
-            if name is None or name != self._ranks.from_first(lambda: self._data_in_use(step)):
+            if name is None or name != self._ranks.from_first(lambda: files.data_in_use(step)):
                 cause = "The step was pruned or replaced while it was being read"
                 raise path_error(FileChangedError, manifest, cause) from error
             if not is_missing:
@@ -272,7 +262,7 @@ class CheckpointManager:
 
         def work() -> None:
             with self._ranks.resumed(f"writing {description}"):
-                self._save(step, packed, group, metrics, progress)
+                self._saver.save(step, packed, group, metrics, progress)
             if memory is not None:
                 self._host_memory.give_back(memory)
 
@@ -280,169 +270,6 @@ class CheckpointManager:
             work()
         else:
             self._in_flight = BackgroundSave(description, work)
-
-    def _save(
-        self,
-        step: int,
-        packed: Packed,
-        group: GroupSave | None,
-        metrics: dict[str, float],
-        progress: ProgressOption,
-    ) -> None:
-        """Every rank writes its data, and rank 0 does the rest."""
-        core, is_first = self._core, not self._ranks.rank
-        if is_first and not self._seen:  # What is there before the first save is not a rival's.
-            with contextlib.suppress(FileNotFoundError, PermissionError, UnsupportedError):
-                self._seen.update(*self._list()[1].values())
-        token = group.token if group else secrets.token_hex(8)
-        name = step_manifest.data_name(step, token, by_ranks=group is not None)
-        data_file = self._directory.child(name)
-        self._seen.add(name)
-        self._last_begun = name
-        try:
-            _unfinished.add(name)
-            with reporting(progress, f"step {step}", packed.nbytes) as report:
-                if group is None:
-                    packed.write(core.tasks, partial(write_file, core.uploads, data_file), report)
-                else:
-                    folder = self._directory.child(name.removesuffix(".json"))
-                    group.write(core, packed, folder, report)
-                    if not is_first:
-                        return
-                    group.write_index(core, data_file, folder)
-            replaced = {self._data_in_use(step)} - {""}
-            manifest = step_manifest.build(step, Manifest(name, metrics))
-            write_small_file(self._core.uploads, self._manifest(step), manifest)
-        finally:
-            _unfinished.discard(name)
-        is_lost = False
-        with cleaning_up():  # The step is saved, and the next save prunes again.
-            spared = _unfinished.copy()
-            steps, data = self._list()
-            is_whole = name in data[step] and self._has_rank_files(name)
-            is_lost = not is_whole and self._remove_if_broken(step)
-            if not is_lost:
-                if (data[step] | replaced) - self._seen:
-                    log.warning(
-                        "Step %d of %s was saved twice. %s", step, self._directory.path, _ONE_SAVER
-                    )
-                if self._last_begun == name:  # Or else a signal handler has saved since.
-                    self._warn_of_later_steps(step, steps)
-                self._seen.update(*data.values())
-                self._prune(step, steps, {n: names - spared for n, names in data.items()}, replaced)
-        if is_lost:
-            cause = f"Step {step} was pruned while it was being saved. {_ONE_SAVER}"
-            raise path_error(FileChangedError, self._directory.path, cause)
-
-    def _warn_of_later_steps(self, step: int, steps: Collection[int]) -> None:
-        if (highest := max(steps, default=step)) > step:
-            log.warning(
-                "Step %d of %s was saved below step %d, which restore() and pruning take for the "
-                "newest. To go on from an earlier step, first call rewind() with it",
-                step,
-                self._directory.path,
-                highest,
-            )
-
-    def _prune(
-        self, saved: int, steps: Collection[int], data: dict[int, set[str]], unused: set[str]
-    ) -> None:
-        """Other data of step `saved` or above may be a save still under way, so it stays."""
-        retention = self._retention
-        metrics = self._all_metrics(steps, data) if retention.keep_best else {}
-        old = retention.unwanted(steps, metrics) - {saved}
-        if old and metrics.get(saved) and not retention.ranked(metrics):
-            log.warning(
-                "keep_best keeps no step of %s: none has a number for %r. Step %d has %s",
-                self._directory.path,
-                retention.monitor,
-                saved,
-                metrics[saved],
-            )
-        to_read = old | {step for step in steps if step < saved and len(data.get(step, ())) > 1}
-        in_use = dict(zip(to_read, self._core.tasks.map(self._data_in_use, to_read), strict=True))
-        old = {step for step in old if in_use[step]}  # The others are not ours to judge.
-        orphans = {
-            step: names - {in_use.get(step)}
-            for step, names in data.items()
-            if in_use.get(step) or (step < saved and step not in steps)
-        }
-        self._remove(self._manifest(step).path for step in sorted(old))
-        unused = unused.union((in_use[step] for step in old), *orphans.values())
-        self._remove_data(unused)
-        # An orphan may have got its manifest since the listing, if another process was saving it.
-        suspects = [step for step, names in orphans.items() if names]
-        if any(list(self._core.tasks.map(self._remove_if_broken, suspects))):
-            log.warning(
-                "A step of %s was pruned as it was saved. %s", self._directory.path, _ONE_SAVER
-            )
-
-    def _remove_if_broken(self, step: int) -> bool:
-        """Unlist a step whose data is gone. Saver and pruner both check last, so one sees it."""
-        name = self._data_in_use(step)
-        if not name or (
-            self._directory.child(name).find(fresh=True) and self._has_rank_files(name)
-        ):
-            return False
-        self._remove([self._manifest(step).path])
-        return True
-
-    def _has_rank_files(self, name: str) -> bool:
-        """Only the saver knows how many there should be. A pruner leaves none."""
-        if not (folder := step_manifest.folder_of(name)):
-            return True
-        count = self._ranks.size if name == self._last_begun else 1
-        with contextlib.suppress(FileNotFoundError):
-            return len(list(tree.children(self._directory.child(folder), "rank-"))) >= count
-        return False
-
-    def _delete(self, steps: list[int], data: dict[int, set[str]]) -> None:
-        self._remove(self._manifest(step).path for step in steps)
-        self._remove_data({name for step in steps for name in data[step]} - _unfinished)
-
-    def _remove_data(self, names: Collection[str]) -> None:
-        self._remove(self._directory.child(name).path for name in names)
-        folders = map(self._directory.child, filter(None, map(step_manifest.folder_of, names)))
-        self._core.tasks.run_all(lambda _, folder: remove_rank_files(self._core, folder), folders)
-
-    def _remove(self, paths: Iterable[str]) -> None:
-        tree.remove_files(self._core.tasks, self._directory, list(paths))
-
-    def _look(self) -> tuple[dict[int, Stat], defaultdict[int, set[str]]]:
-        """Like `_list`, for a directory that may not exist yet, or that another is saving to."""
-        try:
-            steps, data = self._list()
-        except FileNotFoundError as error:
-            self._check_store_exists(error)
-            return {}, defaultdict(set)
-        if not steps and self._directory.store.plugin.real_directories:
-            return self._list()  # A disk's listing can miss both a new step and the pruned one.
-        return steps, data
-
-    def _list(self) -> tuple[dict[int, Stat], defaultdict[int, set[str]]]:
-        """The manifest of each step that has one, and the data files of any step."""
-        steps, data = {}, defaultdict(set)
-        entries = tree.children(self._directory, "step-")
-        for name, stat in entries:
-            if stat.is_dir:  # The ranks' files count as their index, which may never be written.
-                if match := step_manifest.DATA_NAME.fullmatch(f"{name}.json"):
-                    data[int(match[1])].add(match[0])
-            elif match := step_manifest.NAME.fullmatch(name):
-                steps[int(match[1])] = stat
-            elif match := step_manifest.DATA_NAME.fullmatch(name):
-                data[int(match[1])].add(name)
-        return steps, data
-
-    def _check_store_exists(self, error: FileNotFoundError) -> None:
-        """A mistyped bucket must not pass for a run that has yet to start."""
-        top = self._directory
-        while (parent := top.parent()) is not None:
-            top = parent
-        if not top.store.plugin.real_directories and top.find(fresh=True) is None:
-            raise path_error(OSError, self._directory.path, error.strerror) from error
-
-    def _manifest(self, step: int) -> Location:
-        return self._directory.child(f"step-{step}.tffs.json")
 
     def _not_saved(self, step: int | None) -> OSError:
         what = "No checkpoint" if step is None else f"No step {step}"
@@ -452,41 +279,13 @@ class CheckpointManager:
         step = whole_number(step, "step", 0)
         self._await_save()
         try:
-            return self._read_manifest(step)
+            return self._files.read_manifest(step)
         except FileNotFoundError as error:
-            self._check_store_exists(error)
+            self._files.check_store_exists(error)
             raise self._not_saved(step) from None
 
-    def _all_metrics(self, steps: Collection[int], data: dict[int, set[str]]) -> Metrics:
-        """A manifest is read again only if its step's data has changed."""
 
-        def read(step: int) -> Manifest | None:
-            known = self._manifests.get(step)
-            return known if known and data.get(step) == {known.file} else self._try_manifest(step)
-
-        found = zip(steps, self._core.tasks.map(read, steps), strict=True)
-        self._manifests = manifests = {step: manifest for step, manifest in found if manifest}
-        return {step: manifest.metrics for step, manifest in manifests.items()}
-
-    def _data_in_use(self, step: int) -> str:
-        return manifest.file if (manifest := self._try_manifest(step)) else ""
-
-    def _try_manifest(self, step: int) -> Manifest | None:
-        """None if the step has no manifest that this process can read and understand."""
-        with contextlib.suppress(
-            FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError
-        ):
-            return self._read_manifest(step)
-        return None
-
-    def _read_manifest(self, step: int) -> Manifest:
-        location = self._manifest(step)
-        location.invalidate()
-        data = read_bytes(self._core.snapshots, location, 0, step_manifest.MAX_SIZE)
-        with blaming(location.path):
-            return step_manifest.parse(data, step)
-
-
+# Released pickles name this function and this module.
 def _unpickle(
     directory: str, keep: int | None, fs: FileSystem, options: dict[str, Any] | None = None
 ) -> CheckpointManager:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy
@@ -13,7 +14,7 @@ from tffs.checkpoints.frameworks import is_jax_array
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.storing import Contents, contents_of
 from tffs.checkpoints.torch_groups import Shard, shard_of
-from tffs.core.runtime import Progress, TaskGroup, log
+from tffs.core.runtime import Progress, Task, TaskGroup, log
 from tffs.formats import checksums, safetensors, state_tree
 from tffs.formats.arrays import Array
 from tffs.formats.flattening import unused_name
@@ -92,22 +93,34 @@ class Packed:
         progress: Progress | None,
     ) -> None:
         """If a tensor changes meanwhile, the file fails its checksums, so a copy replaces it."""
-        write(contents := self._contents(tasks), progress)
-        if not self.is_copy and self._contents(tasks).header != contents.header:
-            write(self.copied(HostMemory())[0]._contents(tasks), None)
+        sums = self._sums_in_place(tasks) | self._other_sums()
+        if self.is_copy:
+            write(self._contents(sums), progress)
+            return
+        with tasks.child() as group:
+            again = Task(partial(self._sums_in_place, group))  # Runs while the store publishes.
+            write(replace(self._contents(sums), on_sent=partial(tasks.pool.start, again)), progress)
+            has_changed = self._other_sums() | again.result() != sums
+        if has_changed:
+            self.copied(HostMemory())[0].write(tasks, write, None)
 
-    def _contents(self, tasks: TaskGroup) -> Contents:
-        """Reads every tensor, since the checksums go in the header."""
+    def _sums_in_place(self, tasks: TaskGroup) -> dict[str, checksums.Sums]:
         sums: dict[str, checksums.Sums] = {}
 
         def add_sums(tasks: TaskGroup, name: str) -> None:
-            sums[name] = checksums.sums_of(tensors[name].chunks(), tensors[name].info.nbytes)
+            sums[name] = _sums_of(self.tensors[name])
 
+        names = [name for name, tensor in self.tensors.items() if tensor.has_lasting_chunks]
+        tasks.run_all(add_sums, names, at_once=_CHECKSUMS_AT_ONCE)
+        return sums
+
+    def _other_sums(self) -> dict[str, checksums.Sums]:
+        """For the caller's thread, so that tensors are copied on its own CUDA stream."""
+        tensors = self.tensors.items()
+        return {name: _sums_of(tensor) for name, tensor in tensors if not tensor.has_lasting_chunks}
+
+    def _contents(self, sums: Mapping[str, checksums.Sums]) -> Contents:
         tensors = self.tensors
-        in_place = [name for name, tensor in tensors.items() if tensor.has_lasting_chunks]
-        tasks.run_all(add_sums, in_place, at_once=_CHECKSUMS_AT_ONCE)
-        for name in tensors.keys() - sums.keys():  # On the caller's own CUDA stream.
-            add_sums(tasks, name)
         metadata = {
             checksums.HEADER_KEY: checksums.UNSEALED,
             **self.metadata,
@@ -161,6 +174,10 @@ def collect(state: Any, rank: int | None) -> Collected:
     if left_out:
         log.warning("Did not save %s: only the fields of a dataclass are saved", listed(left_out))
     return found
+
+
+def _sums_of(tensor: Outgoing) -> checksums.Sums:
+    return checksums.sums_of(tensor.chunks(), tensor.info.nbytes)
 
 
 def _saved_as(value: Any, tensor: Outgoing) -> dict[str, Any]:

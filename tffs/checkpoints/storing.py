@@ -36,6 +36,8 @@ class Contents:
     header: bytes
     infos: dict[str, TensorInfo]
     fetch: Fetch
+    on_sent: Callable[[], object] = lambda: None
+    """Any thread calls it once the store has all the bytes. The file may not be published yet."""
 
     @property
     def nbytes(self) -> int:
@@ -59,8 +61,15 @@ def write_file(
     *,
     overwrite: bool = True,
 ) -> None:
+    size, sent = len(contents.header) + contents.nbytes, 0
+
+    def count_sent(count: int) -> None:
+        nonlocal sent
+        if (sent := sent + count) == size:  # One step, which the GIL makes atomic.
+            contents.on_sent()
+
     condition = Condition(must_be_absent=not overwrite)
-    session = uploads.start(location, condition, len(contents.header) + contents.nbytes)
+    session = uploads.start(location, condition, size, progress=count_sent)
     with session.aborting_on_error():
         session.write(memoryview(contents.header), borrow=True)
         for tensor in contents.fetch(list(contents.infos)):
