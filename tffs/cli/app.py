@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import tffs
-from tffs.cli import browsing, cache, doctor, removal, sync, tensors, transfers
+from tffs.cli import browsing, cache, doctor, indexing, removal, sync, tensors, transfers
 from tffs.cli.operands import store_options
 from tffs.cli.output import complain, is_closed_pipe, report
 
@@ -75,6 +75,7 @@ for _command in (
     tensors.inspect,
     tensors.verify,
     tensors.convert,
+    indexing.index,
     cache.cache,
     doctor.doctor,
 ):

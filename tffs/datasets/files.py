@@ -1,12 +1,17 @@
 """The map-style dataset of whole files."""
 
+import hashlib
 import operator
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy
 
 from tffs.core import FileSystem
 from tffs.datasets.finding import Paths
 from tffs.datasets.pinned import PinnedFiles
+from tffs.datasets.sources import Fetch, Integers, Source
 from tffs.datasets.splitting import check_rank, shuffled
 
 
@@ -55,3 +60,27 @@ class FileDataset:
 
     def __repr__(self) -> str:
         return f"<FileDataset of {len(self)} files, from {self._files.paths[0]!r}>"
+
+
+class WholeFiles(Source):
+    """A FileDataset as a Loader sees it: each file is a segment of one sample."""
+
+    def __init__(self, dataset: FileDataset) -> None:
+        files = dataset._files
+        self._order = numpy.array(dataset._order, "<i8")
+        self._sizes: Integers = numpy.array(files.sizes)[self._order]
+        self.is_one_share = len(self._order) < len(files.paths)
+        fingerprint = f"{files.fingerprint} {hashlib.sha256(self._order.data).hexdigest()}"
+        super().__init__(files, numpy.ones_like(self._order), fingerprint)
+
+    def sizes(self, starts: Integers, stops: Integers) -> Integers:
+        return self._sizes[starts]
+
+    def prepare(self, segment: int, numbers: Integers) -> Fetch:
+        file = int(self._order[segment])
+        parse = partial(_with_path, self.files.paths[file])
+        return self.prepare_ranges(file, [0], [self.files.sizes[file]], parse)
+
+
+def _with_path(path: str, data: bytes | memoryview) -> tuple[str, bytes]:
+    return path, bytes(data)

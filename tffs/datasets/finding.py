@@ -28,10 +28,13 @@ _WORTH_LISTING = 16
 _MOST_ENTRIES_PER_FILE = 20
 
 
-def find_files(core: Components, paths: Paths, *, remember: bool = False) -> Columns:
+def find_files(
+    core: Components, paths: Paths, *, remember: bool = False, keep_order: bool = False
+) -> Columns:
     """The files as the store has them now, sorted, each once. No match is an error.
 
     `remember` leaves their stats in the stat cache, where they take several times the room.
+    With `keep_order`, only the matches of a pattern are sorted, and not the entries of a list.
     """
     finder = _Finder(core, (lambda store: store) if remember else cache(Store.without_stat_cache))
     if isinstance(paths, str | bytes | os.PathLike):
@@ -39,7 +42,10 @@ def find_files(core: Components, paths: Paths, *, remember: bool = False) -> Col
     names = [as_text(path) for path in paths]
     if not names:
         raise ValueError("A dataset needs at least one file, but the list of paths is empty")
-    return Columns(finder.match_list(names)).sorted()
+    if not keep_order:
+        return Columns(row for _, rows in finder.match_list(names) for row in rows).sorted()
+    matches = dict(finder.match_list(names))
+    return Columns(dict.fromkeys(row for name in names for row in sorted(matches[name])))
 
 
 class _Finder:
@@ -47,12 +53,12 @@ class _Finder:
         self._core = core
         self._view_of = view_of
 
-    def match_list(self, names: list[str]) -> Iterator[Row]:
+    def match_list(self, names: list[str]) -> Iterator[tuple[str, Iterable[Row]]]:
         for name, stat in self._look_up(names):
             if stat is None and (tree.has_magic(name) or "{" in name or _SEPARATOR.search(name)):
-                yield from self.match(name)
+                yield name, self.match(name)
             else:
-                yield _require_file(name, stat)
+                yield name, [_require_file(name, stat)]
 
     def match(self, pattern: str) -> Columns:
         """A name may itself hold `::`, braces or brackets, so a pattern has several readings."""

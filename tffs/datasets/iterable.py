@@ -28,6 +28,7 @@ from tffs.datasets.progress import (
 from tffs.datasets.shuffling import ShuffleBuffer
 from tffs.datasets.splitting import (
     Part,
+    at_least,
     check_rank,
     new_random,
     shuffled,
@@ -77,9 +78,9 @@ class StreamedDataset(ABC, Generic[Sample]):
             raise TypeError(f"shuffle must be True or False, not {shuffle!r}. See shuffle_buffer")
         self._shuffle = shuffle
         self._seed = operator.index(seed)
-        self._shuffle_buffer = _at_least(0, shuffle_buffer, "shuffle_buffer") if shuffle else 0
+        self._shuffle_buffer = at_least(0, shuffle_buffer, "shuffle_buffer") if shuffle else 0
         self._samples_per_rank = (
-            None if samples_per_rank is None else _at_least(1, samples_per_rank, "samples_per_rank")
+            None if samples_per_rank is None else at_least(1, samples_per_rank, "samples_per_rank")
         )
         self._given_rank = check_rank(rank, world_size)
         self._parent_rank = (0, 1)
@@ -94,7 +95,7 @@ class StreamedDataset(ABC, Generic[Sample]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the shuffle for the iterations to come, in persistent workers too."""
-        epoch = _at_least(0, epoch, "epoch")
+        epoch = at_least(0, epoch, "epoch")
         driver, before = current_driver(), self._epoch.value or 0
         cautions.check_split(self._plan(), driver)
         if driver.counts_epochs and epoch < before and self._epoch.begun is None:
@@ -263,10 +264,3 @@ def _count(samples: Iterator[object]) -> int:
         for _ in samples:
             count += 1
     return count
-
-
-def _at_least(least: int, value: int, name: str) -> int:
-    number = operator.index(value)
-    if number < least:
-        raise ValueError(f"{name} must be {least} or more, not {value!r}")
-    return number

@@ -1,7 +1,6 @@
 """The iterable datasets, one for each format."""
 
 import io
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict, Unpack
@@ -11,8 +10,6 @@ from tffs.datasets.finding import Paths
 from tffs.datasets.iterable import StreamedDataset
 from tffs.formats import lines, tar, tfrecord
 from tffs.formats.urls import base_name
-
-_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.(gz|zstd?|xz|bz2|lz4))?$", re.IGNORECASE)
 
 
 class _Options(TypedDict, total=False):
@@ -58,4 +55,4 @@ class LineDataset(StreamedDataset[str]):
 
     def _parse(self, chunks: Iterable[bytes], path: str) -> Iterator[str]:
         found = lines.read_lines(chunks, self._encoding)
-        return filter(str.strip, found) if _JSON_LINES.search(base_name(path)) else found
+        return filter(str.strip, found) if lines.is_json_lines(base_name(path)) else found

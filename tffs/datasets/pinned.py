@@ -10,17 +10,17 @@ from tffs.core.runtime import TaskGroup
 from tffs.core.store import Location
 from tffs.datasets.finding import Paths, find_files
 from tffs.errors import FileChangedError, path_error
-from tffs.formats.urls import base_name
+from tffs.formats.urls import base_name, split_query
 from tffs.plugin import Stat
 
 
 class PinnedFiles:
     """Kept as columns, which pickle quickly and stay small with millions of files."""
 
-    def __init__(self, paths: Paths, fs: FileSystem | None) -> None:
+    def __init__(self, paths: Paths, fs: FileSystem | None, *, keep_order: bool = False) -> None:
         # The default is settled here, so that its settings travel to spawned workers.
         self._fs = filesystem_or_default(fs)
-        found = find_files(self.core, paths)
+        found = find_files(self.core, paths, keep_order=keep_order)
         self.paths, self.sizes, self._versions = found.paths, found.sizes, found.versions
         is_relative = any(not path.startswith("/") and ":/" not in path for path in self.paths)
         self._directory = os.getcwd() if is_relative else ""
@@ -42,6 +42,10 @@ class PinnedFiles:
         return Location(
             store, os.path.join(self._directory, path) if store.scheme == "file" else path
         )
+
+    def identity(self, index: int) -> tuple[str, int, str]:
+        """The full path, with no signature that a URL may have, and the size and version."""
+        return split_query(self.locate(index).path)[0], self.sizes[index], self._versions[index]
 
     def open(self, index: int, tasks: TaskGroup | None = None) -> Snapshot:
         """Makes no request."""

@@ -62,6 +62,13 @@ def new_random(*seed: object) -> random.Random:
     return random.Random("/".join(map(str, seed)))
 
 
+def at_least(least: int, value: int, name: str) -> int:
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be {least} or more, not {value!r}")
+    return number
+
+
 def check_rank(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
     if rank is None and world_size is None:
         return None

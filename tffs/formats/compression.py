@@ -78,6 +78,10 @@ def parse_maybe_compressed(
         raise DamagedAt(damage.cause, damage.offset, inflated=True) from None
 
 
+def is_compressed(head: bytes) -> bool:
+    return _decompressor(head, may_be_zlib=False) is not None
+
+
 def _decompressor(head: bytes, may_be_zlib: bool) -> Callable[[], Any] | None:
     if re.match(_SKIPPABLE, head):
         return _lz4 if head[8 + int.from_bytes(head[4:8], "little") :].startswith(_LZ4) else _zstd

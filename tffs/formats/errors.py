@@ -24,6 +24,10 @@ class Refused(Exception):
     """The bytes are valid, but use something that we do not read."""
 
 
+class NeedsWholeFile(Exception):
+    """The file's samples cannot be parsed one at a time, only by reading it from its start."""
+
+
 @contextlib.contextmanager
 def blaming(path: str) -> Iterator[None]:
     """Turn a parser's complaint into the public error that names the file."""

@@ -2,15 +2,18 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from tffs.formats.chunks import peek
 from tffs.formats.compression import parse_maybe_compressed
-from tffs.formats.errors import DamagedAt
+from tffs.formats.errors import DamagedAt, NeedsWholeFile
 
 # In characters, which can take four bytes each.
 MAX_LINE = 256 << 20
+
+_JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.(gz|zstd?|xz|bz2|lz4))?$", re.IGNORECASE)
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -27,6 +30,49 @@ def read_lines(chunks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
     return chain.from_iterable(
         parse_maybe_compressed(chunks, lambda plain: _split(_decode(plain, encoding)))
     )
+
+
+def is_json_lines(name: str) -> bool:
+    """Blank lines are no samples in a file of such a name."""
+    return bool(_JSON_LINES.search(name))
+
+
+def is_text(head: bytes) -> bool:
+    return 0 not in head or head.startswith(tuple(_MARKS))
+
+
+def locate_lines(chunks: Iterable[bytes], *, skip_blank: bool) -> Iterator[tuple[int, int]]:
+    """The offset and size of each line of a plain UTF-8 file, for `parse_line`."""
+    head, chunks = peek(chunks)
+    if _encoding_of(head) != "utf-8":
+        raise NeedsWholeFile
+    offset = len(head) - len(head.removeprefix(codecs.BOM_UTF8))
+    for block in _whole_lines(chain([next(chunks)[offset:]], chunks), offset):
+        for line in block.splitlines(keepends=True):
+            if not skip_blank or line.startswith(b"{") or line.decode(errors="replace").strip():
+                yield offset, len(line)
+            offset += len(line)
+
+
+def parse_line(data: bytes | memoryview) -> str:
+    try:
+        return str(data, "utf-8").rstrip("\r\n")
+    except UnicodeDecodeError as error:
+        raise DamagedAt(f"Not utf-8 text: {error.reason}", error.start) from None
+
+
+def _whole_lines(chunks: Iterator[bytes], offset: int) -> Iterator[bytes]:
+    """The data again, cut only at the ends of lines."""
+    unfinished = bytearray()
+    for chunk in chunks:
+        # A last CR may be the first half of a CRLF.
+        if end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1:
+            yield b"".join((unfinished, chunk[:end]))
+            offset, unfinished = offset + len(unfinished) + end, bytearray()
+        unfinished += chunk[end:]
+        if len(unfinished) > MAX_LINE:
+            raise DamagedAt(f"A line runs over the limit of {MAX_LINE} bytes", offset)
+    yield bytes(unfinished)
 
 
 def _split(texts: Iterator[tuple[int, str]]) -> Iterator[list[str]]:

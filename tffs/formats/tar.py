@@ -10,13 +10,13 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import islice
-from operator import attrgetter
+from itertools import groupby, islice
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from tffs.formats.chunks import MAX_SAMPLE, ChunkReader
 from tffs.formats.compression import parse_maybe_compressed
-from tffs.formats.errors import DamagedAt, Refused
+from tffs.formats.errors import DamagedAt, NeedsWholeFile, Refused
 
 Item = TypeVar("Item")
 Sample = dict[str, Any]
@@ -52,7 +52,10 @@ _METADATA = re.compile(r"(\./)?(__[^/]*__($|/)|__MACOSX/)")
 
 class Member(NamedTuple):
     name: str
+    start: int
+    """Of its first header, which may hold a long name or PAX records."""
     offset: int
+    """Of its own header."""
     size: int
     kind: bytes
     target: str = ""
@@ -72,8 +75,34 @@ def _parse(
     chunks: Iterable[bytes], parse: Callable[[ChunkReader], Iterator[Item]]
 ) -> Iterator[Item]:
     return parse_maybe_compressed(
-        chunks, lambda plain: parse(ChunkReader(plain)), is_plain=_is_header
+        chunks, lambda plain: parse(ChunkReader(plain)), is_plain=is_header
     )
+
+
+def locate_samples(
+    chunks: Iterable[bytes], warn: Callable[[str], object]
+) -> Iterator[tuple[int, int]]:
+    """The offset and size of each sample of a plain archive, for `parse_sample`."""
+    files = _files_of_samples(ChunkReader(chunks), warn)
+    for key, group in groupby(files, itemgetter(0)):
+        start = end = -1
+        for _, _, member in group:
+            if member.kind in _LINKS:
+                raise NeedsWholeFile
+            start = member.start if start < 0 else start
+            end = member.offset + _BLOCK + member.size + -member.size % _BLOCK
+            if end - start > MAX_SAMPLE + MAX_EXTENSIONS:
+                cause = f"The sample {key!r:.200} is over the limit of {MAX_SAMPLE} bytes"
+                raise DamagedAt(cause, member.offset)
+        yield start, end - start
+
+
+def parse_sample(data: bytes | memoryview) -> Sample:
+    reader = ChunkReader([bytes(data), _ZEROS])
+    samples = list(_samples(reader, dict, lambda cause: None))
+    if len(samples) != 1:
+        raise DamagedAt("The sample's tar headers are damaged", 0)
+    return samples[0]
 
 
 def _samples(
@@ -81,25 +110,11 @@ def _samples(
 ) -> Iterator[Sample]:
     sample: Sample = {}
     held = 0
-    name = ""
-    first_extensions: dict[int, int] | None = {}  # As hashes, since a name can be huge.
-    for name, offset, size, kind, target in _members(reader):
-        key, extension = _key_and_extension(name)
-        if not key:
-            continue
-        if kind not in _FILES and kind not in _LINKS:
-            warn(f"Left out {name!r:.200}, whose tar type {kind!r} is not a file's")
-            continue
+    for key, extension, (name, _, offset, size, kind, target) in _files_of_samples(reader, warn):
         if key != sample.get("__key__"):
             if sample:
                 yield sample
             sample, held = {"__key__": key}, 0
-            if first_extensions is not None and _is_split(first_extensions, key, extension):
-                first_extensions = None
-                warn(
-                    f"The files of {key!r} are not next to each other, so they make separate "
-                    "samples. Make the archive with `tar --sort=name`"
-                )
         if extension in sample:
             raise DamagedAt(f"The sample {key!r} has {extension!r} twice", offset)
         held += size + len(extension)
@@ -113,7 +128,32 @@ def _samples(
         sample[extension] = data
     if sample:
         yield sample
-    elif name:
+
+
+def _files_of_samples(
+    reader: ChunkReader, warn: Callable[[str], object]
+) -> Iterator[tuple[str, str, Member]]:
+    """The members that belong to a sample, each with its key and extension."""
+    name = last_key = ""
+    first_extensions: dict[int, int] | None = {}  # As hashes, since a name can be huge.
+    for member in _members(reader):
+        name, kind = member.name, member.kind
+        key, extension = _key_and_extension(name)
+        if not key:
+            continue
+        if kind not in _FILES and kind not in _LINKS:
+            warn(f"Left out {name!r:.200}, whose tar type {kind!r} is not a file's")
+            continue
+        if key != last_key:
+            last_key = key
+            if first_extensions is not None and _is_split(first_extensions, key, extension):
+                first_extensions = None
+                warn(
+                    f"The files of {key!r} are not next to each other, so they make separate "
+                    "samples. Make the archive with `tar --sort=name`"
+                )
+        yield key, extension, member
+    if name and not last_key:
         warn(f"The archive has files, such as {name!r:.200}, but none is named `key.extension`")
 
 
@@ -179,8 +219,10 @@ def _is_split(first_extensions: dict[int, int], key: str, extension: str) -> boo
 def _members(reader: ChunkReader) -> Iterator[Member]:
     """All but directories and the like. The caller may read one's data before the next."""
     extended: dict[bytes, bytes] = {}
-    extended_size = 0
+    extended_size = start = 0
     for offset, header in _headers(reader):
+        if not extended_size:
+            start = offset
         kind = header[156:157]
         size = _number(header[124:136])
         if kind in _FILES and b"size" in extended:
@@ -204,9 +246,10 @@ def _members(reader: ChunkReader) -> Iterator[Member]:
                 raise Refused(f"{name!r} is stored sparse. Make the archive without `--sparse`")
             if kind in _LINKS:
                 target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-                yield Member(name, offset, size, kind, target.decode("utf-8", "surrogateescape"))
+                link = target.decode("utf-8", "surrogateescape")
+                yield Member(name, start, offset, size, kind, link)
             elif kind not in _NO_CONTENT:
-                yield Member(name, offset, size, kind)
+                yield Member(name, start, offset, size, kind)
             extended, extended_size = {}, 0
         reader.skip(end - reader.offset)
         if reader.offset < end:
@@ -241,13 +284,13 @@ def _headers(reader: ChunkReader) -> Iterator[tuple[int, bytes]]:
                     "Zeros stand in place of a tar header", offset - zero_blocks * _BLOCK
                 )
             archive_start, zero_blocks = offset, 0
-        if not _is_header(header):
+        if not is_header(header):
             hint = "" if offset else ", so this may not be a tar file"
             raise DamagedAt(f"A tar header fails its checksum{hint}", offset)
         yield offset, header
 
 
-def _is_header(block: bytes) -> bool:
+def is_header(block: bytes) -> bool:
     if len(block) < _BLOCK:
         return False
     stored = block[148:156]

@@ -1,0 +1,216 @@
+"""The loader: batches that are shuffled over the whole dataset, and that resume at any size."""
+
+import contextlib
+import hashlib
+import operator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
+from itertools import islice, tee
+from typing import Any
+
+from tffs.core.runtime import log
+from tffs.datasets import planning, pytorch
+from tffs.datasets.files import FileDataset
+from tffs.datasets.mixture import draws_of
+from tffs.datasets.planning import Plan
+from tffs.datasets.positions import Position, from_state, to_state, used
+from tffs.datasets.prefetching import stream
+from tffs.datasets.sources import MapDataset, Stored
+from tffs.datasets.splitting import at_least, check_rank, new_random
+from tffs.datasets.workers import Made, Recipe, in_workers
+
+# If so many samples from all over the dataset are damaged, it is not worth going on.
+_TRIES_FOR_STAND_IN = 100
+
+
+class Loader:
+    """Iterates over one rank's batches. Each pass is an epoch, or the rest of a loaded one."""
+
+    skipped: int
+    """The damaged samples that this rank has left out, since the loader was made."""
+
+    def __init__(
+        self,
+        dataset: MapDataset | FileDataset,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        num_workers: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        drop_last: bool = False,
+        skip_damaged: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        """Reads nothing yet.
+
+        Args:
+            dataset: An IndexedDataset, TokenDataset, FileDataset or Mixture.
+            batch_size: The samples in one rank's batch. An epoch's last two may have fewer.
+            shuffle: Whether to shuffle over the whole dataset, anew in each epoch.
+            seed: With the epoch, decides the order. Every rank must pass the same.
+            num_workers: The torch processes that run `transform` and `collate_fn` (0: this one).
+            transform: Called on each sample. It may raise CorruptFileError for a damaged one.
+            collate_fn: Makes a batch of a list of samples (None: the list is the batch).
+            drop_last: Whether to leave out the samples that do not fill a batch on every rank.
+            skip_damaged: Whether a damaged sample is logged and left out, rather than raised.
+            rank: With `world_size`, which share to read (None: ask `torch.distributed`).
+            world_size: How many ranks share the dataset.
+        """
+        if not isinstance(shuffle, bool):
+            raise TypeError(f"shuffle must be True or False, not {shuffle!r}")
+        for name, function in (("transform", transform), ("collate_fn", collate_fn)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r:.100}")
+        self.dataset = dataset
+        self.batch_size = at_least(1, batch_size, "batch_size")
+        self.skipped = 0
+        self._draws = draws_of(dataset)
+        self._shuffle = shuffle
+        self._seed = operator.index(seed)
+        self._num_workers = at_least(0, num_workers, "num_workers")
+        self._recipe = Recipe(transform, collate_fn)
+        self._drop_last = drop_last
+        self._skip_damaged = skip_damaged
+        self._given_rank = check_rank(rank, world_size)
+        self._position = Position(0)
+        self._is_loaded = False  # Whether the position is a state's, and no pass has begun since.
+        self._is_over = False  # Whether `set_epoch` chose the epoch that such a state had ended.
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, which is the same on every rank."""
+        return self._count_batches(len(self.dataset), self._rank()[1])
+
+    def __iter__(self) -> Iterator[Any]:
+        # A pass begins at its first batch, since Lightning makes iterators that it never uses.
+        if self._is_over:
+            self._is_over = False
+            return
+        rank, world_size = self._rank()
+        position = self._begin(world_size)
+        stretches = position.continued(world_size)
+        left = self._count_batches(len(self.dataset) - used(stretches), world_size)
+        if not left:
+            position.finish()
+            return
+        plan = Plan(self._draws, self._seed if self._shuffle else None, position.epoch, stretches)
+        samples = len(self.dataset) - used(stretches[:-1])
+        sizes, sizes_ahead = tee(
+            planning.batch_sizes(
+                samples, rank, stretches[-1], self.batch_size, drop_last=self._drop_last
+            )
+        )
+        draw = new_random(self._seed, position.epoch, used(stretches), rank).random
+        with (
+            contextlib.closing(self._fetch(plan, rank, sizes_ahead)) as fetched,
+            contextlib.closing(self._make(fetched, int(draw() * 2**53))) as results,
+        ):
+            for size, made in zip(sizes, results, strict=True):
+                batch = self._checked(made, size, draw)
+                position.advance(world_size, size)
+                if not (left := left - 1):
+                    position.finish()
+                yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A loaded state of that epoch is kept."""
+        epoch, position = at_least(0, epoch, "epoch"), self._position
+        self._is_over = self._is_loaded and position.ended and epoch == position.epoch - 1
+        if self._is_loaded:
+            if epoch == position.epoch or self._is_over:
+                return
+            if epoch < position.epoch or position.stretches:
+                _warn(
+                    f"set_epoch({epoch}) drops the loaded state of epoch {position.epoch}. To "
+                    f"resume, call set_epoch({position.epoch}), or do not call it"
+                )
+        self._position, self._is_loaded = Position(epoch), False
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few plain values, the same on every rank, that count the batches handed out."""
+        return to_state(self._position, self._identity())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, with any world size, batch size and number of workers."""
+        self._position = from_state(state, self._identity(), len(self.dataset))
+        self._is_loaded, self._is_over = True, False
+
+    @property
+    def sampler(self) -> "Loader":
+        """The loader itself. Lightning, and many loops, call `loader.sampler.set_epoch`."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self.dataset!r}, in batches of {self.batch_size}>"
+
+    def _rank(self) -> tuple[int, int]:
+        return self._given_rank or pytorch.distributed_rank() or (0, 1)
+
+    def _count_batches(self, samples: int, world_size: int) -> int:
+        return planning.count_batches(
+            samples, world_size, self.batch_size, drop_last=self._drop_last
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        drawn = repr([(source.fingerprint, samples) for source, samples in self._draws])
+        digest = hashlib.sha256(drawn.encode()).hexdigest()[:16]
+        return {"dataset": digest, "shuffle": self._shuffle, "seed": self._seed}
+
+    def _begin(self, world_size: int) -> Position:
+        if world_size > 1 and any(source.is_one_share for source, _ in self._draws):
+            raise ValueError("Pass rank and world_size to the Loader, and not to its FileDataset")
+        if self._drop_last and not len(self):
+            _warn(
+                f"drop_last leaves no batch: {len(self.dataset)} samples do not fill "
+                f"{world_size} of {self.batch_size}"
+            )
+        if self._position.stretches and not self._is_loaded:  # The last pass was left early.
+            self._position = Position(self._position.epoch + 1)
+        self._is_loaded = False
+        return self._position
+
+    def _fetch(
+        self, plan: Plan, rank: int, sizes: Iterator[int]
+    ) -> Generator[list[Stored], None, None]:
+        with contextlib.ExitStack() as stack:
+            streams = [
+                stream(source, plan.windows(draw, rank), plan.window_size(draw))
+                for draw, (source, _) in enumerate(self._draws)
+            ]
+            for each in streams:
+                stack.callback(each.close)
+            samples = (
+                streams[0] if len(streams) == 1 else (next(streams[n]) for n in plan.turns(rank))
+            )
+            for size in sizes:
+                yield list(islice(samples, size))
+
+    def _make(self, fetched: Iterator[list[Stored]], seed: int) -> Generator[Made, None, None]:
+        if self._num_workers and any(each is not None for each in self._recipe):
+            return in_workers(self._recipe, fetched, self._num_workers, seed)
+        return (self._recipe.make(stored) for stored in fetched)
+
+    def _checked(self, made: Made, size: int, draw: Callable[[], float]) -> Any:
+        for error in made.damage:
+            if not self._skip_damaged:
+                raise error
+            self.skipped += 1
+            log.warning("Skipped a damaged sample of %r: %s", error.filename, error.strerror)
+        if made.samples or (size and self._recipe.collate_fn is None):
+            return made.batch
+        # This rank must have a batch too, or the others would wait for it without end.
+        cause = "A whole batch is damaged" if size else "Too few samples remain for every rank"
+        _warn(f"{cause}, so this rank repeats a sample to stay in step")
+        sources = [source for source, samples in self._draws if samples]
+        for _ in range(_TRIES_FOR_STAND_IN):
+            source = sources[int(draw() * len(sources))]
+            made = self._recipe.make(source.read([int(draw() * len(source))]))
+            if made.samples:
+                return made.batch
+        raise made.damage[0]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

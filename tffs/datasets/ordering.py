@@ -1,0 +1,204 @@
+"""The order in which the ranks use one pass over a source. It needs the index, and no data.
+
+Segments are cut into runs of neighbouring samples, and the runs are shuffled. Each rank takes one
+stretch of them, cuts that into windows that fit in memory, and shuffles each window's samples.
+
+A loader's state only counts samples, so everything here is part of its format: the constants too.
+For the same reason nothing depends on a setting, or on a method of NumPy's that may change.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy
+
+from tffs.datasets.sources import Integers, Source
+
+# A rank holds one window, while it fetches about as much of the next.
+WINDOW = 128 << 20
+
+# A sample counts as at least this many bytes, which bounds the objects in a window.
+_LEAST_COST = 4 << 10
+
+# A run has about `_RUN` bytes, but is shorter where the dataset would have few runs to mix. It
+# has at least `_LEAST_SAMPLES`, to save requests, unless a window would then hold too few runs.
+_RUN = 512 << 10
+_ENOUGH_RUNS = 2048
+_LEAST_SAMPLES = 10
+_LARGEST_RUN = 2 << 20
+
+# A sequential segment is one run, however large. A rank reads this many of them side by side.
+LANES = 16
+
+
+class Pieces(NamedTuple):
+    """Ranges of samples, each within a run. Runs are numbered in their shuffled order."""
+
+    run: Integers
+    start: Integers
+    stop: Integers
+
+    def pick(self, which: Any) -> "Pieces":
+        return Pieces(self.run[which], self.start[which], self.stop[which])
+
+    def cut(self, edges: Sequence[int]) -> Iterator["Pieces"]:
+        """The samples between each two edges, which count samples from the first piece on."""
+        ends = numpy.cumsum(self.stop - self.start)
+        for low, high in pairwise(edges):
+            if low == high:
+                yield self.pick(slice(0))
+                continue
+            first, last = ends.searchsorted(low, "right"), ends.searchsorted(high)
+            some = self.pick(numpy.arange(first, last + 1))
+            some.start[0] = some.stop[0] - (ends[first] - low)
+            some.stop[-1] -= ends[last] - high
+            yield some
+
+
+class Window(NamedTuple):
+    """Samples in the order of their use, and the run of each."""
+
+    run: Integers
+    number: Integers
+
+
+class Ordering:
+    """`seed` is None for the dataset's own order. `window` is in bytes."""
+
+    def __init__(self, source: Source, seed: tuple[object, ...] | None, window: int) -> None:
+        self._source = source
+        self._seed = seed
+        self._window = window
+
+    def runs(self, drawn: int) -> Pieces:
+        """All of the source, of which an epoch uses `drawn` samples."""
+        source = self._source
+        filled = numpy.flatnonzero(numpy.diff(source.bounds))
+        whole = Pieces(filled, source.bounds[filled], source.bounds[filled + 1])
+        counts, costs = whole.stop - whole.start, self._costs(whole)
+        parts = costs // _RUN
+        if self._seed is not None:
+            parts = numpy.maximum(parts, counts // max(min(drawn, len(source)) // _ENOUGH_RUNS, 1))
+        parts = numpy.maximum(
+            numpy.minimum(parts, counts // _LEAST_SAMPLES), -(-costs // _LARGEST_RUN)
+        )
+        parts = numpy.where(source.is_sequential[filled], 1, numpy.minimum(parts, counts))
+        runs = _divided(whole, parts)
+        if self._seed is not None:
+            runs = runs.pick(_spread(parts, self._seed))
+        return runs._replace(run=numpy.arange(len(runs.run)))
+
+    def windows(self, share: Pieces, label: tuple[int, ...], used: int) -> Iterator[Window]:
+        """A rank's share, after its first `used` samples. `label` tells it from other shares."""
+        for number, pieces in enumerate(self._in_windows(share)):
+            count = int((pieces.stop - pieces.start).sum())
+            if used < count:
+                run, numbers = self._shuffled(pieces, (*label, number))
+                yield Window(run[used:], numbers[used:])
+            used = max(used - count, 0)
+
+    def unused(self, share: Pieces, label: tuple[int, ...], used: int) -> Iterator[Pieces]:
+        """The samples that `windows` gives, in no order. Far quicker, since few are shuffled."""
+        for number, pieces in enumerate(self._in_windows(share)):
+            count = int((pieces.stop - pieces.start).sum()) if used > 0 else 0
+            if used <= 0:
+                yield pieces
+            elif used < count:
+                run, numbers = self._shuffled(pieces, (*label, number))
+                yield Pieces(run[used:], numbers[used:], numbers[used:] + 1)
+            used -= count
+
+    def _in_windows(self, share: Pieces) -> Iterator[Pieces]:
+        if not len(share.run):
+            return
+        costs, count = self._costs(share), len(share.run)
+        while True:
+            # Twice the limit, so that a run whose samples are a little larger stays whole.
+            is_large = (costs > 2 * _LARGEST_RUN) & (share.stop - share.start > 1)
+            if not is_large.any():
+                break
+            parts = numpy.minimum(-(-costs // _LARGEST_RUN), share.stop - share.start)
+            share = _divided(share, numpy.where(is_large, parts, 1))
+            costs = self._costs(share)
+        if self._seed is not None and len(share.run) > count:
+            order = _interleaved(share.run % LANES, costs)
+            share, costs = share.pick(order), costs[order]
+        # Of equal size, since a last small one would mix few runs.
+        ends = numpy.cumsum(costs)
+        size = -(-ends[-1] // -(-ends[-1] // self._window))
+        cuts = numpy.flatnonzero(numpy.diff((ends - costs) // size)) + 1
+        for first, stop in pairwise([0, *cuts.tolist(), len(costs)]):
+            yield share.pick(slice(first, stop))
+
+    def _shuffled(self, pieces: Pieces, label: tuple[int, ...]) -> Window:
+        if self._seed is not None:
+            pieces = pieces.pick(numpy.lexsort((pieces.start, pieces.run)))
+        run, numbers, _ = _divided(pieces, pieces.stop - pieces.start)
+        if self._seed is None:
+            return Window(run, numbers)
+        order = _spread(numpy.unique(run, return_counts=True)[1], (*self._seed, *label))
+        return Window(run[order], numbers[order])
+
+    def _costs(self, pieces: Pieces) -> Integers:
+        sizes = self._source.sizes(pieces.start, pieces.stop)
+        return numpy.maximum(sizes, (pieces.stop - pieces.start) * _LEAST_COST)
+
+
+def joined(some: list[Pieces]) -> Pieces:
+    """In the order of their runs, so that what is left of one run goes to one rank."""
+    if not some:
+        return Pieces(*numpy.empty((3, 0), numpy.int64))
+    pieces = Pieces(*map(numpy.concatenate, zip(*some, strict=True)))
+    return pieces.pick(numpy.lexsort((pieces.start, pieces.run)))
+
+
+def _divided(pieces: Pieces, parts: Integers) -> Pieces:
+    """Each piece, in that many equal parts."""
+    place, count = _places(parts), numpy.repeat(pieces.stop - pieces.start, parts)
+    start, total = numpy.repeat(pieces.start, parts), numpy.repeat(parts, parts)
+    return Pieces(
+        numpy.repeat(pieces.run, parts),
+        start + place * count // total,
+        start + (place + 1) * count // total,
+    )
+
+
+def _places(counts: Integers) -> Integers:
+    """0, 1, 2 and so on, afresh for each group of these sizes."""
+    return numpy.arange(counts.sum()) - numpy.repeat(numpy.cumsum(counts) - counts, counts)
+
+
+def _spread(counts: Integers, seed: tuple[object, ...]) -> Integers:
+    """A random order for groups of items, in which each group is spread evenly.
+
+    A plain shuffle leaves clusters, so a batch or a window would hold fewer groups.
+    """
+    bits = numpy.random.PCG64(int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()))
+
+    def noise() -> Any:
+        return (bits.random_raw(counts.sum()) >> numpy.uint64(11)) * 2.0**-53
+
+    within = _argsort((numpy.repeat(numpy.arange(len(counts)), counts) + noise()) / len(counts))
+    return within[_argsort((_places(counts) + noise()) / numpy.repeat(counts, counts))]
+
+
+def _interleaved(lanes: Integers, costs: Integers) -> Integers:
+    """The order in which all lanes advance together, and each keeps its own order."""
+    progress = numpy.empty(len(lanes))
+    for lane in numpy.unique(lanes):
+        own = costs[lanes == lane]
+        progress[lanes == lane] = (numpy.cumsum(own) - own / 2) / own.sum()
+    return _argsort(progress)
+
+
+def _argsort(keys: Any) -> Integers:
+    """Of keys from 0 to 1. Stable, and several times as fast as NumPy's stable sort."""
+    bits = len(keys).bit_length()
+    packed: Integers = (keys * 2.0 ** (62 - bits)).astype(numpy.int64)
+    packed <<= bits
+    packed |= numpy.arange(len(keys))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed

@@ -1,0 +1,152 @@
+"""An epoch's plan: how much each rank takes of each source, in which batches, and what is left.
+
+Like `ordering.py`, this is part of the format of a loader's state.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy
+
+from tffs.datasets.ordering import WINDOW, Ordering, Pieces, Window, joined
+from tffs.datasets.sources import Integers, Source
+
+
+class Draw(NamedTuple):
+    """A source, and how many of its samples an epoch has."""
+
+    source: Source
+    samples: int
+
+
+class Stretch(NamedTuple):
+    """A part of an epoch that was run at one world size, and the samples that each rank took."""
+
+    world_size: int
+    taken: int
+
+
+class Plan:
+    """A source is used in passes, each in a new order, and an epoch goes on where the last ended.
+
+    For all but a Mixture, a pass is an epoch. `stretches` ends with the one that is to be run.
+    """
+
+    def __init__(
+        self, draws: Sequence[Draw], seed: int | None, epoch: int, stretches: Sequence[Stretch]
+    ) -> None:
+        self._draws, self._seed, self._epoch, self._stretches = draws, seed, epoch, stretches
+        # For each pass of each source, the part of it that lies in this epoch.
+        self._passes: list[tuple[int, int, int]] = []
+        self._firsts = [0]
+        for source, samples in draws:
+            start, stop, size = epoch * samples, (epoch + 1) * samples, len(source) or 1
+            for number in range(start // size, -(-stop // size)):
+                base = number * size
+                self._passes.append((number, max(start - base, 0), min(stop - base, size)))
+            self._firsts.append(len(self._passes))
+        # For each stretch, the samples of each pass that each rank was given, and that it used.
+        self._given: list[Integers] = []
+        self._used: list[Integers] = []
+        left = numpy.array([stop - start for _, start, stop in self._passes], numpy.int64)
+        for world_size, taken in stretches:
+            given = _dealt(left, world_size)
+            self._given.append(given)
+            self._used.append(numpy.array([self._first_of(row, taken) for row in given]))
+            left = left - self._used[-1].sum(axis=0)
+
+    def window_size(self, draw: int) -> int:
+        return max(WINDOW * self._draws[draw].samples // sum(n for _, n in self._draws), 1)
+
+    def turns(self, rank: int) -> Iterator[int]:
+        """Which source each of a rank's remaining samples comes from."""
+        counts = self._by_source(self._given[-1][rank])
+        return (turn(at, counts)[0] for at in range(self._stretches[-1].taken, sum(counts)))
+
+    def windows(self, draw: int, rank: int) -> Iterator[Window]:
+        """A rank's remaining samples of one source."""
+        (source, samples), last = self._draws[draw], len(self._stretches) - 1
+        for index in range(self._firsts[draw], self._firsts[draw + 1]):
+            skip = int(self._used[-1][rank, index])
+            if skip == self._given[-1][rank, index]:
+                continue
+            number, start, stop = self._passes[index]
+            seed = None if self._seed is None else (self._seed, draw, number)
+            ordering = Ordering(source, seed, self.window_size(draw))
+            [pieces] = ordering.runs(samples).cut([start, stop])
+            for stretch in range(last):
+                pieces = self._after(stretch, index, ordering, pieces)
+            [pieces] = pieces.cut(self._edges(last, index)[rank : rank + 2])
+            yield from ordering.windows(pieces, (self._epoch, last, rank), skip)
+
+    def _after(self, stretch: int, index: int, ordering: Ordering, pieces: Pieces) -> Pieces:
+        """What all ranks left of a pass, in an earlier stretch."""
+        left: list[Pieces] = []
+        for rank, share in enumerate(pieces.cut(self._edges(stretch, index))):
+            used = int(self._used[stretch][rank, index])
+            left += ordering.unused(share, (self._epoch, stretch, rank), used)
+        return joined(left)
+
+    def _edges(self, stretch: int, index: int) -> list[int]:
+        return [0, *accumulate(self._given[stretch][:, index].tolist())]
+
+    def _by_source(self, of_passes: Integers) -> list[int]:
+        return [int(of_passes[a:b].sum()) for a, b in pairwise(self._firsts)]
+
+    def _first_of(self, given: Integers, taken: int) -> Integers:
+        """How many of a rank's first `taken` samples come from each pass."""
+        used, counts = numpy.zeros_like(given), self._by_source(given)
+        total = sum(counts)
+        for count, (a, b) in zip(counts, pairwise(self._firsts), strict=True):
+            own = _among_first(taken, count, total)
+            used[a:b] = numpy.diff(numpy.minimum(given[a:b].cumsum(), own), prepend=0)
+            taken, total = taken - own, total - count
+        return used
+
+
+def turn(position: int, counts: Sequence[int]) -> tuple[int, int]:
+    """Sources take even turns. Which one has this position, and how many it had before."""
+    total = sum(counts)
+    for source, count in enumerate(counts):
+        before = _among_first(position, count, total)
+        if _among_first(position + 1, count, total) > before:
+            return source, before
+        position, total = position - before, total - count
+    raise IndexError(position)
+
+
+def batch_sizes(
+    samples: int, rank: int, stretch: Stretch, batch_size: int, *, drop_last: bool
+) -> Iterator[int]:
+    """A rank's remaining batches, if all had `samples` when the stretch began.
+
+    Ranks differ only in the last batch. It has the size 0 where no sample is left for this rank.
+    """
+    left, extra = divmod(samples - stretch.world_size * stretch.taken, stretch.world_size)
+    if drop_last:
+        extra, left = 0, left - left % batch_size
+    while left + bool(extra) > batch_size:
+        # One sample is kept back, if some ranks would otherwise have none for their last batch.
+        size = batch_size - 1 if left == batch_size > 1 else batch_size
+        left -= size
+        yield size
+    if left or extra:
+        yield left + (rank < extra)
+
+
+def count_batches(samples: int, world_size: int, batch_size: int, *, drop_last: bool) -> int:
+    step = world_size * batch_size
+    return samples // step if drop_last else -(-samples // step)
+
+
+def _among_first(length: int, count: int, total: int) -> int:
+    """How many of `count` evenly spread items are among the first `length` of `total`."""
+    return (length * count + total // 2) // total if total else 0
+
+
+def _dealt(counts: Integers, world_size: int) -> Integers:
+    """What each rank gets of each count, if all the samples are dealt out like cards."""
+    ends = numpy.append(0, numpy.cumsum(counts))
+    dealt: Integers = (ends + numpy.arange(world_size)[::-1, None]) // world_size
+    return dealt[:, 1:] - dealt[:, :-1]

@@ -1,0 +1,123 @@
+"""Reads one file through, to find its format and where its samples lie."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy
+
+from tffs.datasets.fetching import Chunks
+from tffs.datasets.pinned import PinnedFiles
+from tffs.datasets.sources import read_range
+from tffs.formats import lines, parquet, tar, tfrecord
+from tffs.formats.chunks import peek
+from tffs.formats.compression import is_compressed, parse_maybe_compressed
+from tffs.formats.errors import NeedsWholeFile, Refused, blaming
+from tffs.formats.sample_index import SPAN, Contents, Spans
+from tffs.formats.urls import base_name
+
+# The content decides. A name is asked only where the start is damaged, to give the right error.
+_NAMES = {"tar": r"\.(tar(\.\w+)?|tgz)$", "tfrecord": r"\.tfrec(ords?)?\b(?!\.(json|txt|csv))"}
+_PARQUET = (".parquet", ".pq")
+
+_MOST_WARNINGS = 10
+
+
+def scan(files: PinnedFiles, file: int, advance: Callable[[int], object]) -> tuple[Contents, Spans]:
+    """`advance` is told the size of each chunk that was read."""
+    path = files.paths[file]
+
+    def reported(chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            advance(len(chunk))
+            yield chunk
+
+    with blaming(path), contextlib.closing(Chunks(files, file, None, keep=False)) as chunks:
+        if not base_name(path).lower().endswith(_PARQUET):
+            head, rest = peek(reported(chunks))
+            if not _is_parquet(files, file, head):
+                return _scan_stream(head, rest, chunks, base_name(path))
+        return _scan_parquet(files, file)
+
+
+def parse_whole(
+    kind: str, chunks: Iterable[bytes], name: str, warn: Callable[[str], object]
+) -> Iterator[Any]:
+    """The samples of a file whose access is "parsed": a tar with links, or UTF-16 or UTF-32."""
+    if kind == "tar":
+        return tar.read_samples(chunks, warn)
+    found = lines.read_lines(chunks, None)
+    return filter(str.strip, found) if lines.is_json_lines(name) else found
+
+
+def _scan_stream(
+    head: bytes, chunks: Iterator[bytes], again: Iterable[bytes], name: str
+) -> tuple[Contents, Spans]:
+    kind = ""
+    warnings: list[str] = []
+
+    def locate(plain: Iterator[bytes]) -> Iterator[tuple[int, int]]:
+        nonlocal kind
+        head, plain = peek(plain)
+        kind = _kind(head, name)
+        if kind == "tar":
+            return tar.locate_samples(plain, warnings.append)
+        if kind == "tfrecord":
+            return tfrecord.locate_records(plain)
+        return lines.locate_lines(plain, skip_blank=lines.is_json_lines(name))
+
+    is_plain = tar.is_header(head) or tfrecord.starts_a_record(head)
+    is_plain = is_plain or not (is_compressed(head) or tfrecord.is_zlib(head))
+    access = "ranges" if is_plain else "inflated"
+    try:
+        found = parse_maybe_compressed(
+            chunks, locate, is_plain=lambda _: is_plain, may_be_zlib=True
+        )
+        spans = numpy.fromiter(found, SPAN)
+    except NeedsWholeFile:
+        warnings.clear()
+        sizes = map(_size_of, parse_whole(kind, again, name, warnings.append))
+        access, spans = "parsed", _packed(numpy.fromiter(sizes, numpy.int64))
+    return Contents(kind, access, [len(spans)], [], warnings[:_MOST_WARNINGS]), spans
+
+
+def _kind(head: bytes, name: str) -> str:
+    if tar.is_header(head) or head == bytes(512):  # The second is an empty archive.
+        return "tar"
+    if tfrecord.starts_a_record(head):
+        return "tfrecord"
+    for kind, pattern in _NAMES.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return kind
+    if not lines.is_text(head):
+        raise Refused("The file is not tar, TFRecord, Parquet or text. FileDataset reads any file")
+    return "lines"
+
+
+def _is_parquet(files: PinnedFiles, file: int, head: bytes) -> bool:
+    if not head.startswith(parquet.MAGIC):
+        return False
+    with files.open(file) as snapshot:  # Text can start like that too.
+        return read_range(snapshot, files.sizes[file] - 4, 4) == parquet.MAGIC
+
+
+def _scan_parquet(files: PinnedFiles, file: int) -> tuple[Contents, Spans]:
+    with files.open(file) as snapshot:
+        footer = parquet.read_footer(partial(read_range, snapshot), files.sizes[file])
+    groups = parquet.row_groups(footer)
+    counts = [rows for rows, _ in groups]
+    sizes = numpy.array([size // max(rows, 1) for rows, size in groups], numpy.int64)
+    contents = Contents("parquet", "parsed", counts, parquet.column_names(footer), [])
+    return contents, _packed(sizes.repeat(counts))
+
+
+def _size_of(sample: str | dict[str, Any]) -> int:
+    return len(sample) if isinstance(sample, str) else sum(map(len, sample.values()))
+
+
+def _packed(sizes: Any) -> Spans:
+    spans = numpy.empty(len(sizes), SPAN)
+    spans["offset"], spans["size"] = numpy.cumsum(sizes) - sizes, sizes
+    return spans

@@ -1,0 +1,119 @@
+"""Windows of tokens, from flat files."""
+
+import logging
+import math
+import re
+from functools import partial
+from typing import Any
+
+import numpy
+from numpy.typing import DTypeLike, NDArray
+
+from tffs.core import FileSystem
+from tffs.core.runtime import log
+from tffs.datasets.finding import Paths
+from tffs.datasets.pinned import PinnedFiles
+from tffs.datasets.sources import Fetch, Integers, MapDataset, Source, read_range
+from tffs.datasets.splitting import at_least
+from tffs.formats import npy
+from tffs.formats.arrays import Undecodable
+from tffs.formats.errors import Damaged, Refused, blaming
+from tffs.formats.urls import base_name
+
+# Tokens can look like any signature, so only the name can tell.
+_PACKED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zip|npz)$")
+
+# NumPy writes 128 bytes before a flat array.
+_NPY_HEAD = 256
+
+# Nearly every file ends in part of a window, so only a larger share than this is worth a warning.
+_TOLERANCE = 0.01
+
+
+class TokenDataset(MapDataset):
+    """Maps an index to a NumPy array of `length` tokens. No window overlaps or spans two files."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        length: int,
+        dtype: DTypeLike | None = None,
+        fs: FileSystem | None = None,
+    ) -> None:
+        """List the files, and pin each at its present version.
+
+        Args:
+            paths: A pattern, or a list of paths, whose order is kept.
+            length: The tokens in a window.
+            dtype: How tokens are stored, such as "uint16". Only `.npy` files need none.
+            fs: The FileSystem to read through (None: the one behind `tffs.open` now).
+        """
+        length = at_least(1, length, "length")
+        stored = None if dtype is None else numpy.dtype(dtype)
+        if stored is not None and stored.kind not in "iuf":
+            raise ValueError(f"dtype must be a type of number, such as 'uint16', not {dtype!r}")
+        self._source = _Windows(PinnedFiles(paths, fs, keep_order=True), length, stored)
+
+
+class _Windows(Source):
+    def __init__(self, files: PinnedFiles, length: int, dtype: numpy.dtype[Any] | None) -> None:
+        found = files.core.tasks.map(partial(_describe, files, dtype), range(len(files.paths)))
+        self._starts, tokens, self._dtypes = zip(*found, strict=True)
+        first = self._dtypes[0]
+        for path, other in zip(files.paths, self._dtypes, strict=True):
+            if other.name != first.name:
+                raise ValueError(f"{path!r} holds {other}, but {files.paths[0]!r} holds {first}")
+        self._size = length * first.itemsize
+        counts = [count // length for count in tokens]
+        if not any(counts):
+            raise ValueError(f"No file has a window of {length} tokens: {files.paths[0]!r}")
+        if rest := sum(tokens) - sum(counts) * length:
+            level = logging.WARNING if rest > _TOLERANCE * sum(tokens) else logging.INFO
+            message = "%d of %d tokens fill no window at a file's end, and are left out: %r"
+            log.log(level, message, rest, sum(tokens), files.paths[0])
+        super().__init__(files, counts, f"{files.fingerprint} {length} {first.name}")
+
+    def sizes(self, starts: Integers, stops: Integers) -> Integers:
+        return numpy.asarray((stops - starts) * self._size)
+
+    def prepare(self, segment: int, numbers: Integers) -> Fetch:
+        offsets = self._starts[segment] + (numbers - self.bounds[segment]) * self._size
+        parse = partial(_tokens, self._dtypes[segment])
+        return self.prepare_ranges(segment, offsets.tolist(), [self._size] * len(numbers), parse)
+
+
+def _describe(
+    files: PinnedFiles, dtype: numpy.dtype[Any] | None, file: int
+) -> tuple[int, int, numpy.dtype[Any]]:
+    """Where a file's tokens start, how many there are, and their type."""
+    path, size = files.paths[file], files.sizes[file]
+    name = base_name(path).lower()
+    with blaming(path):
+        if _PACKED.search(name):
+            raise Refused("Tokens are read in place, so the file must be unpacked first")
+        if not name.endswith(".npy"):
+            if dtype is None:
+                raise ValueError(f"Pass the tokens' dtype=, such as 'uint16', for {path!r}")
+            if size % dtype.itemsize:
+                raise Damaged(f"{size} bytes are no whole number of {dtype} tokens")
+            return 0, size // dtype.itemsize, dtype
+        with files.open(file) as snapshot:
+            head = bytes(read_range(snapshot, 0, min(_NPY_HEAD, size)))
+            if (end := min(npy.data_offset(head), size)) > len(head):
+                head = bytes(read_range(snapshot, 0, end))
+        layout = npy.parse(head, size)
+        if isinstance(layout, Undecodable) or layout.dtype.kind not in "iuf":
+            raise Refused(f"The array holds {layout.dtype}, and not tokens")
+        steps = [step for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
+        if steps != sorted(steps, reverse=True):
+            raise Refused("The array is in Fortran order. Save it flat, as array.ravel()")
+    if dtype is not None and dtype.name != layout.dtype.name:
+        raise ValueError(f"dtype is {dtype}, but the file holds {layout.dtype}: {path!r}")
+    stored = layout.dtype.newbyteorder() if layout.swapped else layout.dtype
+    return npy.data_offset(head), math.prod(layout.shape), stored
+
+
+def _tokens(dtype: numpy.dtype[Any], data: bytes | memoryview) -> NDArray[Any]:
+    """A copy, which is writable and does not keep its whole run in memory."""
+    return numpy.frombuffer(data, dtype).astype(dtype.newbyteorder("="))

@@ -1,0 +1,69 @@
+"""Where a file's samples lie. docs/stored-formats.md describes the bytes."""
+
+import gzip
+import json
+import zlib
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from tffs.formats.errors import Damaged
+
+VERSION = 1
+
+SPAN = numpy.dtype([("offset", "<i8"), ("size", "<u4")])
+Spans = NDArray[Any]
+"""A SPAN for each sample."""
+
+Identity = tuple[str, int, str]
+"""The path, size and version of the file that was indexed."""
+
+
+class Contents(NamedTuple):
+    """What is known of a file, but for its spans."""
+
+    kind: str
+    """ "tar", "tfrecord", "lines" or "parquet"."""
+
+    access: str
+    """How a sample is reached.
+
+    "ranges": its span is a range of the file.
+    "inflated": its span is a range of the decompressed data.
+    "parsed": a reader must parse its segment from the start. The span only estimates its size.
+    """
+
+    segments: list[int]
+    """The samples in each row group, or else in the file."""
+
+    columns: list[str]
+    warnings: list[str]
+
+
+def encode(identity: Identity, contents: Contents, spans: Spans) -> bytes:
+    header = {"version": VERSION, "file": identity, **contents._asdict()}
+    # Most gaps are zero, so they compress far better than offsets.
+    gaps = spans["offset"].copy()
+    gaps[1:] -= spans["offset"][:-1] + spans["size"][:-1]
+    data = b"".join((json.dumps(header).encode(), b"\n", gaps.tobytes(), spans["size"].tobytes()))
+    return gzip.compress(data, compresslevel=1, mtime=0)
+
+
+def decode(data: bytes, identity: Identity) -> tuple[Contents, Spans]:
+    """Raises Damaged unless this is the whole index of that very file."""
+    try:
+        text, _, body = gzip.decompress(data).partition(b"\n")
+        header = json.loads(text)
+        if (header["version"], *header["file"]) != (VERSION, *identity):
+            raise ValueError("it is of another version")
+        contents = Contents(*(header[name] for name in Contents._fields))
+        count = sum(contents.segments)
+        if len(body) != count * SPAN.itemsize:
+            raise ValueError("its length is wrong")
+    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+        raise Damaged(f"The index cannot be used: {error}") from None
+    spans = numpy.empty(count, SPAN)
+    spans["size"] = sizes = numpy.frombuffer(body, "<u4", offset=8 * count)
+    spans["offset"] = numpy.cumsum(numpy.frombuffer(body, "<i8", count) + sizes) - sizes
+    return contents, spans
