@@ -3,30 +3,36 @@
 import errno
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 _LONGEST_KEY = 1024
-_ACCESS_POINT = r"arn:[^/]+:(?:outpost/[^/]+/)?accesspoint/[^/]+"
-_URL = re.compile(rf"[^:]+://({_ACCESS_POINT}|[\w.-]{{1,255}})(?:/(.*))?", re.DOTALL | re.ASCII)
+_ACCESS_POINT = r"arn:[^/]+:(?:outpost/[^/]+/)?accesspoint/[^/?]+"
+# One version of an object is `s3://bucket?versionId=ID/key`. After the key, it could be a name.
+_VERSION = r"\?versionId=([\w.~%-]+)"
+_URL = re.compile(
+    rf"[^:]+://({_ACCESS_POINT}|[\w.-]{{1,255}})(?:{_VERSION})?(?:/(.*))?", re.DOTALL | re.ASCII
+)
 
 
 class Address(NamedTuple):
     url: str
     bucket: str
     key: str
+    version_id: str | None = None
 
 
 def parse(url: str) -> Address:
     match = _URL.fullmatch(url)
     if match is None:
         raise ValueError(f"An S3 URL needs a valid bucket name, as in s3://bucket/key: {url!r}")
-    key = match[2] or ""
+    key = match[3] or ""
     try:
         size = len(key.encode())
     except UnicodeEncodeError:
         raise ValueError(f"An S3 key must be valid Unicode: {url!r}") from None
     if size > _LONGEST_KEY:
         raise OSError(errno.ENAMETOOLONG, f"An S3 key holds at most {_LONGEST_KEY} bytes", url)
-    return Address(url, match[1], key)
+    return Address(url, match[1], key, match[2] and unquote(match[2]))
 
 
 def is_directory_bucket(bucket: str) -> bool:

@@ -2,9 +2,11 @@
 
 import re
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tffs.plugin import hold_forks
+from tffs.errors import UnsupportedError
+from tffs.plugin import hold_forks, path_error
 from tffs_s3.addresses import Address
 from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
     from tffs_s3.sessions import Session
 
 _REGION = re.compile(r"[a-z][a-z0-9-]{0,61}[a-z0-9]", re.IGNORECASE | re.ASCII)
+
+_READS = ("GetObject", "HeadObject")
+_ON_A_VERSION = (*_READS, "GetObjectTagging", "PutObjectTagging")
 
 
 class Client:
@@ -28,7 +33,7 @@ class Client:
         self._lock = threading.Lock()
         self._session: Session | None = None
         self._endpoint: str | None = None
-        self._regions: dict[str, str] = {}
+        self.regions: dict[str, str] = {}
         self._mocked_store: object = None
         self._mocks_seen = 0
 
@@ -51,11 +56,14 @@ class Client:
     def call(self, operation: str, address: Address, **parameters: Any) -> Reply:
         """Make one try. Raises Refusal for an error that S3 itself answers with."""
         if address.bucket:
-            parameters |= self.options.arguments_for(operation)
+            if defaults := self.options.arguments_for(operation):
+                parameters = defaults | parameters
             parameters["Bucket"] = address.bucket
+        if address.version_id:
+            return self._call_on_version(operation, address, parameters)
         self.follow_mock()
         session = self._current_session(address.url)
-        region = self._regions.get(address.bucket)
+        region = self.regions.get(address.bucket)
         try:
             try:
                 return session.send(region, operation, address, parameters)
@@ -63,7 +71,7 @@ class Client:
                 other = _region_after(refusal, session, region, address)
                 if other in (None, region):
                     raise
-            self._regions[address.bucket] = str(other)
+            self.regions[address.bucket] = str(other)
             return session.send(other, operation, address, parameters)
         except Refusal as refusal:
             if refusal.code in EXPIRED_CODES:
@@ -78,13 +86,33 @@ class Client:
         parameters |= self.options.arguments_for("GetObject")
         self.follow_mock()
         session = self._current_session(address.url)
-        return session.send_get(self._regions.get(address.bucket), address, parameters)
+        return session.send_get(self.regions.get(address.bucket), address, parameters)
 
     def describe(self, address: Address) -> dict[str, str]:
         self.follow_mock()
         return self._current_session(address.url).describe(
-            self._regions.get(address.bucket), address
+            self.regions.get(address.bucket), address
         )
+
+    def region_of(self, address: Address) -> str:
+        """The region that a bucket's next request goes to."""
+        self.follow_mock()
+        return self.regions.get(address.bucket) or self._current_session(address.url).region(
+            address.url
+        )
+
+    def sign(
+        self, address: Address, method: str, seconds: int, parameters: Mapping[str, Any]
+    ) -> str:
+        self.follow_mock()
+        session = self._current_session(address.url)
+        try:
+            return session.sign(
+                self.regions.get(address.bucket), address.url, method, seconds, parameters
+            )
+        except PermissionError:
+            self._retire(session)
+            raise
 
     def follow_mock(self) -> str:
         """Start afresh whenever moto's `mock_aws` begins, ends or is reset. Returns which it is.
@@ -97,7 +125,7 @@ class Client:
             with hold_forks(), self._lock:
                 if store is not self._mocked_store:
                     self._session = self._endpoint = None
-                    self._regions = {}
+                    self.regions = {}
                     self._mocks_seen += 1
                     self._mocked_store = store
         return "" if store is None else f" (mock {self._mocks_seen})"
@@ -105,6 +133,28 @@ class Client:
     def close(self) -> None:
         if session := self._session:
             session.close()
+
+    def _call_on_version(
+        self, operation: str, address: Address, parameters: dict[str, Any]
+    ) -> Reply:
+        url, wanted = address.url, address.version_id
+        if operation not in _ON_A_VERSION:
+            raise path_error(UnsupportedError, url, "A version of a file can only be read")
+        try:
+            reply = self.call(
+                operation, address._replace(version_id=None), **parameters, VersionId=wanted
+            )
+        except Refusal as refusal:
+            if refusal.status == 405:  # The version is a delete marker.
+                raise Refusal(404, "NoSuchVersion", "") from None
+            raise
+        if operation in _READS and reply.headers.get("x-amz-version-id", "null") != wanted:
+            if "Body" in reply.fields:
+                reply.fields["Body"].close()
+            raise path_error(
+                UnsupportedError, url, "The store ignores the version that is asked for"
+            )
+        return reply
 
     def _current_session(self, url: str) -> "Session":
         session = self._session

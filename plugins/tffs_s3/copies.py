@@ -1,36 +1,26 @@
 """Uploads whose bytes the store takes from one version of an object: copies and appends."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from tffs.errors import FileChangedError, UnsupportedError
 from tffs.plugin import Condition, Stat, path_error
 from tffs_s3.addresses import Address
+from tffs_s3.attributes import MARK
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, stat_from_head
 from tffs_s3.options import LARGEST_PART, SMALLEST_PART
 from tffs_s3.replies import Refusal, etag_of, refusals_as_errors, version_of
-from tffs_s3.uploads import MARK, S3Upload, equal_parts
+from tffs_s3.uploads import S3Upload, equal_parts
 
 # Copies above this size go in parallel parts of this size.
 _COPY_PART = 128 << 20
 
 # An append spends about this many parts at most on the old bytes, and leaves the rest for new ones.
 _MOST_OLD_PARTS = 1000
-
-_LARGEST_METADATA = 2048
-_METADATA = "x-amz-meta-"
-_COPIED_HEADERS = (
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-)
 
 
 class _FromObject(S3Upload):
@@ -42,8 +32,9 @@ class _FromObject(S3Upload):
         super().__init__(client, target, condition, None)
         self._source = source
         self._stat = stat
+        version = {"VersionId": source.version_id} if source.version_id else {}
         self._from_source = {
-            "CopySource": {"Bucket": source.bucket, "Key": source.key},
+            "CopySource": {"Bucket": source.bucket, "Key": source.key, **version},
             "CopySourceIfMatch": etag_of(source.url, stat.version),
         }
 
@@ -86,10 +77,13 @@ class _FromObject(S3Upload):
 class S3Append(_FromObject):
     """The parts are equal, as R2 demands, and of a size that leaves only a few old bytes over."""
 
-    def __init__(self, client: Client, address: Address, stat: Stat) -> None:
+    def __init__(
+        self, client: Client, address: Address, stat: Stat, attributes: Mapping[str, Any] | None
+    ) -> None:
         if stat.size < SMALLEST_PART:
             raise path_error(UnsupportedError, address.url)
-        super().__init__(client, address, stat, address, Condition(version=stat.version))
+        unchanged = Condition(version=stat.version, attributes=attributes)
+        super().__init__(client, address, stat, address, unchanged)
         wanted = min(stat.size // client.options.part_size, _MOST_OLD_PARTS)
         count = max(wanted, -(-stat.size // LARGEST_PART))
         self._part_size = stat.size // count
@@ -97,7 +91,7 @@ class S3Append(_FromObject):
 
 
 class S3Copy(_FromObject):
-    """The copy gets the source's headers, metadata and tags."""
+    """The copy gets the source's headers, metadata and tags, but for those that it is given."""
 
     def __init__(
         self, client: Client, source: Address, stat: Stat, target: Address, condition: Condition
@@ -115,12 +109,16 @@ class S3Copy(_FromObject):
         if self._parts:
             return super().commit()
         copy = partial(self._publish, "CopyObject", self._stat.size, **self._from_source)
+        if "Tagging" in self._attributes:
+            copy = partial(copy, TaggingDirective="REPLACE")
+        if self._attributes or self._directive == "REPLACE":
+            return copy(MetadataDirective="REPLACE", Headers=self._source_headers())
         if self._condition == Condition():
             return copy()
         # Adding the mark means sending all the headers again, so it is left out if that could
         # change one. S3 cannot show some metadata as a header, and then says that it is missing.
         source = self._check_source()
-        headers = self._marked(source)
+        headers = self._inherited(source)
         is_plain = "".join(headers.values()).isascii() and "x-amz-missing-meta" not in source
         if is_plain and MARK in headers:
             return copy(MetadataDirective="REPLACE", Headers=headers)
@@ -128,21 +126,20 @@ class S3Copy(_FromObject):
         return copy()
 
     def _new_headers(self) -> dict[str, str]:
-        source = self._check_source()
-        if "x-amz-missing-meta" in source:
-            self._warn_of_loss("metadata", "S3 cannot send it as a header")
-        headers = {name: _as_text(value) for name, value in self._marked(source).items()}
-        if tags := self._tags():
+        headers = self._source_headers()
+        if "Tagging" not in self._attributes and (tags := self._tags()):
             headers["x-amz-tagging"] = urlencode(tags, quote_via=quote)
         return headers
 
-    def _marked(self, source: Mapping[str, str]) -> dict[str, str]:
-        """The source's own headers, and this copy's mark if there is room for it."""
-        metadata = {name: value for name, value in source.items() if name.startswith(_METADATA)}
-        metadata[MARK] = self._mark
-        if sum(len(name + value) for name, value in metadata.items()) > _LARGEST_METADATA:
-            del metadata[MARK]
-        return {name: source[name] for name in _COPIED_HEADERS if name in source} | metadata
+    def _source_headers(self) -> dict[str, str]:
+        source = self._check_source()
+        if "x-amz-missing-meta" in source:
+            self._warn_of_loss("metadata", "S3 cannot send it as a header")
+        return self._inherited(source)
+
+    def _inherited(self, source: Mapping[str, str]) -> dict[str, str]:
+        in_place = self._source.url == self._address.url
+        return self._marked({} if self._directive == "REPLACE" else source, in_place=in_place)
 
     def _tags(self) -> list[tuple[str, str]]:
         try:
@@ -171,10 +168,3 @@ class S3Copy(_FromObject):
             if operation == "CopyObject":  # Its 404 or 412 may be about the source.
                 self._check_source()
             raise
-
-
-def _as_text(header: str) -> str:
-    """Both transports read a header as Latin-1, and write it as UTF-8."""
-    with contextlib.suppress(UnicodeError):
-        return header.encode("latin-1").decode()
-    return header

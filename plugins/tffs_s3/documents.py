@@ -69,6 +69,7 @@ def parse_listing(url: str, document: bytes) -> dict[str, Any]:
                     "Key": decode(item.findtext(f"{space}Key", "")),
                     "Size": int(item.findtext(f"{space}Size", "")),
                     "ETag": item.findtext(f"{space}ETag", ""),
+                    "StorageClass": item.findtext(f"{space}StorageClass"),
                     "LastModified": datetime.fromisoformat(
                         item.findtext(f"{space}LastModified", "")
                     ),

@@ -13,6 +13,7 @@ from typing import Any
 
 from tffs.plugin import current_attempt
 from tffs_s3 import documents, signing
+from tffs_s3.attributes import METADATA
 from tffs_s3.connections import ConnectionPool, Response
 from tffs_s3.replies import Reply, network_error
 
@@ -37,6 +38,7 @@ _QUERY_NAMES = {
     "PartNumber": "partNumber",
     "Prefix": "prefix",
     "UploadId": "uploadId",
+    "VersionId": "versionId",
 }
 
 _HEADER_NAMES = {
@@ -44,9 +46,13 @@ _HEADER_NAMES = {
     "CacheControl": "cache-control",
     "ChecksumAlgorithm": "x-amz-checksum-algorithm",
     "ChecksumCRC32C": "x-amz-checksum-crc32c",
+    "ContentDisposition": "content-disposition",
+    "ContentEncoding": "content-encoding",
+    "ContentLanguage": "content-language",
     "ContentMD5": "content-md5",
     "ContentType": "content-type",
     "ExpectedBucketOwner": "x-amz-expected-bucket-owner",
+    "Expires": "expires",
     "IfMatch": "if-match",
     "Range": "range",
     "RequestPayer": "x-amz-request-payer",
@@ -58,6 +64,7 @@ _HEADER_NAMES = {
     "ServerSideEncryption": "x-amz-server-side-encryption",
     "StorageClass": "x-amz-storage-class",
     "Tagging": "x-amz-tagging",
+    "WebsiteRedirectLocation": "x-amz-website-redirect-location",
 }
 
 
@@ -131,6 +138,8 @@ def _request_head(
             query[_QUERY_NAMES[name]] = value
         elif name == "Headers":
             headers = {**value, **headers}
+        elif name == "Metadata":
+            headers |= {METADATA + key: text for key, text in value.items()}
         elif name not in ("Bucket", "Key", "Body", "MultipartUpload"):
             headers[_HEADER_NAMES[name]] = value
     if operation == "CreateMultipartUpload":

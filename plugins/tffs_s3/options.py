@@ -10,27 +10,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tffs.plugin import hold_forks
+from tffs_s3.attributes import CREATING_OPERATIONS, NEW_OBJECT, checked
 
 SMALLEST_PART = 5 << 20
 LARGEST_PART = 5 << 30
 
 _CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
-_NEW_OBJECT = (
-    "ACL",
-    "CacheControl",
-    "ContentType",
-    "SSEKMSEncryptionContext",
-    "SSEKMSKeyId",
-    "ServerSideEncryption",
-    "StorageClass",
-    "Tagging",
-)
 _SESSION_OPTIONS = {"aws_access_key_id", "aws_secret_access_key", "profile_name"}
 _EVERY_REQUEST = ("ExpectedBucketOwner", "RequestPayer")
 _ARGUMENTS_BY_OPERATION = {
-    **dict.fromkeys(
-        ("PutObject", "CreateMultipartUpload", "CopyObject"), _NEW_OBJECT + _CUSTOMER_KEY
-    ),
+    **dict.fromkeys(CREATING_OPERATIONS, NEW_OBJECT + _CUSTOMER_KEY),
     **dict.fromkeys(("GetObject", "HeadObject", "UploadPart", "UploadPartCopy"), _CUSTOMER_KEY),
     **dict.fromkeys(("CompleteMultipartUpload", "ListParts"), _CUSTOMER_KEY),
 }
@@ -63,12 +52,14 @@ class S3Options:
             return "session"
         return "config" if set(self.config) - {"s3"} else None
 
-    def arguments_for(self, operation: str) -> dict[str, str]:
+    def arguments_for(self, operation: str) -> dict[str, Any]:
         """The boto3 parameters that these options add to an operation."""
-        if not self.extra_args:
+        if not self.extra_args or operation == "CreateBucket":
             return {}
         names = _EVERY_REQUEST + _ARGUMENTS_BY_OPERATION.get(operation, ())
         arguments = {name: self.extra_args[name] for name in names if name in self.extra_args}
+        if "Bucket" in operation:
+            arguments.pop("RequestPayer", None)
         if operation in ("CopyObject", "UploadPartCopy"):
             arguments |= {f"CopySource{n}": arguments[n] for n in _CUSTOMER_KEY if n in arguments}
         return arguments
@@ -109,11 +100,8 @@ def _check_config(config: Mapping[str, Any]) -> None:
         raise ValueError(f"Unknown names {unknown} in the S3 option config: see botocore's Config")
 
 
-def _read_extra_args(values: Mapping[str, Any]) -> dict[str, str]:
+def _read_extra_args(values: Mapping[str, Any]) -> dict[str, Any]:
     arguments = dict(values.get("extra_args", {}))
-    allowed = sorted(_NEW_OBJECT + _CUSTOMER_KEY[:2] + _EVERY_REQUEST)
-    if unknown := sorted(set(arguments) - set(allowed)):
-        raise ValueError(f"Unknown S3 extra_args {unknown}; they are {', '.join(allowed)}")
     if values.get("requester_pays"):
         arguments["RequestPayer"] = "requester"
     key = arguments.get("SSECustomerKey")
@@ -123,10 +111,7 @@ def _read_extra_args(values: Mapping[str, Any]) -> dict[str, str]:
         arguments.setdefault("SSECustomerAlgorithm", "AES256")
         arguments["SSECustomerKey"] = base64.b64encode(raw).decode()
         arguments["SSECustomerKeyMD5"] = base64.b64encode(digest).decode()
-    for name, value in arguments.items():
-        if not (_is_text(value) and value.isascii()):
-            raise ValueError(f"The S3 extra_args value {name} must be a line of ASCII text")
-    return arguments
+    return checked(arguments, NEW_OBJECT + _CUSTOMER_KEY + _EVERY_REQUEST, "S3 extra_args")
 
 
 def _is_text(value: object) -> bool:

@@ -20,10 +20,12 @@ from tffs.plugin import (
     path_error,
 )
 from tffs_s3.addresses import Address, is_directory_bucket, parse
+from tffs_s3.attributes import listed_attributes
 from tffs_s3.buckets import list_buckets
 from tffs_s3.client import Client
 from tffs_s3.copies import S3Append, S3Copy
 from tffs_s3.downloads import head, start_download, stat_from_head
+from tffs_s3.extras import Extras
 from tffs_s3.options import read_options
 from tffs_s3.replies import Refusal, bad_reply, refusals_as_errors, version_of
 from tffs_s3.sent_reads import SentGet
@@ -42,6 +44,7 @@ class S3Plugin(Plugin):
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         self._client = Client(read_options(options))
+        self.extras = Extras(self._client)
 
     def store_id(self) -> str:
         return self._client.store_id()
@@ -89,7 +92,7 @@ class S3Plugin(Plugin):
 
     def send_read(self, path: str, length: int) -> SentRead | None:
         address = parse(path)
-        if not _could_be_file(address):
+        if not _could_be_file(address) or address.version_id:
             return None
         response = self._client.send_get(address, Key=address.key, Range=f"bytes=0-{length - 1}")
         return None if response is None else SentGet(response, path, length)
@@ -103,8 +106,10 @@ class S3Plugin(Plugin):
         upload = S3Copy(self._client, parse(source), stat, _object_address(target), condition)
         return upload, upload.steps
 
-    def extend(self, path: str, stat: Stat) -> tuple[Upload, Sequence[Callable[[], None]]]:
-        upload = S3Append(self._client, _object_address(path), stat)
+    def extend(
+        self, path: str, stat: Stat, attributes: Mapping[str, Any] | None = None
+    ) -> tuple[Upload, Sequence[Callable[[], None]]]:
+        upload = S3Append(self._client, _object_address(path), stat, attributes)
         return upload, upload.steps
 
     def list(self, path: str, prefix: str, token: str | None) -> Page:
@@ -168,6 +173,8 @@ class S3Plugin(Plugin):
                     raise
                 return None
 
+        if address.version_id:
+            raise denial
         first = first_key(address.key)  # The key itself sorts before all others that start so.
         if first != address.key:
             below = first_key(as_directory(address.key))
@@ -178,6 +185,8 @@ class S3Plugin(Plugin):
         raise denial
 
     def _is_directory(self, address: Address) -> bool:
+        if address.version_id:
+            return False
         prefix = address.key and as_directory(address.key)
         return bool(self._first_key(address, prefix)) or not prefix
 
@@ -234,7 +243,11 @@ def _listed_stat(item: Mapping[str, Any]) -> Stat:
         raise ValueError
     # Whole seconds, as in a HEAD's reply, so that a stat is the same from either.
     mtime = calendar.timegm(item["LastModified"].utctimetuple()) * 10**9
-    return Stat(item["Size"], mtime, False, version_of(item.get("ETag", "")))
+    version, attributes = (
+        version_of(item.get("ETag", "")),
+        listed_attributes(item.get("StorageClass")),
+    )
+    return Stat(item["Size"], mtime, False, version, attributes=attributes)
 
 
 def _could_be_file(address: Address) -> bool:
@@ -245,4 +258,6 @@ def _object_address(path: str) -> Address:
     address = parse(path)
     if not address.key:
         raise path_error(IsADirectoryError, path, "Is a bucket")
+    if address.version_id:
+        raise path_error(UnsupportedError, path, "A version of a file can only be read")
     return address

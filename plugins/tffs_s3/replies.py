@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tffs.errors import FileChangedError, UnsupportedError
 from tffs.plugin import Stat, path_error, transient
+from tffs_s3.attributes import attributes_of
 
 _THROTTLING_CODES = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
 _TRANSIENT_CODES = {
@@ -148,7 +149,8 @@ def stat_of(url: str, headers: Mapping[str, str], size: int) -> Stat:
     version = version_of(headers.get("etag", ""))
     if not version:
         raise bad_reply(url, "has no ETag: is the endpoint an S3 store?")
-    return Stat(size, parse_time(headers.get("last-modified", "")), is_dir=False, version=version)
+    mtime = parse_time(headers.get("last-modified", ""))
+    return Stat(size, mtime, False, version, attributes=attributes_of(headers))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,12 +8,12 @@ import os
 import re
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 import botocore.session
-from botocore import UNSIGNED
+from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
@@ -57,6 +57,7 @@ class Session:
         self._mocked = mocked
         self._lock = threading.RLock()
         self._clients: dict[tuple[str | None, float | None], Any] = {}
+        self._signers: dict[str | None, Any] = {}
         self._routes: dict[tuple[str, str | None], lean.Route | str] = {}
         self._pools: dict[tuple[str, str], ConnectionPool] = {}
         self._tls: ssl.SSLContext | None = None
@@ -119,6 +120,26 @@ class Session:
             facts |= self._describe_route(self._route(address, region))
         return facts
 
+    def region(self, url: str) -> str:
+        with self._setting_up(url):
+            return str(self._new_client(None, None, unsigned=True).meta.region_name)
+
+    def sign(
+        self, region: str | None, url: str, method: str, seconds: int, parameters: Mapping[str, Any]
+    ) -> str:
+        if self._credentials:
+            self._credentials.current(url)
+        with self._setting_up(url):
+            if region not in self._signers:
+                # botocore's default for a URL is version 2, which newer buckets refuse.
+                self._signers[region] = self._new_client(
+                    region, None, unsigned=self._credentials is None, signature_version="s3v4"
+                )
+        try:
+            return str(self._signers[region].generate_presigned_url(method, parameters, seconds))
+        except (exceptions.ParamValidationError, exceptions.UnknownClientMethodError) as error:
+            raise ValueError(f"Cannot sign {url!r}: {error}") from None
+
     def close(self) -> None:
         for pool in list(self._pools.values()):
             pool.close()
@@ -167,7 +188,9 @@ class Session:
             return {"Transport": "lean", "TLS": native.describe_tls(self._options)}
         return {"Transport": "lean"}
 
-    def _new_client(self, region: str | None, timeout: float | None, *, unsigned: bool) -> Any:
+    def _new_client(
+        self, region: str | None, timeout: float | None, *, unsigned: bool, **more: Any
+    ) -> Any:
         """A client that makes one try. With no `timeout`, one that only prepares requests."""
         options = self._options
         s3 = {"payload_signing_enabled": True, **options.config.get("s3", {})}
@@ -180,6 +203,7 @@ class Session:
             # The default checksums need `aws-chunked` bodies, which other stores refuse or keep.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
+            **more,
             **options.config,
             "retries": {"mode": "standard", "total_max_attempts": 1},
             "s3": s3,

@@ -12,6 +12,15 @@ from typing import Any
 from tffs.errors import FileChangedError
 from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
 from tffs_s3.addresses import Address, is_directory_bucket
+from tffs_s3.attributes import (
+    CREATING_OPERATIONS,
+    LARGEST_METADATA,
+    MARK,
+    METADATA,
+    NEW_OBJECT,
+    checked,
+    inherited_headers,
+)
 from tffs_s3.checksums import crc32c, md5
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, stat_from_head
@@ -35,9 +44,6 @@ _PROMISED_SIZE = 1 << 40
 # default). These (first index, size) steps then take it past 1 TiB.
 _LATE_PART_SIZES = ((9400, 1600 << 20), (9200, 256 << 20), (9000, 64 << 20))
 
-# Object metadata by which a writer whose reply was lost knows its own object.
-MARK = "x-amz-meta-tffs-write"
-
 _QUOTED = "quoted If-Match on writes"
 _SIGNED_BODIES = "bodies with a signature and no checksum"
 
@@ -54,6 +60,7 @@ class S3Upload(Upload):
         self._client = client
         self._address = address
         self._condition = condition
+        self._attributes, self._directive = _read_attributes(address, condition)
         self._size = size
         self._part_size = equal_parts(address, size or 0, client.options.part_size)
         self._mark = os.urandom(16).hex()
@@ -151,7 +158,22 @@ class S3Upload(Upload):
         return str(reply.fields["UploadId"])
 
     def _new_headers(self) -> dict[str, str]:
-        return {MARK: self._mark}
+        """An append asks for the headers of the file that it replaces, with the directive COPY."""
+        if self._directive == "COPY" and self._condition.version is not None:
+            # If the file has gone, the write's condition says so.
+            with contextlib.suppress(FileNotFoundError), refusals_as_errors(self._address.url):
+                return self._marked(head(self._client, self._address), in_place=True)
+        return self._marked({}, in_place=False)
+
+    def _marked(self, source: Mapping[str, str], *, in_place: bool) -> dict[str, str]:
+        """What the new object inherits from `source`, and this upload's mark if there is room."""
+        given = {**self._client.options.extra_args, **self._attributes}
+        headers = inherited_headers(source, given, in_place=in_place) | {MARK: self._mark}
+        metadata = [item for item in headers.items() if item[0].startswith(METADATA)]
+        metadata += given.get("Metadata", {}).items()
+        if sum(len(name + value) for name, value in metadata) > LARGEST_METADATA:
+            del headers[MARK]
+        return headers
 
     def _publish(self, operation: str, size: int, **parameters: Any) -> Stat:
         url = self._address.url
@@ -168,7 +190,8 @@ class S3Upload(Upload):
                     return self.commit()
                 raise
         mtime = parse_time(reply.headers.get("date", ""))
-        return Stat(size, mtime, is_dir=False, version=version_of(self._etag(reply)))
+        attributes = {"VersionId": reply.headers.get("x-amz-version-id")}
+        return Stat(size, mtime, False, version_of(self._etag(reply)), attributes=attributes)
 
     def _take_stored_etags(self) -> None:
         """A part that was given up may have landed after its repeat, with the same bytes."""
@@ -299,6 +322,8 @@ class S3Upload(Upload):
         if self._outlived_mock():
             raise mock_ended(self._address.url)
         parameters["Key"] = self._address.key
+        if self._attributes and operation in CREATING_OPERATIONS:
+            parameters |= self._attributes
         if _SIGNED_BODIES not in self._client.lacks:
             try:
                 return self._client.call(operation, self._address, **parameters)
@@ -320,6 +345,18 @@ class S3Upload(Upload):
         if not etag:
             raise bad_reply(self._address.url, "has no ETag")
         return str(etag)
+
+
+def _read_attributes(address: Address, condition: Condition) -> tuple[dict[str, Any], str | None]:
+    """The boto3 parameters of the new object, and whether it is to COPY or REPLACE the old ones."""
+    if not condition.attributes:
+        return {}, None
+    owner = f"S3 arguments for {address.url!r}"
+    attributes = checked(condition.attributes, (*NEW_OBJECT, "MetadataDirective"), owner)
+    directive = attributes.pop("MetadataDirective", None)
+    if directive not in (None, "COPY", "REPLACE"):
+        raise ValueError(f"MetadataDirective must be COPY or REPLACE, in the {owner}")
+    return attributes, directive
 
 
 def _wants_md5(refusal: Refusal) -> bool:

@@ -5,6 +5,7 @@ from fsspec.registry import _registry
 from tests.support.object_store import objects
 from tffs.core import filesystem
 from tffs.integrations.fsspec import TffsFileSystem
+from tffs.integrations.fsspec.s3 import TffsS3FileSystem
 
 __all__ = ["objects"]
 
@@ -13,7 +14,7 @@ __all__ = ["objects"]
 def _fresh_fsspec():
     registered, shared = dict(_registry), set(filesystem._shared)
     yield
-    for cls in {TffsFileSystem, *TffsFileSystem.__subclasses__()}:
+    for cls in (TffsFileSystem, TffsS3FileSystem):
         cls.clear_instance_cache()
     _registry.clear()
     _registry.update(registered)

@@ -108,7 +108,7 @@ def test_makedirs_leaves_no_marker_and_makes_no_bucket(bucket):
     fs.mkdir(f"{top}/c")
     fs.makedirs(top, exist_ok=True)
     assert bucket.keys() == []
-    with pytest.raises(FileNotFoundError, match="does not make buckets"):
+    with pytest.raises(FileNotFoundError, match="bucket does not exist"):
         fs.mkdir(f"{top}-missing")
 
 

@@ -79,7 +79,7 @@ def test_s3fs_options_become_ours(given, expected):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"version_aware": True}, "version_aware"),
+        ({"fixed_upload_size": True}, "fixed_upload_size"),
         ({"session": object()}, "session"),
         ({"endpoint": "secret"}, "endpoint"),
         ({"client_kwargs": {"api_version": "secret"}}, r"client_kwargs\['api_version'\]"),

@@ -99,6 +99,17 @@ def test_sharded_zarr(place, bucket):
     numpy.testing.assert_equal(group["a"][:], numpy.pad(values, ((0, 0), (0, 32))))
 
 
+def test_zarr_on_a_filesystem_that_the_user_made(place):
+    import fsspec
+    import zarr
+
+    fs, path = fsspec.url_to_fs(f"{place.url}/a", asynchronous=True, **place.options)
+    store = zarr.storage.FsspecStore(fs, path=path)
+    zarr.create_array(store, shape=(8,), chunks=(2,), dtype="int32")[:] = numpy.arange(8)
+    assert zarr.open_array(store, mode="r")[:].tolist() == list(range(8))
+    assert len(fs.ls(f"{path}/c")) == 4
+
+
 def test_dask_dataframe(place, frame):
     import dask.dataframe
 

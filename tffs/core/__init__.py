@@ -7,4 +7,5 @@ docs/architecture.md follows a read and a write through them.
 from tffs.core.components import Components
 from tffs.core.default import components_of, configure, filesystem_or_default
 from tffs.core.filesystem import FileSystem, shared_filesystem
+from tffs.core.opening import open_file
 from tffs.core.settings import UNSET, Settings, parse_size, read_settings

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypedDict
 
 from tffs.core.components import Components
@@ -35,9 +36,10 @@ def open_file(
     core: Components,
     path: PathLike,
     mode: str,
-    encoding: str | None,
-    errors: str | None,
-    newline: str | None,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Any:
     name = as_text(path)
     kind, binary = _parse_mode(mode, name)
@@ -58,7 +60,7 @@ def open_file(
             return reader
         text = io.TextIOWrapper(reader, encoding, errors, newline)
     else:
-        writer = _open_writer(core, location, name, kind)
+        writer = _open_writer(core, location, name, kind, attributes)
         if binary:
             return writer
         text = TextWriter(writer, encoding, errors, newline)
@@ -66,14 +68,16 @@ def open_file(
     return text
 
 
-def _open_writer(core: Components, location: Location, name: str, kind: str) -> Writer:
+def _open_writer(
+    core: Components, location: Location, name: str, kind: str, attributes: Mapping[str, Any] | None
+) -> Writer:
     check_file_target(location)
     if kind == "a":
-        session, size = core.copier.start_append(core.tasks, location)
+        session, size = core.copier.start_append(core.tasks, location, attributes)
         return Writer(session, name, "ab", size)
     if kind == "x":
         _refuse_existing(location)
-    session = core.uploads.start(location, Condition(must_be_absent=kind == "x"))
+    session = core.uploads.start(location, Condition(kind == "x", attributes=attributes))
     return Writer(session, name, kind + "b")
 
 

@@ -1,9 +1,9 @@
 """The two stateful objects of the contract: a read and a write in progress."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin.values import Stat
@@ -46,10 +46,17 @@ class Download:
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """What a write requires of its target, at the moment that it is published."""
+    """What a write requires of its target, at the moment that it is published.
+
+    `attributes` describes the new file in one backend's own terms, such as S3's `ContentType`.
+    Only a caller that knows the backend gives any, so other plugins never see them.
+    """
 
     must_be_absent: bool = False
     version: str | None = None
+    attributes: Mapping[str, Any] | None = field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
 
     def check(self, path: str, current: Stat | None) -> None:
         """Raise unless a target whose stat is `current` (None if missing) may be replaced."""

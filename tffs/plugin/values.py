@@ -1,7 +1,8 @@
 """What a backend reports about files and directories."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,13 +11,25 @@ class Stat:
 
     `version` is opaque. It changes whenever the content does, and is the same whether it came
     from a stat, a listing, a read or the write that made the file. A directory's is empty.
+    `attributes` holds whatever else the reply said, in the backend's own terms.
     """
 
     size: int
     mtime_ns: int
     is_dir: bool
     version: str
+    attributes: Mapping[str, Any] | None = field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
 
+
+def _restore(stat: Stat, state: Sequence[Any]) -> None:
+    """A pickle from before `attributes` holds four values."""
+    Stat.__init__(stat, *state[:4], attributes=state[4] if len(state) > 4 else None)
+
+
+# Set here, since some versions of Python 3.11 replace one that the class itself defines.
+Stat.__setstate__ = _restore  # type: ignore[attr-defined]
 
 DIRECTORY = Stat(size=0, mtime_ns=0, is_dir=True, version="")
 """The stat of a directory that the store knows nothing more about."""

@@ -4,8 +4,9 @@ import builtins
 import copy
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from tffs._forks import abandon, hold_forks, repair_after_fork
 from tffs.cache.blocks import BlockCache
@@ -164,9 +165,12 @@ class Store:
         upload, size = self.requests.send(Request("write", path, count=0), self.plugin.append, path)
         return self._wrap(path, upload), size
 
-    def extend(self, path: str, stat: Stat) -> tuple[StoreUpload, Sequence[Callable[[], None]]]:
-        request = Request("copy", path, count=0)
-        upload, steps = self.requests.send(request, self.plugin.extend, path, stat)
+    def extend(
+        self, path: str, stat: Stat, attributes: Mapping[str, Any] | None = None
+    ) -> tuple[StoreUpload, Sequence[Callable[[], None]]]:
+        """`attributes` are a `Condition`'s, and only a plugin that is given some takes them."""
+        request, more = Request("copy", path, count=0), [attributes] if attributes else []
+        upload, steps = self.requests.send(request, self.plugin.extend, path, stat, *more)
         return self._wrap(path, upload), steps
 
     def copy(

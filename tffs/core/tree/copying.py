@@ -1,9 +1,9 @@
 """Copying and renaming files and trees, inside a store or between two."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tffs.core.read import Snapshot, Snapshots, restart_on_change
 from tffs.core.runtime import Budget, Progress, TaskGroup, new_memory, no_progress
@@ -129,7 +129,9 @@ class Copier:
 
         return restart_on_change(attempt, look_again)
 
-    def start_append(self, tasks: TaskGroup, location: Location) -> tuple[UploadSession, int]:
+    def start_append(
+        self, tasks: TaskGroup, location: Location, attributes: Mapping[str, Any] | None = None
+    ) -> tuple[UploadSession, int]:
         """In place, or else on a copy of the old bytes, provided that nobody replaces them.
 
         Also returns how many those are.
@@ -139,12 +141,13 @@ class Copier:
             location.invalidate()
             with self._snapshots.pin(location) as old:
                 try:
-                    upload, steps = location.store.extend(location.path, old.stat)
+                    upload, steps = location.store.extend(location.path, old.stat, attributes)
                     session = self._uploads.drive(location, upload)
                     session.run_steps(steps)
                     copied = sum(map(upload.part_size, range(len(steps))))
                 except (UnsupportedError, PermissionError):  # A policy may forbid only copies.
-                    session = self._uploads.start(location, Condition(version=old.stat.version))
+                    unchanged = Condition(version=old.stat.version, attributes=attributes)
+                    session = self._uploads.start(location, unchanged)
                     copied = 0
                 self.add_contents(tasks, old, session, copied)
                 return session, old.stat.size
@@ -155,7 +158,7 @@ class Copier:
         try:
             return restart_on_change(copy_old_bytes)
         except FileNotFoundError:
-            return self._uploads.start(location, Condition(must_be_absent=True)), 0
+            return self._uploads.start(location, Condition(True, attributes=attributes)), 0
 
     def add_contents(
         self, tasks: TaskGroup, source: Snapshot, session: UploadSession, start: int = 0

@@ -9,18 +9,18 @@ from typing import Any
 from fsspec.compression import compr
 from fsspec.core import get_compression
 
-from tffs.core import filesystem_or_default
+from tffs.core import open_file
 from tffs.core.read import Snapshot, read_bytes, reader_of
 from tffs.core.runtime import byte_view
+from tffs.core.store import Location
 from tffs.core.write import Writer
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec import files
-from tffs.integrations.fsspec.names import Names
-from tffs.integrations.fsspec.options import refuse_s3_arguments
+from tffs.integrations.fsspec.coroutines import Coroutines
 from tffs.plugin import Condition, Stat
 
 
-class Contents(Names):
+class Contents(Coroutines):
     def open(
         self,
         path: Any,
@@ -57,26 +57,30 @@ class Contents(Names):
         autocommit: bool = True,
         **kwargs: Any,
     ) -> Any:
-        url = self._url(path)
-        refuse_s3_arguments(url, kwargs)
+        if "r" in mode:
+            url, attributes = self._source(path, kwargs).path, None
+        else:
+            url, attributes = self._tffs_url(path), self._attributes(path, kwargs)
         if "a" in mode and not autocommit and self._locate(path).store.plugin.real_directories:
             cause = "A transaction cannot append to this file, since that happens in place"
             raise path_error(UnsupportedError, url, cause)
-        file = filesystem_or_default(self._filesystem).open(url, mode)
+        file = open_file(self._core, url, mode, attributes=attributes)
         return files.adopt(file, self, self._strip_protocol(path), pending=not autocommit)
 
     def _open_version(self, name: str, stat: Stat) -> Any:
-        snapshot = self._core.snapshots.pin(self._locate(name), stat=stat)
+        return self._open_at(self._locate(name), name, stat)
+
+    def _open_at(self, location: Location, name: str, stat: Stat) -> Any:
+        snapshot = self._core.snapshots.pin(location, stat=stat)
         return files.adopt(reader_of(snapshot, self._core.readers), self, name)
 
     def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
         """The bytes that `[start:end]` takes of the file."""
-        location = self._locate(path)
-        refuse_s3_arguments(location.path, kwargs)
+        location = self._source(path, kwargs)
         if _needs_size(slice(start, end)):
-            return self._read_slices(path, [slice(start, end)])[0]
+            return self._read_slices(location, [slice(start, end)])[0]
         return read_bytes(self._core.snapshots, location, *_without_size(slice(start, end)))
 
     def cat_ranges(
@@ -102,8 +106,8 @@ class Contents(Names):
             positions[self._strip_protocol(path)].append(position)
 
         def read(name: str) -> list[bytes]:
-            refuse_s3_arguments(name, kwargs)
-            return self._read_slices(name, [slice(starts[at], ends[at]) for at in positions[name]])
+            slices = [slice(starts[at], ends[at]) for at in positions[name]]
+            return self._read_slices(self._source(name, kwargs), slices)
 
         results: list[Any] = [None] * len(paths)
         for name, outcome in self._attempt_each(read, positions, on_error).items():
@@ -136,27 +140,33 @@ class Contents(Names):
             if isinstance(outcome, bytes) or (outcome is not None and on_error == "return")
         }
 
-    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
-        location = self._locate(path)
-        refuse_s3_arguments(location.path, kwargs)
-        condition, view = write_condition(mode), byte_view(value)
-        if self._intrans:
-            with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
-                file.write(view)
-        else:
-            self._core.uploads.write_bytes(location, view, condition)
+    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> Any:
+        self._write(path, value, mode, kwargs)
 
     def pipe(self, path: Any, value: Any = None, **kwargs: Any) -> None:
         values = path if isinstance(path, Mapping) else {path: value}
         self._core.tasks.run_all(lambda _, item: self.pipe_file(*item, **kwargs), values.items())
 
-    def _read_slices(self, path: Any, slices: list[slice]) -> list[bytes]:
+    def _write(self, path: Any, value: Any, mode: str, arguments: Mapping[str, Any]) -> Stat | None:
+        """Returns None in a transaction, which publishes the file later."""
+        condition, view = write_condition(mode, self._attributes(path, arguments)), byte_view(value)
+        if not self._intrans:
+            return self._core.uploads.write_bytes(self._locate(path), view, condition)
+        with self._open_on(path, condition) as file:
+            file.write(view)
+        return None
+
+    def _open_on(self, path: Any, condition: Condition) -> Any:
+        mode = "xb" if condition.must_be_absent else "wb"
+        return self.open(path, mode, **(condition.attributes or {}))
+
+    def _read_slices(self, location: Location, slices: list[slice]) -> list[bytes]:
         def read(snapshot: Snapshot) -> list[bytes]:
             spans = (part.indices(snapshot.stat.size) for part in slices)
             return snapshot.read_ranges([(start, max(end - start, 0)) for start, end, _ in spans])
 
         wanted = [_without_size(part) for part in slices if not _needs_size(part)]
-        return self._core.snapshots.read(self._locate(path), read, wanted or [(0, 1)])
+        return self._core.snapshots.read(location, read, wanted or [(0, 1)])
 
     def _attempt_each(
         self, work: Callable[[str], Any], names: Iterable[str], on_error: str
@@ -174,10 +184,10 @@ class Contents(Names):
         return dict(self._core.tasks.map(attempt, names))
 
 
-def write_condition(mode: str) -> Condition:
+def write_condition(mode: str, attributes: Mapping[str, Any] | None) -> Condition:
     if mode not in ("overwrite", "create"):
         raise ValueError(f"mode must be 'overwrite' or 'create', not {mode!r}")
-    return Condition(must_be_absent=mode == "create")
+    return Condition(must_be_absent=mode == "create", attributes=attributes)
 
 
 def _needs_size(part: slice) -> bool:

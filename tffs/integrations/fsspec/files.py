@@ -69,7 +69,14 @@ class _LocalFile(_FsspecReader, LocalReader):
     pass
 
 
-class PendingWriter(Writer):
+class _FsspecWriter(Writer):
+    @property
+    def version_id(self) -> str | None:
+        """The name that a versioned bucket has given to the file, once it is published."""
+        return version_id_of(self._published) if self._published else None
+
+
+class PendingWriter(_FsspecWriter):
     """A file of a transaction: `close()` ends the writing, and only `commit()` publishes."""
 
     _settled = False
@@ -165,10 +172,14 @@ def adopt(file: Any, fs: Any, path: str, *, pending: bool = False) -> Any:
         file.__class__ = _ParquetFile if parquet.is_read_by_pyarrow(path) else _RemoteFile
     elif isinstance(file, Reader):
         file.__class__ = _LocalFile
-    elif pending and isinstance(file, Writer):
-        file.__class__ = PendingWriter
+    elif isinstance(file, Writer):
+        file.__class__ = PendingWriter if pending else _FsspecWriter
     file.fs, file.path = fs, path
     return file
+
+
+def version_id_of(stat: Stat) -> str | None:
+    return (stat.attributes or {}).get("VersionId")
 
 
 def as_text(file: Any, encoding: str | None, errors: str | None, newline: str | None) -> Any:

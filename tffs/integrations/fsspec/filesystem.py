@@ -8,7 +8,8 @@ from tffs.core import tree
 from tffs.core.store import Location, Store
 from tffs.errors import path_error
 from tffs.integrations.fsspec import made_folders
-from tffs.integrations.fsspec.transfers import Transfers
+from tffs.integrations.fsspec.options import refuse_s3_arguments
+from tffs.integrations.fsspec.transfers import Transfers, require_bucket
 
 
 class TffsFileSystem(Transfers):
@@ -27,7 +28,7 @@ class TffsFileSystem(Transfers):
         self._make_directory(path, parents=create_parents, exist_ok=False)
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
-        self._make_directory(path, parents=True, exist_ok=exist_ok)
+        self._make_directory(path, exist_ok=exist_ok)
         location = self._locate(path)
         if not location.store.plugin.real_directories:
             made_folders.add(location)
@@ -40,7 +41,7 @@ class TffsFileSystem(Transfers):
         try:
             tree.remove_file(location)
         except FileNotFoundError:
-            _require_bucket(location)
+            require_bucket(location)
             if not self._may_remove_missing:
                 raise
 
@@ -48,6 +49,7 @@ class TffsFileSystem(Transfers):
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> None:
         """Delete files, in batches. FileNotFoundError means that none of them was there."""
+        refuse_s3_arguments(str(path), kwargs)
         paths = self._strip_protocol(list(path) if isinstance(path, list | tuple) else [path])
         core = self._core
         whole_trees = recursive and maxdepth is None
@@ -58,13 +60,15 @@ class TffsFileSystem(Transfers):
         kinds = self._kinds(names)
         in_use = {self._locate(name).root() for name in names if kinds[name]}
         for root in {self._locate(name).root() for name in paths} - in_use:
-            _require_bucket(root)
+            require_bucket(root)
         if paths and not in_use and (recursive or not self._may_remove_missing):
-            raise path_error(FileNotFoundError, self._url(paths[0]))
+            raise path_error(FileNotFoundError, self._tffs_url(paths[0]))
         if not recursive:
             for name in paths:
                 if kinds.get(name) == "directory":
-                    raise path_error(IsADirectoryError, self._url(name), "Needs recursive=True")
+                    raise path_error(
+                        IsADirectoryError, self._tffs_url(name), "Needs recursive=True"
+                    )
         self._remove_files([self._locate(name) for name in names if kinds[name] == "file"])
         trees = [self._locate(name) for name in names if kinds[name] == "directory"]
         if whole_trees:
@@ -97,17 +101,3 @@ class TffsFileSystem(Transfers):
             by_store[location.store].append(location)
         for group in by_store.values():
             tree.remove_files(self._core.tasks, group[0], [file.path for file in group])
-
-    def _make_directory(self, path: Any, *, parents: bool, exist_ok: bool) -> None:
-        location = self._locate(path)
-        if location.store.plugin.real_directories:
-            tree.make_directory(location, parents=parents, exist_ok=exist_ok)
-        elif location.parent() is None:
-            _require_bucket(location, "The bucket does not exist, and tffs does not make buckets")
-
-
-def _require_bucket(location: Location, cause: str = "The bucket does not exist") -> None:
-    if location.store.scheme == "s3":
-        with contextlib.suppress(PermissionError):  # Other calls do not need the right to list.
-            if location.root().find() is None:
-                raise path_error(FileNotFoundError, location.path, cause)

@@ -3,7 +3,7 @@
 import datetime
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fsspec.utils import stringify_path
@@ -64,11 +64,22 @@ class Names(Patterns, metaclass=_WeaklyCached):
             name = f"{url[1]}/{rest.removeprefix('/') if url[1] == 'file' else rest}"
         return name.rstrip("/")
 
-    def _url(self, path: Any) -> str:
+    def _tffs_url(self, path: Any) -> str:
         return from_fsspec_url(f"tffs://{self._strip_protocol(path)}")
 
     def _locate(self, path: Any) -> Location:
-        return self._core.locate(self._url(path))
+        return self._core.locate(self._tffs_url(path))
+
+    def _source(self, path: Any, arguments: Mapping[str, Any]) -> Location:
+        """What a call with these keyword arguments reads."""
+        location = self._locate(path)
+        refuse_s3_arguments(location.path, arguments)
+        return location
+
+    def _attributes(self, path: Any, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What a call with these keyword arguments asks of the files that it writes."""
+        refuse_s3_arguments(str(path), arguments)
+        return None
 
     def _describe(self, name: str, stat: Stat) -> Info:
         info = {"name": name, "size": stat.size, "type": "directory" if stat.is_dir else "file"}
@@ -79,15 +90,14 @@ class Names(Patterns, metaclass=_WeaklyCached):
         return info
 
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Info:
-        location = self._locate(path)
-        refuse_s3_arguments(location.path, kwargs)
-        stat = stat_of(location, fresh=refresh)
+        stat = stat_of(self._source(path, kwargs), fresh=refresh)
         return self._describe(self._strip_protocol(path), stat)
 
     # fsspec's versions of these three take an unreachable store for an empty one.
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
-        return find_stat(self._locate(path)) is not None
+        version = {"version_id": kwargs.get("version_id")}
+        return find_stat(self._source(path, version)) is not None
 
     def isdir(self, path: Any) -> bool:
         stat = find_stat(self._locate(path))
@@ -100,7 +110,7 @@ class Names(Patterns, metaclass=_WeaklyCached):
     def modified(self, path: Any, **kwargs: Any) -> datetime.datetime:
         info = self.info(path, **kwargs)
         if "mtime" not in info:
-            raise path_error(IsADirectoryError, self._url(path), "A prefix has no time")
+            raise path_error(IsADirectoryError, self._tffs_url(path), "A prefix has no time")
         return datetime.datetime.fromtimestamp(info["mtime"], datetime.UTC)
 
     def sizes(self, paths: list[Any]) -> list[int]:
@@ -120,9 +130,10 @@ class Names(Patterns, metaclass=_WeaklyCached):
 
     def ls(self, path: Any, detail: bool = False, **kwargs: Any) -> list[Any]:
         top = self._strip_protocol(path)
+        inside = top and f"{top}/"
         try:
             children = _list_directory(self._locate(top))
-            found = {f"{top}/{name}": stat for name, stat in children.items()}
+            found = {inside + name: stat for name, stat in children.items()}
         except NotADirectoryError:
             found = {top: self._locate(top).stat()}
         return [self._describe(*entry) for entry in found.items()] if detail else list(found)
@@ -133,13 +144,14 @@ class Names(Patterns, metaclass=_WeaklyCached):
         maxdepth: int | None = None,
         withdirs: bool = False,
         detail: bool = False,
-        prefix: str = "",
+        prefix: str | None = "",
         **kwargs: Any,
     ) -> Any:
         """All that is below `path`, and whose name there starts with `prefix`."""
         if maxdepth is not None and maxdepth < 1:
             raise ValueError("maxdepth must be at least 1")
         top, location = self._strip_protocol(path), self._locate(path)
+        prefix = prefix or ""
         entries = self._below(location, maxdepth, prefix)
         found = {f"{top}/{name}": stat for name, stat in entries if not stat.is_dir}
         if withdirs:
@@ -214,7 +226,7 @@ class Names(Patterns, metaclass=_WeaklyCached):
         return super().glob(path, maxdepth, **kwargs)
 
     def invalidate_cache(self, path: Any = None) -> None:
-        filesystem_or_default(self._filesystem).invalidate(self._url(path) if path else None)
+        filesystem_or_default(self._filesystem).invalidate(self._tffs_url(path) if path else None)
 
     def _below(self, top: Location, depth: int | None, prefix: str) -> list[Entry]:
         core, flat = self._core, tree.FlatListing(top, prefix)

@@ -1,41 +1,216 @@
 """Serving `s3://` itself, in the place of s3fs."""
 
-import datetime
-import re
+import mimetypes
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import fsspec
-from fsspec.utils import stringify_path
 
-from tffs.integrations.fsspec.filesystem import TffsFileSystem
-from tffs.integrations.fsspec.patterns import Info
-from tffs.plugin import Stat
+from tffs.core.runtime import log, no_progress
+from tffs.core.store import Location
+from tffs.errors import UnsupportedError, path_error
+from tffs.integrations.fsspec import files, made_folders
+from tffs.integrations.fsspec.coroutines import in_thread
+from tffs.integrations.fsspec.options import refuse_s3_arguments
+from tffs.integrations.fsspec.s3_names import VERSION_MARK, S3Names, ask, extras_of
+from tffs.plugin import Condition, Stat
 
 _PROTOCOLS = ("s3", "s3a")
-_START = re.compile(r"^(s3a?://)?/*")
 
 
-class TffsS3FileSystem(TffsFileSystem):
-    """Names are `bucket/key`, as in s3fs. Pickles refer to this class by its name."""
+class TffsS3FileSystem(S3Names):
+    """Pickles refer to this class by its name."""
 
     protocol = _PROTOCOLS
     _may_remove_missing = True  # Programs written for s3fs count on a missing key being no error.
 
-    @classmethod
-    def _strip_protocol(cls, path: Any) -> Any:
-        if isinstance(path, list):
-            return [cls._strip_protocol(each) for each in path]
-        return _START.sub("", stringify_path(path)).rstrip("/")
+    # Files.
 
-    def _url(self, path: Any) -> str:
-        return f"s3://{self._strip_protocol(path)}"
+    def _open(self, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("version_id"):
+            self._require_version_aware(path, "version_id")
+        if "r" not in mode:
+            if "a" in mode:
+                kwargs.setdefault("MetadataDirective", "COPY")
+            return super()._open(path, mode, *args, **kwargs)
+        version_id = None
+        if self.version_aware:  # The reader stays on its version, whatever is written later.
+            version_id = kwargs.get("version_id") or self.split_path(path)[2]
+            version_id = kwargs["version_id"] = version_id or self.info(path).get("VersionId")
+        return self._add_members(super()._open(path, mode, *args, **kwargs), version_id)
 
-    def _describe(self, name: str, stat: Stat) -> Info:
-        info = super()._describe(name, stat)
-        if not stat.is_dir:
-            info["ETag"] = f'"{stat.version}"'
-            info["LastModified"] = datetime.datetime.fromtimestamp(info["mtime"], datetime.UTC)
-        return info
+    def _open_version(self, name: str, stat: Stat) -> Any:
+        version_id = None
+        if self.version_aware:
+            version_id = files.version_id_of(stat) or self.split_path(name)[2]
+        location = self._source(name, {"version_id": version_id})
+        return self._add_members(self._open_at(location, name, stat), version_id)
+
+    def _add_members(self, file: Any, version_id: str | None) -> Any:
+        name = file.path
+        if version_id:
+            name = f"{name.partition(VERSION_MARK)[0]}{VERSION_MARK}{version_id}"
+        file.version_id = version_id
+        file.metadata, file.getxattr = partial(self.metadata, name), partial(self.getxattr, name)
+        file.url, file.setxattr = partial(self.url, name), partial(self.setxattr, file.path)
+        return file
+
+    def pipe_file(
+        self, path: Any, value: Any = None, mode: str = "overwrite", data: Any = None, **kwargs: Any
+    ) -> dict[str, Any] | None:
+        """Returns the new file's `ETag` and `VersionId`. `data` is s3fs's name for `value`."""
+        stat = self._write(path, data if value is None else value, mode, kwargs)
+        if stat is None:
+            return None
+        return {"ETag": f'"{stat.version}"', "VersionId": files.version_id_of(stat)}
+
+    def mv(self, path1: Any, path2: Any, *args: Any, **kwargs: Any) -> None:
+        for path in path1 if isinstance(path1, list | tuple) else [path1]:
+            if self.split_path(path)[2]:
+                raise path_error(UnsupportedError, str(path), "A version can be copied, not moved")
+        super().mv(path1, path2, *args, **kwargs)
+
+    def _attributes(self, path: Any, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
+        if not arguments:
+            return None
+        given = {**arguments, **(arguments.get("s3_additional_kwargs") or {})}
+        given.pop("s3_additional_kwargs", None)
+        given.setdefault("ACL", given.pop("acl", None) or None)
+        attributes = {name: given.pop(name) for name in list(given) if name[0].isupper()}
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        refuse_s3_arguments(str(path), given)
+        if attributes:
+            extras_of(self._core.locate("s3://"))
+        return attributes or None
+
+    def _for_upload(self, source: Location, condition: Condition) -> Condition:
+        """Adds the content type that the file's name suggests, unless the caller has chosen one."""
+        given = condition.attributes or {}
+        defaults = self._core.settings.options.get("s3", {}).get("extra_args") or {}
+        guess = mimetypes.guess_type(source.path)[0]
+        if guess is None or "ContentType" in given or "ContentType" in defaults:
+            return condition
+        return replace(condition, attributes={**given, "ContentType": guess})
+
+    # Metadata and tags.
+
+    def metadata(self, path: Any, refresh: bool = False, **kwargs: Any) -> dict[str, str]:
+        """A file's user metadata as it is now. As in s3fs, `_` in a name is given as `-`."""
+        stored = ask("stat", self._source(path, kwargs), "metadata")
+        return {name.replace("_", "-"): value for name, value in stored.items()}
+
+    def getxattr(self, path: Any, attr_name: str, **kwargs: Any) -> str | None:
+        return self.metadata(path, **kwargs).get(attr_name.replace("_", "-").lower())
+
+    def setxattr(
+        self, path: Any, copy_kwargs: Mapping[str, Any] | None = None, **values: str | None
+    ) -> None:
+        """Change items of metadata, or remove those set to None, by copying the file in place."""
+        location, core = self._locate(path), self._core
+        stat = location.stat(fresh=True)
+        changes = {name.replace("_", "-").lower(): value for name, value in values.items()}
+        stored = ask("stat", location, "metadata")
+        merged = {name: stored[name] for name in stored if name.replace("_", "-") not in changes}
+        merged |= {name: value for name, value in changes.items() if value is not None}
+        attributes = self._attributes(path, {**(copy_kwargs or {}), "Metadata": merged})
+        condition = Condition(version=stat.version, attributes=attributes)
+        core.copier.copy_file(core.tasks, location, stat, location, condition, no_progress)
+
+    def get_tags(self, path: Any) -> dict[str, str]:
+        tags = self._call("stat", path, "GetObjectTagging").get("TagSet", ())
+        return {tag["Key"]: tag["Value"] for tag in tags}
+
+    def put_tags(self, path: Any, tags: Mapping[str, str], mode: str = "o") -> None:
+        """Overwrite a file's tags, or in mode "m" merge these into them."""
+        if mode not in ("o", "m"):
+            raise ValueError(f"mode must be 'o' or 'm', not {mode!r}")
+        merged = {**self.get_tags(path), **tags} if mode == "m" else tags
+        listed = [{"Key": name, "Value": value} for name, value in merged.items()]
+        self._call("write", path, "PutObjectTagging", Tagging={"TagSet": listed})
+
+    # Signed URLs.
+
+    def url(
+        self, path: Any, expires: int = 3600, client_method: str = "get_object", **kwargs: Any
+    ) -> str:
+        """A URL that needs no credentials for `expires` seconds. `kwargs` go to boto3's method."""
+        location = self._source(path, {"version_id": kwargs.pop("version_id", None)})
+        return str(ask("stat", location, "sign", client_method, int(expires), kwargs))
+
+    def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
+        return self.url(path, expiration, **kwargs)
+
+    # Buckets.
+
+    def mkdir(
+        self, path: Any, create_parents: bool = True, *, acl: str | None = None, **kwargs: Any
+    ) -> None:
+        """Make the bucket of `path` if it is missing, with `acl` and in `region_name`."""
+        bucket, key, _ = self.split_path(path)
+        location = self._locate(bucket)
+        if key and any(made_folders.below(location, 1)):
+            return  # `makedirs` has seen the bucket, and fsspec calls it before every write.
+        try:
+            exists = location.find() is not None
+        except PermissionError:  # Writing needs no right to list.
+            return
+        if exists and not key:
+            raise path_error(FileExistsError, location.path)
+        if not exists:
+            if key and not create_parents:
+                raise path_error(FileNotFoundError, location.path, "The bucket does not exist")
+            ask("write", location, "make_bucket", kwargs.get("region_name"), acl)
+            if key:
+                log.warning("Made the bucket %r, which %r needs", bucket, str(path))
+
+    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+        try:
+            self.mkdir(path)
+        except FileExistsError:
+            if not (exist_ok and self.isdir(path)):
+                raise
+        made_folders.add(self._locate(path))
+
+    def rmdir(self, path: Any) -> None:
+        """Remove an empty directory or an empty bucket."""
+        location = self._locate(path)
+        if self.split_path(path)[1]:
+            super().rmdir(path)
+        else:
+            ask("delete", location, "remove_bucket")
+            made_folders.forget(location)
+
+    def is_bucket_versioned(self, bucket: Any) -> bool:
+        return bool(self._call("stat", bucket, "GetBucketVersioning").get("Status") == "Enabled")
+
+    def make_bucket_versioned(self, bucket: Any, versioned: bool = True) -> None:
+        status = {"Status": "Enabled" if versioned else "Suspended"}
+        self._call("write", bucket, "PutBucketVersioning", VersioningConfiguration=status)
+
+    def list_multipart_uploads(self, bucket: Any) -> list[dict[str, Any]]:
+        """S3's record of each upload that was begun and not ended."""
+        pages = self._pages(bucket, "ListMultipartUploads", "UploadIdMarker")
+        return [upload for page in pages for upload in page.get("Uploads", ())]
+
+    # s3fs's own async methods.
+
+    _checksum = in_thread("checksum")
+    _getxattr = in_thread("getxattr")
+    _metadata = in_thread("metadata")
+    _object_version_info = in_thread("object_version_info")
+    _setxattr = in_thread("setxattr")
+    _url = in_thread("url")
+
+    async def set_session(self, *args: Any, **kwargs: Any) -> "_Session":
+        """Async programs for s3fs start with this, and close its result at the end."""
+        return _Session()
+
+
+class _Session:
+    async def close(self) -> None:
+        """The connections belong to a FileSystem that others share, and stay open."""
 
 
 def register_fsspec(protocol: str) -> None:

@@ -1,5 +1,6 @@
 """`get`, `put`, `copy` and `mv`: many files at a time, each all or nothing."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -36,8 +37,7 @@ class Transfers(Contents):
         outfile: Any = None,
         **kwargs: Any,
     ) -> None:
-        source = self._locate(rpath)
-        refuse_s3_arguments(source.path, kwargs)
+        source = self._source(rpath, kwargs)
         stat = source.stat()
         if outfile is not None or isfilelike(lpath):
             file = lpath if outfile is None else outfile
@@ -53,16 +53,15 @@ class Transfers(Contents):
         mode: str = "overwrite",
         **kwargs: Any,
     ) -> None:
-        refuse_s3_arguments(self._url(rpath), kwargs)
+        condition = write_condition(mode, self._attributes(rpath, kwargs))
         source = self._locate_local(lpath)
         stat = source.stat()
-        progress, condition = _progress(callback, stat), write_condition(mode)
-        self._send(self._core.tasks, source, stat, rpath, progress, condition)
+        self._upload(self._core.tasks, source, stat, rpath, _progress(callback, stat), condition)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
-        refuse_s3_arguments(self._url(path2), kwargs)
-        source = self._locate(path1)
-        self._send(self._core.tasks, source, source.stat(fresh=True), path2, no_progress)
+        source = self._source(path1, {"version_id": kwargs.pop("version_id", None)})
+        condition = Condition(attributes=self._attributes(path2, kwargs))
+        self._send(self._core.tasks, source, source.stat(fresh=True), path2, no_progress, condition)
 
     def get(
         self,
@@ -73,10 +72,9 @@ class Transfers(Contents):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> None:
-        refuse_s3_arguments(str(rpath), kwargs)
         pairs = plan(self, rpath, LocalPatterns(), lpath, recursive=recursive, maxdepth=maxdepth)
         self._refuse_escapes(pairs, lpath, self._locate_local)
-        self._run(pairs, self._locate, self._download, callback)
+        self._run(pairs, partial(self._source, arguments=kwargs), self._download, callback)
 
     def put(
         self,
@@ -88,8 +86,8 @@ class Transfers(Contents):
         mode: str = "overwrite",
         **kwargs: Any,
     ) -> None:
-        refuse_s3_arguments(str(rpath), kwargs)
-        send = partial(self._send, condition=write_condition(mode))
+        condition = write_condition(mode, self._attributes(rpath, kwargs))
+        send = partial(self._upload, condition=condition)
         pairs = plan(LocalPatterns(), lpath, self, rpath, recursive=recursive, maxdepth=maxdepth)
         self._run(pairs, self._locate_local, send, callback)
 
@@ -103,10 +101,11 @@ class Transfers(Contents):
         callback: Any = DEFAULT_CALLBACK,
         **kwargs: Any,
     ) -> None:
-        refuse_s3_arguments(str(path2), kwargs)
+        locate = partial(self._source, arguments={"version_id": kwargs.pop("version_id", None)})
+        send = partial(self._send, condition=Condition(attributes=self._attributes(path2, kwargs)))
         pairs = self._plan_copy(path1, path2, recursive, maxdepth)
         missing_ok = recursive if on_error is None else on_error != "raise"
-        self._run(pairs, self._locate, self._send, callback, missing_ok=missing_ok)
+        self._run(pairs, locate, send, callback, missing_ok=missing_ok)
 
     def mv(
         self,
@@ -161,7 +160,7 @@ class Transfers(Contents):
             for source, target in pairs:
                 if os.path.commonpath([top, os.path.abspath(locate(target).path)]) != top:
                     cause = "The name would lead outside the target directory"
-                    raise path_error(UnsupportedError, self._url(source), cause)
+                    raise path_error(UnsupportedError, self._tffs_url(source), cause)
 
     def _move_each(self, pairs: list[Pair]) -> None:
         core = self._core
@@ -179,7 +178,7 @@ class Transfers(Contents):
             tasks: TaskGroup, source: Location, stat: Stat, target: str, progress: Progress
         ) -> None:
             if stat.is_dir and not source.store.plugin.is_link(source.path):
-                self._copy_directory(target)
+                self._make_directory(target)
                 if made_folders.has(source):
                     self.makedirs(target, exist_ok=True)
                 emptied.append(source)
@@ -259,6 +258,20 @@ class Transfers(Contents):
         else:
             self._core.copier.copy_file(tasks, source, stat, target, Condition(), progress)
 
+    def _upload(
+        self,
+        tasks: TaskGroup,
+        source: Location,
+        stat: Stat,
+        path: Any,
+        progress: Progress,
+        condition: Condition,
+    ) -> None:
+        self._send(tasks, source, stat, path, progress, self._for_upload(source, condition))
+
+    def _for_upload(self, source: Location, condition: Condition) -> Condition:
+        return condition
+
     def _send(
         self,
         tasks: TaskGroup,
@@ -266,24 +279,26 @@ class Transfers(Contents):
         stat: Stat,
         path: Any,
         progress: Progress,
-        condition: Condition = Condition(),  # noqa: B008 (frozen)
+        condition: Condition,
     ) -> None:
         target = self._locate(path)
         if stat.is_dir:
-            self._copy_directory(path)
+            self._make_directory(path)
         elif self._intrans:
-            with self.open(path, "xb" if condition.must_be_absent else "wb") as file:
+            with self._open_on(path, condition) as file:
                 self._stream(tasks, source, file, progress)
-        elif source.name == target.name:
+        elif source.name == target.name and not condition.attributes:
             condition.check(target.path, stat)
         else:
             self._core.copier.copy_file(tasks, source, stat, target, condition, progress)
 
-    def _copy_directory(self, path: Any) -> None:
-        """Not remembered, so that on an object store the copy goes with its last file."""
-        target = self._locate(path)
-        if target.store.plugin.real_directories or not target.parent():
-            self.makedirs(path, exist_ok=True)
+    def _make_directory(self, path: Any, *, parents: bool = True, exist_ok: bool = True) -> None:
+        """On an object store this writes nothing, makes no bucket and remembers nothing."""
+        location = self._locate(path)
+        if location.store.plugin.real_directories:
+            tree.make_directory(location, parents=parents, exist_ok=exist_ok)
+        elif location.parent() is None:
+            require_bucket(location)
 
     def _stream(self, tasks: TaskGroup, source: Location, file: Any, progress: Progress) -> None:
         with reader_of(self._core.snapshots.pin(source), self._core.readers, eager=True) as reader:
@@ -294,6 +309,13 @@ class Transfers(Contents):
 
     def _locate_local(self, path: Any) -> Location:
         return self._core.locate(LocalFileSystem._strip_protocol(path))
+
+
+def require_bucket(location: Location) -> None:
+    if location.store.scheme == "s3":
+        with contextlib.suppress(PermissionError):  # Other calls do not need the right to list.
+            if location.root().find() is None:
+                raise path_error(FileNotFoundError, location.path, "The bucket does not exist")
 
 
 def _progress(callback: Any, stat: Stat) -> Progress:

@@ -1,0 +1,97 @@
+"""The shared cases run on MinIO too, in tests/interop."""
+
+import fsspec
+import pytest
+
+import tffs
+from tests.support.s3fs_features import S3fsFeatures, connect
+from tffs_s3 import lean
+
+
+class TestOnMoto(S3fsFeatures):
+    pass
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ContentType": "a\r\nb: c"},
+        {"Metadata": {"a b": "c"}},
+        {"Metadata": {"a": 1}},
+        {"Metadata": "text"},
+        {"SSECustomerKey": "k"},
+        {"MetadataDirective": "MERGE"},
+    ],
+)
+def test_a_bad_argument_is_refused_by_name_before_anything_is_written(bucket, given):
+    with pytest.raises(ValueError, match=next(iter(given))) as refusal:
+        connect(bucket).open(f"{bucket.url}/f", "wb", **given)
+    assert f"{bucket.url}/f" in str(refusal.value) and bucket.keys() == []
+
+
+def test_an_acl_and_a_region_reach_the_store(bucket):
+    s3, name = connect(bucket), f"{bucket.name}-eu"
+    s3.mkdir(name, region_name="eu-central-1")
+    assert bucket.client.get_bucket_location(Bucket=name)["LocationConstraint"] == "eu-central-1"
+    s3.pipe(f"{name}/f", b"", acl="public-read")
+    grants = bucket.client.get_object_acl(Bucket=name, Key="f")["Grants"]
+    assert "READ" in [grant["Permission"] for grant in grants]
+
+
+def test_the_bucket_is_looked_for_once_however_many_files_are_written(bucket):
+    s3 = connect(bucket)
+    for name in "abc":
+        with fsspec.open(f"{bucket.url}/{name}/f", "wb", **s3.storage_options):
+            pass
+    assert s3._filesystem.metrics()["requests"] == 4
+
+
+def test_a_store_that_ignores_the_version_is_found_out(bucket, monkeypatch):
+    s3 = connect(bucket)
+    s3.make_bucket_versioned(bucket.name)
+    old, _ = (s3.pipe_file(f"{bucket.url}/f", data)["VersionId"] for data in (b"old", b"new"))
+    monkeypatch.setitem(lean._QUERY_NAMES, "VersionId", "ignored")
+    with pytest.raises(tffs.UnsupportedError, match="ignores the version"):
+        s3.cat_file(f"{bucket.url}/f", version_id=old)
+
+
+def test_without_version_aware_a_name_is_literal(bucket):
+    s3, url = connect(bucket), bucket.put("f?versionId=1", b"data")
+    assert s3.cat(url) == b"data"
+    for call in (s3.open, s3.info):
+        with pytest.raises(ValueError, match="version_aware"):
+            call(url, version_id="1")
+
+
+def test_versions_are_listed_past_the_first_page(bucket):
+    s3 = connect(bucket, version_aware=True)
+    s3.make_bucket_versioned(bucket.name)
+    ids = [s3.pipe_file(f"{bucket.url}/f", b"")["VersionId"] for _ in range(3)]
+    pages = list(s3._version_pages(bucket.name, MaxKeys=2))
+    assert [[each["VersionId"] for each in page["Versions"]] for page in pages] == [
+        ids[:0:-1],
+        ids[:1],
+    ]
+
+
+def test_unfinished_uploads_are_listed(bucket):
+    s3 = connect(bucket)
+    bucket.client.create_multipart_upload(Bucket=bucket.name, Key="g")
+    assert [upload["Key"] for upload in s3.list_multipart_uploads(bucket.name)] == ["g"]
+
+
+@pytest.mark.parametrize("given", [{"expires": 8 * 86400}, {"client_method": "fly"}, {"Colour": 1}])
+def test_a_url_that_could_not_work_is_refused(bucket, given):
+    with pytest.raises(ValueError, match=bucket.name):
+        connect(bucket).url(f"{bucket.url}/f", **given)
+
+
+def test_no_pattern_or_tree_spans_the_buckets(bucket):
+    s3 = connect(bucket)
+    bucket.put("f")
+    for call in (s3.find, s3.walk, s3.rmdir, lambda top: s3.rm(f"{top}*", recursive=True)):
+        with pytest.raises(ValueError, match="bucket"):
+            call("s3://")
+    with pytest.raises(ValueError, match="bucket"):
+        s3.rm("s3://", recursive=True)
+    assert bucket.keys() == ["f"]
