@@ -17,6 +17,7 @@ class SelfTimed:
 
     seconds: float
     result: Any = None
+    memory_growth: int | None = None  # If other processes did the work.
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,10 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
     cpu_seconds = _cpu_seconds() - cpu_before
     peak = _peak_memory()
     traffic = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
+    growth = max(0, peak - memory_before)
     if isinstance(result, SelfTimed):
-        seconds, result = result.seconds, result.result
-    return Sample(seconds, cpu_seconds, peak, max(0, peak - memory_before), **traffic), result
+        seconds, growth, result = result.seconds, result.memory_growth or growth, result.result
+    return Sample(seconds, cpu_seconds, peak, growth, **traffic), result
 
 
 @contextlib.contextmanager

@@ -19,11 +19,15 @@ TIER = f"{ON_DISK}/tier"
 LOCAL_FILE = f"{ON_DISK}/model.safetensors"
 
 
-def prepare(venue: Venue) -> None:
-    fixtures.put_gpt2(venue)
+def make_folder_on_disk(venue: Venue) -> None:
     folder = tempfile.mkdtemp(prefix="tffs-bench-")
     atexit.register(shutil.rmtree, folder)
     (venue.scratch / ON_DISK).symlink_to(folder)
+
+
+def prepare(venue: Venue) -> None:
+    fixtures.put_gpt2(venue)
+    make_folder_on_disk(venue)
     shutil.copyfile(venue.scratch / GPT2, venue.scratch / LOCAL_FILE)
     with clients.tffs_filesystem(venue, disk_cache_dir=venue.scratch / TIER) as filesystem:
         filesystem.prefetch([venue.url(GPT2)])

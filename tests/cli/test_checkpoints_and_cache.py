@@ -132,9 +132,21 @@ def test_info_and_clear(run, spy, monkeypatch):
     assert Path("tier/mine").exists()
 
 
+def test_info_and_clear_find_the_copies_in_the_users_cache_folder(run, spy, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    local = Path(tffs.cached_path(spy.put("f", bytes(1 << 20))))
+    assert local.is_relative_to(tmp_path / "tffs")
+    assert "Copies:     1 (1.0 MiB)" in run("cache", "info").lines
+    assert run("cache", "clear").lines == ["Freed 0 B. Copies that are in use take 1.0 MiB"]
+    assert local.exists()
+    tffs.release_path(local)
+    assert run("cache", "clear").lines == ["Freed 1.0 MiB"]
+    assert not local.exists()
+
+
 def test_the_cache_commands_say_what_is_wrong(run, spy):
     path = spy.put("f", bytes(300_000))
-    assert "TFFS_DISK_CACHE_DIR" in run("cache", "info", status=2).errors
+    assert "TFFS_DISK_CACHE_DIR" in run("cache", "warm", path, status=2).errors
     assert "No such file" in run("cache", "clear", "--dir", "typo", status=1).errors
     warm = ("cache", "warm", "--dir", "tier")
     assert "larger --size" in run(*warm, "--size", "100KiB", path, status=1).errors

@@ -17,6 +17,7 @@ from tffs.checkpoints.archive import (
     reader_of,
     sibling,
 )
+from tffs.checkpoints.mapping import MappedFiles
 from tffs.checkpoints.rank_files import open_ranks
 from tffs.checkpoints.ranks import Ranks
 from tffs.checkpoints.safetensors_files import open_safetensors
@@ -58,6 +59,7 @@ def with_archive(
     keep_open: bool = False,
     may_guess: bool = False,
     uncached: bool = False,
+    mapped: bool = False,
     float4: bool = False,
     ranks: Ranks | None = None,
 ) -> Result:
@@ -73,9 +75,8 @@ def with_archive(
     def attempt() -> Result:
         readers = core.readers if keep_open else None
         guess = may_guess and not tries
-        files = Files(
-            core.snapshots, core.tasks, core.guesses, readers, may_guess=guess, uncached=uncached
-        )
+        parts = core.snapshots, core.tasks, core.guesses, readers
+        files = MappedFiles(core) if mapped else Files(*parts, may_guess=guess, uncached=uncached)
         tries.append(files)
         with ranks.together(), contextlib.ExitStack() as closing:
             closing.callback(files.close)

@@ -9,6 +9,7 @@ from tffs.checkpoints.entries import Entry
 from tffs.checkpoints.filling import Fresh, fill_and_load
 from tffs.checkpoints.frameworks import Destination, Wanted
 from tffs.checkpoints.lazy import Tensors
+from tffs.checkpoints.mapping import MappedFiles
 from tffs.checkpoints.opening import with_archive
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.ranks import Ranks
@@ -25,6 +26,7 @@ def load_tensors(
     keys: Iterable[str] | None = None,
     framework: str = "numpy",
     device: Any = None,
+    mmap: bool = False,
     group: Any = None,
     progress: ProgressOption = False,
     fs: FileSystem | None = None,
@@ -39,6 +41,8 @@ def load_tensors(
     Args:
         framework: "numpy", "torch" or "jax".
         device: Where torch tensors go. One that is not there is an error.
+        mmap: Map the files that `cached_path` gives, copy-on-write, so that the processes of a
+            machine hold one copy in memory. They are not evicted while an array is alive.
         group: A torch.distributed group, all of whose ranks make this call. Each tensor is
             fetched by one of them, and passed to the others.
         progress: True shows a bar. A function is called with each number of bytes done.
@@ -50,6 +54,8 @@ def load_tensors(
 
         def use(archive: Archive, files: Files) -> dict[str, Any]:
             entries = _flat_entries(archive, names)
+            if isinstance(files, MappedFiles):
+                return _map(files, archive.path, entries, destination, progress)
             fresh: Fresh = {name: (entry, "numpy") for name, entry in entries.items()}
             loaded = fill_and_load(files.tasks, archive, ranks, {}, fresh, destination, progress)
             return {name: loaded[entry] for name, entry in entries.items()}
@@ -60,6 +66,7 @@ def load_tensors(
             use,
             names=names,
             may_guess=not progress and ranks.size == 1,
+            mapped=mmap,
             float4=destination.takes_float4,
             ranks=ranks,
         )
@@ -152,6 +159,21 @@ def _flat_entries(archive: Archive, names: Sequence[str] | None) -> dict[str, En
         else:
             entries[name] = archive.readable(name, entry)
     return entries
+
+
+def _map(
+    files: MappedFiles,
+    path: str,
+    entries: dict[str, Entry],
+    destination: Destination,
+    progress: ProgressOption,
+) -> dict[str, Any]:
+    distinct = list(dict.fromkeys(entries.values()))
+    total = sum(entry.info.nbytes for entry in distinct) if progress else 0
+    with reporting(progress, path, total):
+        values = destination.deliver((view, "numpy") for view in files.views(distinct, path))
+    mapped = dict(zip(distinct, values, strict=True))
+    return {name: mapped[entry] for name, entry in entries.items()}
 
 
 def _load_flat(entries: dict[str, Entry], saved_as: str, load: Load) -> dict[str, Any]:

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
 
 _directory_option = click.option(
-    "--dir", "directory", metavar="PATH", help="Where it is. Default: TFFS_DISK_CACHE_DIR."
+    "--dir",
+    "directory",
+    metavar="PATH",
+    help="Where it is. Default: TFFS_DISK_CACHE_DIR, or for info and clear, ~/.cache/tffs.",
 )
 _size_option = click.option(
     "--size",
@@ -49,14 +52,15 @@ def cache(context: click.Context) -> None:
 @json_option
 def info(directory: str | None, size: int | None, as_json: bool) -> None:
     """Show how full the disk cache is."""
-    core, disk = _open_tier(directory, size, must_exist=True)
-    usage, directory = disk.usage(), str(core.settings.disk_cache_dir)
+    disk = _open_existing(directory, size)
+    usage, directory = disk.usage(), os.path.dirname(disk.root)
     if as_json:
         print_json({"directory": directory, **usage._asdict()})
         return
     rows = [
         ("Directory:", shown(directory)),
         ("Entries:", f"{usage.entries:,}"),
+        ("Copies:", f"{usage.copies:,} ({format_size(usage.copies_size)})"),
         ("Used:", f"{format_size(usage.size)} ({usage.size / usage.capacity:.0%})"),
         ("Capacity:", format_size(usage.capacity)),
     ]
@@ -75,7 +79,9 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
     PATTERN is a file, a directory, or a quoted pattern such as 's3://bucket/data/*.tar' or
     's3://bucket/shard-{000..127}.tar'.
     """
-    core, disk = _open_tier(directory, size, must_exist=False)
+    core = _open_core(directory, size)
+    if (disk := core.disk) is None:
+        raise click.UsageError("Name the cache's directory with --dir or TFFS_DISK_CACHE_DIR.")
     disk.usage()  # A read would only warn of a directory that it cannot use.
     files = dict(file for pattern in patterns for file in _files(core, pattern).items())
     total = sum(files.values())
@@ -94,28 +100,32 @@ def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet
 @cache.command()
 @_directory_option
 def clear(directory: str | None) -> None:
-    """Empty the disk cache. Other files in its directory stay."""
-    _, disk = _open_tier(directory, None, must_exist=True)
+    """Empty the disk cache. Copies that are in use stay, as do other files in its directory."""
+    disk = _open_existing(directory, None)
     before = disk.usage().size
     disk.clear()
-    print_lines([f"Freed {format_size(max(before - disk.usage().size, 0))}"])
+    after = disk.usage()
+    kept = f". Copies that are in use take {format_size(after.copies_size)}" if after.copies else ""
+    print_lines([f"Freed {format_size(max(before - after.size, 0))}{kept}"])
 
 
-def _open_tier(
-    directory: str | None, size: int | None, *, must_exist: bool
-) -> tuple[Components, "DiskCache"]:
+def _open_core(directory: str | None, size: int | None) -> Components:
     core = open_core(
         disk_cache_dir=UNSET if directory is None else directory,
         disk_cache_size=UNSET if size is None else size,
     )
-    directory = core.settings.disk_cache_dir
-    if directory is None:
-        raise click.UsageError("Name the cache's directory with --dir or TFFS_DISK_CACHE_DIR.")
-    if core.disk is None:
+    if not core.settings.disk_cache_size:
         raise click.UsageError("A size of 0 turns the disk cache off.")
-    if must_exist and not os.path.exists(directory):
+    return core
+
+
+def _open_existing(directory: str | None, size: int | None) -> "DiskCache":
+    """The disk tier, or if there is none, the cache that `cached_path` then uses."""
+    core = _open_core(directory, size)
+    directory = core.settings.disk_cache_dir
+    if directory is not None and not os.path.exists(directory):
         raise path_error(FileNotFoundError, directory)
-    return core, core.disk
+    return core.local_copies().cache
 
 
 def _files(core: Components, pattern: str) -> dict[str, int]:

@@ -19,7 +19,6 @@ from tffs.core.read import (
     SequentialReaders,
     Snapshots,
     StoreTier,
-    Tier,
 )
 from tffs.core.runtime import Budget, Metrics, Pool, TaskGroup, Trace, log_to_stderr_if_asked
 from tffs.core.settings import Settings
@@ -30,6 +29,7 @@ from tffs.plugin import Plugin, Stat
 
 if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
+    from tffs.core.folders import LocalCopies
 
 # How long exit waits for the threads to leave their requests.
 _EXIT_SECONDS = 0.25
@@ -83,9 +83,9 @@ class Components:
         self._stores = Stores(settings.options, new_store)
         self.locate = self._stores.locate
 
-        lowest = StoreTier(budget.requests_at_once)
-        below: Tier = lowest if self.disk is None else DiskTier(self.disk, lowest, budget, metrics)
-        self._memory = MemoryTier(blocks, below, tasks, budget, metrics)
+        self._store_tier = lowest = StoreTier(budget.requests_at_once)
+        self._disk_tier = DiskTier(self.disk, lowest, budget, metrics) if self.disk else None
+        self._memory = MemoryTier(blocks, self._disk_tier or lowest, tasks, budget, metrics)
         self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
         self.snapshots = Snapshots(self._memory, tasks, budget, metrics, self._trace)
         self.prefetch = Prefetcher(self.snapshots, self._memory, tasks, budget).prefetch
@@ -93,7 +93,22 @@ class Components:
         self.readers = SequentialReaders(budget, clock)
         self.uploads = Uploads(tasks, budget, metrics)
         self.copier = Copier(self.snapshots, self.uploads, budget)
+        self._local_copies: LocalCopies | None = None
         _open.add(self)
+
+    def local_copies(self) -> "LocalCopies":
+        """Made on first use. With no disk tier, they have one to themselves."""
+        if self._local_copies is None:
+            with hold_forks():
+                from tffs.cache.disk import DiskCache
+                from tffs.core.folders import LocalCopies, user_cache_dir
+            directory = self.settings.disk_cache_dir or user_cache_dir()
+            cache = self.disk or DiskCache(directory, self.settings.disk_cache_size)
+            here = self.locate(directory)
+            self._local_copies = LocalCopies(
+                cache, self._disk_tier, self._store_tier, self.copier, self.budget, here
+            )
+        return self._local_copies
 
     def invalidate_all(self) -> None:
         self.stats.invalidate_where(lambda name: True)
@@ -112,6 +127,8 @@ class Components:
         self.invalidate_all()
         if self.disk is not None:
             self.disk.close()
+        elif self._local_copies is not None:
+            self._local_copies.cache.close()
         if self._trace is not None:
             self._trace.close()
 

@@ -6,6 +6,7 @@ import io
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack, overload
 
@@ -260,6 +261,35 @@ class FileSystem:
         return (
             sync.dry_run_result(plan) if dry_run else sync.run_sync(core.tasks, core.copier, plan)
         )
+
+    # Real local folders.
+
+    def cached_path(self, path: PathLike, *, include: tree.Patterns = None) -> str:
+        """A read-only local copy of the current version of a file or folder, for any tool.
+
+        Processes share it, and it never changes. It stays until each that asked for it has ended or
+        called `release_path`. `include` picks among a folder's files. A local path is itself.
+        """
+        core, select = self._core, tree.Filter(include)
+        return core.local_copies().cached_path(core.tasks, core.locate(path), select)
+
+    def release_path(self, local: PathLike) -> None:
+        """Say that this process no longer needs what `cached_path` gave, so it may be evicted."""
+        with hold_forks():
+            from tffs.core import folders
+        folders.release_path(self._core.locate(local))
+
+    def staged(self, path: PathLike) -> AbstractContextManager[str]:
+        """`with` gives an empty local folder, and a clean exit merges it into the folder `path`.
+
+        Indexes and manifests go last, and then the weights that the new ones supersede are removed.
+        After any failure the local folder is kept, and a note on the exception names it.
+        """
+        with hold_forks():
+            from tffs.core import folders
+        core = self._core
+        target = core.locate(path)
+        return folders.staged(core.tasks, core.snapshots, core.copier, core.locate, target)
 
     # The caches.
 

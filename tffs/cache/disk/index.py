@@ -8,15 +8,17 @@ The policy: an entry that was never seen evicts the least recently used, so a ne
 displaces an old one at once. An entry that was evicted before is a sign of repeated passes over
 more than fits, where LRU would never hit. It displaces only an entry that has gone unused for its
 own last two visits; failing that, it passes through a small window, long enough for processes
-that are reading it together.
+that are reading it together. Local copies that nobody holds take their turn with the main queue.
 """
 
 import contextlib
+import math
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tffs.cache.disk import entries
+from tffs.cache.disk.copy_index import CopyIndex
 from tffs.cache.disk.locks import KeyLocks
 
 _WINDOW_SHARE = 0.03
@@ -51,7 +53,7 @@ _SCHEMA = (
 class Index:
     """One connection, for one thread at a time. The other methods run inside `transaction`."""
 
-    def __init__(self, root: str, capacity: int, locks: KeyLocks) -> None:
+    def __init__(self, root: str, capacity: int, locks: KeyLocks, clock: Callable[[], int]) -> None:
         self._root = root
         self._locks = locks
         self._capacity = int(capacity * (1 - _INDEX_SHARE))
@@ -66,10 +68,11 @@ class Index:
         self._sizes = [0, 0]
         self._ghosts = 0
         self.count = 0
+        self.copies = CopyIndex(self._database, root, clock)
 
     @property
     def size(self) -> int:
-        return sum(self._sizes)
+        return sum(self._sizes) + self.copies.size
 
     def is_current(self) -> bool:
         try:
@@ -99,6 +102,7 @@ class Index:
             if not self._is_set_up and not execute("PRAGMA user_version").fetchone()[0]:
                 self._build()
             *self._sizes, self.count, self._ghosts = execute("SELECT * FROM totals").fetchone()
+            self.copies.begin(is_set_up=self._is_set_up)
             yield
             execute(
                 "UPDATE totals SET main = ?, window = ?, entries = ?, ghosts = ?",
@@ -125,6 +129,21 @@ class Index:
         if self._ghosts > self._most_ghosts:
             self._forget_ghosts(additions[0].key)
         return sum(addition.blocks for addition in additions[:admitted])
+
+    def admit_copy(self, key: str, charges: Mapping[str, int], free: int) -> int:
+        """Count a local copy, or raise OSError. Returns the size that the tier must shrink to.
+
+        `free` is what the disk has left, which may be less than the capacity allows.
+        """
+        limit = min(self._capacity, self.size + free)
+        self.copies.add(key, charges, limit)
+        return limit
+
+    def shrink_some(self, limit: int) -> bool:
+        """Evict towards a size of `limit`. Returns whether to go on."""
+        before = self.size
+        self._make_room(self._capacity - limit, None, _MAIN)
+        return limit < self.size < before
 
     def clear_some(self, after: int, limit: int) -> int | None:
         """Remove entries with keys above `after`. Returns the last key, or None at the end."""
@@ -175,7 +194,8 @@ class Index:
         for step in range(_MOST_STEPS):
             is_on_trial = queue == _MAIN and idle_since is not None
             # Room that the window has left free for a moment is still the window's.
-            crowds_window = self._sizes[_MAIN] + charge > self._capacity - self._window_capacity
+            main = self._sizes[_MAIN] + self.copies.size
+            crowds_window = main + charge > self._capacity - self._window_capacity
             if self.size + charge <= self._capacity and not (is_on_trial and crowds_window):
                 return queue
             incoming = charge if queue == _WINDOW else 0
@@ -183,6 +203,10 @@ class Index:
             from_window = self._sizes[_WINDOW] and window_is_full and not is_on_trial
             source = _WINDOW if from_window else _MAIN
             oldest = self._oldest(source)
+            if source == _MAIN and self.copies.count:
+                idle = (idle_since or 0) if is_on_trial else math.inf
+                if self.copies.evict_oldest(before=min(oldest[2], idle) if oldest else idle):
+                    continue
             if oldest is None and source == _MAIN:
                 oldest = self._oldest(source := _WINDOW)
             if oldest is None:

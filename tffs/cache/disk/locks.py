@@ -3,7 +3,7 @@
 Each block has a byte of one file, locked with POSIX record locks: the kernel releases
 those of a killed process, and a forked child inherits none. They belong to a whole process, which
 loses them all if it closes any descriptor of the file. So a process has one `KeyLocks` for each
-directory, and `_held` settles matters between its threads.
+file, and `_held` settles matters between its threads.
 
 The file's contents are a table of heartbeats, by which a slow download differs from a stalled one.
 """
@@ -15,6 +15,7 @@ import os
 import struct
 import threading
 import time
+from typing import Any
 
 from tffs._forks import repair_after_fork
 
@@ -29,6 +30,7 @@ class KeyLocks:
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor = -1
+        self._held: dict[int, Any] = {}  # A shared key has the set of its owners.
         self._after_fork()
         repair_after_fork(self)
 
@@ -70,6 +72,29 @@ class KeyLocks:
                 for offset in range(count):
                     self._held.pop(key + offset, None)
 
+    def share(self, key: int, owner: object) -> bool:
+        """Keep everyone from acquiring `key`, unless one has it now. Forked children do so too."""
+        with self._sharing:
+            owners = self._held.setdefault(key, {owner})
+            if not isinstance(owners, set):
+                return False
+            owners.add(owner)
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, key)
+            except OSError as error:
+                self.unshare(key, owner)
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    raise
+                return False
+            return True
+
+    def unshare(self, key: int, owner: object) -> None:
+        with self._sharing:
+            if isinstance(owners := self._held.get(key), set):
+                owners.discard(owner)
+                if not owners:
+                    self.release(key, 1)
+
     def beat(self, key: int) -> None:
         with contextlib.suppress(OSError):
             os.pwrite(self._descriptor, _BEAT.pack(key, time.time_ns()), _slot(key))
@@ -83,14 +108,18 @@ class KeyLocks:
         return 0
 
     def _after_fork(self) -> None:
-        self._held: dict[int, object] = {}
         self._opening = threading.Lock()
+        self._sharing = threading.RLock()  # A finalizer may unshare.
+        inherited, self._held = self._held, {}
+        for key, owners in inherited.items():
+            for owner in owners if isinstance(owners, set) else ():
+                self.share(key, owner)
 
 
 def _slot(key: int) -> int:
     return key % _BEAT_SLOTS * _BEAT.size
 
 
-def locks_for(root: str) -> KeyLocks:
-    path = os.path.join(os.path.realpath(root), "locks")
+def locks_for(root: str, name: str = "locks") -> KeyLocks:
+    path = os.path.join(os.path.realpath(root), name)
     return _instances.get(path) or _instances.setdefault(path, KeyLocks(path))

@@ -41,6 +41,8 @@ class Usage(NamedTuple):
     entries: int
     size: int
     capacity: int
+    copies: int
+    copies_size: int  # A part of `size`.
 
 
 class Claim:
@@ -90,9 +92,9 @@ class DiskCache(Guarded):
         self.room = int(capacity * MAIN_SHARE)  # What it can keep for certain.
         self.clock = time.time_ns
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
-        self._root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
-        self.locks = locks_for(self._root)
-        self._recent = RecentVersions(self._root)
+        self.root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
+        self.locks = locks_for(self.root)
+        self._recent = RecentVersions(self.root)
         self._index: Index | None = None
         self._is_private = False
         self._index_is_stuck = False
@@ -102,7 +104,7 @@ class DiskCache(Guarded):
     def entries(self, file: FileKey, block_size: int) -> Entries | None:
         """The entries of a file version, or None if the directory cannot be used or trusted."""
         self._prepare_if_due()
-        return Entries(self._root, file, block_size) if self._is_private else None
+        return Entries(self.root, file, block_size) if self._is_private else None
 
     @contextlib.contextmanager
     def claim(
@@ -145,20 +147,26 @@ class DiskCache(Guarded):
         return self._is_private and self.clock() >= self._resting_until
 
     def usage(self) -> Usage:
-        return self._for_user(lambda index: Usage(index.count, index.size, self.capacity))
+        return self.for_user(
+            lambda index: Usage(
+                index.count, index.size, self.capacity, index.copies.count, index.copies.size
+            )
+        )
 
     def clear(self) -> None:
-        """Remove every entry but those that are being written."""
+        """Remove all but the entries that are being written, and the copies that are held."""
+        while self.for_user(lambda index: index.copies.evict_oldest()):
+            pass
         last: int | None = -1
         while (after := last) is not None:
-            last = self._for_user(lambda index: index.clear_some(after, _CLEAR_BATCH))
+            last = self.for_user(lambda index: index.clear_some(after, _CLEAR_BATCH))
 
     def rest(self, error: Exception) -> None:
         self._resting_until = self.clock() + _REST_NANOSECONDS
         if not self._has_warned:
             self._has_warned = True
             message = "Cannot write to the disk cache in %s, so reads go on without it: %s"
-            logging.getLogger("tffs").warning(message, self._root, error)
+            logging.getLogger("tffs").warning(message, self.root, error)
 
     def close(self) -> None:
         self._change_soon(self._reset)
@@ -194,11 +202,12 @@ class DiskCache(Guarded):
         )
         return True
 
-    def _for_user(self, work: Callable[[Index], Result]) -> Result:
+    def for_user(self, work: Callable[[Index], Result]) -> Result:
+        """Do work in the index that the user asked for, so that a failure is an OSError."""
         try:
             return self._in_index(work)
         except sqlite3.Error as error:
-            raise OSError(errno.EIO, f"Cannot use the index: {error}", self._root) from error
+            raise OSError(errno.EIO, f"Cannot use the index: {error}", self.root) from error
 
     def _in_index(self, work: Callable[[Index], Result]) -> Result:
         deadline = None
@@ -215,7 +224,7 @@ class DiskCache(Guarded):
             deadline = deadline or time.monotonic() + _INDEX_WAIT_SECONDS
             if self._index_is_stuck or time.monotonic() > deadline:
                 self._index_is_stuck = True  # So that only the first few reads wait for it.
-                raise TimeoutError(errno.ETIMEDOUT, "Another process holds the index", self._root)
+                raise TimeoutError(errno.ETIMEDOUT, "Another process holds the index", self.root)
             time.sleep(0.002)
 
     def _transact(self, work: Callable[[Index], Result]) -> Result | sqlite3.DatabaseError:
@@ -238,26 +247,26 @@ class DiskCache(Guarded):
         if self._index is not None and not self._index.is_current():
             self._reset()
         if self._index is None:
-            self._prepare_directory()
+            self.prepare_directory()
             self.locks.reopen_if_replaced()
-            self._index = Index(self._root, self.capacity, self.locks)
+            self._index = Index(self.root, self.capacity, self.locks, self.clock)
         return self._index
 
     def _prepare_if_due(self) -> None:
         if not self._is_private and self.clock() >= self._resting_until:
             try:
-                self._prepare_directory()
+                self.prepare_directory()
             except OSError as error:
                 self.rest(error)
 
-    def _prepare_directory(self) -> None:
+    def prepare_directory(self) -> None:
         self._is_private = False
-        os.makedirs(self._root, 0o700, exist_ok=True)
-        status = os.lstat(self._root)
+        os.makedirs(self.root, 0o700, exist_ok=True)
+        status = os.lstat(self.root)
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            raise PermissionError(errno.EACCES, "Not a directory of this user's own", self._root)
+            raise PermissionError(errno.EACCES, "Not a directory of this user's own", self.root)
         if status.st_mode & 0o077:
-            os.chmod(self._root, 0o700)
+            os.chmod(self.root, 0o700)
         self._is_private = True
 
     def _after_fork(self) -> None:

@@ -61,7 +61,7 @@ class DiskTier:
         entries = self._cache.entries(file.key, file.block_size)
         waited, heartbeat = 0.0, 0
         while run and entries is not None:
-            stop = self._read_stored(tasks, file, run, deliver, allocate, destination)
+            stop = self.read_stored(tasks, file, run, deliver, allocate, destination)
             if stop > run.start:
                 run, waited = range(stop, run.stop), 0.0
                 continue
@@ -102,7 +102,7 @@ class DiskTier:
 
         def from_disk(group: TaskGroup, run: range) -> None:
             deliver = partial(blocks.deliver, group)
-            stop = self._read_stored(group, file, run, deliver, file.new_block, blocks.destination)
+            stop = self.read_stored(group, file, run, deliver, file.new_block, blocks.destination)
             progress(blocks.size(range(run.start, stop)))
             missing.extend(range(stop, run.stop))
 
@@ -147,14 +147,14 @@ class DiskTier:
         tasks.run_all(fetch, _runs(file, blocks, limit), at_once=self._requests_at_once)
         self._cache.note_seen(file.key)
 
-    def _read_stored(
+    def read_stored(
         self,
         tasks: TaskGroup,
         file: RemoteFile,
         indices: range,
         deliver: Deliver,
         allocate: Allocate,
-        destination: Destination,
+        destination: Destination = lambda index: (),
     ) -> int:
         """Read blocks as far as the disk has them. Returns the index of the first that it lacks."""
         entries = self._cache.entries(file.key, file.block_size)

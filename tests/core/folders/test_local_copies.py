@@ -1,0 +1,356 @@
+"""`cached_path` and `release_path`."""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import shutil
+import signal
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.filesystems import noise
+from tests.support.waiting import Child, until
+from tffs.cache.disk import copies, copy_files
+from tffs.errors import UnsupportedError
+
+SIZE = 100_000
+MODEL = {"config.json": b"{}", "empty": b"", "sub/vocab.txt": b"a b", "weights.bin": noise(SIZE)}
+Event = multiprocessing.get_context("fork").Event
+
+
+@pytest.fixture
+def process(make_fs, tmp_path):
+    """Makes FileSystems with one cache, which has room for 2 files of SIZE and some small ones."""
+    ticks = itertools.count(1_700_000_000 * 10**9, 1000)
+
+    def start(size=2.8 * SIZE):
+        fs = make_fs(disk_cache_dir=tmp_path / "cache", disk_cache_size=size, memory_cache_size=0)
+        fs._core.disk.clock = ticks.__next__
+        return fs
+
+    return start
+
+
+@pytest.fixture
+def model(spy):
+    for name, data in MODEL.items():
+        spy.put(f"model/{name}", data)
+    return f"{spy.url}/model"
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def fetched(spy):
+    names = sorted(path.rpartition("/")[2] for path, _, _ in spy.reads)
+    spy.reads.clear()
+    return names
+
+
+def released(fs, path):
+    fs.release_path(local := fs.cached_path(path))
+    return Path(local)
+
+
+def survives_clear(fs, local):
+    fs._core.disk.clear()
+    return os.path.exists(local)
+
+
+def test_a_folder_is_copied_once_and_is_read_only(process, spy, model):
+    local = process().cached_path(model)
+    assert contents(local) == MODEL and Path(local).name == "model"
+    assert not any(os.stat(f"{local}/{name}").st_mode & 0o222 for name in MODEL)
+    assert fetched(spy) == ["config.json", "vocab.txt", "weights.bin"]
+    assert process().cached_path(model + "/") == local
+    assert fetched(spy) == []
+
+
+def test_a_large_file_comes_in_ranges_and_is_kept_only_once(bucket, make_fs, tmp_path):
+    fs = make_fs(disk_cache_dir=tmp_path, options=bucket.options())
+    local = Path(fs.cached_path(bucket.put("dir/big.npy", data := noise(3_000_001))))
+    assert local.read_bytes() == data and local.name == "big.npy"
+    assert fs.metrics()["bytes_fetched"] == len(data)
+    assert fs._core.disk.usage().entries == 0
+
+
+def test_a_file_a_folder_and_a_selection_share_their_files(process, spy, model):
+    fs = process()
+    file = fs.cached_path(f"{model}/weights.bin")
+    some = fs.cached_path(model, include=["*.bin", "sub/*"])
+    assert sorted(contents(some)) == ["sub/vocab.txt", "weights.bin"]
+    assert os.path.samefile(file, f"{fs.cached_path(model)}/weights.bin")
+    assert fetched(spy) == ["config.json", "vocab.txt", "weights.bin"]
+    with pytest.raises(FileNotFoundError, match="include"):
+        fs.cached_path(model, include="*.onnx")
+
+
+def test_blocks_in_the_disk_tier_are_not_fetched_again(process, spy, model):
+    fs = process()
+    fs.prefetch(f"{model}/weights.bin")
+    spy.reads.clear()
+    assert contents(fs.cached_path(model)) == MODEL
+    assert "weights.bin" not in fetched(spy)
+
+
+@pytest.mark.parametrize("release", [False, True])
+def test_a_change_gives_a_new_folder_and_costs_only_the_changed_file(process, spy, model, release):
+    fs = process(size=1.6 * SIZE)
+    old = released(fs, model) if release else fs.cached_path(model)
+    spy.put("model/config.json", b"[]")
+    spy.delete("model/empty")
+    spy.reads.clear()
+    new = contents(fs.cached_path(model))
+    assert new == {name: data for name, data in MODEL.items() if data} | {"config.json": b"[]"}
+    assert fetched(spy) == ["config.json"]
+    assert release or contents(old) == MODEL
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_change_during_the_download_gives_the_new_version(process, spy, model, is_deleted):
+    def change(operation, path):
+        if operation == "read" and path.endswith("weights.bin"):
+            spy.before = lambda *_: None
+            spy.put("model/config.json", b"[]")
+            spy.delete("model/weights.bin") if is_deleted else spy.put("model/weights.bin", b"new")
+
+    spy.before = change
+    fs = process()
+    found = contents(fs.cached_path(model))
+    assert found["config.json"] == b"[]"
+    assert found.get("weights.bin") == (None if is_deleted else b"new")
+    fs._core.disk.clear()
+    assert fs._core.disk.usage().copies == 1  # The first try is not held.
+
+
+def test_a_local_path_is_itself_and_a_missing_one_is_an_error(process, spy, tmp_path):
+    fs = process()
+    assert fs.cached_path(tmp_path) == fs.cached_path(f"file://{tmp_path}") == str(tmp_path)
+    fs.release_path(tmp_path)
+    for missing in f"{tmp_path}/none", f"{spy.url}/none":
+        with pytest.raises(FileNotFoundError, match="none"):
+            fs.cached_path(missing)
+    with pytest.raises(ValueError, match="what cached_path returned"):
+        fs.release_path(spy.url)
+
+
+def test_odd_keys_stay_inside_the_folder(bucket, make_fs, tmp_path, caplog):
+    fs = make_fs(disk_cache_dir=tmp_path, options=bucket.options())
+    for key in "../../x", "/etc/y", "a/./b..", "hollow/":
+        bucket.put(f"m/{key}", key.encode() * (key != "hollow/"))
+    local = fs.cached_path(f"{bucket.url}/m")
+    assert contents(local) == {
+        "%2E%2E/%2E%2E/x": b"../../x",
+        "etc/y": b"/etc/y",
+        "a/b..": b"a/./b..",
+    }
+    assert os.listdir(f"{local}/hollow") == [] and "%2E%2E/x" in caplog.text
+    bucket.put("m/etc/y", b"")
+    with pytest.raises(UnsupportedError, match="the name is the same"):
+        fs.cached_path(f"{bucket.url}/m")
+
+
+def test_what_cannot_fit_is_refused_before_any_download_or_eviction(process, spy):
+    fs = process()
+    held = fs.cached_path(spy.put("held", noise(SIZE)))
+    unused = released(fs, spy.put("unused", noise(SIZE)))
+    spy.reads.clear()
+    for size, cause in (3 * SIZE, "needs 307,200 bytes"), (2 * SIZE, "in use take 106,496"):
+        with pytest.raises(OSError, match=f"{cause}.*disk_cache_size") as raised:
+            fs.cached_path(path := spy.put("large", bytes(size)))
+        assert (raised.value.errno, raised.value.filename) == (errno.ENOSPC, path)
+    assert spy.reads == [] and unused.exists()
+    fs.release_path(held)
+    assert os.path.getsize(fs.cached_path(path)) == 2 * SIZE
+    assert not os.path.exists(held) and not unused.exists()
+
+
+def test_a_small_disk_limits_the_cache_too(process, spy, monkeypatch):
+    fs = process(size="1GiB")
+    unused = released(fs, spy.put("unused", noise(SIZE)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=SIZE // 2))
+    with pytest.raises(OSError, match="No room"):
+        fs.cached_path(spy.put("large", bytes(2 * SIZE)))
+    fs.cached_path(spy.put("next", bytes(SIZE)))
+    assert not unused.exists()
+
+
+def test_copies_and_blocks_evict_each_other_least_recently_used_first(process, spy):
+    fs = process()
+    a, b, c, d, e = (spy.put(name, noise(SIZE)) for name in "abcde")
+    first, second = released(fs, a), released(fs, b)
+    released(fs, a)
+    fs.read_bytes(c)
+    assert first.exists() and not second.exists()
+    fs.cached_path(d)
+    assert not first.exists() and fs._core.disk.usage().entries == 1
+    fs.cached_path(e)
+    usage = fs._core.disk.usage()
+    assert (usage.entries, usage.copies) == (0, 2)
+    assert fs.read_bytes(c) == noise(SIZE) and fs._core.disk.usage() == usage
+
+
+def test_a_copy_stays_until_every_process_that_asked_has_ended_or_released_it(process, model):
+    fs, has_asked = process(), Event()
+    other = Child(lambda: (fs.cached_path(model), has_asked.set(), signal.pause()))
+    assert has_asked.wait(30)
+    local = released(fs, model)
+    assert survives_clear(fs, local)
+    fs.cached_path(model)
+    fs.cached_path(model)
+    other.kill()
+    fs.close()
+    assert survives_clear(process(), local)
+    process().release_path(f"{local}/")
+    assert not survives_clear(process(), local)
+
+
+def test_a_forked_child_holds_its_parents_copies_apart_from_it(process, model):
+    fs, has_started = process(), Event()
+    local = fs.cached_path(model)
+    assert Child(lambda: (fs.release_path(local), survives_clear(fs, local))[1]).result()
+    worker = Child(lambda: (has_started.set(), signal.pause()))
+    assert has_started.wait(30)
+    fs.release_path(local)
+    assert survives_clear(fs, local)
+    worker.kill()
+    assert not survives_clear(fs, local)
+
+
+def test_threads_and_processes_that_ask_at_once_share_one_download(process, spy, model):
+    fs, start = process(), multiprocessing.get_context("fork").Barrier(4)
+
+    def ask():
+        start.wait(30)
+        with ThreadPoolExecutor(2) as pool:
+            found = list(pool.map(lambda _: contents(fs.cached_path(model)), range(2)))
+        return found == [MODEL] * 2, fs.metrics()["bytes_fetched"]
+
+    results = [child.result() for child in [Child(ask) for _ in range(4)]]
+    assert all(is_right for is_right, _ in results)
+    assert sum(count for _, count in results) == sum(map(len, MODEL.values()))
+
+
+@pytest.fixture
+def stalled(process, spy, model):
+    """Another process, which has the small files and is stuck in the large one until `.go_on`."""
+    fs, is_stuck, go_on = process(), Event(), multiprocessing.get_context("fork").Semaphore(0)
+
+    def stall(operation, path):
+        if operation == "read" and path.endswith("weights.bin"):
+            until(lambda: len(list(Path(fs._core.disk.root).glob("copies/*/model/**/*.*"))) == 2)
+            is_stuck.set()
+            go_on.acquire()
+
+    child = Child(lambda: (setattr(spy, "before", stall), contents(fs.cached_path(model)))[1])
+    assert is_stuck.wait(30)
+    child.go_on = go_on.release
+    return child
+
+
+def test_a_killed_download_is_taken_over_and_its_whole_files_are_kept(process, spy, model, stalled):
+    fs = process()
+    assert list(Path(fs._core.disk.root).glob("copies/**/weights.bin")) == []
+    threading.Timer(0.05, stalled.kill).start()
+    assert contents(fs.cached_path(model)) == MODEL
+    assert fetched(spy) == ["weights.bin"]
+
+
+def test_what_a_killed_download_leaves_is_counted_and_evicted(process, stalled):
+    stalled.kill()
+    disk = process()._core.disk
+    assert disk.usage().size > SIZE
+    disk.clear()
+    assert disk.usage().size == 0
+    assert sorted(contents(disk.root)) == [
+        "copy-locks",
+        "index.sqlite",
+        "index.sqlite-journal",
+        "locks",
+    ]
+
+
+def test_a_stalled_download_is_not_waited_for_and_does_no_harm(
+    process, model, stalled, monkeypatch
+):
+    monkeypatch.setattr(copies, "_STALLED_SECONDS", 0.01)
+    local = process().cached_path(model)
+    before = os.stat(f"{local}/weights.bin").st_ino
+    stalled.go_on()
+    assert stalled.result() == contents(local) == MODEL
+    assert os.stat(f"{local}/weights.bin").st_ino == before
+
+
+def test_a_failed_download_names_the_file_and_holds_nothing(process, spy, model):
+    def refuse(operation, path):
+        if operation == "read":
+            raise PermissionError(errno.EACCES, "Denied", path)
+
+    fs, spy.before = process(), refuse
+    with pytest.raises(PermissionError, match=model):
+        fs.cached_path(model)
+    fs._core.disk.clear()
+    assert fs._core.disk.usage().size == 0
+
+
+def test_files_that_someone_overwrote_or_moved_away_are_restored(process, spy, model, tmp_path):
+    local = Path(process().cached_path(model))
+    (local / "config.json").chmod(0o600)
+    (local / "config.json").write_bytes(b"[]")
+    (local / "weights.bin").rename(tmp_path / "moved")
+    spy.reads.clear()
+    assert contents(process().cached_path(model)) == MODEL
+    assert fetched(spy) == ["config.json"]
+
+
+@pytest.mark.parametrize("was_synced", [False, True])
+def test_after_a_reboot_only_synced_files_are_trusted(process, spy, model, monkeypatch, was_synced):
+    if not was_synced:
+        monkeypatch.setattr(copy_files, "sync", lambda paths: None)
+    fs = process()
+    fs.cached_path(model)
+    until(lambda: not (was_synced and contents(f"{fs._core.disk.root}/unsynced")))
+    monkeypatch.setattr(copy_files, "_boot_id", lambda: "next")
+    spy.reads.clear()
+    assert contents(process().cached_path(model)) == MODEL
+    assert len(spy.reads) == (0 if was_synced else 3)
+
+
+def test_the_cache_may_be_deleted_during_a_download(process, spy, tmp_path):
+    def delete(operation, path):
+        if operation == "read":
+            spy.before = lambda *_: None
+            shutil.rmtree(tmp_path / "cache")
+
+    fs, spy.before = process(), delete
+    local = fs.cached_path(spy.put("f", b"data"))
+    assert Path(local).read_bytes() == b"data" and survives_clear(fs, local)
+
+
+def test_a_lost_index_is_rebuilt_with_the_copies(process, model):
+    fs = process()
+    local = released(fs, model)
+    released(fs, f"{model}/weights.bin")
+    before = fs._core.disk.usage()
+    os.unlink(f"{fs._core.disk.root}/index.sqlite")
+    assert process()._core.disk.usage() == before
+    assert not survives_clear(process(), local)
+    assert os.listdir(f"{fs._core.disk.root}/files") == []
+
+
+def test_a_tffs_that_knows_no_copies_finds_its_own_tables_untouched(process, model):
+    fs = process()
+    fs.cached_path(model)
+    database = sqlite3.connect(f"{fs._core.disk.root}/index.sqlite")
+    assert database.execute("SELECT * FROM totals").fetchall() == [(0, 0, 0, 0)]
+    assert database.execute("SELECT * FROM entries").fetchall() == []
+    assert database.execute("PRAGMA user_version").fetchall() == [(1,)]
+    database.close()

@@ -1,0 +1,113 @@
+"""Where local copies lie in the disk tier's folder. docs/stored-formats.md describes it.
+
+Each version of a file is kept once, in `files`. A copy is a folder of hard links to those, so
+copies that have a file in common share its download, its disk space and its memory.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tffs.cache.disk.entries import PAGE, round_to_pages
+from tffs.cache.disk.locks import KeyLocks, locks_for
+
+# A file has two locks, each with its own place to download to. The second is for when the holder
+# of the first has stalled.
+TURNS = 2
+
+# The copy that an index is rebuilt with, for the files that no other has a link to.
+_STRAYS = "0" * 32
+
+
+def copy_locks(root: str) -> KeyLocks:
+    """A process shares a copy's lock to hold it, and acquires a file's to download it."""
+    locks = locks_for(root, "copy-locks")
+    locks.reopen_if_replaced()
+    return locks
+
+
+def lock_of(key: str) -> int:
+    return int(key[:15], 16) * TURNS
+
+
+def copy_path(root: str, key: str) -> str:
+    return f"{root}/copies/{key}"
+
+
+def file_path(root: str, key: str) -> str:
+    return f"{root}/files/{key}"
+
+
+def unsynced_path(root: str, key: str, turn: int) -> str:
+    """Where a file is downloaded to. It keeps this name too until its bytes are on the disk."""
+    return f"{root}/unsynced/{_boot_id()}/{key}.{turn}"
+
+
+def make_folders(root: str) -> None:
+    for folder in "copies", "files", f"unsynced/{_boot_id()}":
+        os.makedirs(f"{root}/{folder}", exist_ok=True)
+
+
+def sync(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.unlink(path)
+
+
+def spoil_unsynced(root: str) -> None:
+    """Mark as changed the files that were not synced before the machine last went down."""
+    for boot in _names_in(f"{root}/unsynced"):
+        if boot != _boot_id():
+            for name in _names_in(folder := f"{root}/unsynced/{boot}"):
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(f"{folder}/{name}")
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove(root: str, copy: str, files: Iterable[str]) -> None:
+    shutil.rmtree(copy_path(root, copy), ignore_errors=True)
+    for key in files:
+        for path in file_path(root, key), *(unsynced_path(root, key, n) for n in range(TURNS)):
+            Path(path).unlink(missing_ok=True)
+
+
+def scan(root: str) -> Iterator[tuple[str, dict[str, int]]]:
+    """Each copy's key, with the charge of each of its files."""
+    kept: dict[int, tuple[str, int]] = {}
+    for folder in f"{root}/files", f"{root}/unsynced/{_boot_id()}":
+        for name in _names_in(folder):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(f"{folder}/{name}")
+                kept[status.st_ino] = name.partition(".")[0], round_to_pages(status.st_size)
+    strays = dict(kept.values())
+    for copy in _names_in(f"{root}/copies"):
+        charges = {copy: 0}
+        for folder, _, names in os.walk(copy_path(root, copy)):
+            charges[copy] += PAGE
+            for name in names:
+                with contextlib.suppress(FileNotFoundError, KeyError):
+                    key, charges[key] = kept[os.lstat(f"{folder}/{name}").st_ino]
+                    strays.pop(key)
+        yield copy, charges
+    if strays:
+        yield _STRAYS, strays
+
+
+def _names_in(folder: str) -> list[str]:
+    """Less hidden files, which a file manager may have left."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+@functools.cache
+def _boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return "unknown"

@@ -1,0 +1,175 @@
+"""`cached_path`: from a remote file or folder to a copy of its current version on this machine."""
+
+import errno
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+
+from tffs.cache.blocks import FileKey
+from tffs.cache.disk import DiskCache
+from tffs.cache.disk.copies import CopiedFile, Copy
+from tffs.core import tree
+from tffs.core.read import DiskTier, RemoteFile, StoreTier, planner, restart_on_change
+from tffs.core.runtime import Budget, TaskGroup, log
+from tffs.core.store import Entry, Location
+from tffs.errors import FileChangedError, path_error
+from tffs.plugin import Stat
+
+_PARENT = re.compile(r"(?<![^/])\.\.(?![^/])")
+
+# What releases each path that this process was given, by any FileSystem.
+_given: dict[str, Callable[[], None]] = {}
+
+
+def user_cache_dir() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.abspath(os.path.expanduser(f"{base}/tffs"))
+
+
+def release_path(local: Location) -> None:
+    if not local.store.plugin.real_directories:
+        raise ValueError(f"release_path takes what cached_path returned, not {local.path!r}")
+    if release := _given.pop(os.path.abspath(local.path), None):
+        release()
+
+
+class LocalCopies:
+    def __init__(
+        self,
+        cache: DiskCache,
+        disk_tier: DiskTier | None,
+        store_tier: StoreTier,
+        copier: tree.Copier,
+        budget: Budget,
+        here: Location,
+    ) -> None:
+        self.cache = cache
+        self._disk_tier = disk_tier
+        self._store_tier = store_tier
+        self._copier = copier
+        self._budget = budget
+        self._here = here  # The cache's folder.
+
+    def cached_path(self, tasks: TaskGroup, location: Location, select: tree.Filter) -> str:
+        def attempt() -> tuple[str, Callable[[], None]]:
+            stat = _current_stat(location)
+            if stat.is_dir:
+                return self._hold_folder(tasks, location, select)
+            return self.hold_file(tasks, location, stat)
+
+        if location.store.is_local:
+            location.stat()
+            return location.path
+        path, release = restart_on_change(attempt)
+        if _given.setdefault(path, release) is not release:  # It was held already.
+            release()
+        return path
+
+    def hold_file(
+        self, tasks: TaskGroup, location: Location, stat: Stat
+    ) -> tuple[str, Callable[[], None]]:
+        """The path of a copy of the version in `stat`, and the function that releases it."""
+        tree.refuse_special_file(location, stat)
+        name = _last_name(location)
+        copy = self._hold(tasks, location, {name: (location, stat)}, [])
+        return f"{copy.path}/{name}", copy.release
+
+    def _hold_folder(
+        self, tasks: TaskGroup, top: Location, select: tree.Filter
+    ) -> tuple[str, Callable[[], None]]:
+        listed = tree.descendants(tasks, top, follow_links=True)
+        entries = [entry for entry in listed if select(entry[0] + "/" * entry[1].is_dir)]
+        if not (entries or select.selects_all):
+            raise path_error(FileNotFoundError, top.path, "No file in it matches `include`")
+        inside: list[Entry] = [(_PARENT.sub("%2E%2E", name), stat) for name, stat in entries]
+        tree.check_entries(top, inside, self._here)
+        folder = _last_name(top)
+        files, folders = {}, [folder]
+        for (name, stat), (local_name, _) in zip(entries, inside, strict=True):
+            if local_name != name:
+                log.warning("The local copy of %s is named %s", top.child(name).path, local_name)
+            path = os.path.normpath(f"{folder}/{local_name}")
+            if stat.is_dir:
+                folders.append(path)
+            else:
+                files[path] = top.child(name), stat
+        copy = self._hold(tasks, top, files, folders)
+        return f"{copy.path}/{folder}", copy.release
+
+    def _hold(
+        self,
+        tasks: TaskGroup,
+        top: Location,
+        sources: dict[str, tuple[Location, Stat]],
+        folders: list[str],
+    ) -> Copy:
+        def add(group: TaskGroup, file: CopiedFile) -> None:
+            location, stat = sources[file.name]
+            source = RemoteFile(location, file.source, stat, self._budget.block_size)
+            copy.add(file, partial(self._download, group, source), group.check)
+
+        files = [
+            CopiedFile(name, FileKey(location.name, stat.version, stat.size), stat.mtime_ns)
+            for name, (location, stat) in sources.items()
+        ]
+        copy = Copy(self.cache, files, folders)
+        try:
+            if missing := copy.reserve():
+                self._copier.run_by_size(tasks, add, ((file, file.source.size) for file in missing))
+        except BaseException as error:
+            copy.release()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                cause = f"No room for a copy in {self._here.path}. {error.strerror}. "
+                cause += "Raise disk_cache_size, free the disk, or call release_path"
+                raise OSError(error.errno, cause, top.path) from None
+            if isinstance(error, FileNotFoundError) and self.cache.root in str(error.filename):
+                cause = "The cache's folder was deleted during the download"
+                raise path_error(FileChangedError, top.path, cause) from error
+            raise
+        finally:
+            copy.sync_later()
+        return copy
+
+    def _download(
+        self, tasks: TaskGroup, file: RemoteFile, descriptor: int, on_bytes: Callable[[], None]
+    ) -> None:
+        """Uses the blocks that the disk tier has, but adds none: they would take the room twice."""
+
+        def write(index: int, data: bytes) -> None:
+            view, offset = memoryview(data), index * file.block_size
+            while view:  # On a full disk, the next write says so.
+                count = os.pwrite(descriptor, view, offset)
+                view, offset = view[count:], offset + count
+            on_bytes()
+
+        def fetch(group: TaskGroup, run: range) -> None:
+            def deliver(index: int, data: bytes) -> None:
+                group.guard(None, write, index, data)  # The descriptor closes after a cancel.
+
+            if self._disk_tier is not None:
+                stop = self._disk_tier.read_stored(group, file, run, deliver, file.new_block)
+                run = range(stop, run.stop)
+            if run:
+                self._store_tier.read_blocks(group, file, run, deliver, file.new_block, on_bytes)
+
+        at_once = self._budget.requests_at_once
+        blocks = planner.part_size(file.key.size, at_once) // file.block_size
+        tasks.run_all(fetch, planner.plan_runs(file.indices, blocks), at_once=at_once)
+
+
+def _current_stat(location: Location) -> Stat:
+    try:
+        return location.stat(fresh=True)
+    except PermissionError:  # A policy for `team/*` hides `team`, but not `team/`.
+        if (folder := location.child("").find()) is None:
+            raise
+        return folder
+
+
+def _last_name(location: Location) -> str:
+    """Tools tell formats by a file's extension, and steps by a folder's name."""
+    is_web = location.store.scheme in ("http", "https")
+    path = location.path.partition("?")[0] if is_web else location.path
+    name = path.rstrip("/").rpartition("/")[2]
+    return name if name.strip(".") else "copy"
