@@ -1,4 +1,5 @@
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -20,3 +21,11 @@ def become_worker(monkeypatch):
 def put(tmp_path):
     """Writes a local file."""
     return lambda name, data: (tmp_path / name).write_bytes(data)
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path_factory, monkeypatch):
+    """For the default `index_dir`, and the mapped copy of a large index."""
+    folder = str(tmp_path_factory.mktemp("cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", folder)
+    monkeypatch.setattr(tempfile, "tempdir", folder)

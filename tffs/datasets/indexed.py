@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy
@@ -60,6 +60,7 @@ class _Shards(Source):
     def __init__(self, files: PinnedFiles, index_dir: str, columns: list[str] | None) -> None:
         self.files, self._index_dir, self._columns = files, index_dir, columns
         self._cursors = Cursors(files)
+        self._loaded: Index | None = None
         contents, spans = self._index
         _check(files, contents, columns)
         segments = [len(each.segments) for each in contents]
@@ -69,9 +70,11 @@ class _Shards(Source):
         fingerprint = f"{files.fingerprint} {xxhash.xxh3_64_hexdigest(spans.view('u1').data)}"
         super().__init__(files, counts, fingerprint, is_sequential)
 
-    @cached_property
+    @property
     def _index(self) -> Index:
-        return load_index(self.files, self._index_dir)
+        if self._loaded is None:
+            self._loaded = load_index(self.files, self._index_dir)
+        return self._loaded
 
     def sizes(self, starts: Integers, stops: Integers) -> Integers:
         offsets, sizes = self._index.spans["offset"], self._index.spans["size"]
@@ -112,10 +115,8 @@ class _Shards(Source):
         self._cursors.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self))
-        if self._index.is_large:  # A spawned worker maps it too.
-            state.pop("_index", None)
-        return state
+        # A spawned worker maps a large index too.
+        return {**vars(self), "_loaded": None} if self._index.is_large else vars(self)
 
 
 def _check(files: PinnedFiles, contents: list[Contents], columns: list[str] | None) -> None:

@@ -102,13 +102,13 @@ class Loader:
                 samples, rank, stretches[-1], self.batch_size, drop_last=self._drop_last
             )
         )
-        draw = new_random(self._seed, position.epoch, used(stretches), rank).random
+        seed = int(self._random(position, rank)() * 2**53)
         with (
             contextlib.closing(self._fetch(plan, rank, sizes_ahead)) as fetched,
-            contextlib.closing(self._make(fetched, int(draw() * 2**53))) as results,
+            contextlib.closing(self._make(fetched, seed)) as results,
         ):
             for size, made in zip(sizes, results, strict=True):
-                batch = self._checked(made, size, draw)
+                batch = self._checked(made, size, position, rank)
                 position.advance(world_size, size)
                 if not (left := left - 1):
                     position.finish()
@@ -158,6 +158,9 @@ class Loader:
         digest = hashlib.sha256(drawn.encode()).hexdigest()[:16]
         return {"dataset": digest, "shuffle": self._shuffle, "seed": self._seed}
 
+    def _random(self, position: Position, rank: int) -> Callable[[], float]:
+        return new_random(self._seed, position.epoch, used(position.stretches), rank).random
+
     def _begin(self, world_size: int) -> Position:
         if world_size > 1 and any(source.is_one_share for source, _ in self._draws):
             raise ValueError("Pass rank and world_size to the Loader, and not to its FileDataset")
@@ -192,7 +195,7 @@ class Loader:
             return in_workers(self._recipe, fetched, self._num_workers, seed)
         return (self._recipe.make(stored) for stored in fetched)
 
-    def _checked(self, made: Made, size: int, draw: Callable[[], float]) -> Any:
+    def _checked(self, made: Made, size: int, position: Position, rank: int) -> Any:
         for error in made.damage:
             if not self._skip_damaged:
                 raise error
@@ -204,6 +207,7 @@ class Loader:
         cause = "A whole batch is damaged" if size else "Too few samples remain for every rank"
         _warn(f"{cause}, so this rank repeats a sample to stay in step")
         sources = [source for source, samples in self._draws if samples]
+        draw = self._random(position, rank)
         for _ in range(_TRIES_FOR_STAND_IN):
             source = sources[int(draw() * len(sources))]
             made = self._recipe.make(source.read([int(draw() * len(source))]))

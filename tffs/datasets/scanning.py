@@ -19,7 +19,7 @@ from tffs.formats.sample_index import SPAN, Contents, Spans
 from tffs.formats.urls import base_name
 
 # The content decides. A name is asked only where the start is damaged, to give the right error.
-_NAMES = {"tar": r"\.(tar(\.\w+)?|tgz)$", "tfrecord": r"\.tfrec(ords?)?\b(?!\.(json|txt|csv))"}
+_NAMED = re.compile(r"\.(?:(tar|tgz)|tfrec|tfrecords?)(-[-\w]+)?(\.(gz|zstd?|xz|bz2|lz4))?$")
 _PARQUET = (".parquet", ".pq")
 
 _MOST_WARNINGS = 10
@@ -88,9 +88,8 @@ def _kind(head: bytes, name: str) -> str:
         return "tar"
     if tfrecord.starts_a_record(head):
         return "tfrecord"
-    for kind, pattern in _NAMES.items():
-        if re.search(pattern, name, re.IGNORECASE):
-            return kind
+    if named := _NAMED.search(name.lower()):
+        return "tar" if named[1] else "tfrecord"
     if not lines.is_text(head):
         raise Refused("The file is not tar, TFRecord, Parquet or text. FileDataset reads any file")
     return "lines"

@@ -1,0 +1,124 @@
+"""The index is built once, shared, and never trusted when it is stale or damaged."""
+
+import os
+import pickle
+import tempfile
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import tffs
+from tests.support.shards import put_lines
+from tffs.datasets import IndexedDataset, index, index_store
+from tffs.formats import sample_index
+
+SAVED = Path(__file__).parents[1] / "fixtures" / "loader" / "index-v1"
+
+
+def files_read(spy):
+    found = Counter(path.rpartition("/")[2] for path, *_ in spy.reads if path.endswith(".txt"))
+    spy.reads.clear()
+    return found
+
+
+def test_it_is_kept_in_the_cache_folder_and_only_a_changed_file_is_read_again(spy):
+    expected = put_lines(spy.put, [3, 4])
+    IndexedDataset(f"{spy.url}/*")
+    assert files_read(spy) == {"000.txt": 1, "001.txt": 1}
+    assert len(os.listdir(f"{os.environ['XDG_CACHE_HOME']}/tffs/index")) == 2
+    spy.put("001.txt", b"same size, but other lines at all.\n\n")
+    dataset = IndexedDataset(f"{spy.url}/*")
+    assert files_read(spy) == {"001.txt": 1}
+    assert list(dataset) == [*expected[:3], "same size, but other lines at all.", ""]
+    assert {operation for operation, _ in spy.requests} <= {"list", "stat", "read"}
+
+
+def test_every_cut_or_changed_index_is_rebuilt(spy):
+    expected = put_lines(spy.put, [5])
+    options = {"index_dir": f"{spy.url}/index"}
+    IndexedDataset(f"{spy.url}/*", **options)
+    [name] = tffs.listdir(options["index_dir"])
+    whole = tffs.read_bytes(f"{spy.url}/index/{name}")
+    cut = [whole[:end] for end in range(0, len(whole), 9)]
+    changed = [whole[:n] + bytes([whole[n] ^ 4]) + whole[n + 1 :] for n in range(12, len(whole), 9)]
+    for data in [*cut, *changed, whole + b"more"]:
+        spy.put(f"index/{name}", data)
+        assert list(IndexedDataset(f"{spy.url}/*", **options)) == expected
+    assert tffs.read_bytes(f"{spy.url}/index/{name}") == whole
+
+
+def test_jobs_that_start_together_share_the_work(spy, make_fs, monkeypatch):
+    monkeypatch.setattr(index_store, "_SCANS_AT_ONCE", 1)
+    monkeypatch.setattr(index_store, "_POLL_SECONDS", 0.001)
+    expected = put_lines(spy.put, [2] * 6)
+    together = threading.Barrier(3)  # No file is read unless each job is reading one.
+    spy.before = lambda _, path: path.endswith(".txt") and together.wait(30)
+
+    def job(fs):
+        return IndexedDataset(f"{spy.url}/*", index_dir=f"{spy.url}/index", fs=fs)
+
+    with ThreadPoolExecutor(3) as pool:
+        datasets = list(pool.map(job, [make_fs() for _ in range(3)]))
+    spy.before = lambda *request: None
+    assert list(files_read(spy).values()) == [1] * 6
+    assert [list(each) for each in datasets] == [expected] * 3
+    assert len(tffs.listdir(f"{spy.url}/index")) == 6
+
+
+def test_a_claim_is_waited_for_until_it_stops_changing(spy, tmp_path, clock, monkeypatch):
+    expected = put_lines(spy.put, [2])
+    IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)
+    [stored] = tmp_path.iterdir()
+    claim, start = stored.rename(stored.with_suffix(".claim")), clock()
+
+    def sleep(seconds):
+        clock.tick(1)
+        if clock() <= start + 30:
+            tffs.write_bytes(claim, b"x" * int(clock()))
+
+    monkeypatch.setattr(index_store, "time", SimpleNamespace(monotonic=clock, sleep=sleep))
+    assert list(IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)) == expected
+    assert clock() - start == 41
+    assert list(tmp_path.iterdir()) == [stored]
+
+
+def test_a_folder_that_cannot_be_written_gives_one_warning(spy, put, tmp_path, caplog):
+    expected = put_lines(spy.put, [2, 2])
+    put("file", b"")
+    assert list(IndexedDataset(f"{spy.url}/*", index_dir=tmp_path / "file" / "index")) == expected
+    assert caplog.text.count("index is not kept") == 1
+
+
+def test_a_large_index_is_one_mapped_file_that_pickles_leave_out(spy, monkeypatch):
+    monkeypatch.setattr(index, "_MOST_IN_MEMORY", 100)
+    expected = put_lines(spy.put, [1000, 2000])
+    options = {"index_dir": f"{spy.url}/index"}
+    pickled = pickle.dumps(IndexedDataset(f"{spy.url}/*", **options))
+    [mapped] = Path(tempfile.gettempdir()).glob(f"tffs-index-*/{'?' * 32}")
+    assert len(pickled) < 3000 and mapped.stat().st_size < 12.1 * 3000
+    spy.reads.clear()
+    assert pickle.loads(pickled)[2999] == expected[2999]
+    assert len(spy.reads) == 1
+
+    whole = mapped.read_bytes()
+    for damaged in (b"", whole[:-1], b"\1" + whole[1:]):
+        mapped.unlink()
+        mapped.write_bytes(damaged)
+        assert IndexedDataset(f"{spy.url}/*", **options)[0] == expected[0]
+        assert mapped.read_bytes() == whole
+
+    os.utime(mapped, (0, 0))
+    IndexedDataset(f"{spy.url}/001.txt", **options)
+    assert not mapped.exists()
+
+
+def test_an_index_of_version_1_is_read():
+    contents, spans = sample_index.decode(SAVED.read_bytes(), ("s3://b/a.jsonl", 12, "etag"))
+    assert contents == ("lines", "ranges", [3], [], [])
+    assert spans.tolist() == [(0, 3), (4, 5), (9, 3)]
+    with pytest.raises(ValueError, match="another version"):
+        sample_index.decode(SAVED.read_bytes(), ("s3://b/a.jsonl", 12, "other"))

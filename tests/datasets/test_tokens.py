@@ -1,0 +1,55 @@
+import io
+
+import numpy
+import pytest
+
+import tffs
+from tffs.datasets import TokenDataset
+
+
+def npy_of(array):
+    data = io.BytesIO()
+    numpy.save(data, array)
+    return data.getvalue()
+
+
+def test_windows_do_not_overlap_or_span_files(spy, caplog):
+    paths = [
+        spy.put("c.bin", numpy.arange(10, dtype="<u2").tobytes()),
+        spy.put("short.bin", bytes(2)),
+        spy.put("b.npy", npy_of(numpy.arange(100, 108, dtype=">u2"))),
+        spy.put("a.npy", npy_of(numpy.arange(200, 206, dtype="<u2").reshape(2, 3))),
+    ]
+    dataset = TokenDataset(paths, length=4, dtype="uint16")
+    expected = [list(range(first, first + 4)) for first in (0, 4, 100, 104, 200)]
+    assert [window.tolist() for window in dataset] == expected
+    assert [window.tolist() for window in dataset.__getitems__([-1, 2])] == expected[:1:-2]
+    assert dataset[2].dtype == numpy.uint16 and dataset[2].flags.writeable
+    assert "5 of 25 tokens" in caplog.text
+    assert len(TokenDataset(paths[2:], length=2)) == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "dtype", "error", "message"),
+    [
+        ("a.bin", bytes(8), None, ValueError, "Pass the tokens' dtype"),
+        ("a.bin", bytes(9), "u2", tffs.CorruptFileError, "no whole number"),
+        ("a.bin", bytes(2), "u2", ValueError, "No file has a window"),
+        ("a.bin.zst", bytes(8), "u2", tffs.UnsupportedError, "unpacked"),
+        ("a.npy", npy_of(numpy.zeros(8, "i4")), "u2", ValueError, "holds int32"),
+        ("a.npy", npy_of(numpy.zeros(8, "i4"))[:-1], None, tffs.CorruptFileError, "truncated"),
+        ("a.npy", npy_of(numpy.array(["a", "b"])), None, tffs.UnsupportedError, "not tokens"),
+        ("a.npy", npy_of(numpy.zeros((2, 4), "i4").T), None, tffs.UnsupportedError, "Fortran"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_would_give_wrong_tokens_is_refused(spy, name, data, dtype, error, message):
+    with pytest.raises(error, match=message) as raised:
+        TokenDataset(spy.put(name, data), length=2, dtype=dtype)
+    assert name in str(raised.value)
+
+
+def test_files_of_different_types_are_refused(spy):
+    paths = [spy.put(f"{code}.npy", npy_of(numpy.zeros(4, code))) for code in ("u2", "i4")]
+    with pytest.raises(ValueError, match=r"i4\.npy' holds int32"):
+        TokenDataset(paths, length=2)
