@@ -36,9 +36,11 @@ class Floor:
         url = urlsplit(self.client.generate_presigned_url(operation, parameters))
         return f"{url.path}?{url.query}"
 
-    def receive(self, ranges: Sequence[tuple[str, int, int]]) -> list[memoryview]:
-        """Fetches each (signed URL, offset, length) into its own stretch of one new buffer."""
-        unused = memoryview(_allocate(sum(length for _, _, length in ranges)))
+    def receive(
+        self, ranges: Sequence[tuple[str, int, int]], into: memoryview | None = None
+    ) -> list[memoryview]:
+        """Fetches each (signed URL, offset, length) into its own stretch of one buffer."""
+        unused = into or memoryview(_allocate(sum(length for _, _, length in ranges)))
         stretches = []
         for _, _, length in ranges:
             stretches.append(unused[:length])

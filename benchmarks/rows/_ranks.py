@@ -30,7 +30,10 @@ SetUp = Callable[[Venue], tuple[Work, Check]]
 
 @dataclass(frozen=True)
 class Library:
-    """Each takes a URL and a state. `start_save` returns a function that waits for the save."""
+    """Each takes a URL that ends in the step, and a state.
+
+    `start_save` returns a function that waits for the save.
+    """
 
     save: Callable[[str, Any], Any]
     start_save: Callable[[str, Any], Callable[[], Any]]
@@ -48,14 +51,15 @@ def tffs_library(venue: Venue) -> Library:
     def manager(url: str) -> Any:
         return tffs.CheckpointManager(url, group=group.WORLD, fs=fs)
 
-    def start_save(url: str, state: Any) -> Callable[[], Any]:
-        manager(url).save(1, state, wait=False)
-        return manager(url).wait
+    def save(url: str, state: Any, wait: bool = True) -> Callable[[], Any]:
+        directory, _, step = url.rpartition("/")
+        manager(directory).save(int(step), state, wait=wait)
+        return manager(directory).wait
 
     return Library(
-        lambda url, state: manager(url).save(1, state),
-        start_save,
-        lambda url, state: manager(url).restore(into=state),
+        save,
+        functools.partial(save, wait=False),
+        lambda url, state: manager(url.rpartition("/")[0]).restore(into=state),
     )
 
 
@@ -132,18 +136,18 @@ def holds_the_state(state: dict[str, Any]) -> bool:
 
 
 def was_saved(venue: Venue, name: str) -> bool:
-    """Reads `name`/run back, and deletes `name` so that the next contender cannot pass on it."""
+    """Reads `name`/1 back, and deletes `name` so that the next contender cannot pass on it."""
     import torch.distributed as dist
 
     import tffs
 
     if dist.get_rank():
         return True
-    fs, url = clients.tffs_filesystem(venue.direct()), venue.url(f"{name}/run")
+    fs, url = clients.tffs_filesystem(venue.direct()), venue.url(name)
     manager = tffs.CheckpointManager(url, fs=fs)
-    path = manager.path(1) if manager.steps() else url
+    path = manager.path(1) if manager.steps() else f"{url}/1"
     loaded = tffs.load_tensors(path, framework="torch", fs=fs)
-    fs.rmtree(venue.url(name))
+    fs.rmtree(url)
     return all(loaded[f"layer{index}"].equal(whole_tensor(index)) for index in range(TENSORS))
 
 
@@ -198,8 +202,8 @@ def _save_all(venue: Venue) -> tuple[Work, Check]:
     from torch.distributed import get_rank
 
     for name, library in ("tffs", tffs_library(venue)), ("dcp", s3fs_library(venue)):
-        library.save(venue.url(name), sharded_state())
-        library.save(venue.url(f"{name}-warm-up"), sharded_state(1))
+        library.save(venue.url(f"{name}/1"), sharded_state())
+        library.save(venue.url(f"{name}-warm-up/1"), sharded_state(1))
     clients.tffs_filesystem(venue).write_bytes(venue.url(f"plain/{get_rank()}"), own_bytes())
     return lambda: None, lambda: True
 

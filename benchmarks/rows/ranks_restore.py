@@ -22,8 +22,8 @@ LIBRARIES = {
 def restoring(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work, _ranks.Check]:
     library, state = make(venue), _ranks.sharded_state(zeros=True)
     url = venue.url("tffs" if make is _ranks.tffs_library else "dcp")
-    library.restore(f"{url}-warm-up", _ranks.sharded_state(1, zeros=True))
-    return partial(library.restore, url, state), partial(_ranks.holds_the_state, state)
+    library.restore(f"{url}-warm-up/1", _ranks.sharded_state(1, zeros=True))
+    return partial(library.restore, f"{url}/1", state), partial(_ranks.holds_the_state, state)
 
 
 def receiving(venue: Venue) -> tuple[Work, _ranks.Check]:
@@ -33,16 +33,13 @@ def receiving(venue: Venue) -> tuple[Work, _ranks.Check]:
     floor, row_bytes = Floor(venue, THREADS), _ranks.SIDE * 4
     urls = [floor.sign(f"plain/{saver}") for saver in range(_ranks.SAVERS)]
     held, share = _ranks.SIDE // _ranks.SAVERS, -(-_ranks.SIDE // _ranks.RESTORERS)
-    ranges, received = [], []
+    ranges = []
     for index, (saver, url) in itertools.product(range(_ranks.TENSORS), enumerate(urls)):
         start = get_rank() * share - saver * held
         if rows := range(max(start, 0), min(start + share, held)):
             ranges.append((url, (index * held + rows.start) * row_bytes, len(rows) * row_bytes))
-
-    def check() -> bool:
-        return b"".join(received) == _ranks.own_bytes()
-
-    return lambda: received.extend(floor.receive(ranges)), check
+    into = bytearray(b"\xff") * sum(length for _, _, length in ranges)  # Its pages exist already.
+    return partial(floor.receive, ranges, memoryview(into)), lambda: into == _ranks.own_bytes()
 
 
 row = Row(

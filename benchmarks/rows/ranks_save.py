@@ -1,4 +1,7 @@
-"""Two ranks save 400 MB of row shards. The peers are storage for torch.distributed.checkpoint."""
+"""Two ranks save 400 MB of row shards, as a run's second step.
+
+The peers are storage for torch.distributed.checkpoint.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,9 +26,9 @@ LIBRARIES = {
 
 def saving(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work, _ranks.Check]:
     library, state = make(venue), _ranks.sharded_state()
-    library.save(venue.url(f"{NAME}/warm-up"), _ranks.sharded_state(1))
+    library.save(venue.url(f"{NAME}/0"), _ranks.sharded_state(1))
     return (
-        partial(library.save, venue.url(f"{NAME}/run"), state),
+        partial(library.save, venue.url(f"{NAME}/1"), state),
         partial(_ranks.was_saved, venue, NAME),
     )
 
@@ -34,8 +37,8 @@ def sending(venue: Venue) -> tuple[Work, _ranks.Check]:
     """Bare threads upload the rank's bytes with no checksum, and one more request commits them."""
     import torch.distributed as dist
 
-    floor, name = Floor(venue, FLOOR_THREADS), f"{NAME}/{dist.get_rank()}"
-    data, manifest = _ranks.own_bytes(), floor.sign(f"{NAME}/manifest", "put_object")
+    floor, name = Floor(venue, FLOOR_THREADS), f"floor/{dist.get_rank()}"
+    data, manifest = _ranks.own_bytes(), floor.sign("floor/manifest", "put_object")
 
     def work() -> None:
         floor.upload(name, memoryview(data))

@@ -12,10 +12,10 @@ NAME = "saved"
 
 
 def starting(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work, _ranks.Check]:
-    library, url = make(venue), venue.url(f"{NAME}/run")
-    library.start_save(url, _ranks.sharded_state(zeros=True))()
+    library, url = make(venue), venue.url(NAME)
+    library.start_save(f"{url}/0", _ranks.sharded_state(zeros=True))()
     state = _ranks.sharded_state()
-    return partial(library.start_save, url, state), partial(_ranks.was_saved, venue, NAME)
+    return partial(library.start_save, f"{url}/1", state), partial(_ranks.was_saved, venue, NAME)
 
 
 def copying(venue: Venue) -> tuple[Work, _ranks.Check]:
