@@ -13,7 +13,7 @@ from tests.support.checkpoint_contents import MATRIX
 from tests.support.object_store import objects
 from tests.support.ranks import on_ranks, rows, shard
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints import group_saves
+from tffs.checkpoints import group_saves, packing
 
 __all__ = ["objects"]
 
@@ -310,6 +310,29 @@ def test_a_background_save_commits_the_state_as_it_was(spy):
 
     on_ranks(2, work)
     assert_same(tffs.CheckpointManager(spy.url).restore(), (1, {"rows": GRID, "plain": GRID}))
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_training_waits_for_no_other_ranks_copy_but_hears_of_its_failure(spy, monkeypatch, failing):
+    training, copied = threading.Barrier(3), packing.Packed.copied
+
+    def copy(packed, host):
+        if "fails" in packed.tensors:
+            training.wait(20)
+            raise MemoryError
+        return copied(packed, host)
+
+    def work(group):
+        manager = tffs.CheckpointManager(spy.url, group=group)
+        with pytest.raises(MemoryError):
+            manager.save(1, {"fails" if group.rank == failing else "fine": GRID}, wait=False)
+            training.wait(20)
+            manager.wait()
+        manager.save(2, GRID)
+
+    monkeypatch.setattr(packing.Packed, "copied", copy)
+    on_ranks(3, work)
+    assert [name[:6] for name in tffs.listdir(spy.url)] == ["step-2"] * 3
 
 
 def test_all_ranks_skip_a_step_in_which_one_finds_damage(tmp_path):

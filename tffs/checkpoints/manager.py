@@ -253,7 +253,7 @@ class CheckpointManager:
         self, step: int, state: Any, metrics: Any, wait: bool, progress: ProgressOption
     ) -> None:
         description, memory = f"step {step} in {self._directory.path!r}", None
-        with self._ranks.call(f"saving {description}"):
+        with self._ranks.call(f"saving {description}", wait=False):
             step = whole_number(step, "step", 0)
             metrics = step_manifest.checked_metrics(metrics)
             group, packed = prepare_save(self._ranks, state, description)
@@ -262,6 +262,7 @@ class CheckpointManager:
 
         def work() -> None:
             with self._ranks.resumed(f"writing {description}"):
+                self._ranks.wait_for_all()  # Here, so that training waits for no other rank's copy.
                 self._saver.save(step, packed, group, metrics, progress)
             if memory is not None:
                 self._host_memory.give_back(memory)

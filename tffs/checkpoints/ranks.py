@@ -13,6 +13,9 @@ from typing import Any, Protocol, TypeVar
 Value = TypeVar("Value")
 Reply = TypeVar("Reply")
 
+# Each send costs a handshake, so a message's first one carries this much along with its length.
+_FIRST_BYTES = 4096
+
 
 class Link(Protocol):
     """Moves bytes between two ranks, and raises ConnectionError once the other has hung up."""
@@ -40,15 +43,18 @@ class Ranks:
         self._shared: Exception | None = None  # What the last round had every rank raise.
 
     @contextlib.contextmanager
-    def call(self, what: str) -> Iterator[None]:
-        """A whole call, in the user's own thread. `what` must be the same on every rank."""
+    def call(self, what: str, *, wait: bool = True) -> Iterator[None]:
+        """A whole call, in the user's own thread. `what` must be the same on every rank.
+
+        Without `wait`, an error after its last round reaches the others only in their next one.
+        """
         if self._connect is not None and self._link is None and self.size > 1:
             self._link = self._connect()
-        with self.resumed(what):
+        with self.resumed(what, wait=wait):
             yield
 
     @contextlib.contextmanager
-    def resumed(self, what: str) -> Iterator[None]:
+    def resumed(self, what: str, *, wait: bool = True) -> Iterator[None]:
         """Like `call`, in any thread, since it never connects."""
         if self.size == 1:
             yield
@@ -57,14 +63,14 @@ class Ranks:
             raise RuntimeError(f"This rank cannot start {what} while it is {self._what}")
         try:
             self._what = what
-            with self.together():
+            with self.together(wait=wait):
                 yield
         finally:
             self._shared = None
             self._busy.release()
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, *, wait: bool = True) -> Iterator[None]:
         """All ranks leave the block in the same way: with no error, or with that of the lowest."""
         try:
             yield
@@ -75,7 +81,8 @@ class Ranks:
         except BaseException:
             self._hang_up()
             raise
-        self.wait_for_all()
+        if wait:
+            self.wait_for_all()
 
     def scatter(self, value: Value, plan: Callable[[list[Value]], Sequence[Reply]]) -> Reply:
         """Rank 0 makes a reply for each rank, from the values of all."""
@@ -176,12 +183,16 @@ def _packed(error: Exception, rank: int) -> tuple[int, bytes]:
 
 
 def _send(link: Link, rank: int, message: object) -> None:
-    data = bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-    link.send(rank, memoryview(bytearray(len(data).to_bytes(8, "little"))))
-    link.send(rank, memoryview(data))
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    framed = bytearray(len(data).to_bytes(8, "little") + data).ljust(_FIRST_BYTES)
+    link.send(rank, memoryview(framed)[:_FIRST_BYTES])
+    if rest := memoryview(framed)[_FIRST_BYTES:]:
+        link.send(rank, rest)
 
 
 def _receive(link: Link, rank: int) -> Any:
-    link.receive(rank, length := memoryview(bytearray(8)))
-    link.receive(rank, data := memoryview(bytearray(int.from_bytes(length, "little"))))
-    return pickle.loads(data)
+    link.receive(rank, first := memoryview(bytearray(_FIRST_BYTES)))
+    rest = bytearray(max(8 + int.from_bytes(first[:8], "little") - _FIRST_BYTES, 0))
+    if rest:
+        link.receive(rank, memoryview(rest))
+    return pickle.loads(b"".join([first[8:], rest]))  # It ignores the padding.
