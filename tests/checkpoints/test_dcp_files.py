@@ -10,7 +10,9 @@ from click.testing import CliRunner
 import tffs
 from tests.support.checkpoint_contents import counting
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
+from tffs.checkpoints.dcp_items import Window
 from tffs.cli.app import program
+from tffs.core import components_of
 from tffs.formats import dcp
 
 MODEL = {"grid": counting("float32", 7, 5), "row": counting("bfloat16", 1, 3)}
@@ -35,6 +37,18 @@ def test_it_loads_flat_nested_and_in_slices(spy, caplog):
     with tffs.open_tensors(url) as tensors:
         assert_same(tensors.slice("model.grid")[1::2, 2:], MODEL["grid"][1::2, 2:])
     assert not caplog.messages
+
+
+def test_an_item_fills_pieces_from_what_it_holds_and_from_its_file(spy, make_fs):
+    core = components_of(make_fs())
+    with core.snapshots.pin(core.locate(spy.put("data", bytes(range(100)))), []) as file:
+        window = Window(file, 10, 20)
+        window.held = [(0, memoryview(b"held"))]
+        pieces = [(offset, memoryview(bytearray(3))) for offset in (1, 2, 18)]
+        assert window.read_into(pieces) == 8
+        assert [view for _, view in pieces] == [b"eld", bytes([12, 13, 14]), bytes([28, 29, 0])]
+        with pytest.raises(ValueError, match="outside the item"):
+            window.read_into(pieces, bulk=True)
 
 
 def test_it_is_inspected_and_converted(folder):

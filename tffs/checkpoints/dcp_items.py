@@ -37,10 +37,8 @@ class Window(Snapshot):
 
     def read(self, offset: int, length: int) -> bytes:
         length = max(min(length, self.stat.size - offset), 0)
-        for start, view in self.held:
-            if start <= offset and offset + length <= start + len(view):
-                return bytes(view[offset - start : offset - start + length])
-        return self._file.read(self._start + offset, length)
+        held = self._held_at(offset, length)
+        return self._file.read(self._start + offset, length) if held is None else bytes(held)
 
     def read_into(
         self,
@@ -51,15 +49,32 @@ class Window(Snapshot):
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:
+        missing, done = [], 0
         for offset, view in pieces:
-            view[:] = self.read(offset, len(view))
-        done = sum(len(view) for _, view in pieces)
+            if bulk and offset + len(view) > self.stat.size:
+                raise ValueError(f"A piece lies outside the item: {self.path!r}")
+            view = view[: max(self.stat.size - offset, 0)]
+            if (held := self._held_at(offset, len(view))) is None:
+                missing.append((self._start + offset, view))
+            else:
+                view[:] = held
+                done += len(view)
         if progress is not None:
             progress(done)
+        if missing:
+            done += self._file.read_into(
+                missing, progress, bulk=bulk, request_size=request_size, tasks=tasks
+            )
         return done
 
     def close(self) -> None:
         pass
+
+    def _held_at(self, offset: int, length: int) -> memoryview | None:
+        for start, view in self.held:
+            if start <= offset and offset + length <= start + len(view):
+                return view[offset - start : offset - start + length]
+        return None
 
 
 class Source:
