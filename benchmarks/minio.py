@@ -11,13 +11,14 @@ import time
 from pathlib import Path
 from typing import Self
 
+from benchmarks.programs import find_program
+
 _HOST = "127.0.0.1"
-_TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 _START_TIMEOUT_SECONDS = 60
 
 
 class MinioError(RuntimeError):
-    """MinIO could not be found, installed or started."""
+    """MinIO could not be started."""
 
 
 class Minio:
@@ -59,7 +60,7 @@ class Minio:
         return variables
 
     def __enter__(self) -> Self:
-        self._program = find_minio()
+        self._program = find_program("minio", "minio-server")
         self._root = Path(tempfile.mkdtemp(prefix="tffs-minio-", dir=memory_directory()))
         try:
             if self.tls:
@@ -129,26 +130,6 @@ class Minio:
             return False
         finally:
             connection.close()
-
-
-def find_minio() -> str:
-    """Returns the `minio` on PATH or in the checkout's .tools, installing it there if need be."""
-    installed = _TOOLS / "bin" / "minio"
-    if found := shutil.which("minio") or shutil.which(installed):
-        return found
-    installer = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
-    if installer is None:
-        raise MinioError(
-            "MinIO is needed: put `minio` on PATH, or install micromamba, mamba or conda "
-            f"so that conda-forge's minio-server can be installed into {_TOOLS}"
-        )
-    action = "install" if (_TOOLS / "conda-meta").is_dir() else "create"
-    command = [installer, action, "--yes", "--prefix", str(_TOOLS), "--override-channels"]
-    command += ["--channel", "conda-forge", "minio-server"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    if result.returncode or not installed.exists():
-        raise MinioError(f"`{' '.join(command)}` failed:\n{result.stdout}{result.stderr}")
-    return str(installed)
 
 
 def memory_directory() -> str | None:
