@@ -1,6 +1,7 @@
 """What the sync rows share. Each command is timed from the start of its process to its exit."""
 
 import filecmp
+import json
 import os
 import shutil
 import subprocess
@@ -74,7 +75,10 @@ def run(line: list[str]) -> Work:
 
 
 def copying_row(title: str, prepare: Callable[[Venue], None]) -> Row:
-    """A sync into an empty directory: down, or (`-upload`) up."""
+    """A sync into an empty directory: down, or (`-upload`) up.
+
+    `tffs-start` copies nothing. It is what starting Python and botocore and one request cost.
+    """
     targets: list[Target] = [
         Within(1, PEERS),
         Within(1, [f"{peer}-upload" for peer in PEERS], subject="tffs-upload"),
@@ -84,7 +88,14 @@ def copying_row(title: str, prepare: Callable[[Venue], None]) -> Row:
     for suffix in ("", "-upload"):
         for program in ("tffs", *PEERS):
             row.contender(program + suffix)(_copying(program, is_upload=bool(suffix)))
+    row.contender("tffs-start")(_starting)
     return row
+
+
+def _starting(venue: Venue) -> Work:
+    run([tffs_program(), "--help"])()
+    line = [tffs_program(), "stat", "--json", venue.url(clients.WARM_UP)]
+    return lambda: json.loads(subprocess.check_output(line))
 
 
 def _copying(program: str, *, is_upload: bool) -> Contender:
@@ -98,6 +109,8 @@ def _copying(program: str, *, is_upload: bool) -> Contender:
 
 
 def _check_and_remove_copy(result: object, venue: Venue) -> bool:
+    if isinstance(result, dict):  # From `tffs-start`.
+        return bool(result["type"] == "file")
     original, copy = venue.scratch / ORIGINAL, venue.scratch / COPY
     names = os.listdir(original)
     if copy.exists():

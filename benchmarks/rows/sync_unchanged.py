@@ -28,7 +28,9 @@ row = Row(
 
 def syncing(program: str) -> Contender:
     original = _sync.ORIGINAL
-    return lambda venue: _sync.command(program, venue, venue.scratch / original, venue.url(original))
+    return lambda venue: _sync.command(
+        program, venue, venue.scratch / original, venue.url(original)
+    )
 
 
 for name in ("tffs", *_sync.PEERS):

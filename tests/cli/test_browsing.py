@@ -101,3 +101,15 @@ def test_missing_credentials_point_to_the_flag_for_public_buckets(run, monkeypat
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert "--no-sign-request" in run("ls", "s3://bucket", status=1).errors
+
+
+def test_ls_lists_buckets_and_nothing_else_reaches_them_all(run, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.server.endpoint)
+    bucket.put("kept")
+    Path("f").touch()
+    assert f"{bucket.name}/" in run("ls", "s3://").lines
+    listed = json.loads(run("ls", "--json", "s3://").output)
+    assert (bucket.url, "directory") in [(item["path"], item["type"]) for item in listed]
+    for line in "rm -r s3://", "rm -r s3:// --include=*", "sync . s3:// --delete", "mv s3:// out":
+        run(*line.split(), status=1)
+    assert bucket.keys() == ["kept"]

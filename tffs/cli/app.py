@@ -1,6 +1,8 @@
 """The group of commands, and how every way of ending becomes an exit status."""
 
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -84,6 +86,9 @@ for _command in (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    if arguments is None:  # The process is ours. Collecting garbage is a fifth of a short command.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     logger, warnings = logging.getLogger("tffs"), _Warnings(logging.WARNING)
     logger.addHandler(warnings)
     try:

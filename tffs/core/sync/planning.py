@@ -53,16 +53,9 @@ def plan_sync(
         raise path_error(FileNotFoundError, "")
     _refuse_nesting(source, target, delete=delete)
 
-    def list_side(is_source: bool) -> list[Entry]:
-        top = source if is_source else target
-        try:
-            return tree.descendants(tasks, top, follow_links=is_source, skip=select.excludes_all_in)
-        except (FileNotFoundError, NotADirectoryError) as error:
-            if error.filename not in (top.path, as_directory(top.path)):
-                raise  # A part has just gone, and the rest must not pass for the whole.
-            return []
-
-    entries, existing = tasks.map(list_side, (True, False))
+    entries, existing = tasks.map(
+        lambda top: _listing(tasks, top, select, follow_links=top is source), (source, target)
+    )
     if entries or (stat := source.stat(fresh=True)).is_dir:
         plan = _plan_tree(source, entries, target, existing, select, delete=delete)
         plan.copies = _differing(tasks, snapshots, plan.copies, plan.record)
@@ -71,6 +64,17 @@ def plan_sync(
         plan = _plan_file(source, stat, target, select)
         plan.copies = _differing(tasks, snapshots, plan.copies, plan.record)
     return plan
+
+
+def _listing(
+    tasks: TaskGroup, top: Location, select: tree.Filter, *, follow_links: bool
+) -> list[Entry]:
+    try:
+        return tree.descendants(tasks, top, follow_links=follow_links, skip=select.excludes_all_in)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if error.filename not in (top.path, as_directory(top.path)):
+            raise  # A part has just gone, and the rest must not pass for the whole.
+        return []
 
 
 def _plan_file(source: Location, stat: Stat, target: Location, select: tree.Filter) -> Plan:

@@ -165,15 +165,25 @@ class Copier:
     ) -> None:
         """Write `source` from `start` on. Later stretches are fetched while one is written."""
 
+        spare: list[memoryview] = []  # Touching new memory costs as much as filling it.
+
         def fetch(offset: int) -> memoryview:
-            view = new_memory(min(_COPY_BYTES, source.stat.size - offset))
+            size = min(_COPY_BYTES, source.stat.size - offset)
+            try:
+                view = spare.pop()[:size]
+            except IndexError:
+                view = new_memory(size)
             source.read_into([(offset, view)], bulk=True, request_size=_COPY_BYTES, tasks=reads)
             return view
 
         offsets = range(start, source.stat.size, _COPY_BYTES)
+        ahead = self._budget.copy_ahead // _COPY_BYTES
         with session.aborting_on_error(), tasks.child() as reads:
-            for view in reads.map(fetch, offsets, ahead=self._budget.copy_ahead // _COPY_BYTES):
+            views = reads.map(fetch, offsets, ahead=ahead) if offsets[1:] else map(fetch, offsets)
+            for view in views:
                 session.write(view, borrow=True)
+                if not session.may_borrow:
+                    spare.append(view)
 
     def run_by_size(
         self,
@@ -185,7 +195,9 @@ class Copier:
         sized = list(items)
         small = [item for item, size in sized if size <= _SMALL_FILE]
         large = [item for item, size in sized if size > _SMALL_FILE]
-        tasks.run_all(work, small, at_once=self._budget.copy_ahead // _SMALL_FILE)
+        largest = max((size for _, size in sized if size <= _SMALL_FILE), default=0)
+        at_once = min(self._budget.copy_ahead // max(largest, 1), self._budget.connections)
+        tasks.run_all(work, small, at_once=at_once)
         tasks.run_all(work, large, at_once=_LARGE_AT_ONCE)
 
     def _copy_in_store(

@@ -110,6 +110,7 @@ class UploadSession:
         self._finished: queue.SimpleQueue[object] = queue.SimpleQueue()  # Keys of `_sending`.
         self._ended = False
         self.writes_in_place = not self._part.capacity
+        self.may_borrow = upload.parallel
         _unfinished.add(self)
 
     def write(self, data: memoryview, *, borrow: bool = False, lasting: bool = False) -> None:
@@ -119,7 +120,7 @@ class UploadSession:
         not count them.
         """
         part = self._part
-        borrow = borrow and self._upload.parallel and len(data) >= _LEAST_BORROWED
+        borrow = borrow and self.may_borrow and len(data) >= _LEAST_BORROWED
         if part.size + len(data) < part.capacity and not self._ended:
             try:
                 part.add(data, borrow=borrow, lasting=lasting)
