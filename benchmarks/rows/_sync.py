@@ -17,7 +17,7 @@ from benchmarks.rows import small_files
 from benchmarks.targets import Target, Within
 from benchmarks.venue import Venue
 
-# A directory of the scratch directory and of the bucket, and the name that a contender copies it to.
+# A directory that is both on disk and in the bucket, and the name that it is copied to.
 ORIGINAL, COPY = "small", "synced"
 PEERS = ["s5cmd", "rclone"]
 

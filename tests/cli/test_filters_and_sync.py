@@ -11,8 +11,7 @@ FILTERS = ["--include=*.json", "--exclude=tmp"]
 
 
 @pytest.fixture(params=["object store", "disk"])
-def top(request, spy, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def top(request, spy, tmp_path):
     top = spy.url if request.param == "object store" else f"{tmp_path}/top"
     for name, data in FILES.items():
         tffs.write_bytes(f"{top}/{name}", data)

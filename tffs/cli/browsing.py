@@ -188,6 +188,8 @@ def _entries(
 ) -> list[Entry]:
     """What is in a directory, or a file itself under the name ""."""
     location = core.locate(path)
+    if path.endswith("://") and not recursive:  # On S3, the buckets.
+        return list(tree.list_directory(location).items())
     try:
         if recursive:
             skip = (select or tree.Filter()).excludes_all_in
@@ -200,7 +202,7 @@ def _entries(
         if location.stat().is_dir:
             raise
         entries = []
-    if not entries and not path.endswith("://"):  # An account may have no buckets.
+    if not entries:
         own = location.stat()
         return [] if own.is_dir else [("", own)]
     if recursive:  # A directory is shown only if nothing in it is.

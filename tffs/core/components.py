@@ -21,7 +21,7 @@ from tffs.core.read import (
     StoreTier,
 )
 from tffs.core.runtime import Budget, Metrics, Pool, TaskGroup, Trace, log_to_stderr_if_asked
-from tffs.core.settings import Settings
+from tffs.core.settings import Settings, user_cache_dir
 from tffs.core.store import HedgePolicy, Requests, RetryPolicy, Store, Stores
 from tffs.core.tree import Copier
 from tffs.core.write import Uploads
@@ -101,7 +101,7 @@ class Components:
         if self._local_copies is None:
             with hold_forks():
                 from tffs.cache.disk import DiskCache
-                from tffs.core.folders import LocalCopies, user_cache_dir
+                from tffs.core.folders import LocalCopies
             directory = self.settings.disk_cache_dir or user_cache_dir()
             cache = self.disk or DiskCache(directory, self.settings.disk_cache_size)
             here = self.locate(directory)

@@ -159,3 +159,8 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "hedge": _parse_flag,
 }
 _VARIABLES = ["TFFS_LOG", *(f"TFFS_{name.upper()}" for name in _PARSERS)]
+
+
+def user_cache_dir() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.abspath(os.path.expanduser(f"{base}/tffs"))

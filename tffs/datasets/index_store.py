@@ -11,6 +11,7 @@ import random
 import time
 from collections.abc import Callable, Iterable
 
+from tffs.core import user_cache_dir
 from tffs.core.runtime import Progress, TaskGroup, log
 from tffs.core.store import Location, PathLike
 from tffs.datasets.pinned import PinnedFiles
@@ -150,7 +151,6 @@ class IndexStore:
 
 def index_directory(files: PinnedFiles, index_dir: PathLike | None) -> Location:
     if index_dir is None:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        index_dir = os.path.join(cache, "tffs", "index")
+        index_dir = os.path.join(user_cache_dir(), "index")
     store, path = files.core.locate(index_dir)
     return Location(store, os.path.abspath(path) if store.scheme == "file" else path)

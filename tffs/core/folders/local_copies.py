@@ -22,11 +22,6 @@ _PARENT = re.compile(r"(?<![^/])\.\.(?![^/])")
 _given: dict[str, Callable[[], None]] = {}
 
 
-def user_cache_dir() -> str:
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return os.path.abspath(os.path.expanduser(f"{base}/tffs"))
-
-
 def release_path(local: Location) -> None:
     if not local.store.plugin.real_directories:
         raise ValueError(f"release_path takes what cached_path returned, not {local.path!r}")

@@ -13,6 +13,7 @@ import time
 from collections.abc import Container
 
 from tffs.core.runtime import log
+from tffs.core.settings import user_cache_dir
 from tffs.core.store import Location
 from tffs.core.sync.comparing import File
 
@@ -29,8 +30,7 @@ class Record:
         """Entries for other `names` than these are dropped."""
         tops = [(store, path.removesuffix("/")) for store, path in (source.name, target.name)]
         self._is_reversed = tops != sorted(tops)
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._directory = os.path.join(cache, "tffs", "sync")
+        self._directory = os.path.join(user_cache_dir(), "sync")
         name = hashlib.sha256(ascii(sorted(tops)).encode()).hexdigest()
         self._path = os.path.join(self._directory, f"{name}.json")
         self._stamps = {name: both for name, both in self._load().items() if name in names}
