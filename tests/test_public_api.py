@@ -6,7 +6,7 @@ A function that gains a keyword-only argument gets a second line, and its first 
 
 import ast
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import io
 import re
@@ -28,6 +28,8 @@ from tffs.testing.base import Fixtures
 from tffs_s3.options import S3Options
 
 MODULES = ["tffs", "tffs.datasets", "tffs.gfile", "tffs.plugin", "tffs.testing"]
+# It needs torch, so tests/interop/test_dcp.py checks its lines.
+DCP = "tffs.integrations.dcp"
 PROTOCOLS = ["__init__", "__enter__", "__getitem__", "__getitems__", "__iter__", "__len__"]
 
 
@@ -73,10 +75,14 @@ def attributes(name, value):
     return (f"{name}.{key}" for key in dir(value) if not key.startswith("_"))
 
 
-def names():
-    for module in map(importlib.import_module, MODULES):
+def exported(*modules):
+    for module in map(importlib.import_module, modules):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def names():
+    yield from exported(*MODULES)
     # Pickles of fsspec filesystems name the class.
     yield from (f"{each.__module__}.{each.__name__}" for each in (TffsFileSystem, TffsS3FileSystem))
     yield from (f"fixture {key}" for key in vars(Fixtures) if not key.startswith("_"))
@@ -161,7 +167,7 @@ def test_every_public_name_and_signature_is_on_record():
 
 
 def test_everything_on_record_still_holds():
-    assert broken(record(), surface()) == []
+    assert broken([line for line in record() if not line.startswith(DCP)], surface()) == []
 
 
 def test_the_record_is_sorted_and_has_no_repeats():
@@ -213,4 +219,5 @@ def test_a_line_that_is_gone_breaks_the_record(line):
 
 
 if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    with_torch = exported(DCP) if importlib.util.find_spec("torch") else ()
+    print(*sorted({*surface(), *with_torch}), sep="\n")
