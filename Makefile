@@ -9,7 +9,7 @@ PARALLEL = -n 3 --dist worksteal
 OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
 S3_TESTS = tests/plugins/s3/test_copies.py tests/plugins/s3/test_mock_aws.py
 
-.PHONY: demo test lint floors crt interop stress bench
+.PHONY: demo test lint floors crt azurite interop stress bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py $(URL)
@@ -36,7 +36,11 @@ crt: .venv-crt/.installed
 	$(OVERLAID) -c "import botocore.compat as c; assert c.HAS_CRT"
 	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS)
 
-interop: .venv-interop/.installed
+# The interop tests install it themselves, but that would count against a test's timeout.
+azurite:
+	$(PYTHON) tests/support/azurite.py
+
+interop: .venv-interop/.installed azurite
 	.venv-interop/bin/pytest -q $(PARALLEL) --timeout 600 tests/interop $(ARGS)
 
 # About 30 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.

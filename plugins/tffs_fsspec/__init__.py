@@ -1,4 +1,4 @@
-"""Read-only access to every scheme that has no plugin of its own, through fsspec."""
+"""Every scheme that has no plugin of its own, through fsspec. Only GCS and Azure are writable."""
 
 from tffs_fsspec.plugin import FsspecPlugin
 

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from tffs.errors import FileChangedError
@@ -13,17 +12,17 @@ from tffs_fsspec.checks import SharedChecks
 from tffs_fsspec.failures import as_plugin_error
 from tffs_fsspec.instances import Instance
 from tffs_fsspec.spools import Spool, Spools
-from tffs_fsspec.versions import file_stat, size_of
-from tffs_fsspec.waiting import POLL_SECONDS, Patience, Pieces
+from tffs_fsspec.versions import as_nanoseconds, file_stat, size_of
+from tffs_fsspec.waiting import Patience, Pieces
 
 Result = TypeVar("Result")
 
 # A backend returns a range as one bytes object, so these two bound the memory in flight.
-_PIECE_BYTES = 8 << 20
-_CALLS_AT_ONCE = 16
+PIECE_BYTES = 8 << 20
+CALLS_AT_ONCE = 16
 
 # A backend shows no progress inside a call, so a call gets longer than a silent socket would.
-_PATIENCE_FACTOR = 4
+PATIENCE_FACTOR = 4
 
 # What backends name a file's identity and its time of change in `info`, best first.
 _MARK_KEYS = ("generation", "etag", "ETag", "blob_id", "sha", "md5", "hex")
@@ -42,16 +41,16 @@ class Backend:
         self._options = dict(options)
         self._is_async = bool(getattr(backend, "async_impl", False))
         self._idle: dict[str, list[Instance]] = {}
-        self._slots = threading.Semaphore(_CALLS_AT_ONCE)
+        self._slots = threading.Semaphore(CALLS_AT_ONCE)
         self._spools = Spools()
         self._checks = SharedChecks()
         _replace_inherited_loop()
 
     def stat(self, path: str) -> Stat:
-        return self._stat(Patience(path, _PATIENCE_FACTOR), None)
+        return self._stat(Patience(path, PATIENCE_FACTOR), None)
 
     def read(self, path: str, offset: int, length: int, version: str | None) -> Download:
-        patience = Patience(path, _PATIENCE_FACTOR)
+        patience = Patience(path, PATIENCE_FACTOR)
         if download := self._spools.read(version, offset, length, patience):
             return download
         if version is not None and offset < (size := size_of(version)):
@@ -72,7 +71,7 @@ class Backend:
             return [(info["name"].rstrip("/").rpartition("/")[2], info) for info in inside]
 
         entries = []
-        for name, info in self._call(Patience(path, _PATIENCE_FACTOR), look):
+        for name, info in self._call(Patience(path, PATIENCE_FACTOR), look):
             if info["type"] == "directory":
                 entries.append((name, DIRECTORY))
             elif info["type"] == "file" and info.get("size") is not None:
@@ -143,16 +142,12 @@ class Backend:
                 future.set_exception(failure)
 
         current_attempt().requests += 1
-        while not self._slots.acquire(timeout=POLL_SECONDS):
-            patience.check()
-        try:
+        with patience.holding(self._slots):
             try:
                 threading.Thread(target=run, name="tffs-fsspec", daemon=True).start()
             except RuntimeError:  # Out of threads, or exiting.
                 run()
             return patience.result_of(future)
-        finally:
-            self._slots.release()
 
     def _use_instance(self, path: str, operation: Callable[[Instance, str], Result]) -> Result:
         from_url = self._class._get_kwargs_from_urls(path)  # The host of ftp://host/file, say.
@@ -191,7 +186,7 @@ class _Ranges(Pieces):
         self._whole: Spool | None = None
 
     def _next_piece(self) -> bytes:
-        start, end = self._position, min(self._position + _PIECE_BYTES, self._end)
+        start, end = self._position, min(self._position + PIECE_BYTES, self._end)
         found = self._whole or self._backend.fetch(self.stat, start, end, self._patience)
         if isinstance(found, bytes):
             return found
@@ -219,22 +214,9 @@ def _spool_of(data: bytes, patience: Patience) -> Spool:
 
 def _describe(info: Mapping[str, Any], size: int, expected: str | None) -> Stat:
     changed = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
-    mtime_ns = _as_nanoseconds(changed)
+    mtime_ns = as_nanoseconds(changed)
     mark = next((str(info[key]).strip('"') for key in _MARK_KEYS if info.get(key)), None)
     return file_stat(size, mtime_ns, mark or mtime_ns or changed, expected)
-
-
-def _as_nanoseconds(moment: object) -> int:
-    if isinstance(moment, str):
-        try:
-            compact = moment.isdigit()  # As FTP writes it.
-            parse = datetime.fromisoformat
-            moment = datetime.strptime(moment, "%Y%m%d%H%M%S") if compact else parse(moment)
-        except ValueError:
-            return 0
-    if isinstance(moment, datetime):
-        moment = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return round(moment * 1e6) * 1000 if isinstance(moment, int | float) else 0
 
 
 def _replace_inherited_loop() -> None:

@@ -23,7 +23,7 @@ def status_error(path: str, status: int, reason: str) -> OSError:
 
 def as_plugin_error(path: str, error: Exception) -> OSError:
     """Backends report many failures as a missing file, so the causes of `error` count too."""
-    for link in _chain(error):
+    for link in causes_of(error):
         status = _status_of(link)
         cause = str(link) or type(link).__name__
         if status is not None and not (status == 404 and isinstance(error, _KEPT)):
@@ -44,7 +44,7 @@ def as_plugin_error(path: str, error: Exception) -> OSError:
     return path_error(OSError, path, f"{type(error).__name__}: {error}")
 
 
-def _chain(error: BaseException | None) -> list[BaseException]:
+def causes_of(error: BaseException | None) -> list[BaseException]:
     links: list[BaseException] = []
     while error is not None and error not in links:
         links.append(error)

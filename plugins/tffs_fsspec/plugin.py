@@ -7,6 +7,7 @@ from tffs.plugin import Condition, Download, Page, Plugin, Stat, Upload, hold_fo
 from tffs_fsspec.backend import Backend
 
 if TYPE_CHECKING:
+    from tffs_fsspec.objects import ObjectStore
     from tffs_fsspec.web import Web
 
 
@@ -14,19 +15,22 @@ class FsspecPlugin(Plugin):
     """The options are the storage options of the scheme's fsspec backend."""
 
     contract_version = 1
-    read_only = True
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         self._scheme = scheme
         # Options can name another endpoint or user. They may be secret, so only a digest shows.
         self._id = hashlib.sha256(repr(sorted(options.items())).encode()).hexdigest()[:32]
         self._source: Backend | Web | None = None
+        self._objects: ObjectStore | None = None
         self._import_error: ImportError | None = None
         try:
             with hold_forks():
                 self._source = _new_source(scheme, options)
+                self._objects = _new_object_store(scheme, options)
         except ImportError as error:
             self._import_error = error  # Raised by the first call, which has a path to name.
+        # If a package is missing, a write should say that.
+        self.read_only = self._objects is None and self._import_error is None
 
     @staticmethod
     def serves(scheme: str) -> bool:
@@ -37,35 +41,59 @@ class FsspecPlugin(Plugin):
             return True  # So that the user learns which package to install.
 
     def stat(self, path: str) -> Stat:
-        return self._source_of(path).stat(path)
+        return (self._objects_at(path) or self._source_of(path)).stat(path)
 
     def read(self, path: str, offset: int, length: int, version: str | None) -> Download:
-        return self._source_of(path).read(path, offset, length, version)
+        source = self._objects_at(path) or self._source_of(path)
+        return source.read(path, offset, length, version)
 
     def list(self, path: str, prefix: str, token: str | None) -> Page:
+        if objects := self._objects_at(path):
+            return objects.list(path, prefix, token, flat=False)
         return self._source_of(path).children(path)
 
+    def list_tree(self, path: str, prefix: str, token: str | None) -> Page:
+        if objects := self._objects_at(path):
+            return objects.list(path, prefix, token, flat=True)
+        return super().list_tree(path, prefix, token)
+
     def write(self, path: str, condition: Condition, size: int | None) -> Upload:
-        raise self._refusal(path)
+        return self._writable(path).write(path, condition)
 
     def delete(self, path: str) -> None:
-        raise self._refusal(path)
+        self._writable(path).delete(path)
+
+    def make_directory(self, path: str) -> None:
+        self._writable(path).make_directory(path)
+
+    def remove_directory(self, path: str) -> None:
+        self._writable(path).remove_directory(path)
 
     def store_id(self) -> str:
         return self._id
 
     def close(self) -> None:
-        if self._source is not None:
-            self._source.close()
+        for source in (self._source, self._objects):
+            if source is not None:
+                source.close()
 
     def _source_of(self, path: str) -> "Backend | Web":
-        if self._source is None:
+        if self._source is None or self._import_error is not None:
             cause = f"{self._scheme}:// needs a package that is missing ({self._import_error})"
             raise path_error(UnsupportedError, path, cause) from self._import_error
         return self._source
 
-    def _refusal(self, path: str) -> UnsupportedError:
-        return path_error(UnsupportedError, path, f"{self._scheme}:// is read-only")
+    def _objects_at(self, path: str) -> "ObjectStore | None":
+        return self._objects if self._objects and self._objects.serves(path) else None
+
+    def _writable(self, path: str) -> "ObjectStore":
+        if objects := self._objects_at(path):
+            return objects
+        self._source_of(path)
+        cause = "Only a path in a bucket can be changed, and not one that names a version"
+        if self.read_only:
+            cause = f"{self._scheme}:// is read-only"
+        raise path_error(UnsupportedError, path, cause)
 
 
 def _new_source(scheme: str, options: Mapping[str, Any]) -> "Backend | Web":
@@ -77,6 +105,21 @@ def _new_source(scheme: str, options: Mapping[str, Any]) -> "Backend | Web":
 
         return Web(backend, options)
     return Backend(backend, options)
+
+
+def _new_object_store(scheme: str, options: Mapping[str, Any]) -> "ObjectStore | None":
+    """For the backends that can be written to. Each import needs that backend's packages."""
+    backend = _backend_class(scheme)
+    names = {base.__name__ for base in backend.__mro__}
+    if "AzureBlobFileSystem" in names:
+        from tffs_fsspec.azure_blobs import AzureClient as client
+    elif "GCSFileSystem" in names:
+        from tffs_fsspec.gcs import GcsClient as client  # type: ignore[assignment]
+    else:
+        return None
+    from tffs_fsspec.objects import ObjectStore
+
+    return ObjectStore(backend, client, options)
 
 
 def _backend_class(scheme: str) -> Any:

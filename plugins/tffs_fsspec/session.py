@@ -65,7 +65,7 @@ class Session:
             try:
                 return await work()
             except Exception as error:
-                raise _translate(path, error) from error
+                raise translate(path, error) from error
 
         if not self.close.alive:
             raise path_error(ConnectionError, path, "The FileSystem was closed")
@@ -116,7 +116,7 @@ def _call_soon(process: int, loop: asyncio.AbstractEventLoop, call: Callable[[],
             loop.call_soon_threadsafe(call)
 
 
-def _translate(path: str, error: Exception) -> OSError:
+def translate(path: str, error: Exception) -> OSError:
     if isinstance(error, aiohttp.ClientResponseError):  # Its text would show a redirect's secrets.
         if error.status >= 401:
             return as_plugin_error(path, error)

@@ -1,6 +1,7 @@
 """Stats for stores that may or may not say which version of a file they hold."""
 
 import os
+from datetime import UTC, datetime
 
 from tffs.plugin import Stat
 
@@ -27,3 +28,21 @@ def size_of(version: str) -> int:
     """The size of the file that has a version from `file_stat`. For any other text, 0."""
     size = version.removeprefix(_UNKNOWN).partition(":")[0]
     return int(size) if size.isdecimal() else 0
+
+
+def mark_of(version: str) -> str:
+    """The `mark` that `file_stat` made a version from."""
+    return version.partition(":")[2]
+
+
+def as_nanoseconds(moment: object) -> int:
+    if isinstance(moment, str):
+        try:
+            compact = moment.isdigit()  # As FTP writes it.
+            parse = datetime.fromisoformat
+            moment = datetime.strptime(moment, "%Y%m%d%H%M%S") if compact else parse(moment)
+        except ValueError:
+            return 0
+    if isinstance(moment, datetime):
+        moment = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return round(moment * 1e6) * 1000 if isinstance(moment, int | float) else 0

@@ -1,7 +1,10 @@
 """Waits for work in another thread, with a deadline and a way out."""
 
 import concurrent.futures
+import contextlib
+import threading
 import time
+from collections.abc import Iterator
 from typing import TypeVar
 
 from tffs.plugin import Download, Stat, current_attempt, path_error, transient
@@ -23,13 +26,25 @@ class Patience:
         if self.interrupted:
             raise path_error(InterruptedError, self.path, "The read was interrupted")
 
-    def result_of(self, future: "concurrent.futures.Future[Result]") -> Result:
-        deadline = time.monotonic() + self.seconds
+    @contextlib.contextmanager
+    def holding(self, slots: threading.Semaphore) -> Iterator[None]:
+        while not slots.acquire(timeout=POLL_SECONDS):
+            self.check()
+        try:
+            yield
+        finally:
+            slots.release()
+
+    def result_of(
+        self, future: "concurrent.futures.Future[Result]", more_seconds: float = 0
+    ) -> Result:
+        seconds = self.seconds + more_seconds
+        deadline = time.monotonic() + seconds
         try:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
                 self.check()
                 if time.monotonic() > deadline:
-                    cause = f"No reply within {self.seconds:g} seconds"
+                    cause = f"No reply within {seconds:g} seconds"
                     raise transient(path_error(TimeoutError, self.path, cause))
         except BaseException:
             future.cancel()

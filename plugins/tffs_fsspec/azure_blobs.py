@@ -1,0 +1,180 @@
+"""Azure Blob Storage, through the SDK client that adlfs sets up."""
+
+import contextlib
+import errno
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from azure.core import MatchConditions
+from azure.core.exceptions import HttpResponseError, ResourceExistsError, ResourceNotFoundError
+from azure.storage.blob.aio import BlobPrefix
+
+from tffs.errors import FileChangedError
+from tffs.plugin import DIRECTORY, Condition, Page, Stat, path_error, transient
+from tffs_fsspec.clients import MARK, Address, Client, Parts, network_error, object_stat
+from tffs_fsspec.failures import status_error
+from tffs_fsspec.versions import mark_of
+
+# How a blob says that it is a directory: Azure's own way, and that of old versions of adlfs.
+_FOLDER_KEYS = ("hdi_isfolder", "is_directory")
+
+_TIMEOUT_OPTIONS = ("timeout", "connection_timeout", "read_timeout")
+
+# A blob has at most 50,000 blocks. Doubling their size this often makes that 2.3 TiB.
+_FIRST_BLOCK_BYTES = 8 << 20
+_BLOCKS_OF_ONE_SIZE = 10_000
+
+
+class _Blocks(Parts):
+    """A block's id holds the upload's mark, so two writers of one blob cannot mix their blocks."""
+
+    parallel = True
+
+    def __init__(self, address: Address, condition: Condition, mark: str) -> None:
+        _check_name(address)
+        super().__init__(address, condition, mark)
+        self._sizes: dict[int, int] = {}
+
+    def size(self, index: int) -> int:
+        return _FIRST_BLOCK_BYTES << (index // _BLOCKS_OF_ONE_SIZE)
+
+    async def send(self, client: "AzureClient", index: int, data: bytes) -> None:
+        await client.blob(self._address).stage_block(self._id(index), data, **client.arguments)
+        self._sizes[index] = len(data)
+
+    async def publish(self, client: "AzureClient", whole: bytes | None) -> Stat:
+        blob = client.blob(self._address)
+        arguments = {**client.arguments, "metadata": {MARK: self._mark}}
+        if self._condition.must_be_absent:
+            arguments["match_condition"] = MatchConditions.IfMissing
+        elif self._condition.version is not None:
+            arguments |= _if_match(self._condition.version)
+        if whole is None:
+            size, ids = sum(self._sizes.values()), map(self._id, range(len(self._sizes)))
+            reply = await blob.commit_block_list(list(ids), **arguments)
+        else:
+            size = len(whole)
+            reply = await blob.upload_blob(whole, overwrite=True, **arguments)
+        return object_stat(size, reply["last_modified"], reply["etag"])
+
+    async def discard(self, client: "AzureClient") -> None:
+        """No request deletes staged blocks. Azure drops them at the blob's next write, or later."""
+
+    def _id(self, index: int) -> str:
+        return f"{self._mark[:27]}{index:05}"  # All ids of a blob have one length, here adlfs's.
+
+
+class AzureClient(Client):
+    parts = _Blocks
+
+    def __init__(self, fs: Any, options: Mapping[str, Any]) -> None:
+        self._service = fs.service_client
+        self._own_credential = None if options.get("credential") else fs.credential
+        timeouts = {name: options[name] for name in _TIMEOUT_OPTIONS if options.get(name)}
+        self.arguments: dict[str, Any] = {**timeouts, "retry_total": 0}  # The core retries.
+
+    def blob(self, address: Address) -> Any:
+        return self._service.get_blob_client(address.bucket, address.key)
+
+    async def open(self) -> None:
+        await self._service.__aenter__()
+
+    async def close(self) -> None:
+        await self._service.close()
+        if self._own_credential is not None:
+            await self._own_credential.close()
+
+    async def head(self, address: Address) -> tuple[Stat, str | None]:
+        blob = await self.blob(address).get_blob_properties(**self.arguments)
+        return _describe(blob), blob.metadata.get(MARK)
+
+    async def get(self, address: Address, start: int, end: int, version: str) -> bytes:
+        download = await self.blob(address).download_blob(
+            start, end - start, decompress=False, **_if_match(version), **self.arguments
+        )
+        return bytes(await download.readall())
+
+    async def list(self, start: Address, token: str | None, *, flat: bool, limit: int) -> Page:
+        container = self._service.get_container_client(start.bucket)
+        listing = container.list_blobs if flat else container.walk_blobs
+        pages = listing(start.key, ["metadata"], results_per_page=limit, **self.arguments)
+        pages = pages.by_page(token)
+        entries = [(blob.name, _describe(blob)) async for blob in await anext(pages)]
+        return Page(entries, pages.continuation_token)
+
+    async def delete(self, address: Address) -> None:
+        _check_name(address)
+        await self.blob(address).delete_blob(**self.arguments)
+
+    async def make_directory(self, address: Address) -> None:
+        """With a hierarchical namespace, this blob becomes a real directory."""
+        _check_name(address)
+        try:
+            metadata = {_FOLDER_KEYS[0]: "true"}
+            await self.blob(address).upload_blob(b"", metadata=metadata, **self.arguments)
+        except ResourceExistsError:
+            if not (await self.head(address))[0].is_dir:
+                raise path_error(FileExistsError, address.url) from None
+
+    async def remove_directory(self, address: Address) -> None:
+        marker = address._replace(key=address.key + "/")  # As tools made for S3 write it.
+        if marker.key in dict((await self.list(marker, None, flat=True, limit=1)).entries):
+            await self.delete(marker)
+        with contextlib.suppress(ResourceNotFoundError):
+            if (await self.head(address))[0].is_dir and not await self._delete_if_empty(address):
+                # It is a real directory, and the core removes those of a tree in any order.
+                container = self._service.get_container_client(address.bucket)
+                blobs = container.list_blobs(marker.key, ["metadata"], **self.arguments)
+                below = [blob.name async for blob in blobs if _describe(blob).is_dir]
+                for key in sorted([address.key, *below], reverse=True):
+                    await self._delete_if_empty(address._replace(key=key))
+
+    async def _delete_if_empty(self, directory: Address) -> bool:
+        try:
+            await self.delete(directory)
+        except HttpResponseError as error:
+            if _code_of(error) == "DirectoryIsNotEmpty":
+                return False
+            if error.status_code != 404:
+                raise
+        return True
+
+    @staticmethod
+    def translate(path: str, error: Exception) -> OSError:
+        status = getattr(error, "status_code", None) or 0
+        if not isinstance(error, HttpResponseError) or status < 400:
+            return network_error(path, error)
+        code = _code_of(error)
+        if code == "InvalidBlockList":
+            cause = "Azure gave the upload up, as another write met it. Write the file again"
+            return FileChangedError(errno.EAGAIN, cause, path)
+        if code in ("ConditionNotMet", "BlobAlreadyExists", "InvalidRange"):
+            return path_error(FileChangedError, path, "The file is not the required version")
+        failure = status_error(path, status, code)
+        return transient(failure, throttled=True) if code == "ServerBusy" else failure
+
+
+def _code_of(error: Any) -> str:
+    return str(error.response.headers.get("x-ms-error-code", ""))
+
+
+def _describe(blob: Any) -> Stat:
+    if isinstance(blob, BlobPrefix):
+        return DIRECTORY
+    marks = {name.lower(): value for name, value in (blob.metadata or {}).items()}
+    if blob.name.endswith("/"):
+        return replace(DIRECTORY, size=blob.size)  # A marker may hold bytes to lose.
+    if not blob.size and any(marks.get(name) == "true" for name in _FOLDER_KEYS):
+        return DIRECTORY
+    return object_stat(blob.size, blob.last_modified, blob.etag)
+
+
+def _if_match(version: str) -> dict[str, Any]:
+    return {"etag": f'"{mark_of(version)}"', "match_condition": MatchConditions.IfNotModified}
+
+
+def _check_name(address: Address) -> None:
+    if "\\" in address.key or {".", ".."} & set(address.key.split("/")):
+        cause = "Azure takes a name with a backslash, or a part that is . or .., for another name"
+        raise OSError(errno.EINVAL, cause, address.url)
