@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +94,9 @@ class AzureClient(Client):
             start, end - start, decompress=False, **_if_match(version), **self.arguments
         )
         return bytes(await download.readall())
+
+    async def buckets(self) -> Sequence[str]:
+        return [each.name async for each in self._service.list_containers(**self.arguments)]
 
     async def list(self, start: Address, token: str | None, *, flat: bool, limit: int) -> Page:
         container = self._service.get_container_client(start.bucket)

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -16,7 +16,7 @@ from fsspec.asyn import get_loop
 from tffs.plugin import Condition, Page, Stat, current_attempt, hold_forks, path_error
 from tffs_fsspec.backend import CALLS_AT_ONCE
 from tffs_fsspec.failures import causes_of
-from tffs_fsspec.session import translate
+from tffs_fsspec.session import allow_lookups_at_exit, translate
 from tffs_fsspec.versions import as_nanoseconds, file_stat
 from tffs_fsspec.waiting import Patience
 
@@ -87,6 +87,9 @@ class Client(ABC):
         """A range that lies within `version`. Any other version is a FileChangedError."""
 
     @abstractmethod
+    async def buckets(self) -> Sequence[str]: ...
+
+    @abstractmethod
     async def list(self, start: Address, token: str | None, *, flat: bool, limit: int) -> Page:
         """The whole keys that begin with `start.key`."""
 
@@ -114,6 +117,7 @@ class Clients:
         self._backend = backend
         self._options = dict(options)
         self._loop = get_loop()
+        allow_lookups_at_exit(self._loop)
         self._clients: dict[str, Client] = {}
         self._opening = asyncio.Lock()
         self._slots = threading.Semaphore(CALLS_AT_ONCE)

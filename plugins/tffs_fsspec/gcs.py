@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -48,7 +49,8 @@ class _Chunks(Parts):
 
     async def discard(self, client: "GcsClient") -> None:
         if self._session is not None:
-            await client.fs._call("DELETE", self._session)
+            # As in gcsfs, the cancellation goes without the upload's condition.
+            await client.fs._call("DELETE", re.sub(r"&ifGenerationMatch=\d+", "", self._session))
             self._session = None
 
     async def _post(self, client: "GcsClient", start: int, data: bytes, total: object) -> Any:
@@ -70,14 +72,13 @@ class _Chunks(Parts):
     async def _begin(self, client: "GcsClient") -> str:
         _, bucket, key = self._address
         version = self._condition.version
+        generation = "0" if self._condition.must_be_absent else version and mark_of(version)
         headers, _ = await client.fs._call(
             "POST",
             f"{client.fs._location}/upload/storage/v1/b/{quote(bucket, safe='')}/o",
             uploadType="resumable",
             name=key,
-            ifGenerationMatch="0"
-            if self._condition.must_be_absent
-            else version and mark_of(version),
+            ifGenerationMatch=generation,
             headers={"X-Upload-Content-Type": "application/octet-stream"},
             json={"name": key, "metadata": {MARK: self._mark}},
         )
@@ -112,6 +113,10 @@ class GcsClient(Client):
 
     async def _require(self, address: Address, version: str) -> None:
         Condition(version=version).check(address.url, (await self.head(address))[0])
+
+    async def buckets(self) -> Sequence[str]:
+        self.fs.invalidate_cache()
+        return [name.strip("/") for name in await self.fs._ls("", detail=False)]
 
     async def list(self, start: Address, token: str | None, *, flat: bool, limit: int) -> Page:
         page = await self.fs._call(

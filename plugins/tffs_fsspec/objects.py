@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from tffs.errors import FileChangedError
+from tffs.errors import FileChangedError, UnsupportedError
 from tffs.plugin import DIRECTORY, Condition, Download, Page, Stat, Upload, as_directory, path_error
 from tffs_fsspec.backend import PATIENCE_FACTOR, PIECE_BYTES
 from tffs_fsspec.clients import Address, Client, Clients
@@ -24,12 +24,13 @@ class ObjectStore:
         self._clients = Clients(backend, kind, options)
 
     def serves(self, path: str) -> bool:
-        """False for the list of buckets and for an old version, which the backend itself reads."""
-        names_version = self._backend._get_kwargs_from_urls(path).get("version_aware")
-        return bool(self._parse(path).bucket) and not names_version
+        """False for a URL that names a version, which the backend itself reads."""
+        return not self._backend._get_kwargs_from_urls(path).get("version_aware")
 
     def stat(self, path: str) -> Stat:
         address = self._parse(path)
+        if not address.bucket:
+            return DIRECTORY
         bare = address._replace(key=address.key.removesuffix("/"))
         if bare.key and not bare.key.endswith("/"):
             with contextlib.suppress(FileNotFoundError):
@@ -52,6 +53,11 @@ class ObjectStore:
 
     def list(self, path: str, prefix: str, token: str | None, *, flat: bool) -> Page:
         address = self._parse(path)
+        if not address.bucket:
+            if flat:
+                raise path_error(UnsupportedError, path)
+            names = _run(self._clients, path, lambda client: client.buckets())
+            return Page([(name, DIRECTORY) for name in names])
         page = self._page(address, prefix, token, flat=flat, limit=_PAGE_SIZE)
         top = address.key and as_directory(address.key)
         found = [(key[len(top) :].removesuffix("/"), it) for key, it in page.entries if key != top]
@@ -99,7 +105,7 @@ class ObjectStore:
 
     def _file_address(self, path: str) -> Address:
         address = self._parse(path)
-        if not address.key:
+        if not (address.bucket and address.key):
             raise path_error(IsADirectoryError, path, "Is a bucket")
         return address
 

@@ -90,7 +90,7 @@ class FsspecPlugin(Plugin):
         if objects := self._objects_at(path):
             return objects
         self._source_of(path)
-        cause = "Only a path in a bucket can be changed, and not one that names a version"
+        cause = "A URL that names a version cannot be changed"
         if self.read_only:
             cause = f"{self._scheme}:// is read-only"
         raise path_error(UnsupportedError, path, cause)

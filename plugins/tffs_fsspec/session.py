@@ -7,7 +7,7 @@ import re
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import aiohttp
@@ -94,10 +94,26 @@ class Reply:
         _call_soon(self._process, self._session._loop, self._response.release)
 
 
+class _Lookups(ThreadPoolExecutor):
+    def submit(self, call: Callable[..., Result], /, *args: Any, **more: Any) -> Future[Result]:
+        try:
+            return super().submit(call, *args, **more)
+        except RuntimeError:
+            future: Future[Result] = Future()
+            future.set_result(call(*args, **more))
+            return future
+
+
+def allow_lookups_at_exit(loop: asyncio.AbstractEventLoop) -> None:
+    """asyncio looks names up in a thread pool, and pools refuse work once the program is ending."""
+    loop.set_default_executor(_Lookups())
+
+
 _Running = tuple[asyncio.AbstractEventLoop, aiohttp.ClientSession, asyncio.Event]
 
 
 async def _serve(settings: Any, started: "Future[_Running]") -> None:
+    allow_lookups_at_exit(asyncio.get_running_loop())
     try:
         arguments = {"requote_redirect_url": False, **settings.client_kwargs}
         client = await settings.get_client(**arguments)

@@ -1,12 +1,26 @@
 """Azure through adlfs, against Azurite."""
 
+import errno
+import gc
+import gzip
 import uuid
 
 import pytest
-from azure.storage.blob import BlobServiceClient
+from azure.storage.blob import BlobServiceClient, ContentSettings
 
-from tests.support.azurite import azurite, connection_string
+import tffs
+from tests.support import faults
+from tests.support.azurite import ACCOUNT, azurite, connection_string
+from tests.support.filesystems import noise
+from tests.support.hostile import HostileProxy
+from tests.support.other_clouds import check_checkpoints
+from tests.support.programs import output_of
 from tffs.testing import ConformanceSuite
+from tffs_fsspec import azure_blobs, objects
+
+BLOCK = 64 << 10
+SMALL, LARGE = b"small", noise(3 * BLOCK + 5)
+either_size = pytest.mark.parametrize("data", [SMALL, LARGE], ids=["small", "large"])
 
 
 @pytest.fixture(scope="module")
@@ -16,26 +30,217 @@ def endpoint():
 
 
 @pytest.fixture(scope="module")
-def service(endpoint):
+def container(endpoint):
     with BlobServiceClient.from_connection_string(connection_string(endpoint)) as service:
-        yield service
+        yield service.create_container("box")
 
 
 @pytest.fixture
-def container(service):
-    return service.create_container(uuid.uuid4().hex)
+def top():
+    return uuid.uuid4().hex
 
 
 @pytest.fixture
-def options(endpoint):
-    return {"az": {"connection_string": connection_string(endpoint)}}
+def url(container, top):
+    return f"az://box/{top}"
+
+
+@pytest.fixture
+def proxy(endpoint):
+    with HostileProxy({"endpoint_url": endpoint}) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def fs(make_fs, proxy, monkeypatch):
+    monkeypatch.setattr(azure_blobs, "_FIRST_BLOCK_BYTES", BLOCK)
+    return make_fs(options=options_for(proxy.endpoint), memory_cache_size=0, stat_ttl=0)
+
+
+def options_for(endpoint, scheme="az", **arguments):
+    return {scheme: {"connection_string": connection_string(endpoint, **arguments)}}
+
+
+def refuse(status, code):
+    return faults.refuse(status, code, headers={"x-ms-error-code": code})
+
+
+def publishes(request):
+    return request.method == "PUT" and "blockid=" not in request.target
 
 
 class TestAzure(ConformanceSuite):
     @pytest.fixture
-    def root(self, container):
-        return f"az://{container.container_name}/suite"
+    def root(self, url):
+        return url
 
     @pytest.fixture
-    def options(self, options):
-        return options
+    def options(self, endpoint):
+        return options_for(endpoint)
+
+
+def test_checkpoints_work(fs, url):
+    check_checkpoints(fs, url)
+
+
+def test_a_file_that_is_dropped_or_fails_publishes_nothing(fs, url, proxy):
+    fs.write_bytes(f"{url}/old", SMALL)
+    for name in ("old", "new"):
+        with pytest.raises(ZeroDivisionError), fs.open(f"{url}/{name}", "wb") as file:
+            file.write(LARGE)
+            raise ZeroDivisionError
+        fs.open(f"{url}/{name}", "wb").write(LARGE)
+    gc.collect()
+    assert fs.listdir(url) == ["old"]
+    assert fs.read_bytes(f"{url}/old") == SMALL
+    assert sum(map(publishes, proxy.requests)) == 1
+
+
+def test_two_writers_of_one_name_do_not_mix_their_blocks(fs, url, proxy):
+    rival = LARGE[::-1]
+
+    def let_the_rival_finish(exchange):
+        fs.write_bytes(url, rival)
+        faults.none(exchange)
+
+    proxy.script(let_the_rival_finish, on=publishes)
+    with pytest.raises(tffs.FileChangedError, match="again"), fs.open(url, "wb") as file:
+        file.write(LARGE)
+    assert fs.read_bytes(url) == rival
+    proxy.script(let_the_rival_finish, on=publishes)
+    fs.write_bytes(url, LARGE)  # It has the bytes, so it starts again.
+    assert fs.read_bytes(url) == LARGE
+
+
+@either_size
+def test_a_conditional_write_whose_reply_is_lost_succeeds_once(fs, url, proxy, data):
+    proxy.script(faults.lose_reply, on=publishes, times=2)
+    first = fs.write_bytes(url, data, overwrite=False)
+    proxy.reset()
+    proxy.script(faults.lose_reply, on=publishes, times=2)
+    second = fs.write_bytes(url, data[::-1], if_version=first.version)
+    assert (fs.read_bytes(url), fs.stat(url)) == (data[::-1], second)
+
+
+@either_size
+def test_azure_itself_judges_the_version(fs, url, proxy, container, top, data):
+    def write_first(exchange):
+        container.upload_blob(top, b"rival", overwrite=True)
+        faults.none(exchange)
+
+    version = fs.write_bytes(url, b"first").version
+    proxy.script(write_first, on=publishes)
+    for required in (version, "", "5:*"):
+        with pytest.raises(tffs.FileChangedError, match=url):
+            fs.write_bytes(url, data, if_version=required)
+    assert fs.read_bytes(url) == b"rival"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(refuse(503, "ServerBusy"), "throttled"), (faults.drop, "connection")],
+    ids=["busy", "dropped"],
+)
+def test_tffs_does_the_retrying(fs, url, proxy, fault, cause):
+    for method in ("PUT", "HEAD", "GET", "DELETE"):
+        proxy.script(fault, on=lambda request, method=method: request.method == method, times=2)
+    fs.write_bytes(url, LARGE)
+    assert fs.read_bytes(url) == LARGE
+    fs.remove(url)
+    assert not fs.exists(url)
+    assert proxy.injected == 8
+    assert fs.metrics()[f"retries_{cause}"]
+
+
+def test_refusals_name_the_path_and_the_cause(fs, make_fs, endpoint, url):
+    stranger = make_fs(options=options_for(endpoint, key="d3Jvbmc="))
+    for call in (stranger.exists, stranger.listdir, lambda path: stranger.write_bytes(path, b"")):
+        with pytest.raises(PermissionError, match=f"403.*{url}"):
+            call(url)
+    with pytest.raises(FileNotFoundError, match=r"ContainerNotFound.*az://absent/f"):
+        fs.write_bytes("az://absent/f", b"")
+    for name in ("a/../b", "./a", "a\\b"):
+        with pytest.raises(OSError, match="for another name") as caught:
+            fs.write_bytes(f"{url}/{name}", b"")
+        assert caught.value.errno == errno.EINVAL
+    with pytest.raises(tffs.UnsupportedError, match="names a version"):
+        fs.write_bytes(f"{url}?versionid=1", b"")
+    assert not fs.exists(url)
+
+
+def test_a_listing_has_many_pages(fs, url, monkeypatch):
+    monkeypatch.setattr(objects, "_PAGE_SIZE", 2)
+    names = ["a", "b/c", "b/d", "e", "f"]
+    for name in names:
+        fs.write_bytes(f"{url}/{name}", b"")
+    fs.makedirs(f"{url}/g")
+    assert fs.listdir(url) == ["a", "b", "e", "f", "g"]
+    assert fs.glob(f"{url}/**/[a-f]") == [f"{url}/{name}" for name in sorted([*names, "b"])]
+
+
+def test_the_directories_of_other_tools_are_listed_and_removed(fs, url, container, top):
+    container.upload_blob(f"{top}/slash/", b"")
+    container.upload_blob(f"{top}/adlfs", b"", metadata={"is_directory": "true"})
+    container.upload_blob(f"{top}/hadoop", b"", metadata={"Hdi_isfolder": "true"})
+    container.upload_blob(f"{top}/hadoop/f", b"")
+    assert next(fs.walk(url)) == (url, ["adlfs", "hadoop", "slash"], [])
+    assert fs.glob(f"{url}/h*") == [f"{url}/hadoop"]
+    fs.rmtree(url)
+    assert not list(container.list_blobs(top))
+
+
+def test_a_tree_of_real_directories_is_removed(fs, url, proxy, container, top):
+    """Azurite has no hierarchical namespace, so the proxy refuses as one would."""
+
+    def refuse_unless_empty(exchange):
+        key = exchange.request.target.removeprefix(f"/{ACCOUNT}/box/")
+        holds_more = list(container.list_blobs(f"{key}/"))
+        (refuse(409, "DirectoryIsNotEmpty") if holds_more else faults.none)(exchange)
+
+    for inside in ("", "/a", "/a/b", "/a/b/c"):
+        container.upload_blob(top + inside, b"", metadata={"hdi_isfolder": "true"})
+    fs.write_bytes(f"{url}/a/b/c/f", b"")
+    proxy.script(refuse_unless_empty, on="DeleteObject", times=None)
+    fs.rmtree(url)
+    assert not list(container.list_blobs(top))
+
+
+def test_a_content_encoding_is_not_undone(fs, url, container, top):
+    stored = gzip.compress(bytes(1000))
+    container.upload_blob(top, stored, content_settings=ContentSettings(content_encoding="gzip"))
+    assert fs.read_bytes(url) == stored
+
+
+def test_a_url_may_name_its_account(fs, make_fs, endpoint, url, top):
+    other = make_fs(options=options_for(endpoint, "abfss"))  # The connection string wins.
+    other.write_bytes(f"abfss://box@{ACCOUNT}.dfs.core.windows.net/{top}/a #1", SMALL)
+    assert fs.read_bytes(f"{url}/a #1") == SMALL
+    assert "box" in fs.listdir("az://")
+
+
+def test_a_fork_and_a_save_at_exit_work(fs, endpoint, url):
+    """A host name takes a lookup, which asyncio refuses to make at exit."""
+    source = """
+        import atexit, os, warnings
+        warnings.filterwarnings("ignore", ".*fork")
+        manager = tffs.CheckpointManager(f"{path}/run")
+
+        @atexit.register
+        def save():
+            if child:
+                manager.save(1, {"a": 1})
+                with tffs.FileSystem() as fresh:
+                    fresh.write_bytes(f"{path}/fresh", b"")
+
+        tffs.write_bytes(f"{path}/first", b"")
+        if not (child := os.fork()):
+            tffs.write_bytes(f"{path}/child", b"")
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        tffs.write_bytes(f"{path}/parent", b"")
+        print(tffs.metrics()["retries"])
+    """
+    named = connection_string(endpoint.replace("127.0.0.1", "localhost"))
+    assert output_of(source, url, {"AZURE_STORAGE_CONNECTION_STRING": named}) == "0\n"
+    assert fs.listdir(url) == ["child", "first", "fresh", "parent", "run"]
+    assert tffs.CheckpointManager(f"{url}/run", fs=fs).restore() == (1, {"a": 1})
