@@ -4,7 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-_TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+# A folder of its own, because conda refuses one that holds anything else.
+_TOOLS = Path(__file__).resolve().parent.parent / ".tools" / "conda"
 
 
 def find_program(name: str, package: str | None = None) -> str:
