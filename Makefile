@@ -79,7 +79,8 @@ $(VENV)/.installed: pyproject.toml
 	$(call install,.venv-interop) -e '.[interop]'
 	touch $@
 
-.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
+.venv-bench/.installed: pyproject.toml $(wildcard benchmarks/requirements*.txt)
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q -e . -r benchmarks/requirements.txt
+	.venv-bench/bin/pip install -q --no-deps -r benchmarks/requirements-no-deps.txt
 	touch $@

@@ -33,7 +33,7 @@ def main() -> int:
     json_file, chart_file = (arguments.output / f"{stem}.{suffix}" for suffix in ("json", "png"))
     results = []
     for (name, link), contenders in plan.items():
-        repeats = arguments.repeats or 5
+        repeats = arguments.repeats or load_row(name).repeats
         # A venue for each row: MinIO keeps its data in memory, and all rows' data would not fit.
         with _open_venue(arguments, link, load_row(name).uses_store) as venue:
             results.append(run_row(name, contenders, venue, repeats, extend=not arguments.repeats))
@@ -56,7 +56,7 @@ def _build_parser() -> argparse.ArgumentParser:
         "-n",
         "--repeats",
         type=int,
-        help="runs of each contender (default: 5, and 15 for a close call)",
+        help="runs of each contender (default: 5 or 3, and three times that for a close call)",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument(

@@ -22,9 +22,14 @@ _HEADINGS = {
     "requests": "requests",
     "bytes_down": "down",
     "bytes_up": "up",
+    "first_batch_seconds": "first batch",
+    "classes": "classes",
+    "worker_memory": "a worker's growth",
 }
 _LIBRARIES = (
     "boto3",
+    "litdata",
+    "mosaicml-streaming",
     "obstore",
     "pyarrow",
     "runai-model-streamer",
@@ -32,13 +37,16 @@ _LIBRARIES = (
     "s3torchconnector",
     "smart_open",
     "tffs",
+    "webdataset",
 )
 
 
 def format_table(result: RowResult) -> str:
-    table = [["contender", "worst", *_HEADINGS.values()]]
+    every_sample = [sample for samples in result.samples.values() for sample in samples]
+    metrics = [metric for metric in _HEADINGS if summarize(every_sample, metric)]
+    table = [["contender", "worst", *map(_HEADINGS.get, metrics)]]
     for contender, samples in result.samples.items():
-        cells = [_format_cell(samples, metric, result.row.operations) for metric in _HEADINGS]
+        cells = [_format_cell(samples, metric, result.row.operations) for metric in metrics]
         worst = max(sample.seconds for sample in samples) / result.row.operations
         table.append([contender, format_metric("seconds", worst), *cells])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

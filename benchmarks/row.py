@@ -17,7 +17,8 @@ class SelfTimed:
 
     seconds: float
     result: Any = None
-    memory_growth: int | None = None  # If other processes did the work.
+    # Fields of its Sample that the work measured itself.
+    figures: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Row:
     # Above 1, times are shown per operation.
     operations: int = 1
     uses_store: bool = True
+    repeats: int = 5
     contenders: dict[str, Contender] = field(default_factory=dict)
 
     def targets_on(self, link: str) -> Sequence[Target]:

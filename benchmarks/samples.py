@@ -16,6 +16,10 @@ class Sample:
     requests: int | None = None
     bytes_down: int | None = None
     bytes_up: int | None = None
+    # Of a loader: the mean classes in a batch, and the most that one worker's memory grew.
+    first_batch_seconds: float | None = None
+    classes: float | None = None
+    worker_memory: int | None = None
 
 
 @dataclass(frozen=True)

@@ -85,8 +85,16 @@ class AtMost:
             return Verdict(target, Status.NOT_MEASURED)
         limit = self.limit(venue) if callable(self.limit) else self.limit
         shown = [format_metric(self.metric, value) for value in (summary.median, limit)]
-        ratio = summary.median / limit if limit else None
-        return Verdict(target, _status(summary.median <= limit), ratio, " against ".join(shown))
+        ratio, detail = summary.median / limit if limit else None, " against ".join(shown)
+        return Verdict(target, _status(self.holds(summary.median, limit)), ratio, detail)
+
+    def holds(self, value: float, limit: float) -> bool:
+        return value <= limit
+
+
+class AtLeast(AtMost):
+    def holds(self, value: float, limit: float) -> bool:
+        return value >= limit
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ def format_metric(metric: str, value: float) -> str:
         return format_seconds(value)
     if metric == "requests":
         return f"{value:,.0f}"
+    if metric == "classes":
+        return f"{value:.1f}"
     mebibytes = value / 2**20
     return f"{mebibytes:.2f} MiB" if 0 < mebibytes < 10 else f"{mebibytes:,.0f} MiB"
 

@@ -33,19 +33,20 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
         venue.link.reshape(SHAPES[venue.link_name], seed)
     traffic_before = venue.link.traffic() if venue.link else None
     _reset_peak_memory()
-    memory_before = _peak_memory()
+    memory_before = peak_memory()
     cpu_before = _cpu_seconds()
     with _spinning_thread() if venue.link_name == "busy" else contextlib.nullcontext():
         start = time.perf_counter()
         result = work()
         seconds = time.perf_counter() - start
     cpu_seconds = _cpu_seconds() - cpu_before
-    peak = _peak_memory()
-    traffic = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
-    growth = max(0, peak - memory_before)
+    peak = peak_memory()
+    figures = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
+    figures["memory_growth"] = max(0, peak - memory_before)
     if isinstance(result, SelfTimed):
-        seconds, growth, result = result.seconds, result.memory_growth or growth, result.result
-    return Sample(seconds, cpu_seconds, peak, growth, **traffic), result
+        figures |= result.figures
+        seconds, result = result.seconds, result.result
+    return Sample(seconds, cpu_seconds, peak, **figures), result
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def _reset_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     if sys.platform == "linux":
         # Linux's ru_maxrss cannot be reset, and includes the parent's peak.
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024

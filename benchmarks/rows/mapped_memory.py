@@ -55,7 +55,8 @@ def in_processes(set_up: Callable[[Venue], Work], venue: Venue) -> Work:
         seconds = time.perf_counter() - start
         growth = sum(proportional_memory(server.pid) for server in servers) - before
         in_step.wait()
-        return SelfTimed(seconds, [verdicts.get(timeout=300) for _ in servers], growth)
+        results = [verdicts.get(timeout=300) for _ in servers]
+        return SelfTimed(seconds, results, {"memory_growth": growth})
 
     servers = [context.Process(target=serve, daemon=True) for _ in range(PROCESSES)]
     for server in servers:

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.link import SHAPES, TLS_LINKS
 from benchmarks.rows import load_row, row_names
 from benchmarks.samples import Sample
-from benchmarks.targets import AtMost, Faster, Status, Within
+from benchmarks.targets import AtLeast, AtMost, Faster, Status, Within
 from benchmarks.venue import Venue
 
 VENUE = Venue(Path("unused"))
@@ -27,6 +27,8 @@ def runs(*seconds, requests=None):
         (AtMost("requests", 40, "few requests"), Status.MET, 1),
         (AtMost("requests", lambda venue: 20, "fewer requests"), Status.MISSED, 2),
         (AtMost("requests", 0, "no request"), Status.MISSED, None),
+        (AtLeast("requests", 20, "many requests"), Status.MET, 2),
+        (AtLeast("requests", 80, "more requests"), Status.MISSED, 0.5),
         (Faster(1, ["absent"]), Status.NOT_MEASURED, None),
         (Within(1, ["slow"], subject="absent"), Status.NOT_MEASURED, None),
         (AtMost("bytes_down", 1, "uncounted"), Status.NOT_MEASURED, None),

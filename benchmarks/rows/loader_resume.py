@@ -1,0 +1,22 @@
+"""A job resumes an epoch with an empty cache. WebDataset cannot resume."""
+
+from functools import partial
+
+from benchmarks.row import Row
+from benchmarks.rows import _loaders
+from benchmarks.targets import AtMost
+
+resuming = partial(_loaders.contender, data=_loaders.IMAGES, workers=2, resume_after=50)
+
+row = Row(
+    title="The second half of a shuffled epoch of 110 kB samples, after a resume",
+    prepare=partial(_loaders.prepare, _loaders.IMAGES),
+    check=lambda check, venue: check(),
+    targets=[AtMost("first_batch_seconds", 1, "gives the first batch within 1 s")],
+    repeats=3,
+    contenders={
+        "tffs": resuming(_loaders.tffs_loader),
+        "litdata": resuming(_loaders.litdata_loader),
+        "mosaic": resuming(_loaders.mosaic_loader),
+    },
+)
