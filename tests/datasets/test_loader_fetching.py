@@ -24,7 +24,7 @@ class MadeUp(Source):
     def sizes(self, starts, stops):
         return (stops - starts) * self.size
 
-    def prepare(self, segment, numbers):
+    def prepare(self, segment, numbers, allocate):
         raise NotImplementedError
 
 

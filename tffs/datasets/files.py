@@ -11,7 +11,7 @@ import numpy
 from tffs.core import FileSystem
 from tffs.datasets.finding import Paths
 from tffs.datasets.pinned import PinnedFiles
-from tffs.datasets.sources import Fetch, Integers, Source
+from tffs.datasets.sources import Allocate, Fetch, Integers, Source
 from tffs.datasets.splitting import check_rank, shuffled
 
 
@@ -76,10 +76,10 @@ class WholeFiles(Source):
     def sizes(self, starts: Integers, stops: Integers) -> Integers:
         return self._sizes[starts]
 
-    def prepare(self, segment: int, numbers: Integers) -> Fetch:
+    def prepare(self, segment: int, numbers: Integers, allocate: Allocate) -> Fetch:
         file = int(self._order[segment])
         parse = partial(_with_path, self.files.paths[file])
-        return self.prepare_ranges(file, [0], [self.files.sizes[file]], parse)
+        return self.prepare_ranges(file, [0], [self.files.sizes[file]], parse, allocate)
 
 
 def _with_path(path: str, data: bytes | memoryview) -> tuple[str, bytes]:

@@ -16,7 +16,7 @@ from tffs.datasets.finding import Paths
 from tffs.datasets.index import Index, load_index
 from tffs.datasets.index_store import index_directory
 from tffs.datasets.pinned import PinnedFiles
-from tffs.datasets.sources import Fetch, Integers, MapDataset, Source, Stored
+from tffs.datasets.sources import Allocate, Fetch, Integers, MapDataset, Source, Stored
 from tffs.formats import lines, tar, tfrecord
 from tffs.formats.errors import blaming
 from tffs.formats.sample_index import Contents
@@ -80,16 +80,15 @@ class _Shards(Source):
         offsets, sizes = self._index.spans["offset"], self._index.spans["size"]
         return numpy.asarray(offsets[stops - 1] + sizes[stops - 1] - offsets[starts])
 
-    def prepare(self, segment: int, numbers: Integers) -> Fetch:
+    def prepare(self, segment: int, numbers: Integers, allocate: Allocate) -> Fetch:
         file = int(self._first_segments.searchsorted(segment, "right")) - 1
         kind, access, *_ = self._index.contents[file]
         spans = self._index.spans[self.bounds[segment] : self.bounds[segment + 1]]
         places = numbers - self.bounds[segment]
         offsets = spans["offset"][places].tolist()
         if access == "ranges":
-            return self.prepare_ranges(
-                file, offsets, spans["size"][places].tolist(), _PARSERS[kind]
-            )
+            sizes = spans["size"][places].tolist()
+            return self.prepare_ranges(file, offsets, sizes, _PARSERS[kind], allocate)
         if access == "inflated":
             start = partial(self._cursors.inflated, file, spans)
         elif kind == "parquet":

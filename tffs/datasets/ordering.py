@@ -22,11 +22,14 @@ WINDOW = 128 << 20
 # A sample counts as at least this many bytes, which bounds the objects in a window.
 _LEAST_COST = 4 << 10
 
-# A run has about `_RUN` bytes, but is shorter where the dataset would have few runs to mix. It
-# has at least `_LEAST_SAMPLES`, to save requests, unless a window would then hold too few runs.
+# A run has about `_RUN` bytes, but is shorter where the dataset would have few runs to mix.
 _RUN = 512 << 10
 _ENOUGH_RUNS = 2048
-_LEAST_SAMPLES = 10
+
+# To save requests it has at least 16 samples, or 10 in a dataset of a few thousand. Against 10,
+# 16 took a quarter off the store's work. But a window must hold 64 runs, whatever the samples.
+_LEAST_SAMPLES = 10, 16
+_FEW_RUNS = 384
 _LARGEST_RUN = 2 << 20
 
 # A sequential segment is one run, however large. A rank reads this many of them side by side.
@@ -78,12 +81,11 @@ class Ordering:
         filled = numpy.flatnonzero(numpy.diff(source.bounds))
         whole = Pieces(filled, source.bounds[filled], source.bounds[filled + 1])
         counts, costs = whole.stop - whole.start, self._costs(whole)
-        parts = costs // _RUN
+        parts, drawn = costs // _RUN, min(drawn, len(source))
         if self._seed is not None:
-            parts = numpy.maximum(parts, counts // max(min(drawn, len(source)) // _ENOUGH_RUNS, 1))
-        parts = numpy.maximum(
-            numpy.minimum(parts, counts // _LEAST_SAMPLES), -(-costs // _LARGEST_RUN)
-        )
+            parts = numpy.maximum(parts, counts // max(drawn // _ENOUGH_RUNS, 1))
+        least = numpy.clip(drawn // _FEW_RUNS, *_LEAST_SAMPLES)
+        parts = numpy.maximum(numpy.minimum(parts, counts // least), -(-costs // _LARGEST_RUN))
         parts = numpy.where(source.is_sequential[filled], 1, numpy.minimum(parts, counts))
         runs = _divided(whole, parts)
         if self._seed is not None:

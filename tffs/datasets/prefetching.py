@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from tffs.core.runtime import LookAhead, Task
+from tffs.core.runtime import LookAhead, Task, new_memory
 from tffs.datasets.ordering import Window
 from tffs.datasets.sources import Fetch, Integers, Source, Stored
 
@@ -25,11 +25,26 @@ class _Run(NamedTuple):
     size: int
 
 
+class _Slabs:
+    """Runs that are fetched together are freed together, so they can share huge pages."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._free = memoryview(bytearray())
+
+    def allocate(self, size: int) -> memoryview:
+        if size > len(self._free):
+            self._free = new_memory(max(size, self._size))
+        memory, self._free = self._free[:size], self._free[size:]
+        return memory
+
+
 def stream(source: Source, windows: Iterator[Window], ahead: int) -> Generator[Stored, None, None]:
     """The windows' samples. About `ahead` bytes are fetched beyond the runs that are in use."""
     # For each window that has been planned, which of its runs has each sample, and where.
     places: deque[list[list[int]]] = deque()
     unfinished: dict[int, Task[Any]] = {}
+    slabs = _Slabs(ahead // 16)
 
     def runs() -> Iterator[_Run]:
         for window in windows:
@@ -46,7 +61,7 @@ def stream(source: Source, windows: Iterator[Window], ahead: int) -> Generator[S
     def submit(run: _Run) -> Task[list[Stored]]:
         for segment in [segment for segment, task in unfinished.items() if task.done]:
             del unfinished[segment]
-        fetch = source.prepare(run.segment, run.numbers)
+        fetch = source.prepare(run.segment, run.numbers, slabs.allocate)
         task = tasks.pool.submit(partial(fetch_after, unfinished.get(run.segment), fetch))
         if source.is_sequential[run.segment]:  # Out of order, it would be read from its start.
             unfinished[run.segment] = task

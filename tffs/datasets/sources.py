@@ -10,7 +10,7 @@ import numpy
 from numpy.typing import NDArray
 
 from tffs.core.read import Snapshot
-from tffs.core.runtime import TaskGroup
+from tffs.core.runtime import TaskGroup, new_memory
 from tffs.datasets.pinned import PinnedFiles
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats.errors import Damaged, DamagedAt
@@ -48,6 +48,7 @@ class Stored(NamedTuple):
 
 
 Fetch = Callable[[TaskGroup], list[Stored]]
+Allocate = Callable[[int], memoryview]
 
 
 class Source(ABC):
@@ -74,7 +75,7 @@ class Source(ABC):
         """The bytes of these ranges of samples. Each is within a segment, and none is empty."""
 
     @abstractmethod
-    def prepare(self, segment: int, numbers: Integers) -> Fetch:
+    def prepare(self, segment: int, numbers: Integers, allocate: Allocate) -> Fetch:
         """The call that fetches these samples of one segment, which are in ascending order."""
 
     def release(self) -> None:  # noqa: B027
@@ -91,17 +92,23 @@ class Source(ABC):
         segments = self.segment_of(wanted)
         is_apart = (numpy.diff(wanted) > 1) & ~self.is_sequential[segments[1:]]
         cuts = [0, *(numpy.flatnonzero(is_apart | (numpy.diff(segments) > 0)) + 1), len(wanted)]
-        fetches = [self.prepare(int(segments[a]), wanted[a:b]) for a, b in pairwise(cuts)]
+        fetches = [
+            self.prepare(int(segments[a]), wanted[a:b], new_memory) for a, b in pairwise(cuts)
+        ]
         with self.files.core.tasks.child() as tasks:
             found = [each for some in tasks.map(lambda f: f(tasks), fetches) for each in some]
         return [found[place] for place in places]
 
     def prepare_ranges(
-        self, file: int, offsets: list[int], sizes: list[int], parse: Callable[[Any], Any]
+        self,
+        file: int,
+        offsets: list[int],
+        sizes: list[int],
+        parse: Callable[[Any], Any],
+        allocate: Allocate,
     ) -> Fetch:
         """For samples that are ranges of a file. Only their bytes are fetched, past the cache."""
-        # glibc gives each thread an arena that keeps the most it ever held, so allocate here.
-        memory = numpy.empty(sum(sizes), numpy.uint8).data
+        memory = allocate(sum(sizes))
 
         def fetch(tasks: TaskGroup) -> list[Stored]:
             path, samples, used = self.files.paths[file], [], 0

@@ -13,7 +13,7 @@ from tffs.core import FileSystem
 from tffs.core.runtime import log
 from tffs.datasets.finding import Paths
 from tffs.datasets.pinned import PinnedFiles
-from tffs.datasets.sources import Fetch, Integers, MapDataset, Source, read_range
+from tffs.datasets.sources import Allocate, Fetch, Integers, MapDataset, Source, read_range
 from tffs.datasets.splitting import at_least
 from tffs.formats import npy
 from tffs.formats.arrays import Undecodable
@@ -77,10 +77,11 @@ class _Windows(Source):
     def sizes(self, starts: Integers, stops: Integers) -> Integers:
         return numpy.asarray((stops - starts) * self._size)
 
-    def prepare(self, segment: int, numbers: Integers) -> Fetch:
+    def prepare(self, segment: int, numbers: Integers, allocate: Allocate) -> Fetch:
         offsets = self._starts[segment] + (numbers - self.bounds[segment]) * self._size
         parse = partial(_tokens, self._dtypes[segment])
-        return self.prepare_ranges(segment, offsets.tolist(), [self._size] * len(numbers), parse)
+        sizes = [self._size] * len(numbers)
+        return self.prepare_ranges(segment, offsets.tolist(), sizes, parse, allocate)
 
 
 def _describe(

@@ -1,11 +1,12 @@
 """Turns fetched samples into batches, in this process or in torch's workers."""
 
 import contextlib
+import mmap
 import os
 import pickle
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from itertools import cycle
+from itertools import accumulate, cycle, pairwise
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
@@ -54,26 +55,20 @@ class Recipe(NamedTuple):
 def in_workers(
     recipe: Recipe, batches: Iterator[list[Stored]], count: int, seed: int
 ) -> Generator[Made, None, None]:
-    """Each batch goes to its worker in a file in memory, which is far quicker than a pipe."""
+    """Each batch goes to its worker through shared memory, which is far quicker than a pipe."""
     try:
         with hold_forks():
             import torch.utils.data
     except ImportError:
         raise ImportError("num_workers needs torch. Install it, or pass num_workers=0") from None
-
-    def hand_over() -> Iterator[int]:
-        for slot, batch in zip(cycle(range(len(files))), batches, strict=False):
-            files[slot].seek(0)
-            pickle.dump(list(map(_picklable, batch)), files[slot], protocol=5)
-            files[slot].flush()
-            yield slot
-
     with contextlib.ExitStack() as stack:
+        # torch sends a batch only when it has got one back, so a slot is free by its turn.
         files = [stack.enter_context(_memory_file()) for _ in range(_PREFETCH * count + 1)]
+        slots = _Slots(recipe, [file.fileno() for file in files])
         yield from torch.utils.data.DataLoader(
-            _Slots(recipe, [file.fileno() for file in files]),
+            slots,
             batch_size=None,
-            sampler=hand_over(),
+            sampler=map(slots.put, cycle(range(len(files))), batches),
             num_workers=count,
             collate_fn=_unchanged,
             prefetch_factor=_PREFETCH,
@@ -83,21 +78,42 @@ def in_workers(
 
 
 class _Slots:
-    """What a worker sees as its dataset. It never fetches, and needs no index."""
+    """What a worker sees as its dataset. It never fetches, and needs no index.
+
+    A slot is a mapped file. It holds a pickle of a batch, and then the bytes of its samples.
+    """
 
     def __init__(self, recipe: Recipe, descriptors: list[int]) -> None:
         self._recipe, self._descriptors = recipe, descriptors
+        self._maps = [memoryview(b"")] * len(descriptors)
 
-    def __getitem__(self, slot: int) -> Made:
-        with open(self._descriptors[slot], "rb", closefd=False) as file:
-            file.seek(0)
-            return self._recipe.make(pickle.load(file))
+    def put(self, slot: int, batch: list[Stored]) -> tuple[int, list[int]]:
+        """Returns the key by which a worker gets the batch."""
+        buffers: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(list(map(_picklable, batch)), 5, buffer_callback=buffers.append)
+        parts = [memoryview(head), *(buffer.raw() for buffer in buffers)]
+        edges = [0, *accumulate(map(len, parts))]
+        if edges[-1] > len(self._maps[slot]):
+            os.ftruncate(self._descriptors[slot], 2 * edges[-1])  # Untouched pages cost nothing.
+        for view, part in zip(self._views(slot, edges), parts, strict=True):
+            view[:] = part
+        return slot, edges
 
-    def __getstate__(self) -> tuple[Recipe, list[Any]]:
-        return self._recipe, list(map(DupFd, self._descriptors))
+    def __getitem__(self, key: tuple[int, list[int]]) -> Made:
+        head, *buffers = self._views(*key)
+        return self._recipe.make(pickle.loads(head, buffers=buffers))
 
-    def __setstate__(self, state: tuple[Recipe, list[Any]]) -> None:
-        self._recipe, self._descriptors = state[0], [each.detach() for each in state[1]]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_spawned_worker, (self._recipe, list(map(DupFd, self._descriptors)))
+
+    def _views(self, slot: int, edges: list[int]) -> list[memoryview]:
+        if edges[-1] > len(self._maps[slot]):
+            self._maps[slot] = memoryview(mmap.mmap(self._descriptors[slot], 0))
+        return [self._maps[slot][start:end] for start, end in pairwise(edges)]
+
+
+def _in_spawned_worker(recipe: Recipe, descriptors: list[Any]) -> _Slots:
+    return _Slots(recipe, [each.detach() for each in descriptors])
 
 
 def _memory_file() -> Any:
@@ -107,9 +123,9 @@ def _memory_file() -> Any:
 
 
 def _picklable(stored: Stored) -> Stored:
-    """The view is written with no copy, and comes back as `bytes`."""
-    if isinstance(stored.data, memoryview):
-        return Stored(pickle.PickleBuffer(stored.data.toreadonly()), *stored[1:])
+    """Bytes that are yet to be parsed stay out of the pickle. Every parser copies what it keeps."""
+    if isinstance(stored.data, bytes | memoryview):
+        return Stored(pickle.PickleBuffer(stored.data), *stored[1:])
     return stored
 
 

@@ -16,9 +16,9 @@ _HEAD_SIZE = 512
 class ChunkReader:
     """Exact reads. Memory grows with the bytes that really come, never with the size asked for."""
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
+    def __init__(self, chunks: Iterable[bytes | memoryview]) -> None:
         self._chunks = iter(chunks)
-        self._chunk = b""
+        self._chunk: bytes | memoryview = b""
         self._start = 0
         self.offset = 0
 
@@ -26,7 +26,7 @@ class ChunkReader:
         """`size` bytes, or fewer at the end."""
         end = self._start + size
         if end <= len(self._chunk):
-            data = self._chunk[self._start : end]
+            data = bytes(self._chunk[self._start : end])
             self._start = end
         else:
             data = self._gather(size)

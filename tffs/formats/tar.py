@@ -98,7 +98,7 @@ def locate_samples(
 
 
 def parse_sample(data: bytes | memoryview) -> Sample:
-    reader = ChunkReader([bytes(data), _ZEROS])
+    reader = ChunkReader([data, _ZEROS])
     samples = list(_samples(reader, dict, lambda cause: None))
     if len(samples) != 1:
         raise DamagedAt("The sample's tar headers are damaged", 0)
