@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support.examples import PAGES, ROOT, examples, run_examples
+from tests.support.examples import GUIDES, PAGES, ROOT, examples, run_examples
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
             (page.parent / target).resolve()
             for target in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", page.read_text())
         }
-        for page in [*PAGES, ROOT / "CONTRIBUTING.md"]
+        for page in [*PAGES, *GUIDES, ROOT / "CONTRIBUTING.md"]
     }
     assert [path for targets in links.values() for path in targets if not path.exists()] == []
-    assert links[PAGES[0]] >= set(PAGES[1:])
+    assert links[PAGES[0]] >= {*PAGES[1:], *GUIDES}

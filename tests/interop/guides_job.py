@@ -1,0 +1,163 @@
+"""Runs the code of docs/guides, each block on a machine of its own, and checks what it did.
+
+A machine is a forked child with empty folders, so the heavy libraries are imported only once.
+`python -m tests.interop.guides_job FOLDER` needs an empty `my-bucket`.
+"""
+
+import csv
+import importlib.util
+import os
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import lightning
+import torch
+import transformers
+import xxhash
+
+import tffs
+from tests.support.examples import ROOT, examples
+from tests.support.waiting import Child
+
+BUCKET = "s3://my-bucket"
+
+
+def on_new_machine(work, *arguments):
+    def run():
+        os.chdir(machine)
+        os.environ["XDG_CACHE_HOME"] = tempfile.tempdir = machine
+        tffs.configure()
+        return work(*arguments)
+
+    machine = tempfile.mkdtemp(dir=sys.argv[1])
+    try:
+        return Child(run, seconds=500).result()
+    finally:
+        shutil.rmtree(machine)
+
+
+def run_block(guide, number):
+    """Returns the block's variables."""
+    Path("block.py").write_text(examples(ROOT / f"docs/guides/{guide}.md", heavy=True)[number])
+    return runpy.run_path("block.py", run_name="__main__")
+
+
+def run_only(guide, number):
+    run_block(guide, number)
+
+
+class Preempted(BaseException):
+    pass
+
+
+def digest(tensors):
+    state = xxhash.xxh3_64()
+    for tensor in tensors:
+        state.update(tensor.detach().numpy().reshape(-1))
+    return state.hexdigest()
+
+
+def fine_tune(last_step):
+    """The steps taken, the weights and optimizer's state before the third, and the end result."""
+    steps, before_third = [], []
+    training_step = transformers.Trainer.training_step
+
+    def watched(trainer, model, *arguments):
+        if trainer.state.global_step == 2:
+            moments = [each["exp_avg"] for each in trainer.optimizer.state.values()]
+            before_third.extend([digest(model.parameters()), digest(moments), len(moments)])
+        if trainer.state.global_step == last_step:
+            raise Preempted
+        steps.append(trainer.state.global_step + 1)
+        return training_step(trainer, model, *arguments)
+
+    transformers.Trainer.training_step = watched
+    try:
+        return steps, before_third, digest(run_block("trainer", 1)["model"].parameters())
+    except Preempted:
+        return steps, before_third, None
+
+
+def load_pretrained(name):
+    folder = tffs.cached_path(f"{BUCKET}/models/{name}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer("A bucket is as good as a disk.", return_tensors="pt").input_ids
+    return digest(model.parameters()), model(tokens, labels=tokens).loss.item()
+
+
+def trainer():
+    on_new_machine(run_only, "trainer", 0)
+    first_steps, saved, _ = on_new_machine(fine_tune, 2)
+    later_steps, resumed, trained = on_new_machine(fine_tune, None)
+    assert (first_steps, later_steps) == ([1, 2], [3, 4])
+    assert saved == resumed and saved[2] > 0
+    _, loss_before = on_new_machine(load_pretrained, "distilgpt2")
+    loaded, loss_after = on_new_machine(load_pretrained, "tuned")
+    assert loaded == trained != saved[0] and loss_after < loss_before
+
+
+def fit(last_epoch):
+    def stop(module):
+        if module.current_epoch == last_epoch:
+            raise Preempted
+
+    lightning.LightningModule.on_train_epoch_start = stop
+    try:
+        return run_block("lightning", 0)["trainer"].model.layer.weight.tolist()
+    except Preempted:
+        return None
+    finally:
+        assert not [*Path().rglob("*.ckpt"), *Path().rglob("*.csv")]
+
+
+def read_results():
+    found = run_block("lightning", 1)
+    steps = []
+    for path in tffs.glob(f"{found['RUN']}/logs/version_*/metrics.csv"):
+        with tffs.open(path) as file:
+            steps.append([int(row["step"]) for row in csv.DictReader(file)])
+    checkpoints = tffs.listdir(f"{found['RUN']}/checkpoints")
+    return steps, checkpoints, found["weights"]["state_dict.layer.weight"].tolist()
+
+
+def with_lightning():
+    assert importlib.util.find_spec("s3fs") is None
+    assert on_new_machine(fit, 2) is None
+    trained = on_new_machine(fit, None)
+    steps, checkpoints, saved = on_new_machine(read_results)
+    assert steps == [list(range(8)), list(range(8, 12))], steps
+    assert checkpoints == ["epoch=2-step=12.ckpt", "last.ckpt"] and saved == trained, checkpoints
+
+
+def publish():
+    requests = torch.arange(8.0)[:, None].expand(8, 256)
+    return run_block("serving", 0)["model"](requests).tolist()
+
+
+def serve():
+    found = run_block("serving", 1)
+    weight = found["load_model"]()[0].weight
+    assert tffs.metrics()["bytes_fetched"] == 0  # The workers have fetched it.
+    [file] = [
+        row[-1]
+        for row in map(str.split, Path("/proc/self/maps").read_text().splitlines())
+        if weight.data_ptr() in range(*(int(edge, 16) for edge in row[0].split("-")))
+    ]
+    assert file.startswith(os.getcwd()) and file.endswith("model.safetensors")
+    return found["answers"]
+
+
+def serving():
+    torch.testing.assert_close(on_new_machine(publish), on_new_machine(serve), atol=1e-4, rtol=0)
+
+
+if __name__ == "__main__":
+    # transformers imports on first use.
+    _ = transformers.Trainer, transformers.GPT2LMHeadModel, transformers.AutoTokenizer
+    for guide in serving, with_lightning, trainer:
+        guide()
+        print("Passed:", guide.__name__, flush=True)
