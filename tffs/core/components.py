@@ -83,7 +83,7 @@ class Components:
         self._stores = Stores(settings.options, new_store)
         self.locate = self._stores.locate
 
-        self._store_tier = lowest = StoreTier(budget.requests_at_once)
+        lowest = StoreTier(budget.requests_at_once)
         self._disk_tier = DiskTier(self.disk, lowest, budget, metrics) if self.disk else None
         self._memory = MemoryTier(blocks, self._disk_tier or lowest, tasks, budget, metrics)
         self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
@@ -105,9 +105,7 @@ class Components:
             directory = self.settings.disk_cache_dir or user_cache_dir()
             cache = self.disk or DiskCache(directory, self.settings.disk_cache_size)
             here = self.locate(directory)
-            self._local_copies = LocalCopies(
-                cache, self._disk_tier, self._store_tier, self.copier, self.budget, here
-            )
+            self._local_copies = LocalCopies(cache, self._disk_tier, self.copier, self.budget, here)
         return self._local_copies
 
     def invalidate_all(self) -> None:

@@ -198,6 +198,18 @@ def test_copies_and_blocks_evict_each_other_least_recently_used_first(process, s
     assert fs.read_bytes(c) == noise(SIZE) and fs._core.disk.usage() == usage
 
 
+def test_prefetch_warns_if_held_copies_leave_it_no_room(process, spy, caplog):
+    fs = process()
+    local = fs.cached_path(spy.put("held", noise(SIZE)))
+    shards = [spy.put(name, noise(SIZE)) for name in "ab"]
+    fs.prefetch(shards)
+    assert "disk_cache_size" in caplog.text
+    caplog.clear()
+    fs.release_path(local)
+    fs.prefetch(shards)
+    assert caplog.text == ""
+
+
 def test_a_copy_stays_until_every_process_that_asked_has_ended_or_released_it(process, model):
     fs, has_asked = process(), Event()
     other = Child(lambda: (fs.cached_path(model), has_asked.set(), signal.pause()))

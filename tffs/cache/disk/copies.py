@@ -74,7 +74,6 @@ class Copy:
         self._files = files
         self._folders = sorted({"", *folders, *(os.path.dirname(file.name) for file in files)})
         self._key = _digest([self._folders, sorted(file[:2] for file in files)])
-        self._unsynced: list[str] = []
         self.path = copy_files.copy_path(self._root, self._key)
         cache.prepare_directory()
         copy_files.spoil_unsynced(self._root)
@@ -127,10 +126,10 @@ class Copy:
         _link(file, kept, path)
 
     def sync_later(self) -> None:
-        """Waiting for the disk would take longer than the download did."""
-        if self._unsynced:
+        """In a thread, since the disk may be slower than the store. The next to ask goes on."""
+        if paths := copy_files.unsynced(self._root, (file.key for file in self._files)):
             with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                threading.Thread(target=copy_files.sync, args=[self._unsynced], daemon=True).start()
+                threading.Thread(target=copy_files.sync, args=[paths], daemon=True).start()
 
     def _download(self, file: CopiedFile, turn: int, download: Download) -> None:
         last_beat = time.monotonic()
@@ -151,7 +150,6 @@ class Copy:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        self._unsynced.append(str(path))
 
     def _in_index(self, work: Callable[[Index], Result]) -> Result:
         deadline = time.monotonic() + _INDEX_WAIT_SECONDS

@@ -51,11 +51,18 @@ def make_folders(root: str) -> None:
         os.makedirs(f"{root}/{folder}", exist_ok=True)
 
 
+def unsynced(root: str, keys: Iterable[str]) -> list[str]:
+    names = _names_in(folder := f"{root}/unsynced/{_boot_id()}")
+    wanted = set(keys) if names else ()
+    return [f"{folder}/{name}" for name in names if name.partition(".")[0] in wanted]
+
+
 def sync(paths: Iterable[str]) -> None:
     for path in paths:
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.unlink(path)
+            if os.fstat(file.fileno()).st_nlink > 1:  # Otherwise it is still being downloaded.
+                os.fsync(file.fileno())
+                os.unlink(path)
 
 
 def spoil_unsynced(root: str) -> None:

@@ -64,6 +64,17 @@ class CopyIndex:
     def note_use(self, key: str) -> None:
         self._database.execute("UPDATE copies SET used = ? WHERE key = ?", (self._clock(), key))
 
+    def held_size(self) -> int:
+        execute, locks = self._database.execute, copy_files.copy_locks(self._root)
+        charges: dict[str, int] = {}
+        for (key,) in execute("SELECT key FROM copies"):
+            if locks.acquire(lock := copy_files.lock_of(key), 1):
+                locks.release(lock, 1)
+            else:
+                query = "SELECT file, charge FROM copied_files WHERE copy = ?"
+                charges.update(execute(query, (key,)))
+        return sum(charges.values())
+
     def evict_oldest(self, before: float = math.inf) -> bool:
         """Returns False if each copy is held, or has been used since `before`."""
         with contextlib.ExitStack() as locked:

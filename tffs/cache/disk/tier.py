@@ -89,7 +89,6 @@ class DiskCache(Guarded):
     def __init__(self, directory: str, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
-        self.room = int(capacity * MAIN_SHARE)  # What it can keep for certain.
         self.clock = time.time_ns
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
         self.root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
@@ -145,6 +144,13 @@ class DiskCache(Guarded):
         """Whether blocks can be stored, as far as is known."""
         self._prepare_if_due()
         return self._is_private and self.clock() >= self._resting_until
+
+    def room(self) -> int:
+        """How much of blocks it can keep for certain."""
+        held = 0
+        with contextlib.suppress(OSError, Reentered):
+            held = self.for_user(lambda index: index.copies.held_size())
+        return max(int(self.capacity * MAIN_SHARE) - held, 0)
 
     def usage(self) -> Usage:
         return self.for_user(

@@ -10,13 +10,16 @@ from tffs.cache.blocks import FileKey
 from tffs.cache.disk import DiskCache
 from tffs.cache.disk.copies import CopiedFile, Copy
 from tffs.core import tree
-from tffs.core.read import DiskTier, RemoteFile, StoreTier, planner, restart_on_change
+from tffs.core.read import DiskTier, RemoteFile, planner, restart_on_change, streaming
 from tffs.core.runtime import Budget, TaskGroup, log
 from tffs.core.store import Entry, Location
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Stat
 
 _PARENT = re.compile(r"(?<![^/])\.\.(?![^/])")
+
+# In a sweep, a quarter of this and twice this both took a fifth longer.
+_WRITE_BYTES = 1 << 20
 
 # What releases each path that this process was given, by any FileSystem.
 _given: dict[str, Callable[[], None]] = {}
@@ -34,14 +37,12 @@ class LocalCopies:
         self,
         cache: DiskCache,
         disk_tier: DiskTier | None,
-        store_tier: StoreTier,
         copier: tree.Copier,
         budget: Budget,
         here: Location,
     ) -> None:
         self.cache = cache
         self._disk_tier = disk_tier
-        self._store_tier = store_tier
         self._copier = copier
         self._budget = budget
         self._here = here  # The cache's folder.
@@ -74,6 +75,8 @@ class LocalCopies:
         self, tasks: TaskGroup, top: Location, select: tree.Filter
     ) -> tuple[str, Callable[[], None]]:
         listed = tree.descendants(tasks, top, follow_links=True)
+        if not listed:
+            tree.list_directory(top)  # Raises if the folder has just been deleted.
         entries = [entry for entry in listed if select(entry[0] + "/" * entry[1].is_dir)]
         if not (entries or select.selects_all):
             raise path_error(FileNotFoundError, top.path, "No file in it matches `include`")
@@ -122,8 +125,7 @@ class LocalCopies:
                 cause = "The cache's folder was deleted during the download"
                 raise path_error(FileChangedError, top.path, cause) from error
             raise
-        finally:
-            copy.sync_later()
+        copy.sync_later()
         return copy
 
     def _download(
@@ -131,22 +133,25 @@ class LocalCopies:
     ) -> None:
         """Uses the blocks that the disk tier has, but adds none: they would take the room twice."""
 
-        def write(index: int, data: bytes) -> None:
-            view, offset = memoryview(data), index * file.block_size
-            while view:  # On a full disk, the next write says so.
-                count = os.pwrite(descriptor, view, offset)
-                view, offset = view[count:], offset + count
+        def write(offset: int, data: memoryview) -> None:
+            while data:  # On a full disk, the next write says so.
+                count = os.pwrite(descriptor, data, offset)
+                data, offset = data[count:], offset + count
             on_bytes()
 
         def fetch(group: TaskGroup, run: range) -> None:
-            def deliver(index: int, data: bytes) -> None:
-                group.guard(None, write, index, data)  # The descriptor closes after a cancel.
+            def deliver(index: int, block: bytes) -> None:
+                group.guard(None, write, index * file.block_size, memoryview(block))
 
+            first = run.start
             if self._disk_tier is not None:
-                stop = self._disk_tier.read_stored(group, file, run, deliver, file.new_block)
-                run = range(stop, run.stop)
-            if run:
-                self._store_tier.read_blocks(group, file, run, deliver, file.new_block, on_bytes)
+                first = self._disk_tier.read_stored(group, file, run, deliver, file.new_block)
+            start, end = first * file.block_size, min(run.stop * file.block_size, file.key.size)
+            buffer = memoryview(bytearray(max(min(end - start, _WRITE_BYTES), 0)))
+            with streaming(group, file, start, end) as stream:
+                for offset in range(start, end, _WRITE_BYTES):
+                    stream.fill(data := buffer[: end - offset], on_bytes)
+                    group.guard(None, write, offset, data)  # A cancel closes the descriptor.
 
         at_once = self._budget.requests_at_once
         blocks = planner.part_size(file.key.size, at_once) // file.block_size

@@ -130,7 +130,7 @@ class DiskTier:
         return self if self._cache.is_writable() else None
 
     def room(self) -> int:
-        return self._cache.room
+        return self._cache.room()
 
     def charges(self, file: RemoteFile) -> Iterator[int]:
         entries = self._cache.entries(file.key, file.block_size)

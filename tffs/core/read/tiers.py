@@ -106,7 +106,7 @@ class StoreTier:
         on_bytes: Callable[[], None] | None = None,
     ) -> None:
         end = min(run.stop * file.block_size, file.key.size)
-        with _streaming(tasks, file, run.start * file.block_size, end) as stream:
+        with streaming(tasks, file, run.start * file.block_size, end) as stream:
             for index in run:
                 block = allocate(index)
                 stream.fill(block.view, on_bytes)
@@ -137,7 +137,7 @@ def size_of(pieces: list[Piece]) -> int:
 
 def _receive(file: RemoteFile, progress: Progress, tasks: TaskGroup, pieces: list[Piece]) -> None:
     last_offset, last_view = pieces[-1]
-    with _streaming(tasks, file, pieces[0][0], last_offset + len(last_view)) as stream:
+    with streaming(tasks, file, pieces[0][0], last_offset + len(last_view)) as stream:
         for offset, view in pieces:
             stream.skip_to(offset)
             stream.fill(view)
@@ -145,7 +145,7 @@ def _receive(file: RemoteFile, progress: Progress, tasks: TaskGroup, pieces: lis
 
 
 @contextlib.contextmanager
-def _streaming(tasks: TaskGroup, file: RemoteFile, offset: int, end: int) -> Iterator[RangeStream]:
+def streaming(tasks: TaskGroup, file: RemoteFile, offset: int, end: int) -> Iterator[RangeStream]:
     store, path = file.location
     # Read-ahead that outlives a test's `mock_aws` must not go on to the real store.
     if store.plugin.store_id() != file.key.name[0]:
