@@ -398,6 +398,13 @@ def test_links_in_the_target_are_replaced_and_never_followed(local):
     assert local.files("outside") == {"f": b"kept", "g": b"kept"}
 
 
+def test_a_link_in_the_target_is_not_current_for_what_it_leads_to(local):
+    local.fill({"src/f": b"one", "dst/extra": b"one"})
+    os.symlink("extra", local / "dst/f")
+    local.fs.sync(local / "src", local / "dst", delete=True)
+    assert local.files("dst") == {"f": b"one"}
+
+
 def test_links_in_the_source_are_followed(local):
     local.fill({"blobs/1": b"one", "blobs/2": b"two", "src/plain": b""})
     os.symlink("../blobs", local / "src/all")

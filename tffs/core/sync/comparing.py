@@ -5,6 +5,8 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from dataclasses import replace
+from stat import S_ISLNK
 from typing import NamedTuple
 
 from tffs.core.read import Snapshots
@@ -40,13 +42,17 @@ class File(NamedTuple):
         return self.ctime_ns > 0 and not self.ctime_ns % _SECOND
 
 
-def describe(location: Location, stat: Stat) -> File:
+def describe(location: Location, stat: Stat, *, follow_link: bool = True) -> File:
+    """A link that is not followed has no version, and so equals nothing."""
     if not _is_on_disk(location):
         return File(location, stat, 0)
     try:
-        return File(location, stat, os.stat(location.path).st_ctime_ns)
+        status = os.stat(location.path, follow_symlinks=follow_link)
     except OSError:  # A link that leads nowhere, or a file that has just gone.
         return File(location, stat, 0)
+    if S_ISLNK(status.st_mode):
+        stat = replace(stat, version="")
+    return File(location, stat, status.st_ctime_ns)
 
 
 def wait_for_clock_tick(files: Iterable[File]) -> None:

@@ -114,48 +114,59 @@ def _plan_tree(
     wanted = {
         name: entry for entry in selected if (name := _spelled(entry, on_disk)) not in occupied
     }
-    present = {_spelled(entry, on_disk): entry[1] for entry in existing}
+    present = {}
+    for name, stat in existing:
+        # A link to a directory counts as a file, so that nothing is written or deleted behind it.
+        is_directory = stat.is_dir and not target.store.plugin.is_link(target.child(name).path)
+        present[name + "/" * is_directory] = stat
     plan = Plan(target, Record(source, target, {name for name, _ in entries}))
     for spelled, (name, stat) in sorted(wanted.items()):
         if not stat.is_dir:
             place, old = target.child(spelled), present.get(spelled)
             file = comparing.describe(source.child(name), stat)
-            old_file = comparing.describe(place, old) if old else None
+            old_file = comparing.describe(place, old, follow_link=False) if old else None
             plan.copies.append(Copy(name, file, place, old_file))
 
-    links = {
-        name
-        for name, stat in present.items()
-        if stat.is_dir and target.store.plugin.is_link(target.child(name).path)
-    }
-    # A link to a directory counts as a file, so that nothing is written or deleted behind it.
-    present = {name[:-1] if name in links else name: stat for name, stat in present.items()}
-    parents, directories = _parents(wanted), _parents(present) | present.keys()
+    if on_disk:
+        plan.ambiguous = tree.ambiguous_names(wanted)
+    directories = _parents(present) | present.keys()
     plan.new_directories = [name for name in wanted.keys() - directories if name.endswith("/")]
     if not entries and not existing and on_disk:
         plan.new_directories = [""]
 
-    needed = parents | wanted.keys()
+    needed = _parents(wanted) | wanted.keys()
     kept = occupied | {_spelled(entry, on_disk) for entry in entries} if delete else needed
+    _plan_deletes(plan, present, needed, kept, select if delete else None)
+    return plan
+
+
+def _plan_deletes(
+    plan: Plan,
+    present: dict[str, Stat],
+    needed: set[str],
+    kept: set[str],
+    select: tree.Filter | None,
+) -> None:
+    """What is `present` in the target and not `kept` goes, if it is selected.
+
+    Raises if something stays where the other kind, file or directory, is `needed`.
+    """
     others = {name: stat for name, stat in present.items() if name not in kept}
-    spared = {name for name in others if not delete or not select(name)}
-    spared |= {name[:-1] for name in links if not select(name)}
+    spared = {
+        name
+        for name, stat in others.items()
+        if not (select and select(name) and select(as_directory(name) if stat.is_dir else name))
+    }
     spared |= _parents(spared)
     for name, stat in sorted(others.items()):
-        # What is a file on one side and a directory on the other, or lies in such a directory.
         clashes = (_other_kind(each) for each in (name, *_parents([name])) if each not in kept)
-        if needed.isdisjoint(clashes):
-            if name not in spared:
-                plan.extra[name] = stat
-        elif name not in spared:
-            plan.in_the_way[name] = stat
-        else:
-            remedy = "the filters spare it" if delete else "delete is not set"
+        is_in_the_way = not needed.isdisjoint(clashes)
+        if name not in spared:
+            (plan.in_the_way if is_in_the_way else plan.extra)[name] = stat
+        elif is_in_the_way:
+            remedy = "the filters spare it" if select else "delete is not set"
             cause = f"It is in the way of a file or directory of the source, and {remedy}"
-            raise path_error(FileExistsError, target.child(name).path, cause)
-    if on_disk:
-        plan.ambiguous = tree.ambiguous_names(wanted)
-    return plan
+            raise path_error(FileExistsError, plan.target.child(name).path, cause)
 
 
 def _differing(
@@ -187,9 +198,7 @@ def _check_changes(plan: Plan, source: Location, entries: list[Entry], select: t
     target, is_link = plan.target, plan.target.store.plugin.is_link
     replaced = {copy.target: copy.old.stat for copy in plan.copies if copy.old is not None}
     if target.store.plugin.real_directories:
-        plan.links = [
-            place.path for place, old in replaced.items() if not old.version or is_link(place.path)
-        ]
+        plan.links = [place.path for place, old in replaced.items() if not old.version]
     lost = [*replaced, *map(target.child, (*plan.in_the_way, *plan.extra))]
     if plan.copies and select(""):
         tree.refuse_bytes_in_markers(source)
