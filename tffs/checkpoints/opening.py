@@ -26,7 +26,7 @@ from tffs.core.read import Snapshot, restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
-from tffs.formats import dcp, shard_index, tensor_bundle, zips
+from tffs.formats import dcp, shard_index, step_manifest, tensor_bundle, zips
 from tffs.formats.arrays import Read
 from tffs.formats.detection import Format, detect
 from tffs.formats.errors import Damaged, blaming
@@ -279,6 +279,8 @@ def _choose_in_folder(files: Files, folder: Location) -> Location:
     cause = "The folder holds no checkpoint"
     if any(name.endswith(dcp.SUFFIX) for name in names):
         cause += f": it has no {dcp.METADATA}, so its save did not finish, or a copy left that out"
+    elif any(map(step_manifest.NAME.fullmatch, names)):
+        cause += ", but a CheckpointManager's steps. Name one's data file, which path(step) gives"
     raise path_error(FileNotFoundError, folder.path, cause)
 
 

@@ -65,7 +65,7 @@ class StepSaver:
                     with contextlib.suppress(Exception):
                         task.result()
                 if group is not None:
-                    with cleaning_up():
+                    with cleaning_up(), contextlib.suppress(FileNotFoundError):
                         self._files.remove_data([name])
                 raise
             replaced = self._core.tasks.result_of(task)
