@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from tffs.errors import FileChangedError, UnsupportedError
+from tffs.errors import FileChangedError
 from tffs.plugin import DIRECTORY, Condition, Download, Page, Stat, Upload, as_directory, path_error
 from tffs_fsspec.backend import PATIENCE_FACTOR, PIECE_BYTES
 from tffs_fsspec.clients import Address, Client, Clients
@@ -54,8 +54,8 @@ class ObjectStore:
     def list(self, path: str, prefix: str, token: str | None, *, flat: bool) -> Page:
         address = self._parse(path)
         if not address.bucket:
-            if flat:
-                raise path_error(UnsupportedError, path)
+            if flat:  # Or `rmtree` with an empty name in its URL would empty every bucket.
+                raise OSError(errno.EINVAL, "The URL names no bucket or container", path)
             names = _run(self._clients, path, lambda client: client.buckets())
             return Page([(name, DIRECTORY) for name in names])
         page = self._page(address, prefix, token, flat=flat, limit=_PAGE_SIZE)

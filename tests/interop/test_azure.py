@@ -215,7 +215,14 @@ def test_a_url_may_name_its_account(fs, make_fs, endpoint, url, top):
     other = make_fs(options=options_for(endpoint, "abfss"))  # The connection string wins.
     other.write_bytes(f"abfss://box@{ACCOUNT}.dfs.core.windows.net/{top}/a #1", SMALL)
     assert fs.read_bytes(f"{url}/a #1") == SMALL
-    assert "box" in fs.listdir("az://")
+
+
+def test_containers_are_listed_but_not_emptied_all_at_once(fs, url):
+    fs.write_bytes(url, SMALL)
+    assert fs.listdir("az://") == ["box"]
+    with pytest.raises(OSError, match="names no bucket or container"):
+        fs.rmtree("az://")
+    assert fs.exists(url)
 
 
 def test_a_fork_and_a_save_at_exit_work(fs, endpoint, url):
