@@ -180,6 +180,8 @@ def mosaic_loader(data: Data, venue: Venue) -> Callable[..., Any]:
         dataset = StreamingDataset(
             remote=venue.url("data/mosaic"), local=str(cache), shuffle=True, batch_size=BATCH_SIZE
         )
+        # Its forked workers would share the index's connection, and get each other's replies.
+        dataset.streams[0]._downloader.clean_up()
         return StreamingDataLoader(dataset, **arguments)
 
     return make
