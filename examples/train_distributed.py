@@ -1,56 +1,44 @@
-"""Trains on tar shards with several ranks, saves checkpoints, and resumes mid-epoch.
+"""Trains on tar shards, dies in the middle of an epoch, and resumes on fewer ranks.
 
-    torchrun --nproc-per-node 2 examples/train_distributed.py s3://my-bucket/run --stop-at 20
+    torchrun --nproc-per-node 4 examples/train_distributed.py s3://my-bucket/run --die-at 7
+    torchrun --nproc-per-node 3 examples/train_distributed.py s3://my-bucket/run --die-at 12
     torchrun --nproc-per-node 2 examples/train_distributed.py s3://my-bucket/run
 
-The second run ends with the very weights that one unbroken run gives. Needs torch and torchdata.
-Set TFFS_DISK_CACHE_DIR, and each machine fetches its shards only once.
+The last run writes samples.log, with a line for each sample that the final weights were trained on.
+Each sample is there once for each epoch. Needs torch.
 """
 
 import argparse
-import hashlib
 import io
-import tarfile
+import os
+import signal
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Imported after init, it keeps the group alive, and exit can abort.
 from torch.nn.parallel import DistributedDataParallel
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tffs
-from tffs.datasets import TarDataset
+from tffs.datasets import IndexedDataset, Loader, TarWriter
 
-SHARDS = 8
-SAMPLES_PER_SHARD = 128
+SAMPLES = 1000
 FEATURES = 16
-BATCH_SIZE = 32
-EPOCHS = 3
-STEPS_PER_CHECKPOINT = 10
+BATCH_SIZE = 16
+EPOCHS = 2
+STEPS_PER_CHECKPOINT = 5
 
 
 def write_shards(directory):
     """Made-up data: points, each labelled with the side of a plane that it lies on."""
-    for shard in range(SHARDS):
-        path = f"{directory}/shard-{shard:03}.tar"
-        if tffs.exists(path):
-            continue
-        points = np.random.default_rng(shard).standard_normal((SAMPLES_PER_SHARD, FEATURES), "f4")
-        with tffs.open(path, "wb") as file, tarfile.open(fileobj=file, mode="w|") as archive:
-            for index, point in enumerate(points):
-                for extension, data in [
-                    ("f32", point.tobytes()),
-                    ("cls", b"%d" % (sum(point) > 0)),
-                ]:
-                    member = tarfile.TarInfo(f"{shard:03}-{index:04}.{extension}")
-                    member.size = len(data)
-                    archive.addfile(member, io.BytesIO(data))
+    points = np.random.default_rng(0).standard_normal((SAMPLES, FEATURES), "f4")
+    with TarWriter(f"{directory}/{{:03}}.tar", max_size="256KiB") as writer:
+        for index, point in enumerate(points):
+            writer.write({"__key__": f"{index:04}", "npy": point, "cls": int(point.sum() > 0)})
 
 
-def collate(samples):
-    points = np.stack([np.frombuffer(sample["f32"], "f4") for sample in samples])
-    return torch.from_numpy(points), torch.tensor([int(sample["cls"]) for sample in samples])
+def decode(sample):
+    return sample["__key__"], np.load(io.BytesIO(sample["npy"])), int(sample["cls"])
 
 
 def report(message):
@@ -58,65 +46,75 @@ def report(message):
         print(message, flush=True)
 
 
-def train(directory, stop_at):
+def train(directory, die_at, stop_at):
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    if rank == 0:
+    checkpoints = tffs.CheckpointManager(f"{directory}/checkpoints", keep=2, group=dist.group.WORLD)
+    if rank == 0 and not checkpoints.steps():
         write_shards(f"{directory}/data")
     dist.barrier()
 
-    dataset = TarDataset(
-        f"{directory}/data/shard-{{000..{SHARDS - 1:03}}}.tar",
+    loader = Loader(
+        IndexedDataset(f"{directory}/data/*.tar", index_dir=f"{directory}/index"),
+        batch_size=BATCH_SIZE,
         shuffle=True,
-        shuffle_buffer=100,
-        samples_per_rank=SHARDS * SAMPLES_PER_SHARD // world_size,  # No rank runs out first.
-    )
-    loader = StatefulDataLoader(
-        dataset, batch_size=BATCH_SIZE, num_workers=2, persistent_workers=True, collate_fn=collate
+        num_workers=2,
+        transform=decode,
+        collate_fn=torch.utils.data.default_collate,
     )
     torch.manual_seed(0)
     model = torch.nn.Linear(FEATURES, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    checkpoints = tffs.CheckpointManager(f"{directory}/checkpoints", keep=2)
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
 
-    step = first_epoch = 0
-    if checkpoints.steps():
+    # The log is saved with the weights, so the steps that a kill undoes leave it too.
+    step, first_epoch, log = 0, 0, []
+    try:
         step, state = checkpoints.restore()
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        loader.load_state_dict(state["loaders"][rank])
+    except FileNotFoundError:
+        pass
+    else:
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
         first_epoch = state["epoch"]
-        report(f"Resumed at step {step}")
+        log = [line for lines in state["log"].values[rank::world_size] for line in lines]
+        report(f"Resumed at step {step} on {world_size} ranks")
 
     parallel = DistributedDataParallel(model)
     for epoch in range(first_epoch, EPOCHS):
-        dataset.set_epoch(epoch)
-        for points, labels in loader:
+        loader.set_epoch(epoch)
+        for keys, points, labels in loader:
             loss = torch.nn.functional.cross_entropy(parallel(points), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             step += 1
+            log += [f"epoch {epoch} step {step:03} ranks {world_size} key {key}\n" for key in keys]
             if step % STEPS_PER_CHECKPOINT == 0:
-                loaders = [None] * world_size
-                dist.all_gather_object(loaders, loader.state_dict())
-                if rank == 0:
-                    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                    checkpoints.save(step, {**state, "loaders": loaders, "epoch": epoch})
+                state = {name: part.state_dict() for name, part in parts.items()}
+                checkpoints.save(step, {**state, "epoch": epoch, "log": tffs.PerRank(log)})
                 report(f"Saved step {step}, loss {loss.item():.3f}")
+            if step == die_at and rank == world_size - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
             if step == stop_at:
                 report(f"Stopped at step {step}")
                 return
-    weights = hashlib.sha256(model.weight.detach().numpy().tobytes()).hexdigest()
-    report(f"Finished at step {step} with weights {weights[:16]}")
+
+    logs = [None] * world_size
+    dist.all_gather_object(logs, log)
+    if rank == 0:
+        with tffs.open(f"{directory}/samples.log", "w") as file:
+            file.writelines(sorted(line for lines in logs for line in lines))
+    report(f"Finished at step {step}. The samples are in {directory}/samples.log")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("directory", help="for the data and the checkpoints: a URL or a path")
-    parser.add_argument("--stop-at", type=int, metavar="STEP", help="stop early, as if preempted")
+    parser.add_argument("--die-at", type=int, metavar="STEP", help="kill a rank after this step")
+    parser.add_argument("--stop-at", type=int, metavar="STEP", help="stop early, with no error")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
-    train(arguments.directory.removesuffix("/"), arguments.stop_at)
+    train(arguments.directory.removesuffix("/"), arguments.die_at, arguments.stop_at)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,18 +1,17 @@
-"""A Dask cluster and a torchrun job, on MinIO."""
+"""A Dask cluster and a torch.distributed job, on MinIO."""
 
 import os
+import re
 import subprocess
 import sys
-from pathlib import Path
+from collections import Counter
 
 from distributed import Client, LocalCluster
 
 import tffs
-from tests.support.buckets import free_port
+from tests.support.examples import ROOT
 from tests.support.shards import put_lines
 from tffs.datasets import LineDataset
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train_distributed.py"
 
 
 def test_each_dask_worker_keeps_its_cache_between_tasks(bucket):
@@ -46,20 +45,18 @@ def test_each_dask_worker_keeps_its_cache_between_tasks(bucket):
         assert sorted(line for share in read_shares for line in share) == lines
 
 
-def test_a_resumed_torchrun_job_ends_with_the_weights_of_an_unbroken_one(bucket, tmp_path):
-    def torchrun(*arguments):
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", EXAMPLE, *arguments]
-        variables = {
-            "TFFS_DISK_CACHE_DIR": str(tmp_path),
-            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        }
-        environment = os.environ | bucket.server.environment | variables
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
+def test_a_job_that_is_killed_on_four_ranks_and_then_three_uses_each_sample_once(bucket):
+    command = [sys.executable, "-m", "tests.interop.resuming_job", bucket.url]
+    environment = os.environ | bucket.server.environment
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=500)
+    assert re.findall("Resumed.*", output) == [
+        "Resumed at step 5 on 3 ranks",
+        "Resumed at step 10 on 2 ranks",
+    ]
 
-    unbroken = torchrun(f"{bucket.url}/unbroken")
-    assert unbroken[-1].startswith("Finished at step 48")
-    assert torchrun(f"{bucket.url}/broken", "--stop-at=25")[-1] == "Stopped at step 25"
-    assert torchrun(f"{bucket.url}/broken") == ["Resumed at step 20", *unbroken[2:]]
+    log = [line.split()[1::2] for line in bucket.get("samples.log").decode().splitlines()]
+    assert sorted((epoch, key) for epoch, _, _, key in log) == [
+        (epoch, f"{index:04}") for epoch in "01" for index in range(1000)
+    ]
+    first_epoch = Counter(ranks for epoch, _, ranks, _ in log if epoch == "0")
+    assert first_epoch == {"4": 5 * 4 * 16, "3": 5 * 3 * 16, "2": 440}
