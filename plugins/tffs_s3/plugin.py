@@ -153,7 +153,7 @@ class S3Plugin(Plugin):
         if parse(path).key:
             super().make_directory(path)
         else:
-            self.stat(path)  # tffs neither makes nor removes buckets.
+            self.stat(path)  # Only `extras` makes and removes buckets.
 
     def remove_directory(self, path: str) -> None:
         if parse(path).key:

@@ -6,6 +6,9 @@ import pytest
 import tffs
 from tests.support.s3fs_features import S3fsFeatures, connect
 from tffs_s3 import lean
+from tffs_s3.client import Client
+from tffs_s3.replies import Refusal
+from tffs_s3.sessions import Session
 
 
 class TestOnMoto(S3fsFeatures):
@@ -40,8 +43,8 @@ def test_an_acl_and_a_region_reach_the_store(bucket):
 
 def test_the_bucket_is_looked_for_once_however_many_files_are_written(bucket):
     s3 = connect(bucket)
-    for name in "abc":
-        with fsspec.open(f"{bucket.url}/{name}/f", "wb", **s3.storage_options):
+    for name in ("a/f", "b/f", "f"):
+        with fsspec.open(f"{bucket.url}/{name}", "wb", **s3.storage_options):
             pass
     assert s3._filesystem.metrics()["requests"] == 4
 
@@ -84,6 +87,20 @@ def test_unfinished_uploads_are_listed(bucket):
 def test_a_url_that_could_not_work_is_refused(bucket, given):
     with pytest.raises(ValueError, match=bucket.name):
         connect(bucket).url(f"{bucket.url}/f", **given)
+
+
+def test_on_aws_a_url_is_signed_for_the_region_that_a_refusal_names(bucket, monkeypatch):
+    asked = []
+
+    def send(session, region, operation, address, parameters):
+        asked.append(region)
+        raise Refusal(403 if region else 301, "", "", "eu-west-1")
+
+    monkeypatch.setattr(Client, "is_aws", lambda client: True)
+    monkeypatch.setattr(Session, "send", send)
+    s3 = connect(bucket)
+    assert all("%2Feu-west-1%2Fs3%2F" in s3.sign(f"{bucket.url}/{name}") for name in "fg")
+    assert asked == [None, "eu-west-1"]
 
 
 def test_no_pattern_or_tree_spans_the_buckets(bucket):

@@ -25,6 +25,10 @@ def has(folder: Location) -> bool:
     return parent is not None and _last_part(folder) in _children.get(parent.name, ())
 
 
+def has_inside(folder: Location) -> bool:
+    return bool(_children.get(folder.child("").name))
+
+
 def below(folder: Location, depth: int | None) -> Iterator[Entry]:
     """The folders inside, down to `depth` levels, by relative name."""
     if _children and depth != 0:

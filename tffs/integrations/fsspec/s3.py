@@ -148,30 +148,32 @@ class TffsS3FileSystem(S3Names):
         self, path: Any, create_parents: bool = True, *, acl: str | None = None, **kwargs: Any
     ) -> None:
         """Make the bucket of `path` if it is missing, with `acl` and in `region_name`."""
+        self._make_bucket(path, create_parents, False, kwargs.get("region_name"), acl)
+
+    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+        self._make_bucket(path, True, exist_ok, None, None)
+        made_folders.add(self._locate(path))
+
+    def _make_bucket(
+        self, path: Any, parents: bool, exist_ok: bool, region: str | None, acl: str | None
+    ) -> None:
         bucket, key, _ = self.split_path(path)
         location = self._locate(bucket)
-        if key and any(made_folders.below(location, 1)):
+        if (key or exist_ok) and made_folders.has_inside(location):
             return  # `makedirs` has seen the bucket, and fsspec calls it before every write.
         try:
             exists = location.find() is not None
         except PermissionError:  # Writing needs no right to list.
             return
-        if exists and not key:
-            raise path_error(FileExistsError, location.path)
-        if not exists:
-            if key and not create_parents:
-                raise path_error(FileNotFoundError, location.path, "The bucket does not exist")
-            ask("write", location, "make_bucket", kwargs.get("region_name"), acl)
+        if exists:
+            if not (key or exist_ok):
+                raise path_error(FileExistsError, location.path)
+        elif key and not parents:
+            raise path_error(FileNotFoundError, location.path, "The bucket does not exist")
+        else:
+            ask("write", location, "make_bucket", region, acl)
             if key:
                 log.warning("Made the bucket %r, which %r needs", bucket, str(path))
-
-    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
-        try:
-            self.mkdir(path)
-        except FileExistsError:
-            if not (exist_ok and self.isdir(path)):
-                raise
-        made_folders.add(self._locate(path))
 
     def rmdir(self, path: Any) -> None:
         """Remove an empty directory or an empty bucket."""

@@ -206,7 +206,7 @@ class Transfers(Contents):
                     raise
 
     def _remove_directory(self, location: Location) -> None:
-        if any(made_folders.below(location, 1)):
+        if made_folders.has_inside(location):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), location.path)
         try:
             tree.remove_directory(location)
