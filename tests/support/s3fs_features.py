@@ -8,6 +8,7 @@ import fsspec
 import pytest
 
 import tffs
+from tffs_s3 import copies
 
 PART = 5 << 20
 DESCRIPTION = {
@@ -202,6 +203,17 @@ class S3fsFeatures:
         assert len(s3.object_version_info(bucket.name)) == 2 and s3.cat(url) == b"new"
         s3.copy(old, url)
         assert s3.cat(url) == bucket.get("f") == b"old"
+
+    def test_a_copy_in_parts_takes_a_version_and_arguments(self, s3, bucket, history, monkeypatch):
+        monkeypatch.setattr(copies, "_COPY_PART", PART)
+        url = f"{bucket.url}/f"
+        old = s3.pipe_file(url, b"o" * (PART + 1), Metadata={"k": "v"})["VersionId"]
+        s3.pipe(url, b"new")
+        fetched = s3._filesystem.metrics()["bytes_fetched"]
+        s3.copy(url, f"{url}2", version_id=old, ContentType="a/b")
+        assert s3._filesystem.metrics()["bytes_fetched"] == fetched
+        assert bucket.get("f2") == b"o" * (PART + 1)
+        assert (s3.info(f"{url}2")["ContentType"], s3.metadata(f"{url}2")) == ("a/b", {"k": "v"})
 
     def test_a_version_that_is_gone_is_missing(self, bucket, history):
         s3, place = connect(bucket, version_aware=True), {"Bucket": bucket.name, "Key": "f"}
