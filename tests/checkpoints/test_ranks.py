@@ -423,6 +423,12 @@ def test_no_flipped_bit_of_the_index_goes_unseen(spy):
             tffs.load_checkpoint(spy.put(str(offset), damaged))
 
 
+def test_opening_a_managers_directory_says_what_to_open(tmp_path):
+    save_step(2, tmp_path, 1, lambda group: GRID)
+    with pytest.raises(FileNotFoundError, match=r"steps.*path\(step\)"):
+        tffs.load_checkpoint(tmp_path)
+
+
 def test_a_group_must_be_torchs(spy):
     with pytest.raises(TypeError, match="group must be a process group"):
         tffs.save_checkpoint(f"{spy.url}/m", None, group=True)

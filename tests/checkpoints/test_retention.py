@@ -104,8 +104,6 @@ def test_rewind_takes_the_save_in_flight_too(spy):
 def test_a_step_can_be_opened_by_its_path_and_deleted_even_if_damaged(tmp_path):
     manager = saved(tmp_path, [1, 2])
     assert tffs.load_checkpoint(manager.path(1)) == 1
-    with pytest.raises(FileNotFoundError, match=r"path\(step\)"):
-        tffs.load_checkpoint(tmp_path)
     (tmp_path / "step-1.tffs.json").write_text("{")
     manager.delete(1)
     assert manager.steps() == [2] and len(os.listdir(tmp_path)) == 2
