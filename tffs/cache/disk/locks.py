@@ -5,7 +5,9 @@ those of a killed process, and a forked child inherits none. They belong to a wh
 loses them all if it closes any descriptor of the file. So a process has one `KeyLocks` for each
 file, and `_held` settles matters between its threads.
 
-The file's contents are a table of heartbeats, by which a slow download differs from a stalled one.
+A local copy has a byte of a second such file, on which each process that holds it shares a lock.
+
+A file's contents are a table of heartbeats, by which a slow download differs from a stalled one.
 """
 
 import contextlib
@@ -113,7 +115,8 @@ class KeyLocks:
         inherited, self._held = self._held, {}
         for key, owners in inherited.items():
             for owner in owners if isinstance(owners, set) else ():
-                self.share(key, owner)
+                with contextlib.suppress(OSError):  # A daemon may have closed the descriptor.
+                    self.share(key, owner)
 
 
 def _slot(key: int) -> int:
