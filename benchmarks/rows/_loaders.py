@@ -11,6 +11,7 @@ import random
 import shutil
 import statistics
 import sys
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +59,7 @@ IMAGES = Data(40, 160, 110_000)
 TOKENS = Data(8, 2048, 2048 * 2, is_tokens=True)
 
 
-def import_peers() -> None:
+def configure_peers() -> None:
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Or it may ask PyPI.
     # Streaming imports these for its ready-made datasets, and for batches of their classes.
     for name in "streaming.vision", "streaming.text", "streaming.multimodal":
@@ -69,7 +70,7 @@ def import_peers() -> None:
 
 def prepare(data: Data, venue: Venue) -> None:
     """Puts the same shards in the store in each format, with tffs's index."""
-    import_peers()
+    configure_peers()
     import numpy as np
     from litdata.streaming import Cache, TokensLoader
     from streaming import MDSWriter
@@ -125,7 +126,6 @@ def tffs_loader(data: Data, venue: Venue) -> Callable[..., Any]:
     clients.tffs_filesystem(venue)
 
     def make(cache: Path, **arguments: Any) -> Any:
-        os.environ["XDG_CACHE_HOME"] = str(cache)
         return Loader(_tffs_dataset(data, venue, tffs.FileSystem()), shuffle=True, **arguments)
 
     return make
@@ -231,8 +231,9 @@ def contender(
         return work, check
 
     def set_up(venue: Venue) -> Work:
-        import_peers()
+        configure_peers()
         os.register_at_fork(after_in_child=lambda: at_fork.append(peak_memory()))
+        tempfile.tempdir = str(venue.scratch)  # Streaming leaves lock files there.
         cache = venue.scratch / "cache"
         make = partial(library(data, venue), cache)
 

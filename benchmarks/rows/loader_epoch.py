@@ -23,8 +23,9 @@ row = Row(
     contenders={
         "tffs": contender(_loaders.tffs_loader, IMAGES, workers=2),
         "tffs-4-ranks": contender(_loaders.tffs_loader, IMAGES, workers=2, ranks=4),
-        "webdataset": contender(_loaders.webdataset_loader, IMAGES, workers=2),
+        # WebDataset and Streaming download one shard at a time in a worker, so they gain from more.
+        "webdataset": contender(_loaders.webdataset_loader, IMAGES, workers=8),
         "litdata": contender(_loaders.litdata_loader, IMAGES, workers=2),
-        "mosaic": contender(_loaders.mosaic_loader, IMAGES, workers=2),
+        "mosaic": contender(_loaders.mosaic_loader, IMAGES, workers=8),
     },
 )

@@ -17,6 +17,6 @@ row = Row(
     contenders={
         "tffs": resuming(_loaders.tffs_loader),
         "litdata": resuming(_loaders.litdata_loader),
-        "mosaic": resuming(_loaders.mosaic_loader),
+        "mosaic": resuming(_loaders.mosaic_loader, workers=8),
     },
 )
