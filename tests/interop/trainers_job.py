@@ -1,4 +1,4 @@
-"""Trains on a streaming dataset under each driver, stops at every step of an epoch, and resumes.
+"""Trains on a streaming dataset or a Loader under each driver, stops at every step, and resumes.
 
 `python -m tests.interop.trainers_job FOLDER` is one of two ranks. Each writes FOLDER/RANK.json,
 which has for each run the samples of each epoch, and the warnings.
@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tffs.datasets import LineDataset
+from tffs.datasets import IndexedDataset, LineDataset, Loader
 
 SAMPLES, BATCH, EPOCHS = 24, 4, 3
 WHOLE = {"rank": 0, "world_size": 1}
@@ -43,6 +43,10 @@ class Runs:
 
     def dataset(self, kind=LineDataset, **options):
         return kind(f"{self.folder}/*.txt", shuffle=True, shuffle_buffer=5, **options)
+
+    def loader(self, batch_size=BATCH, collate_fn=collate):
+        dataset = IndexedDataset(f"{self.folder}/*.txt", index_dir=self.folder / "index")
+        return Loader(dataset, batch_size=batch_size, shuffle=True, collate_fn=collate_fn)
 
     def add(self, name, batches):
         """`batches` has (epoch, samples) pairs."""
@@ -110,12 +114,18 @@ def with_lightning(runs):
             max_epochs=EPOCHS,
             logger=False,
             callbacks=list(callbacks),
-            enable_checkpointing=bool(callbacks),
+            enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         trainer.fit(Model(seen), loader, ckpt_path=checkpoint)
         return seen
+
+    def saving_in(folder):
+        return [
+            ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1),
+            ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        ]
 
     persistent = {"num_workers": 2, "persistent_workers": True}
     runs.add("whole", fit(DataLoader(runs.dataset(), BATCH, collate_fn=collate, **persistent), []))
@@ -126,10 +136,7 @@ def with_lightning(runs):
         ("sized", StatefulDataLoader, SizedLines),
     ]:
         folder = runs.folder / name
-        callbacks = [
-            ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1),
-            ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
-        ]
+        callbacks = saving_in(folder)
         seen = fit(loader(runs.dataset(kind), BATCH, collate_fn=collate), [], None, callbacks)
         runs.add("whole", seen)
         stops = [(name, steps + step, f"step={steps + step}") for step in range(1, steps)]
@@ -137,6 +144,22 @@ def with_lightning(runs):
         for run, step, file in [*stops, ("epoch's end", steps, "epoch=0")]:
             resumed = loader(runs.dataset(kind), BATCH, collate_fn=collate)
             runs.add(run, fit(resumed, seen[:step], folder / f"{file}.ckpt"))
+
+    class CountAfresh(lightning.Callback):
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+            counts.update({name: count - counts["ready"] for name, count in counts.items()})
+
+    folder = runs.folder / "loader"
+    runs.add("Loader", seen := fit(runs.loader(), [], None, saving_in(folder)))
+    for step, file in [(7, "step=7"), (11, "step=11"), (12, "step=12"), (12, "epoch=1")]:
+        assert fit(runs.loader(), seen[:step], folder / f"{file}.ckpt") == seen
+        for size in (3, 7):
+            resumed = fit(runs.loader(size), seen[:step], folder / f"{file}.ckpt", [CountAfresh()])
+            runs.add("Loader", resumed)
+    for size, step in [(7, 9), (3, 12)]:
+        resumed = fit(runs.loader(size), seen[:step], folder / f"step={step}.ckpt")
+        runs.add("Loader, other batches", resumed)
 
 
 def with_accelerate(runs):
@@ -162,6 +185,23 @@ def with_accelerate(runs):
                 name = f"{'dispatched' if dispatch else 'sharded'}, set on {where}"
                 runs.add("last step" if is_last else name, [*seen, *loop(loader, 1, set_epoch)])
 
+    def registered(batch_size):
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(runs.loader(batch_size))
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, loader
+
+    (accelerator, loader), seen = registered(BATCH), []
+    for step in loop(loader):
+        seen.append(step)
+        if len(seen) == len(loader) + 1:
+            accelerator.save_state(runs.folder / "accelerate")
+    runs.add("Loader", seen)
+    accelerator.wait_for_everyone()
+    accelerator, resumed = registered(3)
+    accelerator.load_state(runs.folder / "accelerate")
+    runs.add("Loader", [*seen[: len(loader) + 1], *loop(resumed, 1)])
+
 
 def with_trainer(runs):
     import transformers
@@ -172,6 +212,21 @@ def with_trainer(runs):
         def forward(self, samples):
             self.seen.append((len(self.seen) // steps, samples.tolist()))
             return {"loss": super().forward(torch.ones(1)).sum()}
+
+    class LoaderTrainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return runs.loader(collate_fn=self.data_collator)
+
+        def get_resumed_dataloader(self, loader, batches):
+            path = f"{self.args.output_dir}/checkpoint-{self.state.global_step}/loader.json"
+            loader.load_state_dict(json.loads(Path(path).read_text()))
+            return loader
+
+    class SaveLoader(transformers.TrainerCallback):
+        def on_save(self, args, state, control, train_dataloader, **others):
+            if args.should_save:
+                path = f"{args.output_dir}/checkpoint-{state.global_step}/loader.json"
+                Path(path).write_text(json.dumps(train_dataloader.state_dict()))
 
     def train(dataset, seen, checkpoint=None):
         model = Model(1, 1)
@@ -186,9 +241,11 @@ def with_trainer(runs):
             disable_tqdm=True,
             remove_unused_columns=False,
         )
-        transformers.Trainer(
-            model, arguments, lambda lines: {"samples": collate(lines)}, dataset
-        ).train(checkpoint)
+        kind = LoaderTrainer if dataset is None else transformers.Trainer
+        trainer = kind(model, arguments, lambda lines: {"samples": collate(lines)}, dataset)
+        if dataset is None:
+            trainer.add_callback(SaveLoader)
+        trainer.train(checkpoint)
         return seen
 
     runs.add("split twice", train(runs.dataset(), []))
@@ -198,6 +255,11 @@ def with_trainer(runs):
             checkpoint = f"{runs.folder}/trainer/checkpoint-{step}"
             resumed = train(runs.dataset(kind, **WHOLE), seen[:step], checkpoint)
             runs.add(name if step > steps else "Trainer, first epoch", resumed)
+
+    runs.add("Loader", seen := train(None, []))
+    torch.distributed.barrier()
+    for step in range(steps + 1, 2 * steps + 1):
+        assert train(None, seen[:step], f"{runs.folder}/trainer/checkpoint-{step}") == seen
 
 
 if __name__ == "__main__":

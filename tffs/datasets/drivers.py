@@ -90,6 +90,14 @@ def _lightning() -> Driver:
     return Driver(fit_epoch=epochs.processed, fit_is_midway=is_midway, reads_ahead=reads_ahead)
 
 
+def lightning_batches() -> int:
+    """If Lightning is fetching a training batch, how many it takes the epoch to have had."""
+    with contextlib.suppress(AttributeError):
+        if not _find(_LIGHTNING, "_EvaluationLoop."):
+            return int(_self(_LIGHTNING, "_TrainingEpochLoop.").batch_progress.current.ready)
+    return 0
+
+
 def _trainer() -> Driver:
     trainer = _self(["transformers"], "Trainer.train")
     if trainer is None or _find(["transformers"], "Trainer.evaluat"):

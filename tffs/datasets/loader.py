@@ -10,6 +10,7 @@ from typing import Any
 
 from tffs.core.runtime import log
 from tffs.datasets import planning, pytorch
+from tffs.datasets.drivers import lightning_batches
 from tffs.datasets.files import FileDataset
 from tffs.datasets.mixture import draws_of
 from tffs.datasets.planning import Plan
@@ -89,12 +90,18 @@ class Loader:
             self._is_over = False
             return
         rank, world_size = self._rank()
+        is_resumed = self._is_loaded
         position = self._begin(world_size)
         stretches = position.continued(world_size)
         left = self._count_batches(len(self.dataset) - used(stretches), world_size)
         if not left:
             position.finish()
             return
+        if is_resumed and (missed := lightning_batches() + left - len(self)) > 0:
+            _warn(
+                "Lightning counts batches of the size that it saved with, so it will leave out "
+                f"{missed} of epoch {position.epoch}. docs/datasets.md has a callback for that"
+            )
         plan = Plan(self._draws, self._seed if self._shuffle else None, position.epoch, stretches)
         samples = len(self.dataset) - used(stretches[:-1])
         sizes, sizes_ahead = tee(
@@ -217,4 +224,4 @@ class Loader:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=1)

@@ -54,7 +54,7 @@ class Pieces(NamedTuple):
                 yield self.pick(slice(0))
                 continue
             first, last = ends.searchsorted(low, "right"), ends.searchsorted(high)
-            some = self.pick(numpy.arange(first, last + 1))
+            some = Pieces(*(column[first : last + 1].copy() for column in self))
             some.start[0] = some.stop[0] - (ends[first] - low)
             some.stop[-1] -= ends[last] - high
             yield some
@@ -94,27 +94,30 @@ class Ordering:
 
     def windows(self, share: Pieces, label: tuple[int, ...], used: int) -> Iterator[Window]:
         """A rank's share, after its first `used` samples. `label` tells it from other shares."""
-        for number, pieces in enumerate(self._in_windows(share)):
-            count = int((pieces.stop - pieces.start).sum())
-            if used < count:
-                run, numbers = self._shuffled(pieces, (*label, number))
-                yield Window(run[used:], numbers[used:])
-            used = max(used - count, 0)
+        return (window for window, _ in self._windows(share, label, used))
 
-    def unused(self, share: Pieces, label: tuple[int, ...], used: int) -> Iterator[Pieces]:
-        """The samples that `windows` gives, in no order. Far quicker, since few are shuffled."""
-        for number, pieces in enumerate(self._in_windows(share)):
-            count = int((pieces.stop - pieces.start).sum()) if used > 0 else 0
-            if used <= 0:
-                yield pieces
-            elif used < count:
-                run, numbers = self._shuffled(pieces, (*label, number))
-                yield Pieces(run[used:], numbers[used:], numbers[used:] + 1)
-            used -= count
+    def unused(self, share: Pieces, label: tuple[int, ...], used: int) -> list[Pieces]:
+        """The samples that `windows` gives, in no order. Only one window need be shuffled."""
+        if not used:
+            return [share]
+        for (run, numbers), later in self._windows(share, label, used):
+            return [Pieces(run, numbers, numbers + 1), later]
+        return []
 
-    def _in_windows(self, share: Pieces) -> Iterator[Pieces]:
-        if not len(share.run):
-            return
+    def _windows(
+        self, share: Pieces, label: tuple[int, ...], used: int
+    ) -> Iterator[tuple[Window, Pieces]]:
+        """Each window, and the pieces of those after it."""
+        share, edges = self._in_windows(share)
+        before = numpy.append(0, numpy.cumsum(share.stop - share.start))[edges]
+        for number in range(before.searchsorted(used, "right") - 1, len(edges) - 1):
+            first, stop = edges[number : number + 2]
+            run, numbers = self._shuffled(share.pick(slice(first, stop)), (*label, number))
+            skip = max(used - before[number], 0)
+            yield Window(run[skip:], numbers[skip:]), share.pick(slice(stop, None))
+
+    def _in_windows(self, share: Pieces) -> tuple[Pieces, Integers]:
+        """The share in small pieces and in the order of use, and where each window starts."""
         costs, count = self._costs(share), len(share.run)
         while True:
             # Twice the limit, so that a run whose samples are a little larger stays whole.
@@ -131,12 +134,10 @@ class Ordering:
         ends = numpy.cumsum(costs)
         size = -(-ends[-1] // -(-ends[-1] // self._window))
         cuts = numpy.flatnonzero(numpy.diff((ends - costs) // size)) + 1
-        for first, stop in pairwise([0, *cuts.tolist(), len(costs)]):
-            yield share.pick(slice(first, stop))
+        return share, numpy.concatenate(([0], cuts, [len(costs)]))
 
     def _shuffled(self, pieces: Pieces, label: tuple[int, ...]) -> Window:
-        if self._seed is not None:
-            pieces = pieces.pick(numpy.lexsort((pieces.start, pieces.run)))
+        pieces = joined([pieces])
         run, numbers, _ = _divided(pieces, pieces.stop - pieces.start)
         if self._seed is None:
             return Window(run, numbers)
@@ -150,10 +151,9 @@ class Ordering:
 
 def joined(some: list[Pieces]) -> Pieces:
     """In the order of their runs, so that what is left of one run goes to one rank."""
-    if not some:
-        return Pieces(*numpy.empty((3, 0), numpy.int64))
     pieces = Pieces(*map(numpy.concatenate, zip(*some, strict=True)))
-    return pieces.pick(numpy.lexsort((pieces.start, pieces.run)))
+    # NumPy's stable sort is the quickest where most keys are in order already.
+    return pieces.pick(numpy.argsort(pieces.run * pieces.stop.max() + pieces.start, kind="stable"))
 
 
 def _divided(pieces: Pieces, parts: Integers) -> Pieces:

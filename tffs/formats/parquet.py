@@ -63,22 +63,17 @@ def read_rows(
     """A row group's rows from the `first` on. Only a little of it is in memory at a time."""
     row_group, file = footer.row_group(group), _File(read, size)
     step = _STEP * row_group.num_rows // max(row_group.total_byte_size, 1)
+    step = min(max(step, 1), _MOST_ROWS_IN_STEP)
     offset = column_ranges(footer, group, None)[0][0]
     with _blaming_pyarrow(f"Row group {group} is damaged", offset, file.failures):
-        batches = (
-            _pyarrow()
-            .ParquetFile(
-                file,
-                metadata=footer,
-                buffer_size=_STEP,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            .iter_batches(
-                min(max(step, 1), _MOST_ROWS_IN_STEP), [group], columns, use_threads=False
-            )
+        reader = _pyarrow().ParquetFile(
+            file,
+            metadata=footer,
+            buffer_size=_STEP,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
-        for batch in batches:
+        for batch in reader.iter_batches(step, [group], columns, use_threads=False):
             if first < len(batch):
                 yield from batch.slice(first).to_pylist()
             first = max(first - len(batch), 0)
@@ -89,6 +84,9 @@ class _File(io.RawIOBase):
     def __init__(self, read: Read, size: int) -> None:
         self.failures: list[Exception] = []
         self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._size)[whence]

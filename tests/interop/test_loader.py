@@ -1,0 +1,128 @@
+"""The Loader with torch's workers, and Parquet with pyarrow."""
+
+import json
+import multiprocessing
+import os
+import pickle
+from functools import partial
+from itertools import islice
+
+import numpy
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+import tffs
+from tests.support.filesystems import noise
+from tests.support.shards import tar_of, tfrecord_of
+from tffs.datasets import IndexedDataset, Loader, TokenDataset, cursors, ordering, planning
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def test_workers_change_no_batch_and_a_state_counts_only_those_received(bucket):
+    fs = tffs.FileSystem(options=bucket.options())
+    for shard in range(3):
+        files = [(f"{shard}-{n}.x", noise(4 ** (n % 10), n)) for n in range(40)]
+        bucket.put(f"{shard}.tar", tar_of(files))
+    dataset = IndexedDataset(f"{bucket.url}/*.tar", index_dir=f"{bucket.url}/index", fs=fs)
+
+    def make(workers):
+        options = {"transform": dict, "collate_fn": lambda samples: (os.getpid(), samples)}
+        return Loader(dataset, batch_size=3, shuffle=True, num_workers=workers, **options)
+
+    expected = [samples for _, samples in make(0)]
+    before = torch.get_rng_state()
+    first = list(islice(loader := make(2), 15))
+    assert not multiprocessing.active_children()
+    (resumed := make(3)).load_state_dict(loader.state_dict())
+    processes, batches = zip(*first, *resumed, strict=True)
+    assert list(batches) == expected
+    assert len(set(processes) - {os.getpid()}) == 5
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_spawned_workers_make_tensors(spy, monkeypatch):
+    spawning = partial(DataLoader, multiprocessing_context="spawn")
+    monkeypatch.setattr(torch.utils.data, "DataLoader", spawning)
+    path = spy.put("a.bin", numpy.arange(40, dtype="int32").tobytes())
+    dataset = TokenDataset(path, length=4, dtype="int32")
+    batches = list(Loader(dataset, batch_size=3, num_workers=1, collate_fn=default_collate))
+    assert torch.cat(batches).flatten().tolist() == list(range(40))
+
+
+def test_errors_in_workers_name_the_file(spy):
+    path = spy.put("a", tfrecord_of([b"11", b"22", b"33", b"{{"]).replace(b"22", b"2x"))
+    options = {"batch_size": 1, "num_workers": 1, "transform": json.loads}
+    with pytest.raises(tffs.CorruptFileError, match="offset 18") as raised:
+        list(Loader(IndexedDataset(path), **options))
+    assert raised.value.filename == path
+    batches = iter(loader := Loader(IndexedDataset(path), skip_damaged=True, **options))
+    assert list(islice(batches, 3)) == [[11], [], [33]] and loader.skipped == 1
+    with pytest.raises(Exception, match=f"offset 54.*{path}"):
+        next(batches)
+
+
+def parquet_of(rows, **options):
+    data = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data, **options)
+    return data.getvalue().to_pybytes()
+
+
+ROWS = [
+    {"id": n, "image": noise(1000, n), "box": {"x": n / 2, "tags": ["a"] * (n % 3)}, "note": None}
+    for n in range(600)
+]
+
+
+@pytest.mark.parametrize("is_small", [True, False])
+def test_parquet_rows_are_dicts_in_any_order(spy, monkeypatch, is_small):
+    if not is_small:
+        monkeypatch.setattr(cursors, "_SMALL_ROW_GROUP", 0)
+        monkeypatch.setattr(planning, "WINDOW", 400_000)
+        monkeypatch.setattr(ordering, "_LARGEST_RUN", 40_000)
+    size = 0
+    for name, rows in [("a.parquet", ROWS[:250]), ("b.parquet", []), ("c", ROWS[250:])]:
+        spy.put(name, data := parquet_of(rows, row_group_size=100))
+        size += len(data)
+    dataset = IndexedDataset(f"{spy.url}/*")
+    spy.reads.clear()
+    rows = [row for batch in Loader(dataset, batch_size=32, shuffle=True) for row in batch]
+    assert rows != ROWS == sorted(rows, key=lambda row: row["id"])
+    assert sum(length for *_, length in spy.reads) <= 1.1 * size
+    assert list(pickle.loads(pickle.dumps(dataset))) == ROWS
+    assert dataset[-1] == ROWS[-1]
+    batches = DataLoader(dataset, 3, sampler=[420, 7, 8], collate_fn=list, num_workers=1)
+    assert list(batches) == [[ROWS[420], ROWS[7], ROWS[8]]]
+
+
+def test_only_the_chosen_columns_are_fetched(spy):
+    path = spy.put("a.parquet", data := parquet_of(ROWS, row_group_size=50))
+    dataset = IndexedDataset(path, columns=["box", "id"])
+    assert list(dataset) == [{"box": row["box"], "id": row["id"]} for row in ROWS]
+    assert sum(length for *_, length in spy.reads) < len(data) / 5
+    with pytest.raises(ValueError, match="no column 'label'. It has .'id', 'image'"):
+        IndexedDataset(path, columns=["id", "label"])
+
+
+def test_a_damaged_row_group_is_skipped_but_a_failed_request_is_not(spy):
+    data = parquet_of(ROWS, row_group_size=200, write_page_checksum=True, compression="none")
+    with pytest.raises(tffs.CorruptFileError, match="cut short"):
+        IndexedDataset(spy.put("cut.parquet", data[:-100]))
+    path = spy.put("a.parquet", data.replace(ROWS[250]["image"], bytes(1000)))
+    dataset = IndexedDataset(path)
+    with pytest.raises(tffs.CorruptFileError, match=r"Row group 1 is damaged.*offset \d+.*a\.parq"):
+        dataset[250]
+    loader = Loader(dataset, batch_size=600, skip_damaged=True)
+    assert list(loader) == [ROWS[:200] + ROWS[400:]] and loader.skipped == 200
+    spy.delete("a.parquet")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(tffs.FileChangedError):
+        patch.setattr(cursors, "_SMALL_ROW_GROUP", 0)
+        list(loader)
