@@ -4,6 +4,7 @@ The contender's own process is rank 0, so the memory and CPU time shown are thos
 """
 
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -169,6 +170,7 @@ def on_ranks(count: int, set_up: SetUp, venue: Venue) -> Work:
     def join(rank: int) -> Work:
         dist.init_process_group("gloo", meeting, rank=rank, world_size=count)
         work, check = set_up(venue)
+        gc.collect()  # The worker does this only for rank 0, and torch's objects make it slow.
         dist.barrier()
 
         def timed() -> SelfTimed:
