@@ -1,6 +1,9 @@
 import pickle
+from dataclasses import astuple, dataclass
 
-from tffs.plugin import Stat
+import pytest
+
+from tffs.plugin import Condition, Stat
 
 RELEASED_PICKLE = (
     b"\x80\x04\x950\x00\x00\x00\x00\x00\x00\x00\x8c\x12tffs.plugin.values\x94\x8c\x04Stat\x94\x93\x94)\x81\x94]"
@@ -8,10 +11,24 @@ RELEASED_PICKLE = (
 )
 
 
-def test_attributes_are_pickled_but_not_compared():
-    stat = Stat(1, 2, False, "v", attributes={"ContentType": "a/b"})
-    assert pickle.loads(pickle.dumps(stat)).attributes == stat.attributes
-    assert {stat} == {Stat(1, 2, False, "v")}
+@dataclass(frozen=True)
+class OwnedStat(Stat):
+    owner: str = ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"), [(Stat, (1, 2, False, "v")), (Condition, (False, "v"))]
+)
+def test_attributes_are_no_field(kind, values):
+    described = kind(*values, attributes={"ContentType": "a/b"})
+    assert described.attributes == {"ContentType": "a/b"}
+    assert astuple(described) == values
+    assert {described} == {kind(*values)}
+
+
+def test_a_subclass_keeps_its_own_fields_in_a_pickle():
+    stat = pickle.loads(pickle.dumps(OwnedStat(1, 2, False, "v", "me")))
+    assert (stat.owner, stat.attributes) == ("me", None)
 
 
 def test_a_pickle_with_no_attributes_still_opens():

@@ -1,13 +1,23 @@
 """What a backend reports about files and directories."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True, slots=True)
-class Stat:
-    """A file or directory at one moment.
+class WithAttributes:
+    """`attributes` is no dataclass field, so pickles, `astuple` and subclasses do not see it."""
+
+    __slots__ = ("_attributes",)
+
+    @property
+    def attributes(self) -> Mapping[str, Any] | None:
+        return getattr(self, "_attributes", None)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Stat(WithAttributes):
+    """A file's or directory's size, modification time and version.
 
     `version` is opaque. It changes whenever the content does, and is the same whether it came
     from a stat, a listing, a read or the write that made the file. A directory's is empty.
@@ -18,18 +28,23 @@ class Stat:
     mtime_ns: int
     is_dir: bool
     version: str
-    attributes: Mapping[str, Any] | None = field(
-        default=None, kw_only=True, compare=False, repr=False
-    )
 
+    def __init__(
+        self,
+        size: int,
+        mtime_ns: int,
+        is_dir: bool,
+        version: str,
+        *,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        assign = object.__setattr__
+        assign(self, "size", size)
+        assign(self, "mtime_ns", mtime_ns)
+        assign(self, "is_dir", is_dir)
+        assign(self, "version", version)
+        assign(self, "_attributes", attributes)
 
-def _restore(stat: Stat, state: Sequence[Any]) -> None:
-    """A pickle from before `attributes` holds four values."""
-    Stat.__init__(stat, *state[:4], attributes=state[4] if len(state) > 4 else None)
-
-
-# Set here, since some versions of Python 3.11 replace one that the class itself defines.
-Stat.__setstate__ = _restore  # type: ignore[attr-defined]
 
 DIRECTORY = Stat(size=0, mtime_ns=0, is_dir=True, version="")
 """The stat of a directory that the store knows nothing more about."""
