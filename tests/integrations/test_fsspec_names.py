@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import pickle
 import subprocess
@@ -137,6 +138,29 @@ def test_a_made_folder_moves_and_goes_with_its_tree(fs, objects, files):
     assert not fs.exists(f"{top}/a") and not fs.exists(f"{top}/a/b") and fs.isdir(f"{top}/c/b")
     fs.rm(f"{top}/c", recursive=True)
     assert not fs.exists(f"{top}/c") and not fs.exists(f"{top}/c/b") and objects.names() == []
+
+
+@pytest.mark.parametrize("how", ["open", "pipe", "put", "mv", "transaction"])
+def test_a_folder_that_has_held_a_file_goes_with_its_last(fs, objects, tmp_path, how):
+    top = objects.url.replace("://", "/") + "/top"
+    path, local = f"{top}/a/b/f", tmp_path / "f"
+    local.touch()
+    fs.makedirs(f"{top}/a/b")
+    fs.makedirs(f"{top}/kept")
+    if how == "pipe":
+        fs.pipe(path, b"")
+    elif how == "put":
+        fs.put(local, path)
+    elif how == "mv":
+        fs.mv(f"file{local}", path)
+    else:
+        with (
+            fs.transaction if how == "transaction" else contextlib.nullcontext(),
+            fsspec.open(f"tffs://{path}", "wb"),
+        ):
+            assert fs.isdir(f"{top}/a/b")
+    tffs.remove(f"tffs://{path}")
+    assert not fs.exists(f"{top}/a") and fs.ls(top) == [f"{top}/kept"]
 
 
 def test_making_the_target_first_does_not_move_an_upload(fs, objects, tmp_path):

@@ -1,7 +1,11 @@
 """The shared cases run on MinIO too, in tests/interop."""
 
+import hashlib
+import pickle
+
 import fsspec
 import pytest
+from fsspec.utils import tokenize
 
 import tffs
 from tests.support.s3fs_features import S3fsFeatures, connect
@@ -41,7 +45,46 @@ def test_an_acl_and_a_region_reach_the_store(bucket):
     assert "READ" in [grant["Permission"] for grant in grants]
 
 
-def test_the_bucket_is_looked_for_once_however_many_files_are_written(bucket):
+@pytest.mark.parametrize("key", ["f", "d/f"])
+def test_no_write_makes_a_bucket(bucket, key):
+    s3, wrong = connect(bucket), f"{bucket.name}-typo"
+    s3.mkdir(f"{wrong}/d")  # As pyarrow does.
+    s3.makedirs(f"{wrong}/d")
+    with pytest.raises(FileNotFoundError, match="bucket does not exist"):
+        s3.get_mapper(wrong)[key] = b""
+    with (
+        pytest.raises(FileNotFoundError, match="bucket does not exist"),
+        fsspec.open(f"s3://{wrong}/{key}", "wb", **s3.storage_options),
+    ):
+        pass
+    assert wrong not in s3.ls("") and not s3.exists(wrong)
+
+
+def test_a_new_bucket_is_announced_and_only_such_a_one_is_removed(bucket, caplog):
+    s3 = connect(bucket)
+    s3.mkdir(bucket.name)
+    assert not caplog.text
+    s3.rmdir(bucket.name)
+    assert bucket.name in s3.ls("") and "leaves the bucket" in caplog.text
+    s3.mkdir(f"{bucket.name}-new")
+    assert f"Made the bucket s3://{bucket.name}-new" in caplog.text
+
+
+def test_what_identifies_a_file_is_as_in_earlier_releases(bucket):
+    s3, url = connect(bucket), bucket.put("d/f", b"data")
+    info = s3.info(url)
+    old = {key: info[key] for key in ("name", "size", "type", "ETag", "mtime", "LastModified")}
+    s3.invalidate_cache()
+    s3.ls(f"{bucket.url}/d")
+    assert info == s3.info(url) and (info != s3.info(url)) is False
+    assert s3.ukey(url) == hashlib.sha256(str(old).encode()).hexdigest()
+    assert s3.checksum(url) == int(tokenize(old), 16)
+    s3.pipe(url, b"else")
+    s3.ls(f"{bucket.url}/d")
+    assert info != s3.info(url)
+
+
+def test_only_a_write_at_the_top_looks_for_the_bucket(bucket):
     s3 = connect(bucket)
     for name in ("a/f", "b/f", "f"):
         with fsspec.open(f"{bucket.url}/{name}", "wb", **s3.storage_options):
@@ -61,9 +104,19 @@ def test_a_store_that_ignores_the_version_is_found_out(bucket, monkeypatch):
 def test_without_version_aware_a_name_is_literal(bucket):
     s3, url = connect(bucket), bucket.put("f?versionId=1", b"data")
     assert s3.cat(url) == b"data"
+    with fsspec.open(url, **s3.storage_options) as file:
+        assert file.read() == b"data"
     for call in (s3.open, s3.info):
         with pytest.raises(ValueError, match="version_aware"):
             call(url, version_id="1")
+
+
+def test_a_url_that_is_no_key_opens_its_version(bucket):
+    s3, url = connect(bucket), f"{bucket.url}/f"
+    s3.make_bucket_versioned(bucket.name)
+    old, _ = (s3.pipe_file(url, data)["VersionId"] for data in (b"old", b"new"))
+    with s3.open(f"{url}?versionId={old}") as file:
+        assert pickle.loads(pickle.dumps(file)).read() == b"old"
 
 
 def test_versions_are_listed_past_the_first_page(bucket):

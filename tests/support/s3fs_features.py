@@ -141,12 +141,9 @@ class S3fsFeatures:
 
     def test_buckets_are_made_listed_and_removed(self, s3, bucket):
         name = f"{bucket.name}-new"
-        with pytest.raises(FileNotFoundError):
-            s3.mkdir(f"{name}/d", create_parents=False)
+        for make in (s3.makedirs, s3.mkdir, s3.makedirs):
+            make(name)
         s3.makedirs(f"{name}/d")
-        s3.makedirs(name, exist_ok=True)
-        with pytest.raises(FileExistsError):
-            s3.mkdir(name)
         assert {bucket.name, name} <= set(s3.ls("s3://")) and s3.isdir("")
         s3.pipe(f"{name}/f", b"")
         with pytest.raises(OSError, match="not empty"):

@@ -15,7 +15,7 @@ from tffs.core.runtime import byte_view
 from tffs.core.store import Location
 from tffs.core.write import Writer
 from tffs.errors import UnsupportedError, path_error
-from tffs.integrations.fsspec import files
+from tffs.integrations.fsspec import files, made_folders
 from tffs.integrations.fsspec.coroutines import Coroutines
 from tffs.plugin import Condition, Stat
 
@@ -67,7 +67,7 @@ class Contents(Coroutines):
         file = open_file(self._core, url, mode, attributes=attributes)
         return files.adopt(file, self, self._strip_protocol(path), pending=not autocommit)
 
-    def _open_version(self, name: str, stat: Stat) -> Any:
+    def _open_version(self, name: str, stat: Stat, version_id: str | None) -> Any:
         return self._open_at(self._locate(name), name, stat)
 
     def _open_at(self, location: Location, name: str, stat: Stat) -> Any:
@@ -151,7 +151,10 @@ class Contents(Coroutines):
         """Returns None in a transaction, which publishes the file later."""
         condition, view = write_condition(mode, self._attributes(path, arguments)), byte_view(value)
         if not self._intrans:
-            return self._core.uploads.write_bytes(self._locate(path), view, condition)
+            location = self._locate(path)
+            stat = self._core.uploads.write_bytes(location, view, condition)
+            made_folders.note_written(location)
+            return stat
         with self._open_on(path, condition) as file:
             file.write(view)
         return None

@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import Any, cast
 
 from tffs.core.read import LocalReader, Reader, RemoteReader
+from tffs.core.store import Location
 from tffs.core.write import TextWriter, Writer
-from tffs.integrations.fsspec import parquet
+from tffs.integrations.fsspec import made_folders, parquet
 from tffs.plugin import Stat
 
 
 class _FsspecReader(Reader):
     fs: Any
     path: str
+    version_id: str | None
 
     @property
     def size(self) -> int:
@@ -34,7 +36,8 @@ class _FsspecReader(Reader):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """xarray and Dask send open files to their workers."""
-        return _reopen, (self.fs, self.path, self._snapshot.stat, self.tell())
+        version_id = getattr(self, "version_id", None)
+        return _reopen, (self.fs, self.path, self._snapshot.stat, self.tell(), version_id)
 
 
 class _RemoteFile(_FsspecReader, RemoteReader):
@@ -70,6 +73,16 @@ class _LocalFile(_FsspecReader, LocalReader):
 
 
 class _FsspecWriter(Writer):
+    _location: Location
+
+    def close(self) -> None:
+        super().close()
+        self._note_written()
+
+    def _note_written(self) -> None:
+        if self._published is not None:
+            made_folders.note_written(self._location)
+
     @property
     def version_id(self) -> str | None:
         """The name that a versioned bucket has given to the file, once it is published."""
@@ -90,6 +103,7 @@ class PendingWriter(_FsspecWriter):
                 self._settled = True
                 self.close()
                 self._published = self._session.commit()
+                self._note_written()
 
     def _discard(self, *, hurry: bool) -> None:
         self._settled = True
@@ -174,6 +188,7 @@ def adopt(file: Any, fs: Any, path: str, *, pending: bool = False) -> Any:
         file.__class__ = _LocalFile
     elif isinstance(file, Writer):
         file.__class__ = PendingWriter if pending else _FsspecWriter
+        cast(_FsspecWriter, file)._location = fs._locate(path)
     file.fs, file.path = fs, path
     return file
 
@@ -188,7 +203,7 @@ def as_text(file: Any, encoding: str | None, errors: str | None, newline: str | 
     return io.TextIOWrapper(file, encoding, errors, newline)
 
 
-def _reopen(fs: Any, path: str, stat: Stat, position: int) -> Any:
-    file = fs._open_version(path, stat)
+def _reopen(fs: Any, path: str, stat: Stat, position: int, version_id: str | None = None) -> Any:
+    file = fs._open_version(path, stat, version_id)
     file.seek(position)
     return file

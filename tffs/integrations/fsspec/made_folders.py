@@ -1,23 +1,40 @@
 """The folders that this process made on object stores, where `makedirs` writes nothing.
 
 Libraries make a folder and then check that it is there. A marker object would answer that too, but
-other tools take one for a file. Each change here is one dict or set operation, so there is no lock.
+other tools take one for a file. A folder is forgotten once it holds a file, so that it goes with
+its last one, as any other prefix does.
 """
 
+import threading
 from collections.abc import Iterator
 
 from tffs.cache.names import Name
 from tffs.core.store import Entry, Location
-from tffs.plugin import DIRECTORY
+from tffs.plugin import DIRECTORY, hold_forks
 
 _children: dict[Name, set[str]] = {}
+_lock = threading.Lock()  # So that no set is dropped as empty while a thread adds to it.
 
 
 def add(folder: Location) -> None:
     """Remember a folder, and those above it."""
-    while (parent := folder.parent()) is not None:
-        _children.setdefault(parent.name, set()).add(_last_part(folder))
-        folder = parent
+    with hold_forks(), _lock:
+        while (parent := folder.parent()) is not None:
+            _children.setdefault(parent.name, set()).add(_last_part(folder))
+            folder = parent
+
+
+def note_written(file: Location) -> None:
+    """Forget the folders above a new file, up to one that still leads to an empty folder."""
+    if not _children or file.store.plugin.real_directories:
+        return
+    with hold_forks(), _lock:
+        folder = file.parent()
+        while folder is not None and not _children.get(folder.name):
+            _children.pop(folder.name, None)
+            if (parent := folder.parent()) is not None:
+                _children.get(parent.name, set()).discard(_last_part(folder))
+            folder = parent
 
 
 def has(folder: Location) -> bool:

@@ -2,12 +2,12 @@
 
 import mimetypes
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import fsspec
 
+from tffs.cache.names import Name
 from tffs.core.runtime import log, no_progress
 from tffs.core.store import Location
 from tffs.errors import UnsupportedError, path_error
@@ -18,6 +18,8 @@ from tffs.integrations.fsspec.s3_names import VERSION_MARK, S3Names, ask, extras
 from tffs.plugin import Condition, Stat
 
 _PROTOCOLS = ("s3", "s3a")
+
+_made_buckets: set[Name] = set()
 
 
 class TffsS3FileSystem(S3Names):
@@ -32,19 +34,23 @@ class TffsS3FileSystem(S3Names):
         if kwargs.get("version_id"):
             self._require_version_aware(path, "version_id")
         if "r" not in mode:
-            if "a" in mode:
+            if "a" in mode and hasattr(self._locate(path).store.plugin, "extras"):
                 kwargs.setdefault("MetadataDirective", "COPY")
             return super()._open(path, mode, *args, **kwargs)
         version_id = None
         if self.version_aware:  # The reader stays on its version, whatever is written later.
             version_id = kwargs.get("version_id") or self.split_path(path)[2]
             version_id = kwargs["version_id"] = version_id or self.info(path).get("VersionId")
-        return self._add_members(super()._open(path, mode, *args, **kwargs), version_id)
+        try:
+            return self._add_members(super()._open(path, mode, *args, **kwargs), version_id)
+        except (FileNotFoundError, PermissionError):
+            if self.version_aware or VERSION_MARK not in path:
+                raise
+        # No key has this name, so it names a version.
+        versioned = type(self)(**{**self.storage_options, "version_aware": True})
+        return versioned._open(path, mode, *args, **kwargs)
 
-    def _open_version(self, name: str, stat: Stat) -> Any:
-        version_id = None
-        if self.version_aware:
-            version_id = files.version_id_of(stat) or self.split_path(name)[2]
+    def _open_version(self, name: str, stat: Stat, version_id: str | None) -> Any:
         location = self._source(name, {"version_id": version_id})
         return self._add_members(self._open_at(location, name, stat), version_id)
 
@@ -92,7 +98,7 @@ class TffsS3FileSystem(S3Names):
         guess = mimetypes.guess_type(source.path)[0]
         if guess is None or "ContentType" in given or "ContentType" in defaults:
             return condition
-        return replace(condition, attributes={**given, "ContentType": guess})
+        return Condition(condition.must_be_absent, attributes={**given, "ContentType": guess})
 
     # Metadata and tags.
 
@@ -147,42 +153,38 @@ class TffsS3FileSystem(S3Names):
     def mkdir(
         self, path: Any, create_parents: bool = True, *, acl: str | None = None, **kwargs: Any
     ) -> None:
-        """Make the bucket of `path` if it is missing, with `acl` and in `region_name`."""
-        self._make_bucket(path, create_parents, False, kwargs.get("region_name"), acl)
-
-    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
-        self._make_bucket(path, True, exist_ok, None, None)
-        made_folders.add(self._locate(path))
-
-    def _make_bucket(
-        self, path: Any, parents: bool, exist_ok: bool, region: str | None, acl: str | None
-    ) -> None:
-        bucket, key, _ = self.split_path(path)
-        location = self._locate(bucket)
-        if (key or exist_ok) and made_folders.has_inside(location):
-            return  # `makedirs` has seen the bucket, and fsspec calls it before every write.
+        """If `path` is a missing bucket, make it, with `acl` and in `region_name`."""
+        if self.split_path(path)[1]:
+            return
+        bucket = self._locate(path)
         try:
-            exists = location.find() is not None
+            if bucket.find() is not None:
+                return
         except PermissionError:  # Writing needs no right to list.
             return
-        if exists:
-            if not (key or exist_ok):
-                raise path_error(FileExistsError, location.path)
-        elif key and not parents:
-            raise path_error(FileNotFoundError, location.path, "The bucket does not exist")
-        else:
-            ask("write", location, "make_bucket", region, acl)
-            if key:
-                log.warning("Made the bucket %r, which %r needs", bucket, str(path))
+        ask("write", bucket, "make_bucket", kwargs.get("region_name"), acl)
+        _made_buckets.add(bucket.name)
+        log.warning("Made the bucket %s", bucket.path)
+
+    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+        """With `exist_ok` this makes no bucket, because fsspec calls it so before every write."""
+        if not exist_ok:
+            self.mkdir(path)
+        super().makedirs(path, exist_ok)
 
     def rmdir(self, path: Any) -> None:
-        """Remove an empty directory or an empty bucket."""
+        """Remove an empty directory, or an empty bucket that this process made."""
         location = self._locate(path)
-        if self.split_path(path)[1]:
-            super().rmdir(path)
-        else:
+        if location.name in _made_buckets:
             ask("delete", location, "remove_bucket")
+            _made_buckets.discard(location.name)
             made_folders.forget(location)
+            return
+        super().rmdir(path)
+        if not self.split_path(path)[1]:
+            log.warning(
+                "rmdir leaves the bucket %s, which this process did not make", location.path
+            )
 
     def is_bucket_versioned(self, bucket: Any) -> bool:
         return bool(self._call("stat", bucket, "GetBucketVersioning").get("Status") == "Enabled")

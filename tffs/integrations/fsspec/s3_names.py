@@ -1,7 +1,7 @@
 """What a name means under `s3://`, and what s3fs would say of it. Versions are named here."""
 
-import contextlib
 import datetime
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -25,6 +25,9 @@ _BUCKET = re.compile(r"arn:[^/]+:(?:outpost/[^/]+/)?(?:accesspoint|bucket)/[^/]+
 
 _NOT_IN_LISTINGS = ("ContentType", "VersionId")
 
+# Caches keep a file's `ukey` on disk, so the keys of `info` that it is made from must not change.
+_IDENTITY = ("name", "size", "type", "ETag", "mtime", "LastModified")
+
 
 class S3Names(TffsFileSystem):
     """Names are `bucket/key`, and with `version_aware` also `bucket/key?versionId=ID`."""
@@ -38,10 +41,6 @@ class S3Names(TffsFileSystem):
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
         return _START.sub("", stringify_path(path)).rstrip("/")
-
-    @staticmethod
-    def _get_kwargs_from_urls(path: str) -> dict[str, Any]:
-        return {"version_aware": True} if VERSION_MARK in path else {}
 
     def split_path(self, path: Any) -> tuple[str, str, str | None]:
         """The bucket, the key and the version."""
@@ -118,16 +117,10 @@ class S3Names(TffsFileSystem):
         return bool(self._strip_protocol(path)) and super().isfile(path)
 
     def ukey(self, path: Any) -> str:
-        """fsspec's own hashes all of `info`, which holds less after a listing."""
-        info = self.info(path)
-        return str(tokenize(info["name"], info.get("ETag"), info.get("mtime")))
+        return hashlib.sha256(str(_identity(self.info(path))).encode()).hexdigest()
 
     def checksum(self, path: Any, refresh: bool = False) -> int:
-        """As in s3fs, the number that a file's ETag starts with."""
-        info = self.info(path, refresh)
-        with contextlib.suppress(KeyError, ValueError):
-            return int(info["ETag"].strip('"').partition("-")[0], 16)
-        return int(self.ukey(path), 16)
+        return int(tokenize(_identity(self.info(path, refresh))), 16)
 
     def ls(
         self,
@@ -229,8 +222,20 @@ class _ListedInfo(dict[str, Any]):
     def get(self, key: str, default: Any = None, /) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
+    def __eq__(self, other: object) -> bool:
+        """Programs compare two results to learn whether a file has changed."""
+        unknown = dict.fromkeys(_NOT_IN_LISTINGS)
+        return isinstance(other, dict) and {**self, **unknown} == {**other, **unknown}
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def _identity(info: Info) -> Info:
+    return {key: info[key] for key in _IDENTITY if key in info}
 
 
 def extras_of(location: Location) -> Any:

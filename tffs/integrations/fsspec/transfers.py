@@ -183,9 +183,9 @@ class Transfers(Contents):
                     self.makedirs(target, exist_ok=True)
                 emptied.append(source)
             else:
-                core.copier.rename(
-                    tasks, source, self._locate(target), overwrite=True, progress=progress
-                )
+                location = self._locate(target)
+                core.copier.rename(tasks, source, location, overwrite=True, progress=progress)
+                made_folders.note_written(location)
 
         chosen = set(moving)
         self._run(
@@ -291,6 +291,7 @@ class Transfers(Contents):
             condition.check(target.path, stat)
         else:
             self._core.copier.copy_file(tasks, source, stat, target, condition, progress)
+            made_folders.note_written(target)
 
     def _make_directory(self, path: Any, *, parents: bool = True, exist_ok: bool = True) -> None:
         """On an object store this writes nothing, makes no bucket and remembers nothing."""
