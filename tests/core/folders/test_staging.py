@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.waiting import Child
+from tffs.errors import FileChangedError
 
 INDEX = "model.safetensors.index.json"
 ONE, TWO = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -76,6 +77,28 @@ def test_a_local_target_links_and_empty_folders_work(make_fs, tmp_path):
     assert (out / "pytorch_model.bin").read_bytes() == (tmp_path / "real").read_bytes() == b"real"
 
 
+def test_a_relative_target_stays_where_it_was_if_the_block_moves(make_fs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with make_fs().staged("out") as local:
+        os.chdir(local)
+        Path("a").write_bytes(b"work")
+    assert (tmp_path / "out/a").read_bytes() == b"work"
+
+
+@pytest.mark.parametrize("name", [ONE, "late"])
+def test_a_file_that_is_written_during_the_upload_is_not_lost(make_fs, objects, tmp_path, name):
+    def write(step, path):
+        if step == "put" and path.endswith(INDEX):
+            (next(tmp_path.glob("tffs-staged-*")) / name).write_bytes(b"work")
+
+    objects.put("model.safetensors")
+    objects.before = write
+    with pytest.raises(FileChangedError, match=name) as raised:
+        save(make_fs(), objects.url, SHARDED)
+    assert Path(raised.value.filename).read_bytes() == b"work"
+    assert "model.safetensors" in objects.names()
+
+
 def test_an_empty_folder_changes_nothing(make_fs, objects):
     save(make_fs(), objects.url, {})
     assert objects.names() == []
@@ -117,6 +140,7 @@ def test_indexes_and_then_manifests_go_last(make_fs, objects):
         ({TWO: b""}, {INDEX: [ONE, TWO], ONE: b""}, [TWO]),
         ({INDEX: ["base.safetensors", ONE]}, WHOLE, ["base.safetensors"]),
         ({"train-00000-of-00002.bin": b""}, {"train.bin": b""}, ["train-00000-of-00002.bin"]),
+        ({"model-00000-of-00002.pt": b""}, {"model.pt": b""}, ["model-00000-of-00002.pt"]),
         # What is not a whole model supersedes none.
         (WHOLE, {ONE: b""}, WHOLE),
         (WHOLE, {INDEX: b"not JSON"}, WHOLE),

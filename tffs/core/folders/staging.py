@@ -8,13 +8,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from tffs.core import tree
 from tffs.core.folders import weights
 from tffs.core.read import Snapshots, read_bytes
 from tffs.core.runtime import TaskGroup, log
 from tffs.core.store import Locate, Location
-from tffs.errors import path_error
+from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Condition, Stat
 
 
@@ -23,6 +24,8 @@ def staged(
     tasks: TaskGroup, snapshots: Snapshots, copier: tree.Copier, locate: Locate, target: Location
 ) -> Iterator[str]:
     target.refuse_if_read_only()
+    if target.store.is_local and target.path:  # The block may change the working directory.
+        target = locate(Path(target.path).absolute())
     with contextlib.suppress(PermissionError):  # One may be allowed only to write.
         if (stat := target.find(fresh=True)) and not stat.is_dir:
             raise path_error(NotADirectoryError, target.path)
@@ -44,7 +47,8 @@ def _upload(
     tasks: TaskGroup, snapshots: Snapshots, copier: tree.Copier, source: Location, target: Location
 ) -> None:
     def upload(group: TaskGroup, name: str) -> None:
-        copier.copy_file(group, source.child(name), files[name], target.child(name), Condition())
+        stat, to = files[name], target.child(name)
+        files[name], _ = copier.copy_file(group, source.child(name), stat, to, Condition())
 
     entries = tree.descendants(tasks, source, follow_links=True)
     tree.check_entries(source, entries, target)
@@ -63,6 +67,10 @@ def _upload(
             target.store.make_directory(target.child(name + "/").path)
     for names in weights.upload_order(files):
         copier.run_by_size(tasks, upload, ((name, files[name].size) for name in names))
+    for name, stat in tree.descendants(tasks, source, follow_links=True):
+        if not stat.is_dir and (name not in files or files[name].version != stat.version):
+            cause = "The file was written during the upload. Finish writing it inside the block"
+            raise path_error(FileChangedError, source.child(name).path, cause)
     for folder, stats in old.items():
         _remove_unchanged(tasks, target.child(folder), stats)
 

@@ -17,6 +17,7 @@ _SAFETENSORS_STEM = {
     "adapter_model": "adapter_model",
     "diffusion_pytorch_model": "diffusion_pytorch_model",
 }
+_USUAL_MODEL = re.compile(rf"({'|'.join(_SAFETENSORS_STEM.values())})(\..+)?\.safetensors")
 
 # Indexes of TensorFlow's checkpoints, of torch.distributed's and of tffs's own.
 _OTHER_INDEX = re.compile(r".*\.index|.*\.metadata|.*\.ranks\.json")
@@ -84,7 +85,7 @@ def superseded(
             if models & {_model_of_shard(shard), _model_of_shard(_TOKEN.sub("", shard))}
         }
     # With no index, only Hugging Face's own names are sure to be weights and not data.
-    usual = {model for model in models if model.partition(".")[0] in _SAFETENSORS_STEM.values()}
+    usual = set(filter(_USUAL_MODEL.fullmatch, models))
     replaced |= {name for name in old if _model_of_shard(name) in usual}
     return sorted(replaced - kept)
 
