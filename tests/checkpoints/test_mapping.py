@@ -88,6 +88,21 @@ def test_keys_fetch_only_their_shards_and_progress_adds_up(fs, spy):
     assert len(spy.reads) == 2  # The index, and one shard.
 
 
+def test_shards_that_cannot_fit_or_are_missing_are_refused_before_any_download(
+    make_fs, spy, tmp_path
+):
+    fs = make_fs(disk_cache_dir=tmp_path, disk_cache_size=150_000, stat_ttl=0)
+    shards = {name: f"{name}/model.safetensors" for name in "ab"}
+    path = spy.put("model.safetensors.index.json", json.dumps({"weight_map": shards}).encode())
+    tensors = {name: numpy.full(100_000, ord(name), numpy.uint8) for name in shards}
+    for name, cause in ("a", "b/model.safetensors.*missing"), ("b", "No room"):
+        spy.put(shards[name], safetensors.numpy.save({name: tensors[name]}))
+        with pytest.raises(OSError, match=cause):
+            tffs.load_tensors(path, mmap=True, fs=fs)
+    assert [read[0] for read in spy.reads] == [path]
+    assert_same(tffs.load_tensors(path, mmap=True, fs=make_fs(disk_cache_dir=tmp_path)), tensors)
+
+
 def test_the_copy_is_held_while_an_array_lives_whatever_release_path_says(fs, spy):
     path = spy.put("f", safetensors.numpy.save(TENSORS))
     row = tffs.load_tensors(path, mmap=True, fs=fs)["w"][0]

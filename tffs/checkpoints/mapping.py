@@ -2,7 +2,7 @@
 
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy
@@ -19,9 +19,21 @@ from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import path_error
 from tffs.formats.arrays import Array
+from tffs.plugin import Stat
 
 # Tensors that have checksums are read this much at a time to check them, and then let go.
 _CHECK_BYTES = 32 << 20
+
+
+class _Hold:
+    """Keeps a local copy from being evicted, for as long as it is alive."""
+
+    def __init__(self, release: Callable[[], None]) -> None:
+        weakref.finalize(self, release).atexit = False
+
+
+class _Mapping(mmap.mmap):
+    hold: _Hold | None = None
 
 
 class MappedFiles(Files):
@@ -31,21 +43,30 @@ class MappedFiles(Files):
         super().__init__(core.snapshots, core.tasks, None, None, may_guess=False)
         self._core = core
         self._memory: dict[Snapshot, Array] = {}
+        self._copies: dict[Location, tuple[str, str, _Hold]] = {}  # With its path and version.
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
         if location.store.is_local:
-            return self._map(location, location.path)[0]
-        if (stat := location.stat()).is_dir:
-            raise path_error(IsADirectoryError, location.path)
-        path, release = self._core.local_copies().hold_file(self.tasks, location, stat)
-        try:
-            file, memory = self._map(location, path)
-        except BaseException:
-            release()
-            raise
-        weakref.finalize(file if memory is None else memory, release).atexit = False
-        file.path, file.stat = location.path, replace(file.stat, version=stat.version)
+            return self._map(location, location.path, None)
+        if location not in self._copies:
+            if (stat := location.stat()).is_dir:
+                raise path_error(IsADirectoryError, location.path)
+            self._copy(location, {location: stat})
+        path, version, hold = self._copies[location]
+        file = self._map(location, path, hold)
+        file.path, file.stat = location.path, replace(file.stat, version=version)
         return file
+
+    def copy_shards(self, index: Location, shards: Sequence[Location]) -> None:
+        """All in one copy, so that a model that cannot fit is refused before any download."""
+        if shards and not index.store.is_local:
+            stats = {}
+            for shard, stat in zip(shards, self.tasks.map(Location.find, shards), strict=True):
+                if stat is None or stat.is_dir:
+                    self.open_named(shard, index.path)  # Raises, unless it has just appeared.
+                else:
+                    stats[shard] = stat
+            self._copy(index, stats)
 
     def views(self, entries: Sequence[Entry], path: str) -> list[Array]:
         """An entry whose bytes are not its elements as they lie is read into memory instead."""
@@ -71,16 +92,23 @@ class MappedFiles(Files):
     def close(self) -> None:
         super().close()
         self._memory.clear()
+        self._copies.clear()
 
-    def _map(self, location: Location, path: str) -> tuple[Snapshot, mmap.mmap | None]:
+    def _copy(self, top: Location, stats: dict[Location, Stat]) -> None:
+        paths, release = self._core.local_copies().hold_files(self.tasks, top, stats)
+        hold = _Hold(release)
+        for (location, stat), path in zip(stats.items(), paths, strict=True):
+            self._copies[location] = path, stat.version, hold
+
+    def _map(self, location: Location, path: str, hold: _Hold | None) -> Snapshot:
         local = self._core.locate(path)
         file = LocalSnapshot(local, None, self._core.metrics, follow=False, may_stream=False)
         self.opened.append((location, file))
-        if not file.stat.size:
-            return file, None
-        memory = mmap.mmap(file.descriptor, file.stat.size, access=mmap.ACCESS_COPY)
-        self._memory[file] = numpy.frombuffer(memory, numpy.uint8)
-        return file, memory
+        if file.stat.size:
+            memory = _Mapping(file.descriptor, file.stat.size, access=mmap.ACCESS_COPY)
+            memory.hold = hold
+            self._memory[file] = numpy.frombuffer(memory, numpy.uint8)
+        return file
 
 
 def _lies_plain(entry: Stored) -> bool:

@@ -184,9 +184,12 @@ def _open_sharded(
     contents: dict[str, list[str]] = {}
     for name in wanted:
         contents.setdefault(shard_of[name], []).append(name)
+    located = {shard: sibling(location, spelled_for(location.path, shard)) for shard in contents}
+    if isinstance(files, MappedFiles):
+        files.copy_shards(location, list(located.values()))
 
     def open_shard(shard: str) -> Archive:
-        file = files.open_named(sibling(location, spelled_for(location.path, shard)), index.path)
+        file = files.open_named(located[shard], index.path)
         with blaming(file.path):
             read = reader_of(file)
             archive = _open_single(files, file, read, detect(read, file.stat.size), float4)

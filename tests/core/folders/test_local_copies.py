@@ -9,6 +9,7 @@ import signal
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -299,6 +300,8 @@ def test_a_stalled_download_is_not_waited_for_and_does_no_harm(
     stalled.go_on()
     assert stalled.result() == contents(local) == MODEL
     assert os.stat(f"{local}/weights.bin").st_ino == before
+    root = Path(process()._core.disk.root)
+    until(lambda: not list(root.glob("unsynced/*/*")))  # The second download takes no room.
 
 
 def test_a_failed_download_names_the_file_and_holds_nothing(process, spy, model):
@@ -327,13 +330,62 @@ def test_files_that_someone_overwrote_or_moved_away_are_restored(process, spy, m
 def test_after_a_reboot_only_synced_files_are_trusted(process, spy, model, monkeypatch, was_synced):
     if not was_synced:
         monkeypatch.setattr(copy_files, "sync", lambda paths: None)
-    fs = process()
-    fs.cached_path(model)
-    until(lambda: not (was_synced and contents(f"{fs._core.disk.root}/unsynced")))
+
+    def before_reboot():
+        fs = process()
+        weights = Path(fs.cached_path(model), "weights.bin")
+        until(lambda: not (was_synced and list(Path(fs._core.disk.root).glob("unsynced/*/*"))))
+        if not was_synced:  # Its size and time reached the disk, but its bytes did not.
+            status = weights.stat()
+            weights.chmod(0o600)
+            weights.write_bytes(bytes(SIZE))
+            os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    Child(before_reboot).result()
     monkeypatch.setattr(copy_files, "_boot_id", lambda: "next")
     spy.reads.clear()
     assert contents(process().cached_path(model)) == MODEL
     assert len(spy.reads) == (0 if was_synced else 3)
+
+
+def test_a_machine_with_the_same_home_spoils_no_download(process, spy, model, stalled, monkeypatch):
+    monkeypatch.setattr(copy_files, "_boot_id", lambda: "another")
+    process().cached_path(f"{model}/config.json")
+    stalled.go_on()
+    assert contents(process().cached_path(model)) == stalled.result() == MODEL
+    assert fetched(spy) == []
+
+
+def test_copies_are_evicted_on_a_disk_with_no_room_for_a_journal(process, spy, monkeypatch):
+    class OnFullDisk(sqlite3.Connection):
+        def execute(self, statement, *arguments):
+            is_write = statement.startswith(("INSERT", "DELETE"))
+            if is_write and super().execute("PRAGMA journal_mode").fetchone() != ("memory",):
+                error = sqlite3.OperationalError("database or disk is full")
+                error.sqlite_errorcode = sqlite3.SQLITE_FULL
+                raise error
+            return super().execute(statement, *arguments)
+
+    first = released(process(), spy.put("first", noise(2 * SIZE)))
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=OnFullDisk))
+    second = released(fs := process(), spy.put("second", noise(2 * SIZE)))
+    assert second.exists() and not first.exists()
+    assert not survives_clear(fs, second)
+
+
+def test_a_cache_that_cannot_be_made_says_how_to_move_it(process, model, tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.raises(NotADirectoryError) as raised:
+        process().cached_path(model)
+    assert "TFFS_DISK_CACHE_DIR" in raised.value.__notes__[0]
+
+
+def test_a_resolved_path_is_released_too(process, model, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "cache").symlink_to("disk")
+    fs = process()
+    fs.release_path(local := Path(fs.cached_path(model)).resolve())
+    assert not survives_clear(fs, local)
 
 
 def test_the_cache_may_be_deleted_during_a_download(process, spy, tmp_path):

@@ -6,8 +6,6 @@ completed by the next that asks, or evicted. Unlike a fault with blocks, a fault
 """
 
 import contextlib
-import hashlib
-import json
 import os
 import shutil
 import threading
@@ -44,7 +42,7 @@ class CopiedFile(NamedTuple):
 
     @property
     def key(self) -> str:
-        return _digest(self.source)
+        return copy_files.digest(self.source)
 
     @property
     def local_mtime_ns(self) -> int:
@@ -73,16 +71,18 @@ class Copy:
         self._cache, self._root = cache, cache.root
         self._files = files
         self._folders = sorted({"", *folders, *(os.path.dirname(file.name) for file in files)})
-        self._key = _digest([self._folders, sorted(file[:2] for file in files)])
+        self._key = copy_files.digest([self._folders, sorted(file[:2] for file in files)])
         self.path = copy_files.copy_path(self._root, self._key)
         cache.prepare_directory()
-        copy_files.spoil_unsynced(self._root)
+        if copy_files.other_boots(self._root):
+            self._in_index(lambda _: copy_files.spoil_unsynced(self._root))
         self._locks = copy_files.copy_locks(self._root)
         # Not a method, which would keep the list of files for as long as the copy is held.
         hold = copy_files.lock_of(self._key), object()
         self.release: Callable[[], None] = partial(self._locks.unshare, *hold)
-        while not self._locks.share(*hold):  # It is being evicted.
-            time.sleep(0.01)
+        for lock, owner in (copy_files.boot_lock(), None), hold:
+            while not self._locks.share(lock, owner):  # Its files are being removed.
+                time.sleep(0.01)
 
     def reserve(self) -> list[CopiedFile]:
         """Make room for the files that are missing, and return those. ENOSPC if there is none."""
@@ -147,9 +147,10 @@ class Copy:
                 download(target.fileno(), beat)
                 os.utime(target.fileno(), ns=(time.time_ns(), file.local_mtime_ns))
             _link(file, str(path), copy_files.file_path(self._root, file.key))
-        except BaseException:
-            path.unlink(missing_ok=True)
-            raise
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_nlink == 1:  # It is not whole, or another process was first.
+                    path.unlink()
 
     def _in_index(self, work: Callable[[Index], Result]) -> Result:
         deadline = time.monotonic() + _INDEX_WAIT_SECONDS
@@ -168,7 +169,3 @@ def _link(file: CopiedFile, source: str, target: str) -> None:
         if not file.is_at(target):
             Path(target).unlink(missing_ok=True)
             _link(file, source, target)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -6,6 +6,8 @@ copies that have a file in common share its download, its disk space and its mem
 
 import contextlib
 import functools
+import hashlib
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -21,6 +23,13 @@ TURNS = 2
 # The copy that an index is rebuilt with, for the files that no other has a link to.
 _STRAYS = "0" * 32
 
+# Later than any time in a store, whatever this machine's clock says after a restart.
+_SPOILED_SECONDS = 2**32
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
 
 def copy_locks(root: str) -> KeyLocks:
     """A process shares a copy's lock to hold it, and acquires a file's to download it."""
@@ -31,6 +40,11 @@ def copy_locks(root: str) -> KeyLocks:
 
 def lock_of(key: str) -> int:
     return int(key[:15], 16) * TURNS
+
+
+def boot_lock() -> int:
+    """Each process shares this, to show that its machine has not gone down."""
+    return lock_of(digest(_boot_id()))
 
 
 def copy_path(root: str, key: str) -> str:
@@ -65,14 +79,26 @@ def sync(paths: Iterable[str]) -> None:
                 os.unlink(path)
 
 
+def other_boots(root: str) -> list[str]:
+    return [boot for boot in _names_in(f"{root}/unsynced") if boot != _boot_id()]
+
+
 def spoil_unsynced(root: str) -> None:
-    """Mark as changed the files that were not synced before the machine last went down."""
-    for boot in _names_in(f"{root}/unsynced"):
-        if boot != _boot_id():
-            for name in _names_in(folder := f"{root}/unsynced/{boot}"):
-                with contextlib.suppress(FileNotFoundError):
-                    os.utime(f"{folder}/{name}")
-            shutil.rmtree(folder, ignore_errors=True)
+    """Mark as changed the files that were not synced before their machine went down.
+
+    Another boot that is still running is a sandbox, or a machine with the same home folder. Call
+    this inside a transaction, or a second caller would take the first for such a one.
+    """
+    locks = copy_locks(root)
+    for boot in other_boots(root):
+        if locks.acquire(lock := lock_of(digest(boot)), 1):
+            try:
+                for name in _names_in(folder := f"{root}/unsynced/{boot}"):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.utime(f"{folder}/{name}", (_SPOILED_SECONDS, _SPOILED_SECONDS))
+                shutil.rmtree(folder, ignore_errors=True)
+            finally:
+                locks.release(lock, 1)
 
 
 def remove(root: str, copy: str, files: Iterable[str]) -> None:

@@ -65,6 +65,7 @@ class Index:
         )
         self._inode = os.stat(self._path).st_ino
         self._is_set_up = False
+        self._journal_mode = "TRUNCATE"
         self._sizes = [0, 0]
         self._ghosts = 0
         self.count = 0
@@ -90,13 +91,17 @@ class Index:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 
+    def keep_journal_in_memory(self) -> None:
+        """For one transaction, so that eviction works on a full disk."""
+        self._journal_mode, self._is_set_up = "MEMORY", False
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Raises sqlite3.OperationalError at once if another process is in one."""
         execute = self._database.execute
         if not self._is_set_up:
             execute("PRAGMA synchronous = OFF")  # A power cut may cost the index, never a byte.
-            execute("PRAGMA journal_mode = TRUNCATE")
+            execute(f"PRAGMA journal_mode = {self._journal_mode}")
         execute("BEGIN EXCLUSIVE")
         try:
             if not self._is_set_up and not execute("PRAGMA user_version").fetchone()[0]:
@@ -109,7 +114,7 @@ class Index:
                 (*self._sizes, self.count, self._ghosts),
             )
             execute("COMMIT")
-            self._is_set_up = True
+            self._is_set_up, self._journal_mode = self._journal_mode == "TRUNCATE", "TRUNCATE"
         finally:
             if self._database.in_transaction:
                 execute("ROLLBACK")

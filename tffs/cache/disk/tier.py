@@ -213,20 +213,22 @@ class DiskCache(Guarded):
         try:
             return self._in_index(work)
         except sqlite3.Error as error:
-            raise OSError(errno.EIO, f"Cannot use the index: {error}", self.root) from error
+            is_full = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+            number = errno.ENOSPC if is_full else errno.EIO
+            raise OSError(number, f"Cannot use the index: {error}", self.root) from error
 
     def _in_index(self, work: Callable[[Index], Result]) -> Result:
         deadline = None
-        was_damaged = False
+        has_failed = False
         while True:
             outcome = self._change(self._transact, work)
             if not isinstance(outcome, sqlite3.DatabaseError):
                 self._index_is_stuck = False
                 return outcome
             if outcome.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
-                if was_damaged:
+                if has_failed:
                     raise outcome
-                was_damaged = True
+                has_failed = True
             deadline = deadline or time.monotonic() + _INDEX_WAIT_SECONDS
             if self._index_is_stuck or time.monotonic() > deadline:
                 self._index_is_stuck = True  # So that only the first few reads wait for it.
@@ -234,7 +236,7 @@ class DiskCache(Guarded):
             time.sleep(0.002)
 
     def _transact(self, work: Callable[[Index], Result]) -> Result | sqlite3.DatabaseError:
-        """Returns an error that is worth another try: the index is busy, or had to be deleted."""
+        """Returns an error that is worth another try: the index is busy, damaged or out of room."""
         with hold_forks():  # So that a child inherits no lock of SQLite's.
             index = self._open_index()
             try:
@@ -245,6 +247,8 @@ class DiskCache(Guarded):
                 if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                     self._index = None
                     index.destroy()
+                elif code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):  # The second is a quota.
+                    index.keep_journal_in_memory()
                 elif code != sqlite3.SQLITE_BUSY:
                     raise
                 return error.with_traceback(None)

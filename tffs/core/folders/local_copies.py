@@ -1,9 +1,10 @@
 """`cached_path`: from a remote file or folder to a copy of its current version on this machine."""
 
+import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from tffs.cache.blocks import FileKey
@@ -28,7 +29,7 @@ _given: dict[str, Callable[[], None]] = {}
 def release_path(local: Location) -> None:
     if not local.store.plugin.real_directories:
         raise ValueError(f"release_path takes what cached_path returned, not {local.path!r}")
-    if release := _given.pop(os.path.abspath(local.path), None):
+    if release := _given.pop(os.path.realpath(local.path), None):
         release()
 
 
@@ -52,24 +53,28 @@ class LocalCopies:
             stat = _current_stat(location)
             if stat.is_dir:
                 return self._hold_folder(tasks, location, select)
-            return self.hold_file(tasks, location, stat)
+            [path], release = self.hold_files(tasks, location, {location: stat})
+            return path, release
 
         if location.store.is_local:
             location.stat()
             return location.path
         path, release = restart_on_change(attempt)
-        if _given.setdefault(path, release) is not release:  # It was held already.
+        if _given.setdefault(os.path.realpath(path), release) is not release:  # Held already.
             release()
         return path
 
-    def hold_file(
-        self, tasks: TaskGroup, location: Location, stat: Stat
-    ) -> tuple[str, Callable[[], None]]:
-        """The path of a copy of the version in `stat`, and the function that releases it."""
-        tree.refuse_special_file(location, stat)
-        name = _last_name(location)
-        copy = self._hold(tasks, location, {name: (location, stat)}, [])
-        return f"{copy.path}/{name}", copy.release
+    def hold_files(
+        self, tasks: TaskGroup, top: Location, stats: Mapping[Location, Stat]
+    ) -> tuple[list[str], Callable[[], None]]:
+        """The paths of copies of those versions, and what releases them all. Errors name `top`."""
+        files = {}
+        for number, (location, stat) in enumerate(stats.items()):
+            tree.refuse_special_file(location, stat)
+            folder = f"{number}/" if len(stats) > 1 else ""  # Their last names may be the same.
+            files[folder + _last_name(location)] = location, stat
+        copy = self._hold(tasks, top, files, [])
+        return [f"{copy.path}/{name}" for name in files], copy.release
 
     def _hold_folder(
         self, tasks: TaskGroup, top: Location, select: tree.Filter
@@ -77,7 +82,7 @@ class LocalCopies:
         listed = tree.descendants(tasks, top, follow_links=True)
         if not listed:
             tree.list_directory(top)  # Raises if the folder has just been deleted.
-        entries = [entry for entry in listed if select(entry[0] + "/" * entry[1].is_dir)]
+        entries = select.entries(listed)
         if not (entries or select.selects_all):
             raise path_error(FileNotFoundError, top.path, "No file in it matches `include`")
         inside: list[Entry] = [(_PARENT.sub("%2E%2E", name), stat) for name, stat in entries]
@@ -111,19 +116,24 @@ class LocalCopies:
             CopiedFile(name, FileKey(location.name, stat.version, stat.size), stat.mtime_ns)
             for name, (location, stat) in sources.items()
         ]
-        copy = Copy(self.cache, files, folders)
         try:
-            if missing := copy.reserve():
-                self._copier.run_by_size(tasks, add, ((file, file.source.size) for file in missing))
-        except BaseException as error:
-            copy.release()
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            with contextlib.ExitStack() as on_failure:
+                copy = Copy(self.cache, files, folders)
+                on_failure.callback(copy.release)
+                missing = [(file, file.source.size) for file in copy.reserve()]
+                self._copier.run_by_size(tasks, add, missing)
+                on_failure.pop_all()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 cause = f"No room for a copy in {self._here.path}. {error.strerror}. "
                 cause += "Raise disk_cache_size, free the disk, or call release_path"
                 raise OSError(error.errno, cause, top.path) from None
             if isinstance(error, FileNotFoundError) and self.cache.root in str(error.filename):
                 cause = "The cache's folder was deleted during the download"
                 raise path_error(FileChangedError, top.path, cause) from error
+            if "://" not in str(error.filename):  # The fault is the cache's, and not the store's.
+                need = f"The copy of {top.path} needs a writable local disk, with hard links"
+                error.add_note(f"{need}. Set TFFS_DISK_CACHE_DIR in place of {self._here.path}")
             raise
         copy.sync_later()
         return copy
