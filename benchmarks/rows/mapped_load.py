@@ -1,8 +1,8 @@
 """A new process maps GPT-2: tffs its warm copy of the store's file, and safetensors a local one.
 
-Mapping reads nothing, so each tensor is then summed, as a first use would read it. The `-unread`
-contenders leave that out. tffs's times include a request for the current version, but for
-`tffs-unread-known`, which has it in the stat cache.
+`tffs` asks the store for the current version, as every new process must. On a distant link,
+that takes several times as long as the load. `tffs-version-known` has the version in its stat
+cache. Mapping reads nothing, so the `-and-read` contenders then sum each tensor, as a first use.
 """
 
 import os
@@ -34,7 +34,8 @@ row = Row(
     check=load.check,
     targets=[
         Within(1.2, ["safetensors"]),
-        Within(1.2, ["safetensors-unread"], subject="tffs-unread-known"),
+        Within(1.2, ["safetensors"], subject="tffs-version-known"),
+        Within(1.2, ["safetensors-and-read"], subject="tffs-and-read"),
     ],
 )
 
@@ -49,7 +50,7 @@ def and_read(map_tensors: Callable[[], dict[str, Any]]) -> Work:
     return work
 
 
-@row.contender("tffs-unread")
+@row.contender("tffs")
 def with_tffs(venue: Venue, *, mmap: bool = True, knows_version: bool = False) -> Work:
     import tffs
 
@@ -61,7 +62,7 @@ def with_tffs(venue: Venue, *, mmap: bool = True, knows_version: bool = False) -
     return lambda: tffs.load_tensors(venue.url(GPT2), **options)
 
 
-@row.contender("safetensors-unread")
+@row.contender("safetensors")
 def with_safetensors(venue: Venue) -> Work:
     from safetensors.torch import load_file
 
@@ -69,6 +70,6 @@ def with_safetensors(venue: Venue) -> Work:
     return lambda: load_file(venue.scratch / LOCAL_FILE)
 
 
-row.contender("tffs-unread-known")(lambda venue: with_tffs(venue, knows_version=True))
-row.contender("tffs")(lambda venue: and_read(with_tffs(venue)))
-row.contender("safetensors")(lambda venue: and_read(with_safetensors(venue)))
+row.contender("tffs-version-known")(lambda venue: with_tffs(venue, knows_version=True))
+row.contender("tffs-and-read")(lambda venue: and_read(with_tffs(venue)))
+row.contender("safetensors-and-read")(lambda venue: and_read(with_safetensors(venue)))

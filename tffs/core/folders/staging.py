@@ -24,7 +24,7 @@ def staged(
     tasks: TaskGroup, snapshots: Snapshots, copier: tree.Copier, locate: Locate, target: Location
 ) -> Iterator[str]:
     target.refuse_if_read_only()
-    if target.store.is_local and target.path:  # The block may change the working directory.
+    if target.store.is_local:  # The block may change the working directory.
         target = locate(Path(target.path).absolute())
     with contextlib.suppress(PermissionError):  # One may be allowed only to write.
         if (stat := target.find(fresh=True)) and not stat.is_dir:
