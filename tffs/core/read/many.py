@@ -1,7 +1,6 @@
 """Reads many files, in order and in bounded memory."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
 from functools import partial
 
 from tffs.core.read.local import NotRegularFile
@@ -16,11 +15,11 @@ from tffs.core.store import Locate, PathLike
 _LEAST_COST = 32 << 10
 
 
-@dataclass(slots=True)
 class _LargeFile:
-    size: int
-    read: Task[bytes]
-    is_started: bool = False
+    def __init__(self, size: int, read: Task[bytes]) -> None:
+        self.size = size
+        self.read = read
+        self.is_started = False
 
 
 def read_many(

@@ -9,7 +9,6 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -34,11 +33,11 @@ _UNSUITED_COST = 64 << 10
 _MOST_CREDIT = 4 << 20
 
 
-@dataclass(slots=True, eq=False)
 class _File:
-    path: str
-    task: Task[Any] | None = None  # None once it has run.
-    snapshot: Snapshot | None = None
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.task: Task[Any] | None = None  # None once it has run.
+        self.snapshot: Snapshot | None = None
 
 
 class _Sent(NamedTuple):

@@ -5,7 +5,7 @@ import random
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tffs.core.runtime import log
 from tffs.plugin.attempts import is_throttled
@@ -17,8 +17,7 @@ _jitter = random.SystemRandom()
 _HOST = re.compile(r"(https?|s?ftp|ssh)://[^/]*")
 
 
-@dataclass(frozen=True, slots=True)
-class RetryPolicy:
+class RetryPolicy(NamedTuple):
     tries: int = 8  # With the waits below, about 7 s: enough for a server to restart.
     throttled_tries: int = 16  # S3 takes tens of seconds to scale up a prefix.
     first_wait: float = 0.075

@@ -8,14 +8,14 @@ repeated, and again each time that its wait has doubled, unless:
 - the budget of repeats is spent.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` is slow to import.
 import _thread
 import contextlib
 import math
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tffs._forks import repair_after_fork
 from tffs.core.runtime import Metrics, log
@@ -32,8 +32,7 @@ _LEAST_SAMPLED_BYTES = 256 << 10
 _FIRST_SECONDS_PER_BYTE = 1 / (1 << 20)
 
 
-@dataclass(frozen=True, slots=True)
-class HedgePolicy:
+class HedgePolicy(NamedTuple):
     median_factor: float = 3.0  # Late is this many times the median,
     tail_factor: float = 1.5  # and this many times the 90th percentile.
     shortest_wait: float = 0.05  # A scheduler can add this much to any request.
@@ -45,13 +44,12 @@ class HedgePolicy:
     clock: Callable[[], float] = time.monotonic
 
 
-@dataclass(slots=True)
 class _Sample:
     """One request so far. A body has one however long it takes, so a slow one has no more say."""
 
-    concurrency: int
-    seconds: float = 0.0
-    size: int = 0
+    concurrency = 0
+    seconds = 0.0
+    size = 0
 
 
 class _Usual:
@@ -143,7 +141,7 @@ class Watchdog:
             for watch in watches:
                 watch.started += overslept
         # Interrupting a request can raise SIGPIPE, which Python ignores unless told otherwise.
-        if self._throttle.pause or signal.getsignal(signal.SIGPIPE) is signal.SIG_DFL:
+        if self._throttle.pause or _signal.getsignal(_signal.SIGPIPE) == _signal.SIG_DFL:
             return 0.0
         ratios = {watch: watch.lateness(now) for watch in watches}
         late = [(watch, ratio) for watch, ratio in ratios.items() if ratio > 1]
@@ -180,7 +178,7 @@ class Watch:
         self._phase = phase
         self._repeat = repeat
         self._repeats = self._size = 0
-        self._sample = _Sample(0)
+        self._sample = _Sample()
 
     def start(self, size: int) -> None:
         """Begin a step that moves at most `size` bytes."""
@@ -212,7 +210,7 @@ class Watch:
 
     def reset(self) -> None:
         """The rest of the body comes on another connection, which starts with no delay owed."""
-        self._behind, self._sample = 0.0, _Sample(0)
+        self._behind, self._sample = 0.0, _Sample()
 
     @property
     def overtaken_by(self) -> int:
