@@ -4,7 +4,7 @@ import http.client
 import mmap
 import ssl
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
@@ -40,13 +40,18 @@ class Floor:
         self, ranges: Sequence[tuple[str, int, int]], into: memoryview | None = None
     ) -> list[memoryview]:
         """Fetches each (signed URL, offset, length) into its own stretch of one buffer."""
+        return list(self.stream(ranges, into))
+
+    def stream(
+        self, ranges: Sequence[tuple[str, int, int]], into: memoryview | None = None
+    ) -> Iterator[memoryview]:
+        """Like `receive`, but yields each stretch as soon as it is filled."""
         unused = into or memoryview(_allocate(sum(length for _, _, length in ranges)))
         stretches = []
         for _, _, length in ranges:
             stretches.append(unused[:length])
             unused = unused[length:]
-        list(self._pool.map(self._receive_one, ranges, stretches))
-        return stretches
+        return self._pool.map(self._receive_one, ranges, stretches)
 
     def upload(self, name: str, data: memoryview) -> None:
         """A multipart upload. Its URLs cannot be signed before it has begun."""
@@ -65,10 +70,11 @@ class Floor:
         """PUTs each body, and returns the ETags."""
         return list(self._pool.map(self._send_one, urls, bodies))
 
-    def _receive_one(self, wanted: tuple[str, int, int], stretch: memoryview) -> None:
+    def _receive_one(self, wanted: tuple[str, int, int], stretch: memoryview) -> memoryview:
         url, offset, length = wanted
         reply = self._request("GET", url, None, {"Range": f"bytes={offset}-{offset + length - 1}"})
         reply.readinto(stretch)
+        return stretch
 
     def _send_one(self, url: str, body: memoryview) -> str:
         reply = self._request("PUT", url, body, {})

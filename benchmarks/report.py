@@ -22,6 +22,7 @@ _HEADINGS = {
     "requests": "requests",
     "bytes_down": "down",
     "bytes_up": "up",
+    "training_lost_seconds": "training lost",
     "first_batch_seconds": "first batch",
     "classes": "classes",
     "worker_memory": "a worker's growth",

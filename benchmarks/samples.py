@@ -16,6 +16,8 @@ class Sample:
     requests: int | None = None
     bytes_down: int | None = None
     bytes_up: int | None = None
+    # On the busy link: how long the spinning thread waited for the GIL or a core.
+    training_lost_seconds: float | None = None
     # Of a loader: the mean classes in a batch, and the most that one worker's memory grew.
     first_batch_seconds: float | None = None
     classes: float | None = None

@@ -35,13 +35,15 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
     _reset_peak_memory()
     memory_before = peak_memory()
     cpu_before = _cpu_seconds()
-    with _spinning_thread() if venue.link_name == "busy" else contextlib.nullcontext():
+    figures: dict[str, Any] = {}
+    with _spinning_thread(figures) if venue.link_name == "busy" else contextlib.nullcontext():
         start = time.perf_counter()
         result = work()
         seconds = time.perf_counter() - start
     cpu_seconds = _cpu_seconds() - cpu_before
     peak = peak_memory()
-    figures = asdict(venue.link.traffic() - traffic_before) if venue.link and traffic_before else {}
+    if venue.link and traffic_before:
+        figures |= asdict(venue.link.traffic() - traffic_before)
     figures["memory_growth"] = max(0, peak - memory_before)
     if isinstance(result, SelfTimed):
         figures |= result.figures
@@ -50,19 +52,23 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
 
 
 @contextlib.contextmanager
-def _spinning_thread() -> Iterator[None]:
+def _spinning_thread(figures: dict[str, Any]) -> Iterator[None]:
     """Stands for a training loop that is running Python, and so holds the GIL whenever it can."""
     is_running = True
 
     def spin() -> None:
+        start = time.perf_counter()
         while is_running:
             pass
+        figures["training_lost_seconds"] = time.perf_counter() - start - time.thread_time()
 
-    threading.Thread(target=spin, daemon=True).start()
+    thread = threading.Thread(target=spin, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         is_running = False
+        thread.join()
 
 
 def _wake_free_memory() -> None:

@@ -1,7 +1,10 @@
 """GPT-2's file from start to end, through a file object, in small reads."""
 
+from types import SimpleNamespace
+
 from benchmarks import clients, fixtures
 from benchmarks.fixtures import GPT2
+from benchmarks.floor import Floor, split
 from benchmarks.row import Row, Work
 from benchmarks.scanning import scan
 from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
@@ -74,3 +77,21 @@ def with_pyarrow(venue: Venue) -> Work:
 def with_s3torchconnector(venue: Venue) -> Work:
     client = clients.s3torchconnector_client(venue)
     return scan(lambda: client.get_object(venue.bucket, venue.key(GPT2)), PIECE_BYTES)
+
+
+@row.contender("floor")
+def with_bare_threads(venue: Venue) -> Work:
+    """Keeps what it has read in memory, as tffs does."""
+    floor = Floor(venue, threads=16)
+    url = floor.sign(GPT2)
+    ranges = [(url, *part) for part in split((venue.scratch / GPT2).stat().st_size)]
+
+    def open_file() -> SimpleNamespace:
+        pieces = (
+            bytes(part[start : start + PIECE_BYTES])
+            for part in floor.stream(ranges)
+            for start in range(0, len(part), PIECE_BYTES)
+        )
+        return SimpleNamespace(read=lambda size: next(pieces, b""), close=pieces.close)
+
+    return scan(open_file, PIECE_BYTES)
