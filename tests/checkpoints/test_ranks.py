@@ -263,6 +263,21 @@ def test_a_tensor_that_changes_during_a_save_still_loads(spy, size):
     on_ranks(size, work) if size else work(None)
 
 
+def test_a_refused_upload_is_made_again_only_if_a_tensor_changed(objects):
+    def refuse_once(operation, path):
+        if operation == "put" and changes:
+            state[0] += changes.pop()
+            raise OSError("The bytes do not match their checksum")
+
+    state, path, objects.before = GRID * 0, f"{objects.url}/m", refuse_once
+    changes = [1, 0]
+    with pytest.raises(OSError, match="do not match"):
+        tffs.save_checkpoint(path, state)
+    tffs.save_checkpoint(path, state)
+    assert_same(tffs.load_checkpoint(path), state)
+    assert state[0].all()
+
+
 @pytest.mark.parametrize("pattern", ["/*", "/rank-00001*", ".json"])
 def test_a_step_that_lost_rank_files_or_their_index_is_not_listed(spy, pattern):
     def prune(operation, path):

@@ -99,10 +99,16 @@ class Packed:
             return
         with tasks.child() as group:
             again = Task(partial(self._sums_in_place, group))  # Runs while the store publishes.
-            write(replace(self._contents(sums), on_sent=partial(tasks.pool.start, again)), progress)
-            has_changed = self._other_sums() | again.result() != sums
-        if has_changed:
-            self.copied(HostMemory())[0].write(tasks, write, None)
+            contents = replace(self._contents(sums), on_sent=partial(tasks.pool.start, again))
+            try:
+                write(contents, progress)
+            except OSError:  # S3 refuses bytes that change while they are being sent.
+                if self._other_sums() | again.result() == sums:
+                    raise
+            else:
+                if self._other_sums() | again.result() == sums:
+                    return
+        self.copied(HostMemory())[0].write(tasks, write, None)
 
     def _sums_in_place(self, tasks: TaskGroup) -> dict[str, checksums.Sums]:
         sums: dict[str, checksums.Sums] = {}
