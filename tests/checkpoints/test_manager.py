@@ -307,6 +307,19 @@ def test_a_resumed_run_may_save_its_steps_again(tmp_path, caplog):
     assert "Another process" not in caplog.text and len(os.listdir(tmp_path)) == 6
 
 
+def test_a_failed_first_save_does_not_make_the_earlier_run_a_rival(spy, caplog):
+    def fail(operation, path):
+        raise OSError("The store is away")
+
+    tffs.CheckpointManager(spy.url).save(1, None)
+    manager, before, spy.before = tffs.CheckpointManager(spy.url), spy.before, fail
+    with pytest.raises(OSError, match="away"):
+        manager.save(1, None)
+    spy.before = before
+    manager.save(1, None)
+    assert not caplog.messages
+
+
 def test_many_steps_are_pruned_in_two_batches(objects):
     manager = tffs.CheckpointManager(objects.url)
     for step in range(50):

@@ -36,6 +36,7 @@ class StepSaver:
         self._retention = retention
         self._ranks = ranks
         self._seen: set[str] = set()  # Data files that its saves wrote or listed.
+        self._has_listed = False
         self._last_begun = ""  # The data file of its latest save.
 
     def save(
@@ -52,12 +53,12 @@ class StepSaver:
         if self._ranks.rank:
             write_data()
             return
-        is_first, self._last_begun = not self._seen, name
+        self._last_begun = name
         self._seen.add(name)
         try:
             _unfinished.add(name)
             # These requests need none of the data, so they are made while it is on its way.
-            task = self._core.tasks.pool.submit(partial(self._prepare, step, name, group, is_first))
+            task = self._core.tasks.pool.submit(partial(self._prepare, step, name, group))
             try:
                 write_data()
             except Exception:
@@ -99,11 +100,12 @@ class StepSaver:
             else:
                 group.write(core, packed, child(name.removesuffix(".json")), report)
 
-    def _prepare(self, step: int, name: str, group: GroupSave | None, is_first: bool) -> set[str]:
+    def _prepare(self, step: int, name: str, group: GroupSave | None) -> set[str]:
         """Write a group's index. Returns the data file that this save replaces, if any."""
-        if is_first:  # What is there before the first save is not a rival's.
+        if not self._has_listed:  # What is there before the first save is not a rival's.
             with contextlib.suppress(FileNotFoundError, PermissionError, UnsupportedError):
                 self._seen.update(*self._files.list().data.values())
+            self._has_listed = True
         if group is not None:
             child = self._files.directory.child
             group.write_index(self._core, child(name), child(name.removesuffix(".json")))
