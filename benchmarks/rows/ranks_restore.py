@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
+import xxhash
+
+from benchmarks import clients
 from benchmarks.floor import Floor
 from benchmarks.row import Row, Work
 from benchmarks.rows import _ranks
@@ -11,6 +14,7 @@ from benchmarks.targets import AtMost, Faster
 from benchmarks.venue import Venue
 
 THREADS = 32
+LOOKUPS = 4  # The listing, the manifest, the index and a header: each names the next.
 LIBRARIES = {
     "tffs": _ranks.tffs_library,
     "tffs-dcp": _ranks.tffs_dcp_library,
@@ -26,8 +30,11 @@ def restoring(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Wo
     return partial(library.restore, f"{url}/1", state), partial(_ranks.holds_the_state, state)
 
 
-def receiving(venue: Venue) -> tuple[Work, _ranks.Check]:
-    """Bare threads fetch exactly the rank's rows, with no index to read and no checksum."""
+def receiving(venue: Venue, *, checked: bool = False) -> tuple[Work, _ranks.Check]:
+    """Bare threads fetch exactly the rank's rows.
+
+    `checked` adds the round trips that find them and one checksum of them, but parses nothing.
+    """
     from torch.distributed import get_rank
 
     floor, row_bytes = Floor(venue, THREADS), _ranks.SIDE * 4
@@ -39,7 +46,16 @@ def receiving(venue: Venue) -> tuple[Work, _ranks.Check]:
         if rows := range(max(start, 0), min(start + share, held)):
             ranges.append((url, (index * held + rows.start) * row_bytes, len(rows) * row_bytes))
     into = bytearray(b"\xff") * sum(length for _, _, length in ranges)  # Its pages exist already.
-    return partial(floor.receive, ranges, memoryview(into)), lambda: into == _ranks.own_bytes()
+    small = floor.sign(clients.WARM_UP), 0, 1
+
+    def work() -> None:
+        for _ in range(LOOKUPS if checked else 0):
+            floor.receive([small])
+        floor.receive(ranges, memoryview(into))
+        if checked:
+            xxhash.xxh3_64_digest(into)
+
+    return work, lambda: into == _ranks.own_bytes()
 
 
 row = Row(
@@ -56,4 +72,5 @@ row = Row(
         for name, make in LIBRARIES.items()
     },
 )
-row.contender("floor")(partial(_ranks.on_ranks, _ranks.RESTORERS, receiving))
+for name, set_up in ("floor", receiving), ("floor-checked", partial(receiving, checked=True)):
+    row.contender(name)(partial(_ranks.on_ranks, _ranks.RESTORERS, set_up))
