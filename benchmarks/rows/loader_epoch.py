@@ -16,12 +16,14 @@ row = Row(
         AtMost("first_batch_seconds", 1, "gives the first batch within 1 s"),
         AtLeast("classes", 28, "has at least 28 classes in a batch of 64"),
         AtMost("memory_growth", 512 * 2**20, "stays within the default budget of 512 MiB"),
+        AtMost("worker_memory", 512 * 2**20, "keeps each worker within that budget"),
         *IMAGES.traffic_targets(),
         *IMAGES.traffic_targets("tffs-4-ranks"),
     ],
     repeats=3,
     contenders={
         "tffs": contender(_loaders.tffs_loader, IMAGES, workers=2),
+        "tffs-no-workers": contender(_loaders.tffs_loader, IMAGES, workers=0),
         "tffs-4-ranks": contender(_loaders.tffs_loader, IMAGES, workers=2, ranks=4),
         # WebDataset and Streaming download one shard at a time in a worker, so they gain from more.
         "webdataset": contender(_loaders.webdataset_loader, IMAGES, workers=8),

@@ -6,10 +6,11 @@ from benchmarks.row import Row
 from benchmarks.rows import _loaders
 from benchmarks.targets import AtMost
 
-resuming = partial(_loaders.contender, data=_loaders.IMAGES, workers=2, resume_after=50)
+# In the middle of one of tffs's windows, where every run is open. After 50, none is.
+resuming = partial(_loaders.contender, data=_loaders.IMAGES, workers=2, resume_after=42)
 
 row = Row(
-    title="The second half of a shuffled epoch of 110 kB samples, after a resume",
+    title="The last 58% of a shuffled epoch of 110 kB samples, after a resume",
     prepare=partial(_loaders.prepare, _loaders.IMAGES),
     check=lambda check, venue: check(),
     targets=[AtMost("first_batch_seconds", 1, "gives the first batch within 1 s")],

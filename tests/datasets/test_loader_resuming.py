@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import shutil
+import sys
 import warnings
 from collections import Counter
 from itertools import islice
@@ -127,6 +128,42 @@ def test_setting_another_epoch_drops_a_state_with_a_warning(new_loader):
     with pytest.warns(UserWarning, match="drops the loaded state of epoch 0"):
         resumed.set_epoch(1)
     assert list(resumed) == list(loader)
+
+
+@pytest.mark.parametrize("interruption", ["pass", "set_epoch", "load_state_dict"])
+def test_a_pass_that_the_state_no_longer_counts_goes_on_with_a_warning(new_loader, interruption):
+    loader = new_loader()
+    first = next(batches := iter(loader))
+    if interruption == "pass":
+        next(iter(loader))
+    elif interruption == "set_epoch":
+        loader.set_epoch(5)
+    else:
+        loader.load_state_dict(new_loader().state_dict())
+    state = loader.state_dict()
+    with pytest.warns(UserWarning, match="does not count this pass"):
+        assert [first, *batches] == list(new_loader())
+    assert loader.state_dict() == state
+
+
+def test_a_state_that_a_signal_handler_takes_at_any_moment_can_be_loaded(new_loader):
+    loader, states = new_loader(), {}
+
+    def take(frame, event, argument):
+        if frame.f_code.co_filename.endswith(("loader.py", "positions.py")):
+            state = loader.state_dict()
+            states[repr(state)] = state
+            return take
+
+    before = sys.gettrace()
+    sys.settrace(take)
+    try:
+        batches = list(loader)
+    finally:
+        sys.settrace(before)
+    assert len(states) == len(batches) + 1
+    for done, state in enumerate(list(states.values())[:-1]):
+        assert list(new_loader(state)) == batches[done:]
 
 
 def test_a_state_grows_only_with_changes_of_the_world_size_in_one_epoch(spy):

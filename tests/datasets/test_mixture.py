@@ -60,6 +60,7 @@ def test_bad_arguments_are_refused(lines, spy):
         ([], [], "not all 0"),
         ([some, none], [1, 1], "Dataset 1 .* no samples"),
         ([some, some], [1, 1e-6], "dataset 1 gives none"),
+        ([Mixture([some, some], weights=[9, 1]), some], [1, 9], "dataset 0 gives none"),
     ]:
         with pytest.raises(ValueError, match=message):
             Mixture(datasets, weights=weights)

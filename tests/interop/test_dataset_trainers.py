@@ -50,7 +50,6 @@ def test_under_lightning(runs):
         "plain": "Use torchdata's StatefulDataLoader",
         "stateful": "give the dataset a __len__",
         "sized, last step": "save once the epoch's loop has ended",
-        "Loader, other batches": "has a callback for that",
     }
     check([runs.results], advice)
 

@@ -1,9 +1,11 @@
 """The Loader with torch's workers, and Parquet with pyarrow."""
 
+import gc
 import json
 import multiprocessing
 import os
 import pickle
+import signal
 from functools import partial
 from itertools import islice
 
@@ -68,6 +70,50 @@ def test_errors_in_workers_name_the_file(spy):
     assert list(islice(batches, 3)) == [[11], [], [33]] and loader.skipped == 1
     with pytest.raises(Exception, match=f"offset 54.*{path}"):
         next(batches)
+
+
+def fail_in_worker(how, line):
+    if line == "6" and how == "dies":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if line == "6" and how == "does not pickle":
+        return (each for each in line)
+    return 1 // (int(line) - 6)
+
+
+@pytest.mark.parametrize(
+    ("how", "error"),
+    [("raises", ZeroDivisionError), ("does not pickle", TypeError), ("dies", RuntimeError)],
+)
+def test_a_worker_that_fails_ends_the_pass_and_leaves_nothing_behind(spy, how, error):
+    dataset = IndexedDataset(spy.put("a", b"".join(b"%d\n" % n for n in range(30))))
+    loader = Loader(dataset, batch_size=2, num_workers=2, transform=partial(fail_in_worker, how))
+    received = []
+    with pytest.raises(error) as raised:
+        received.extend(sample for batch in loader for sample in batch)
+    assert not multiprocessing.active_children(), raised
+    assert sum(taken for _, taken in loader.state_dict()["stretches"]) == len(received) <= 6
+
+
+def test_a_failed_request_is_raised_at_its_own_batch(spy):
+    dataset = IndexedDataset([spy.put(name, b"1\n2\n") for name in "abc"])
+    spy.delete("c")
+    batches = iter(Loader(dataset, batch_size=2, num_workers=2, transform=int))
+    assert list(islice(batches, 2)) == [[1, 2]] * 2
+    with pytest.raises(tffs.FileChangedError):
+        next(batches)
+    assert not multiprocessing.active_children()
+
+
+def test_batches_may_outgrow_their_samples_and_passes_leak_no_descriptor(spy):
+    sizes = [1, 3_000_000, 10, 50_000, 9_000_000, 1, 1, 200_000]
+    dataset = IndexedDataset(spy.put("a", b"".join(b"%d\n" % size for size in sizes)))
+    loader = Loader(dataset, batch_size=1, num_workers=1, transform=lambda n: b"x" * int(n))
+    assert list(loader) == [[b"x" * size] for size in sizes]
+    gc.collect()
+    before = len(os.listdir("/dev/fd"))
+    for _ in range(5):
+        next(iter(loader))
+    assert len(os.listdir("/dev/fd")) <= before + 2  # A queue's thread may still be closing it.
 
 
 def parquet_of(rows, **options):

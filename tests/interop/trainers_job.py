@@ -145,21 +145,20 @@ def with_lightning(runs):
             resumed = loader(runs.dataset(kind), BATCH, collate_fn=collate)
             runs.add(run, fit(resumed, seen[:step], folder / f"{file}.ckpt"))
 
-    class CountAfresh(lightning.Callback):
-        def on_load_checkpoint(self, trainer, module, checkpoint):
-            counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-            counts.update({name: count - counts["ready"] for name, count in counts.items()})
+    class NoteEnds(lightning.Callback):
+        """Lightning validates, and steps its schedulers, at what it takes for the last batch."""
+
+        def on_train_batch_end(self, trainer, module, *others):
+            samples = sum(len(own) for epoch, own in module.seen if epoch == trainer.current_epoch)
+            assert trainer.is_last_batch == (samples == SAMPLES)
 
     folder = runs.folder / "loader"
     runs.add("Loader", seen := fit(runs.loader(), [], None, saving_in(folder)))
     for step, file in [(7, "step=7"), (11, "step=11"), (12, "step=12"), (12, "epoch=1")]:
         assert fit(runs.loader(), seen[:step], folder / f"{file}.ckpt") == seen
         for size in (3, 7):
-            resumed = fit(runs.loader(size), seen[:step], folder / f"{file}.ckpt", [CountAfresh()])
+            resumed = fit(runs.loader(size), seen[:step], folder / f"{file}.ckpt", [NoteEnds()])
             runs.add("Loader", resumed)
-    for size, step in [(7, 9), (3, 12)]:
-        resumed = fit(runs.loader(size), seen[:step], folder / f"step={step}.ckpt")
-        runs.add("Loader, other batches", resumed)
 
 
 def with_accelerate(runs):

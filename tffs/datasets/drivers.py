@@ -90,12 +90,20 @@ def _lightning() -> Driver:
     return Driver(fit_epoch=epochs.processed, fit_is_midway=is_midway, reads_ahead=reads_ahead)
 
 
-def lightning_batches() -> int:
-    """If Lightning is fetching a training batch, how many it takes the epoch to have had."""
-    with contextlib.suppress(AttributeError):
-        if not _find(_LIGHTNING, "_EvaluationLoop."):
-            return int(_self(_LIGHTNING, "_TrainingEpochLoop.").batch_progress.current.ready)
-    return 0
+def recount_lightning(batches: int, left: int) -> None:
+    """If Lightning is restoring a loader, have it count that `left` of its `batches` remain.
+
+    It goes on from the count that it saved. At another batch size or world size it would cut the
+    epoch short, or else miss its end, where validation and schedulers run.
+    """
+    with contextlib.suppress(AttributeError, TypeError):
+        loop = _self(_LIGHTNING, "_FitLoop._load_combined_loader_states")
+        counts = loop.epoch_loop.batch_progress.current
+        # Of several loaders, a shorter one may be cycled, and so says nothing of the epoch.
+        if counts.ready and batches >= len(loop._combined_loader):
+            change = batches - left - counts.ready
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(counts, name, getattr(counts, name) + change)
 
 
 def _trainer() -> Driver:

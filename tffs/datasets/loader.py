@@ -10,7 +10,7 @@ from typing import Any
 
 from tffs.core.runtime import log
 from tffs.datasets import planning, pytorch
-from tffs.datasets.drivers import lightning_batches
+from tffs.datasets.drivers import recount_lightning
 from tffs.datasets.files import FileDataset
 from tffs.datasets.mixture import draws_of
 from tffs.datasets.planning import Plan
@@ -90,18 +90,12 @@ class Loader:
             self._is_over = False
             return
         rank, world_size = self._rank()
-        is_resumed = self._is_loaded
         position = self._begin(world_size)
         stretches = position.continued(world_size)
         left = self._count_batches(len(self.dataset) - used(stretches), world_size)
         if not left:
-            position.finish()
+            self._position = position.finished()
             return
-        if is_resumed and (missed := lightning_batches() + left - len(self)) > 0:
-            _warn(
-                "Lightning counts batches of the size that it saved with, so it will leave out "
-                f"{missed} of epoch {position.epoch}. docs/datasets.md has a callback for that"
-            )
         plan = Plan(self._draws, self._seed if self._shuffle else None, position.epoch, stretches)
         samples = len(self.dataset) - used(stretches[:-1])
         sizes, sizes_ahead = tee(
@@ -116,9 +110,16 @@ class Loader:
         ):
             for size, made in zip(sizes, results, strict=True):
                 batch = self._checked(made, size, position, rank)
-                position.advance(world_size, size)
-                if not (left := left - 1):
-                    position.finish()
+                left -= 1
+                after = position.advanced(world_size, size) if left else position.finished()
+                if self._position is position:
+                    self._position = after
+                else:
+                    _warn(
+                        "state_dict() does not count this pass, since another pass, set_epoch or "
+                        "load_state_dict came after its start. For two passes, make two loaders"
+                    )
+                position = after
                 yield batch
 
     def set_epoch(self, epoch: int) -> None:
@@ -143,6 +144,8 @@ class Loader:
         """Go on from `state`, with any world size, batch size and number of workers."""
         self._position = from_state(state, self._identity(), len(self.dataset))
         self._is_loaded, self._is_over = True, False
+        left = 0 if self._position.ended else len(self.dataset) - used(self._position.stretches)
+        recount_lightning(len(self), self._count_batches(left, self._rank()[1]))
 
     @property
     def sampler(self) -> "Loader":

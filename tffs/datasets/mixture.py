@@ -44,10 +44,14 @@ class Mixture(MapDataset):
                 continue
             if not sizes[number]:
                 raise ValueError(f"Dataset {number} of the mixture has a weight, but no samples")
-            if not count:
-                raise ValueError(f"The weight of dataset {number} gives none of {length} samples")
             sources, own = zip(*parts[number], strict=True)
-            self._draws += map(Draw, sources, _apportion(count, own))
+            counts = _apportion(count, own)
+            if not all(counts):
+                raise ValueError(
+                    f"The weight of dataset {number} gives none of {length} samples to "
+                    f"{sources[counts.index(0)].files.paths[0]!r}. Raise it, or length"
+                )
+            self._draws += map(Draw, sources, counts)
 
     def __len__(self) -> int:
         return self._length

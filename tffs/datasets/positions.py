@@ -1,36 +1,35 @@
 """How far a Loader has come, and the state that says so. docs/stored-formats.md describes it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from tffs.datasets.planning import Stretch
 
 _FORMAT, _VERSION = "tffs-loader", 1
 
 
-@dataclass
-class Position:
+class Position(NamedTuple):
+    """Replaced in one step, so that a signal handler may take a state at any time."""
+
     epoch: int
-    stretches: list[Stretch] = field(default_factory=list)
+    stretches: tuple[Stretch, ...] = ()
     """Empty until a batch of the epoch has been handed out."""
 
     ended: bool = False
     """Whether the last thing that happened was the end of the epoch before."""
 
-    def advance(self, world_size: int, samples: int) -> None:
-        self.stretches = self.continued(world_size)
-        self.stretches[-1] = Stretch(world_size, self.stretches[-1].taken + samples)
-        self.ended = False
+    def advanced(self, world_size: int, samples: int) -> "Position":
+        *earlier, last = self.continued(world_size)
+        return Position(self.epoch, (*earlier, Stretch(world_size, last.taken + samples)))
 
-    def finish(self) -> None:
-        self.epoch, self.stretches, self.ended = self.epoch + 1, [], True
+    def finished(self) -> "Position":
+        return Position(self.epoch + 1, ended=True)
 
-    def continued(self, world_size: int) -> list[Stretch]:
+    def continued(self, world_size: int) -> tuple[Stretch, ...]:
         """The stretches, ending with one of this world size."""
         if self.stretches and self.stretches[-1].world_size == world_size:
-            return list(self.stretches)
-        return [*self.stretches, Stretch(world_size, 0)]
+            return self.stretches
+        return (*self.stretches, Stretch(world_size, 0))
 
 
 def to_state(position: Position, identity: dict[str, Any]) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def from_state(state: Mapping[str, Any], identity: dict[str, Any], samples: int)
         if state[name] != value:
             raise ValueError(f"The state was saved with {name}={state[name]!r}, not {value!r}")
     try:
-        stretches = [Stretch(*each) for each in state["stretches"]]
+        stretches = tuple(Stretch(*each) for each in state["stretches"])
         numbers = [state["epoch"] + 1, *(number for each in stretches for number in each)]
         is_sound = all(isinstance(number, int) and number > 0 for number in numbers)
     except TypeError:
@@ -72,6 +71,6 @@ def from_state(state: Mapping[str, Any], identity: dict[str, Any], samples: int)
     return Position(state["epoch"], stretches, bool(state["ended"]))
 
 
-def used(stretches: list[Stretch]) -> int:
+def used(stretches: Iterable[Stretch]) -> int:
     """The samples that all ranks have had."""
     return sum(world_size * taken for world_size, taken in stretches)
