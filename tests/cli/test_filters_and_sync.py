@@ -67,6 +67,57 @@ def test_a_directory_that_is_named_and_excluded_is_spared(run, top, pattern):
     assert list(contents(top)) == ["d/sub/c.json"]
 
 
+@pytest.mark.parametrize("command", ["rm -r {}", "mv {} out/"])
+@pytest.mark.parametrize(
+    ("operands", "pattern"),
+    [
+        ("d/sub/ d/tmp/", "sub"),
+        ("d/*/", "sub"),
+        ("d/sub d/tmp", "sub/c.json"),
+        ("d/sub d/tmp", "**/sub/*.json"),
+        ("d/*", "*/c.json"),
+        ("d/**/*.json", "sub"),
+        ("*/*/*.json", "d/sub/c.json"),
+    ],
+)
+def test_what_is_excluded_is_spared_however_it_is_reached(run, top, command, operands, pattern):
+    name, _, rest = command.format(operands).partition(" ")
+    run(name, *inside(top, rest), "--exclude", pattern, warns=pattern == "sub" and "." not in rest)
+    assert "d/sub/c.json" in contents(top) and "d/tmp/e.json" not in contents(top)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["rm -r d/*", "rm d/sub/c.json", "mv d/sub out", "sync other d --delete", "sync d o --delete"],
+)
+def test_an_exclude_that_repeats_the_typed_path_is_refused(run, top, line):
+    tffs.write_bytes(f"{top}/other/f", b"")
+    name, _, rest = line.removesuffix(" --delete").partition(" ")
+    arguments = [*inside(top, rest), *["--delete"] * (name == "sync"), f"--exclude={top}/d/sub"]
+    assert "must not repeat" in run(name, *arguments, status=1).errors
+    assert contents(top) == FILES | {"other/f": b""}
+
+
+def test_a_path_that_is_there_twice_can_be_excluded(run):
+    for name in "d/a", "d/d/a":
+        tffs.write_bytes(name, b"")
+    run("sync", "-q", "d", "out", "--delete", "--exclude=./d")
+    assert os.listdir("out") == ["a"]
+
+
+@pytest.mark.parametrize(("source", "pattern"), [("d", "d*.json"), ("d/", "d")])
+def test_the_name_of_a_directory_does_not_exclude_more(run, top, source, pattern):
+    run("cp", "-r", *inside(top, f"{source} out"), "--exclude", pattern)
+    assert contents(f"{top}/out") == contents(f"{top}/d")
+
+
+def test_of_two_sources_for_one_file_the_last_wins(run, top):
+    tffs.write_bytes(f"{top}/d/tmp/c.json", b"last")
+    tffs.write_bytes(f"{top}/d/sub/c.json", bytes(5 << 20))  # Large files are copied later.
+    run("cp", "-r", *inside(top, "d/sub/ d/tmp/ out/"), "--include=c.json")
+    assert contents(f"{top}/out") == {"c.json": b"last"}
+
+
 def test_a_pattern_for_all_that_is_deeper_leaves_the_top(run, top):
     run("rm", "-r", f"{top}/d", "--exclude=*/*")
     assert sorted(contents(top)) == ["d/sub/c.json", "d/tmp/e.json"]
@@ -102,6 +153,33 @@ def test_filtered_removal_does_not_go_behind_a_link(run, line):
     os.symlink("../elsewhere", "d/link")
     run(*line.split(), "--exclude=*.pt")
     assert (os.listdir("d"), os.listdir("elsewhere")) == ([], ["a.json"])
+
+
+@pytest.mark.parametrize("line", ["rm -r {}", "mv {} out"])
+@pytest.mark.parametrize("link", ["link", "link/"])
+def test_a_named_link_that_a_filter_does_not_enter_is_reported(run, line, link):
+    tffs.write_bytes("d/a.json", b"1")
+    os.symlink("d", "link")
+    assert "link" in run(*line.format(link).split(), "--include=*.json", warns=True).errors
+    assert sorted(os.listdir()) == ["d", "link"] and os.listdir("d") == ["a.json"]
+
+
+def test_a_filtered_move_takes_a_link_before_the_file_that_it_leads_to(run, spy):
+    tffs.write_bytes("d/step-1/model", b"1")
+    for index in range(100):  # More than move at once.
+        os.symlink("step-1/model", f"d/the-best-{index}")
+    run("mv", "d", f"{spy.url}/out", "--exclude=*.tmp")
+    assert list(contents(spy.url).values()) == [b"1"] * 101 and os.listdir("d") == ["step-1"]
+
+
+@pytest.mark.parametrize("source", ["d", "d/latest"])
+def test_a_filtered_move_to_another_store_refuses_a_link_to_a_directory(run, spy, source):
+    tffs.write_bytes("d/step-1/model", b"1")
+    tffs.write_bytes("d/step-1/x.tmp", b"2")
+    os.symlink("step-1", "d/latest")
+    line = ["mv", source, f"{spy.url}/out", "--exclude=*.tmp"]
+    assert "d/latest" in run(*line, status=1).errors
+    assert sorted(os.listdir("d/latest")) == ["model", "x.tmp"] and not contents(spy.url)
 
 
 @pytest.mark.parametrize("command", ["cp", "mv"])

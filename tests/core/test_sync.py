@@ -12,6 +12,7 @@ import pytest
 
 import tffs
 from tests.support.places import Place
+from tffs.core import components_of
 from tffs.core.sync import comparing, records
 
 
@@ -132,15 +133,42 @@ def test_a_file_that_changes_while_it_is_sent_is_sent_again(local, objects):
 
 
 @pytest.mark.parametrize(
-    ("ctime", "wait"), [(100.001, 0.02), (100, 1.999), (90.5, 0), (90, 0), (5000.5, 0.02)]
+    ("ctimes", "wait"),
+    [([100.001], 0.02), ([100], 1.999), ([90.5, 90], 0), ([5000.5], 0.02), ([99, 99.5], 0.999)],
 )
-def test_a_file_is_read_only_after_the_tick_of_its_last_change(monkeypatch, ctime, wait):
-    waits = []
+def test_a_file_is_read_only_after_the_tick_of_its_last_change(fs, monkeypatch, ctimes, wait):
+    waits, location = [], components_of(fs).locate("f")
+    files = [comparing.File(location, None, round(ctime * 1000) * 10**6) for ctime in ctimes]
     with monkeypatch.context() as patch:
         patch.setattr(comparing.time, "time", lambda: 100.001)
         patch.setattr(comparing.time, "sleep", waits.append)
-        comparing.wait_for_clock_tick([comparing.File(None, None, round(ctime * 1000) * 10**6)])
+        comparing.wait_for_clock_tick(files)
     assert waits == [pytest.approx(wait)]
+
+
+def put_with_version(objects, name, data, version, mtime_ns=0):
+    objects.put(name)
+    objects.objects[f"{objects.url}/{name}"] = data, tffs.Stat(len(data), mtime_ns, False, version)
+
+
+def test_a_store_whose_version_is_a_whole_second_is_read_after_it(local, objects, monkeypatch):
+    def rewrite_within(seconds):
+        if seconds >= 1:
+            put_with_version(objects, "f", b"two", "7", 7 * 10**9)
+
+    put_with_version(objects, "f", b"one", "7", 7 * 10**9)
+    plugin = components_of(local.fs).locate(objects.url).store.plugin
+    monkeypatch.setattr(plugin, "read_only", True)
+    monkeypatch.setattr(comparing.time, "sleep", rewrite_within)
+    local.fs.sync(objects.url, local.root)
+    assert local.files() == {"f": b"two"}
+
+
+def test_an_etag_of_zeros_is_not_taken_for_a_version(local, objects):
+    for data in b"one", b"two":
+        put_with_version(objects, "f", data, "0" * 32 + "-1")
+        local.fs.sync(objects.url, local.root)
+        assert local.files() == {"f": data}
 
 
 def put_in_parts(bucket, key, parts):
@@ -179,10 +207,8 @@ def test_with_no_record_and_no_checksum_a_file_is_copied_once(local, objects):
 
 
 def test_equal_versions_of_another_store_are_not_taken_for_checksums(fs, objects):
-    stat = tffs.Stat(3, 0, is_dir=False, version=hashlib.md5(b"one").hexdigest())
     for name, data in {"a/f": b"one", "b/f": b"two"}.items():
-        objects.put(name)
-        objects.objects[f"{objects.url}/{name}"] = (data, stat)
+        put_with_version(objects, name, data, hashlib.md5(b"one").hexdigest())
     fs.sync(objects.url + "/a", objects.url + "/b")
     assert objects.get("b/f") == b"one"
 

@@ -79,6 +79,19 @@ class TestAzure(ConformanceSuite):
         return options_for(endpoint)
 
 
+@pytest.mark.parametrize("other", ["abfs://box", "az://box@devstoreaccount1.dfs.core.windows.net"])
+def test_sync_finds_nested_paths_under_another_spelling(make_fs, endpoint, url, other):
+    fs = make_fs(options=options_for(endpoint) | options_for(endpoint, "abfs"))
+    fs.write_bytes(f"{url}/sub/a", b"1")
+    alias = url.replace("az://box", other)
+    with pytest.raises(OSError, match="holds the source"):
+        fs.sync(f"{url}/sub", alias, delete=True)
+    with pytest.raises(OSError, match="lies inside it"):
+        fs.sync(alias, f"{url}/sub", delete=True)
+    fs.sync(f"{url}/sub", f"{alias}/copy/sub")
+    assert fs.sync(f"{url}/sub", f"{alias}/copy", delete=True).deleted == [f"{alias}/copy/sub/a"]
+
+
 def test_checkpoints_work(fs, url):
     check_checkpoints(fs, url)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from tffs.cli.filters import filter_options, selects_operand
+from tffs.cli.filters import expand_filtered, filter_options, selects_operand
 from tffs.cli.operands import (
     byte_size,
     expand,
@@ -104,8 +104,8 @@ def du(
     totals: list[tuple[str, int, int]] = []
     for operand in paths or ["."]:
         with failures.reported():
-            for match in expand(core, operand):
-                totals += _totals(core, match, select, max_depth)
+            for match, its_filter in expand_filtered(core, operand, select).items():
+                totals += _totals(core, match, its_filter, max_depth)
     if as_json:
         print_json([{"path": path, "size": size, "files": files} for path, size, files in totals])
     else:

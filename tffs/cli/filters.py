@@ -1,13 +1,16 @@
 """`--include`, `--exclude` and `--dry-run`."""
 
 import functools
+import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
+from tffs.cli.operands import expand
 from tffs.cli.output import complain, print_lines, shown
-from tffs.core import tree
+from tffs.core import Components, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Location
 from tffs.plugin import Stat
@@ -41,20 +44,43 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_filter
 
 
+def expand_filtered(core: Components, operand: str, select: tree.Filter) -> dict[str, tree.Filter]:
+    """The paths of an operand, each with its filter: `'**/*.pt' --exclude best` spares `best`."""
+    start = re.split(r"[*?[]", operand.rstrip("/"))[0].rfind("/") + 1
+    select.refuse_excludes_with_path(operand[:start])
+    found = {}
+    for path in expand(core, operand):
+        parents = [] if path == operand else path[start:].rstrip("/").split("/")[:-1]
+        found[path] = functools.reduce(tree.Filter.inside, parents, select)
+    return found
+
+
+def own_name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
 def selects_operand(select: tree.Filter, path: str) -> bool:
-    """A file that is named by itself is tested by the last part of its path."""
-    return select(path.rpartition("/")[2])
+    """A file or link that is named by itself is tested by the last part of its path."""
+    is_selected = select(name := own_name(path))
+    if not (is_selected or select.excludes(name)) and _is_link_to_directory(path):
+        complain(f"warning: {path}: Left out, as a filter does not look behind a link")
+    return is_selected
+
+
+def filter_inside(select: tree.Filter, path: str) -> tree.Filter:
+    """For a directory that is named by itself: `rm -r * --exclude best` must spare `best`."""
+    name = own_name(path)
+    inside = select if name in ("", ".", "..") else select.inside(name)
+    if inside.excludes("") and not select.excludes(""):
+        complain(f"warning: {path}: Left out, as --exclude matches its name")
+    return inside
 
 
 def files_below(
     tasks: TaskGroup, top: Location, select: tree.Filter, *, follow_links: bool = False
 ) -> list[Entry]:
     """The selected files of a tree, sorted. A link that is not followed counts as a file."""
-    own = top.path.rpartition("/")[2]
-    # `rm -r * --exclude best` must spare `best`. A pattern such as `*/*` does not name it.
-    is_named = select.excludes(own) or (select.excludes_all_in(own) and not select.excludes("/"))
-    if is_named and own not in ("", ".", ".."):
-        complain(f"warning: {top.path}: Left out, as --exclude matches its name")
+    if select.excludes(""):  # Then it excludes everything.
         return []
     entries = tree.descendants(tasks, top, follow_links=follow_links, skip=select.excludes_all_in)
 
@@ -71,3 +97,7 @@ def files_below(
 
 def print_action(verb: str, *paths: str, dry_run: bool = True) -> None:
     print_lines([f"{'(dry run) ' if dry_run else ''}{verb}: {' -> '.join(map(shown, paths))}"])
+
+
+def _is_link_to_directory(path: str) -> bool:
+    return os.path.islink(path.rstrip("/")) and os.path.isdir(path)

@@ -7,17 +7,14 @@ import click
 
 from tffs.cli.filters import (
     dry_run_option,
+    expand_filtered,
     files_below,
+    filter_inside,
     filter_options,
     print_action,
     selects_operand,
 )
-from tffs.cli.operands import (
-    expand,
-    open_core,
-    refuse_special_directory,
-    store_options,
-)
+from tffs.cli.operands import open_core, refuse_special_directory, store_options
 from tffs.cli.output import Failures
 from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import tree
@@ -47,41 +44,44 @@ def rm(
         refuse_special_directory(operand, "delete")
     core, failures = open_core(), Failures()
     ignored = (FileNotFoundError, NotADirectoryError) if force else ()
-    targets: list[str] = []
+    targets: dict[str, tree.Filter] = {}
     for operand in paths:
         with failures.reported(), contextlib.suppress(*ignored):
-            targets += expand(core, operand)
-    trees: list[Location] = []
+            targets |= expand_filtered(core, operand, select)
+    trees: list[str] = []
 
     def remove(_: TaskGroup, path: str) -> None:
         with failures.reported(), contextlib.suppress(*ignored):
-            location = core.locate(path)
+            location, is_selected = core.locate(path), selects_operand(targets[path], path)
             try:
-                if not dry_run and selects_operand(select, path):
+                if is_selected and not dry_run:
                     tree.remove_file(location)
                 elif not location.store.plugin.is_link(location.path) and location.stat().is_dir:
                     raise IsADirectoryError
-                elif selects_operand(select, path):
+                elif is_selected:
                     print_action("delete", location.path)
             except IsADirectoryError:
                 if not recursive:
                     raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
-                trees.append(location)
+                trees.append(path)
         progress(1)
 
     with progress_bar(
         lambda: len(targets), quiet=quiet or len(targets) < 2, unit="file"
     ) as progress:
-        core.tasks.run_all(remove, dict.fromkeys(targets), at_once=1 if dry_run else None)
-    for top in sorted(trees, key=lambda top: top.path):
+        core.tasks.run_all(remove, targets, at_once=1 if dry_run else None)
+    for path in sorted(trees):
         with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
-            if dry_run:
-                for name, _ in files_below(core.tasks, top, select):
-                    print_action("delete", top.child(name).path)
-            elif select.selects_all:
+            top = core.locate(path)
+            if select.selects_all and not dry_run:
                 _remove_tree(core.tasks, top, quiet=quiet)
+                continue
+            entries = files_below(core.tasks, top, filter_inside(targets[path], path))
+            files = [top.child(name).path for name, _ in entries]
+            if dry_run:
+                for file in files:
+                    print_action("delete", file)
             else:
-                files = [top.child(name).path for name, _ in files_below(core.tasks, top, select)]
                 with progress_bar(files.__len__, quiet=quiet, unit="file") as progress:
                     tree.remove_files(core.tasks, top, files, progress)
     failures.exit_if_any()

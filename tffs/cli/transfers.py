@@ -10,8 +10,11 @@ import click
 from tffs.cli.browsing import PIECE_BYTES, print_file
 from tffs.cli.filters import (
     dry_run_option,
+    expand_filtered,
     files_below,
+    filter_inside,
     filter_options,
+    own_name,
     print_action,
     selects_operand,
 )
@@ -28,7 +31,7 @@ from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import Components, FileSystem, components_of, tree
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.core.store import Location
-from tffs.errors import path_error
+from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition, Stat
 
 _STANDARD_STREAM = "-"
@@ -46,6 +49,20 @@ class _Job(NamedTuple):
     stat: Stat | None  # None for a link that leads nowhere.
     target: Location
     overwrite: bool
+
+    @property
+    def is_tree(self) -> bool:
+        return self.stat is not None and self.stat.is_dir
+
+    @property
+    def is_link(self) -> bool:
+        return self.source.store.plugin.is_link(self.source.path)
+
+
+class _Operand(NamedTuple):
+    job: _Job
+    select: tree.Filter
+    is_contents: bool  # It stands for what is in a directory, so its own name does not count.
 
 
 @click.command()
@@ -103,17 +120,20 @@ def cp(
             )
 
     jobs = []
-    for job in _plan(
-        core, sources, destination, failures, overwrite=not no_clobber, slash_means_contents=True
+    for operand in _plan(
+        core, sources, destination, select, failures, overwrite=not no_clobber, is_move=False
     ):
         with failures.reported():
+            job = operand.job
             if (job.stat or job.source.stat()).is_dir and not recursive:
                 raise path_error(IsADirectoryError, job.source.path, "Is a directory (use -r)")
-            jobs += _selected(core.tasks, job, select, dry_run=dry_run, is_move=False)
+            jobs += _selected(core.tasks, operand, dry_run=dry_run, is_move=False)
+    if not (select.selects_all or no_clobber):  # Of two files for one name, the last wins.
+        jobs = list({job.target: job for job in jobs}.values())
     if dry_run:
         _print_jobs(jobs, "copy", failures)
     else:
-        _run(core, jobs, copy, failures, quiet=quiet)
+        _run(core, [jobs], copy, failures, quiet=quiet)
 
 
 @click.command()
@@ -151,15 +171,17 @@ def mv(
         )
 
     jobs = []
-    for job in _plan(
-        core, sources, destination, failures, overwrite=not no_clobber, slash_means_contents=False
+    for operand in _plan(
+        core, sources, destination, select, failures, overwrite=not no_clobber, is_move=True
     ):
         with failures.reported():
-            jobs += _selected(core.tasks, job, select, dry_run=dry_run, is_move=True)
+            jobs += _selected(core.tasks, operand, dry_run=dry_run, is_move=True)
     if dry_run:
         _print_jobs(jobs, "move", failures)
     else:
-        _run(core, jobs, move, failures, quiet=quiet)
+        # Links go first, while what they lead to is still there.
+        rounds = [job for job in jobs if job.is_link], [job for job in jobs if not job.is_link]
+        _run(core, rounds, move, failures, quiet=quiet)
 
 
 def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
@@ -172,78 +194,90 @@ def _plan(
     core: Components,
     operands: Sequence[str],
     destination: str,
+    select: tree.Filter,
     failures: Failures,
     *,
     overwrite: bool,
-    slash_means_contents: bool,
-) -> list[_Job]:
+    is_move: bool,
+) -> list[_Operand]:
     """The exact new name of each source."""
-    paths: list[str] = []
+    paths: dict[str, tree.Filter] = {}
     for operand in operands:
         with failures.reported():
-            paths += expand(core, operand)
+            paths |= expand_filtered(core, operand, select)
     top = core.locate(destination)
-    is_many = len(operands) > 1 or paths not in ([], list(operands))
+    is_many = len(operands) > 1 or list(paths) not in ([], list(operands))
     top_is_directory = is_directory(top)
     if is_many and not (top_is_directory or destination.endswith("/")):
         cause = "Several sources need a directory that exists, or a name that ends in '/'"
         raise path_error(NotADirectoryError, destination, cause)
 
-    def job_for(path: str) -> _Job | None:
+    def look_at(path: str) -> _Operand | None:
         with failures.reported():
             source = core.locate(path)
             is_link = source.store.plugin.is_link(source.path)
             stat = source.find() if is_link else source.stat()
-            name = source.path.rstrip("/").rpartition("/")[2]
+            name = own_name(source.path)
+            is_contents = name in ("", ".", "..") or (
+                not is_move and path.endswith("/") and path in operands
+            )
             if stat is not None and stat.is_dir:
-                is_contents = name in ("", ".", "..") or (
-                    slash_means_contents and path.endswith("/") and path in operands
-                )
                 into = (top_is_directory or is_many) and not is_contents
             else:
                 into = top_is_directory or destination.endswith("/")
             target = top.child(name) if into else top
             if _identity(source) == _identity(target):
                 raise OSError(errno.EINVAL, "They are the same", source.path, None, target.path)
-            return _Job(source, stat, target, overwrite)
+            return _Operand(_Job(source, stat, target, overwrite), paths[path], is_contents)
         return None
 
-    jobs = []
+    planned = []
     taken = set()
-    for job in filter(None, core.tasks.map(job_for, dict.fromkeys(paths))):
+    for each in filter(None, core.tasks.map(look_at, paths)):
         with failures.reported():
+            job = each.job
             if job.target != top and job.target in taken:
                 cause = "Another source has the same name"
                 raise OSError(errno.EEXIST, cause, job.source.path, None, job.target.path)
             taken.add(job.target)
-            jobs.append(job)
-    return jobs
+            planned.append(each)
+    return planned
 
 
-def _selected(
-    tasks: TaskGroup, job: _Job, select: tree.Filter, *, dry_run: bool, is_move: bool
-) -> list[_Job]:
+def _selected(tasks: TaskGroup, operand: _Operand, *, dry_run: bool, is_move: bool) -> list[_Job]:
     """With a filter or in a dry run, a directory's job becomes one for each of its files."""
+    job, select, is_contents = operand
     source, stat, target, overwrite = job
     if select.selects_all and not dry_run:
         return [job]
-    if stat is None or not stat.is_dir or (is_move and source.store.plugin.is_link(source.path)):
-        return [job] if selects_operand(select, source.path) else []
+    if stat is None or not stat.is_dir or (is_move and job.is_link):
+        return _refusing_linked_trees([job] if selects_operand(select, source.path) else [], select)
     if select.selects_all:
         tree.check_target(source, stat, target, overwrite=overwrite, merge=not is_move)
     else:  # Files are added one by one, so it is they that must not exist.
         tree.check_target(source, stat, target, overwrite=True, merge=True)
-    files = files_below(tasks, source, select, follow_links=not is_move)
+    inside = select if is_contents else filter_inside(select, source.path)
+    files = files_below(tasks, source, inside, follow_links=not is_move)
     if not (is_move and source.store.plugin.real_directories):  # There, links move as they are.
         tree.check_entries(source, files, target)
     if source.store is target.store:
         tree.refuse_overlap(source, target, files)
     on_disk = target.store.plugin.real_directories
     ambiguous = tree.ambiguous_names([name for name, _ in files] if on_disk else [])
-    return [
+    jobs = [
         _Job(source.child(name), each, target.child(name), overwrite and name not in ambiguous)
         for name, each in files
     ]
+    return _refusing_linked_trees(jobs, select)
+
+
+def _refusing_linked_trees(jobs: list[_Job], select: tree.Filter) -> list[_Job]:
+    """Another store can hold no link, so `mv` would copy all that is behind it, unfiltered."""
+    for job in jobs:
+        if job.is_tree and job.source.store is not job.target.store and not select.selects_all:
+            cause = "A filter cannot move a link to a directory to another store. Exclude the link"
+            raise path_error(UnsupportedError, job.source.path, cause)
+    return jobs
 
 
 def _print_jobs(jobs: Sequence[_Job], verb: str, failures: Failures) -> None:
@@ -268,35 +302,34 @@ def _identity(location: Location) -> tuple[str, str]:
 
 def _run(
     core: Components,
-    jobs: Sequence[_Job],
+    rounds: Sequence[Sequence[_Job]],
     work: Callable[[TaskGroup, _Job, Progress], None],
     failures: Failures,
     *,
     quiet: bool,
 ) -> None:
-    trees = [job for job in jobs if job.stat is not None and job.stat.is_dir]
-    files = [
-        (job, job.stat.size if job.stat else 0)
-        for job in jobs
-        if job.stat is None or not job.stat.is_dir
-    ]
+    def size_of(job: _Job) -> int:
+        if job.is_tree:
+            entries = tree.descendants(core.tasks, job.source, follow_links=True)
+            return sum(stat.size for _, stat in entries)
+        return job.stat.size if job.stat else 0
 
     def total() -> int | None:
         try:
-            inside = [tree.descendants(core.tasks, job.source, follow_links=True) for job in trees]
+            return sum(size_of(job) for jobs in rounds for job in jobs)
         except OSError:
             return None  # The work itself reports it.
-        sizes = [stat.size for entries in inside for _, stat in entries]
-        return sum(sizes) + sum(size for _, size in files)
 
     def attempt(tasks: TaskGroup, job: _Job) -> None:
         with failures.reported():
             work(tasks, job, progress)
 
     with progress_bar(total, quiet=quiet) as progress:
-        core.copier.run_by_size(core.tasks, attempt, files)
-        for job in trees:
-            attempt(core.tasks, job)
+        for jobs in rounds:
+            files = ((job, size_of(job)) for job in jobs if not job.is_tree)
+            core.copier.run_by_size(core.tasks, attempt, files)
+            for job in (job for job in jobs if job.is_tree):
+                attempt(core.tasks, job)
     failures.exit_if_any()
 
 

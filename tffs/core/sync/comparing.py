@@ -18,8 +18,8 @@ from tffs.plugin import Stat
 _MIB = 1 << 20
 _SECOND = 10**9
 
-# An MD5, or the MD5 of the parts' MD5s and their number. Some gateways give every object zeros.
-_ETAG = re.compile(r"(?!0{32})[0-9a-f]{32}(?:-([1-9][0-9]{0,4}))?")
+# An MD5, or the MD5 of the parts' MD5s and their number.
+_ETAG = re.compile(r"[0-9a-f]{32}(?:-[1-9][0-9]{0,4})?")
 
 # Of tffs, boto3 and aws; rclone; MinIO's clients; s5cmd and s3fs; and copies inside S3 by tffs.
 _USUAL_PART_SIZES = [size * _MIB for size in (8, 5, 16, 50, 128)]
@@ -36,6 +36,11 @@ class File(NamedTuple):
     def stamp(self) -> str:
         """Changes whenever the bytes do."""
         return f"{self.stat.version}/{self.ctime_ns}"
+
+    @property
+    def has_stamp(self) -> bool:
+        """Some S3 gateways give every object an ETag of zeros."""
+        return bool(self.stat.version) and not self.stat.version.startswith("0" * 32)
 
     @property
     def has_coarse_times(self) -> bool:
@@ -56,11 +61,16 @@ def describe(location: Location, stat: Stat, *, follow_link: bool = True) -> Fil
 
 
 def wait_for_clock_tick(files: Iterable[File]) -> None:
-    """Call before reading. Two writes in one tick of a disk's clock would share a stamp."""
-    newest = max(files, key=lambda file: file.ctime_ns, default=None)
-    if newest is not None:
-        tick = 2.0 if newest.has_coarse_times else 0.02
-        time.sleep(min(max(newest.ctime_ns / _SECOND + tick - time.time(), 0), tick))
+    """Call before reading. Two writes in one tick of a store's clock would share a stamp."""
+    now = time.time()
+
+    def rest_of_tick(file: File) -> float:
+        if file.location.store.plugin.read_only:  # On FTP or HTTP, the time may be the version.
+            return 1.0 if file.stat.mtime_ns and not file.stat.mtime_ns % _SECOND else 0.0
+        tick = 2.0 if file.has_coarse_times else 0.02
+        return min(max(file.ctime_ns / _SECOND + tick - now, 0), tick)
+
+    time.sleep(max(map(rest_of_tick, files), default=0))
 
 
 def have_same_etag(one: File, other: File) -> bool:
@@ -113,7 +123,7 @@ def _likely_part_sizes(size: int, count: int) -> list[int]:
 def _etag(file: File) -> str | None:
     """Other stores' versions say nothing about the bytes, and two files may share one."""
     is_etag = file.location.store.scheme == "s3" and _ETAG.fullmatch(file.stat.version)
-    return file.stat.version if is_etag else None
+    return file.stat.version if is_etag and file.has_stamp else None
 
 
 def _is_on_disk(location: Location) -> bool:

@@ -2,8 +2,9 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,11 +52,16 @@ def plan_sync(
     target.refuse_if_read_only()
     if not (source.path and target.path):
         raise path_error(FileNotFoundError, "")
-    _refuse_nesting(source, target, delete=delete)
+    _refuse_nesting(source, target, _is_within, delete=delete)
+    if delete:
+        select.refuse_excludes_with_path(source.path)
+        select.refuse_excludes_with_path(target.path)
 
     entries, existing = tasks.map(
         lambda top: _listing(tasks, top, select, follow_links=top is source), (source, target)
     )
+    listed = partial(_is_listed_within, {source: entries, target: existing})
+    _refuse_nesting(source, target, listed, delete=delete)
     if entries or (stat := source.stat(fresh=True)).is_dir:
         plan = _plan_tree(source, entries, target, existing, select, delete=delete)
         plan.copies = _differing(tasks, snapshots, plan.copies, plan.record)
@@ -172,25 +178,24 @@ def _plan_deletes(
 def _differing(
     tasks: TaskGroup, snapshots: Snapshots, copies: list[Copy], record: Record
 ) -> list[Copy]:
-    def is_known_current(copy: Copy) -> bool:
-        name, file, _, old = copy
-        if old is None or old.stat.size != file.stat.size or not old.stat.version:
-            return False
-        return record.has(name, file, old) or comparing.have_same_etag(file, old)
+    current, doubtful = set(), []
+    for name, file, _, old in copies:
+        if old is not None and old.stat.version and old.stat.size == file.stat.size:
+            if record.has(name, file, old) or comparing.have_same_etag(file, old):
+                current.add(name)
+            else:
+                doubtful.append((name, file, old))
 
-    def compare(group: TaskGroup, copy: Copy) -> None:
-        name, file, _, old = copy
-        if old is None or old.stat.size != file.stat.size or not old.stat.version:
-            return
+    def compare(group: TaskGroup, pair: tuple[str, File, File]) -> None:
+        name, file, old = pair
         if not file.stat.size or comparing.have_same_checksum(group, snapshots, file, old):
+            current.add(name)
             record.add(name, file, old)
 
-    copies = [copy for copy in copies if not is_known_current(copy)]
-    comparing.wait_for_clock_tick(
-        file for copy in copies for file in (copy.source, copy.old) if file
-    )
-    tasks.run_all(compare, copies, at_once=os.cpu_count())
-    return [copy for copy in copies if not is_known_current(copy)]
+    to_read = [copy.source for copy in copies if copy.name not in current]
+    comparing.wait_for_clock_tick(to_read + [old for _, _, old in doubtful])
+    tasks.run_all(compare, doubtful, at_once=os.cpu_count())
+    return [copy for copy in copies if copy.name not in current]
 
 
 def _check_changes(plan: Plan, source: Location, entries: list[Entry], select: tree.Filter) -> None:
@@ -210,10 +215,16 @@ def _check_changes(plan: Plan, source: Location, entries: list[Entry], select: t
                 raise OSError(errno.EINVAL, cause, source.path, None, place.path)
 
 
-def _refuse_nesting(source: Location, target: Location, *, delete: bool) -> None:
-    if _is_within(target, source):
+def _refuse_nesting(
+    source: Location,
+    target: Location,
+    is_within: Callable[[Location, Location], bool],
+    *,
+    delete: bool,
+) -> None:
+    if is_within(target, source):
         cause = "The target is the source, or lies inside it"
-    elif delete and _is_within(source, target):
+    elif delete and is_within(source, target):
         cause = "Refusing to delete in a target that holds the source"
     else:
         return
@@ -229,6 +240,24 @@ def _is_within(inner: Location, outer: Location) -> bool:
         above = (each for path in paths for each in (path, *path.parents))
         return any(os.path.exists(each) and each.samefile(outer.path) for each in above)
     return as_directory(inner.name[1]).startswith(as_directory(outer.name[1]))
+
+
+def _is_listed_within(
+    listings: dict[Location, list[Entry]], inner: Location, outer: Location
+) -> bool:
+    """Whether `outer` lists the very files of `inner`, below a directory that ends `inner`'s path.
+
+    Only this shows that `az://box` is `abfs://box` or `az://box@account`, which depends on the
+    credentials. It is not for disks and S3, where a link or a copy has its original's version.
+    """
+    if {inner.store.scheme, outer.store.scheme} & {"file", "s3"}:
+        return False
+    stats, parts = dict(listings[outer]), inner.path.removesuffix("/").split("/")
+    return any(
+        stat.version and stats.get(f"{below}/{name}") == stat
+        for below in ("/".join(parts[start:]) for start in range(2, len(parts)))
+        for name, stat in listings[inner]
+    )
 
 
 def _refuse_doubtful_source(

@@ -42,7 +42,7 @@ class Record:
         return self._stamps.get(name) == self._joined(source, target)
 
     def add(self, name: str, source: File, target: File) -> None:
-        if source.stat.version and target.stat.version:
+        if source.has_stamp and target.has_stamp:
             self._stamps[name], self._is_changed = self._joined(source, target), True
 
     def save_if_due(self) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from tffs.core.store import Entry
+from tffs.plugin import as_directory
 
 Patterns = str | Iterable[str] | None
 
@@ -22,7 +23,9 @@ class Filter:
     def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
         excluded = [pattern for pattern in _as_list(exclude, "exclude") if pattern]
         self.selects_all = include is None and not excluded
-        self._include = _compile(["*"] if include is None else _as_list(include, "include"))
+        self._included = ["*"] if include is None else _as_list(include, "include")
+        self._excluded = excluded
+        self._include = _compile(self._included)
         # Whoever excludes `.git` means all that is in it.
         directories = [pattern.removesuffix("/") + "/" for pattern in excluded]
         self._exclude = _compile(excluded + directories)
@@ -33,6 +36,27 @@ class Filter:
 
     def excludes(self, name: str) -> bool:
         return bool(self._exclude.match(name))
+
+    def inside(self, directory: str) -> "Filter":
+        """For the files in a directory of that name: in `best`, `best/a` excludes `a` too."""
+        rests = [
+            form.partition("/")[2] or "*"
+            for pattern in self._excluded
+            if pattern.strip("*/")  # `*/*` is about depth, and names no directory.
+            for form in _plain_forms(pattern)
+            if fnmatch.fnmatchcase(directory, form.partition("/")[0])
+        ]
+        return Filter(self._included, self._excluded + rests) if rests else self
+
+    def refuse_excludes_with_path(self, directory: str) -> None:
+        """In `runs`, `runs/best` would spare nothing, though it is surely meant for `best`."""
+        start = as_directory(directory.removeprefix("./"))
+        for pattern in self._excluded:
+            if start.strip("./") and as_directory(pattern).startswith(start):
+                raise ValueError(
+                    f"The exclude pattern {pattern!r} is matched inside {directory!r}, so it must "
+                    "not repeat that path. If it is there twice, start the pattern with './'"
+                )
 
     def entries(self, entries: Iterable[Entry]) -> list[Entry]:
         """The selected part of a listing. A directory is tested with a slash after its name."""
