@@ -4,8 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from tffs._forks import hold_forks
-from tffs.core.runtime import Progress
+from tffs.core.runtime import Progress, bytes_bar
 from tffs.formats.urls import base_name
 
 ProgressOption = bool | Progress | None
@@ -21,12 +20,7 @@ def reporting(option: ProgressOption, path: str, total: int) -> Iterator[Progres
         if callable(option):
             report = option
         else:
-            with hold_forks():
-                from tqdm import tqdm
-            name = base_name(path.rstrip("/"))
-            report = stack.enter_context(
-                tqdm(desc=name, total=total, unit="B", unit_scale=True)
-            ).update
+            report = stack.enter_context(bytes_bar(base_name(path.rstrip("/")), total))
         lock, left = threading.Lock(), total
 
         def advance(count: int) -> None:

@@ -1,23 +1,20 @@
 """The index of a whole dataset. A large one is a mapped file, which a machine's processes share."""
 
-import contextlib
 import fcntl
 import hashlib
 import json
 import mmap
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 import xxhash
 
-from tffs._forks import hold_forks
-from tffs.core.runtime import Progress, log
+from tffs.core.runtime import bytes_bar, log
 from tffs.datasets.index_store import IndexStore
 from tffs.datasets.pinned import PinnedFiles
 from tffs.formats.sample_index import SPAN, VERSION, Contents, Spans
@@ -51,7 +48,8 @@ def load_index(files: PinnedFiles, index_dir: str | None) -> Index:
     if index := _map(path):
         return index
     if missing := store.read():
-        with _bar(sum(files.sizes[file] for file in missing)) as progress:
+        size = sum(files.sizes[file] for file in missing)
+        with bytes_bar("Indexing", size, delay=_BAR_DELAY_SECONDS, mininterval=1) as progress:
             store.build(missing, progress)
     contents = [store.contents(file) for file in numbers]
     if sum(sum(each.segments) for each in contents) > _MOST_IN_MEMORY:
@@ -111,18 +109,3 @@ def _map(path: Path) -> Index | None:
 
 def _is_own(folder: Path) -> bool:
     return folder.lstat().st_uid == os.getuid()
-
-
-@contextlib.contextmanager
-def _bar(total: int) -> Iterator[Progress]:
-    with hold_forks():
-        from tqdm import tqdm
-    options: dict[str, Any] = {"unit": "B", "unit_scale": True, "delay": _BAR_DELAY_SECONDS}
-    lock = threading.Lock()
-    with tqdm(desc="Indexing", total=total, mininterval=1, **options) as bar:
-
-        def advance(count: int) -> None:
-            with lock:
-                bar.update(count)
-
-        yield advance
