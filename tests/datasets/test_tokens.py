@@ -13,6 +13,30 @@ def npy_of(array):
     return data.getvalue()
 
 
+def llmc_of(tokens, magic=20240520):
+    return numpy.array([magic, 1, len(tokens), *[0] * 253], "<i4").tobytes() + tokens.tobytes()
+
+
+SHORT, LONG = numpy.arange(4, dtype="<u2"), numpy.arange(4, dtype="<u4")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "dtype"),
+    [
+        ("gpt2.bin", llmc_of(SHORT), None),
+        ("gpt2.bin", llmc_of(SHORT), "uint16"),
+        ("llama.bin", llmc_of(LONG, 20240801), None),
+        ("fork.bin", llmc_of(LONG), "uint32"),
+        ("saved-by-numpy.bin", npy_of(SHORT), "uint16"),
+        ("no-header.npy", LONG.tobytes(), "uint32"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_header_is_told_from_the_content_and_gives_no_tokens(spy, name, data, dtype):
+    dataset = TokenDataset(spy.put(name, data), length=2, dtype=dtype)
+    assert [window.tolist() for window in dataset] == [[0, 1], [2, 3]]
+
+
 def test_windows_do_not_overlap_or_span_files(spy, caplog):
     paths = [
         spy.put("c.bin", numpy.arange(10, dtype="<u2").tobytes()),
@@ -36,6 +60,8 @@ def test_windows_do_not_overlap_or_span_files(spy, caplog):
         ("a.bin", bytes(9), "u2", tffs.CorruptFileError, "no whole number"),
         ("a.bin", bytes(2), "u2", ValueError, "No file has a window"),
         ("a.bin.zst", bytes(8), "u2", tffs.UnsupportedError, "unpacked"),
+        ("a.idx", bytes(8), "u2", tffs.UnsupportedError, "no flat array"),
+        ("a.bin", llmc_of(SHORT)[:-2], None, tffs.CorruptFileError, "4 uint16 tokens"),
         ("a.npy", npy_of(numpy.zeros(8, "i4")), "u2", ValueError, "holds int32"),
         ("a.npy", npy_of(numpy.zeros(8, "i4"))[:-1], None, tffs.CorruptFileError, "truncated"),
         ("a.npy", npy_of(numpy.array(["a", "b"])), None, tffs.UnsupportedError, "not tokens"),

@@ -21,10 +21,15 @@ from tffs.formats.errors import Damaged, Refused, blaming
 from tffs.formats.urls import base_name
 
 # Tokens can look like any signature, so only the name can tell.
-_PACKED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zip|npz)$")
+_PACKED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zip|npz|tar)$")
+_NOT_FLAT = re.compile(r"\.(pth?|safetensors|parquet|arrow|idx|jsonl?)$")
 
 # NumPy writes 128 bytes before a flat array.
-_NPY_HEAD = 256
+_HEAD = 256
+
+# llm.c and modded-nanogpt write 256 int32 first: one of these, a version, the count, and zeros.
+_LLMC_DTYPES = {(20240520).to_bytes(4, "little"): "<u2", (20240801).to_bytes(4, "little"): "<u4"}
+_LLMC_HEADER = 1024
 
 # Nearly every file ends in part of a window, so only a larger share than this is worth a warning.
 _TOLERANCE = 0.01
@@ -46,7 +51,7 @@ class TokenDataset(MapDataset):
         Args:
             paths: A pattern, or a list of paths, whose order is kept.
             length: The tokens in a window.
-            dtype: How tokens are stored, such as "uint16". Only `.npy` files need none.
+            dtype: How tokens are stored, such as "uint16". A file with a header needs none.
             fs: The FileSystem to read through (None: the one behind `tffs.open` now).
         """
         length = at_least(1, length, "length")
@@ -93,14 +98,13 @@ def _describe(
     with blaming(path):
         if _PACKED.search(name):
             raise Refused("Tokens are read in place, so the file must be unpacked first")
-        if not name.endswith(".npy"):
-            if dtype is None:
-                raise ValueError(f"Pass the tokens' dtype=, such as 'uint16', for {path!r}")
-            if size % dtype.itemsize:
-                raise Damaged(f"{size} bytes are no whole number of {dtype} tokens")
-            return 0, size // dtype.itemsize, dtype
+        if _NOT_FLAT.search(name):
+            raise Refused("The file is no flat array of tokens. Use a pattern like *.bin or *.npy")
         with files.open(file) as snapshot:
-            head = bytes(read_range(snapshot, 0, min(_NPY_HEAD, size)))
+            head = bytes(read_range(snapshot, 0, min(_HEAD, size)))
+            # The content decides, since Dolma gives the ending .npy to files with no header.
+            if not head.startswith(npy.MAGIC):
+                return _describe_raw(path, head, size, dtype)
             if (end := min(npy.data_offset(head), size)) > len(head):
                 head = bytes(read_range(snapshot, 0, end))
         layout = npy.parse(head, size)
@@ -113,6 +117,22 @@ def _describe(
         raise ValueError(f"dtype is {dtype}, but the file holds {layout.dtype}: {path!r}")
     stored = layout.dtype.newbyteorder() if layout.swapped else layout.dtype
     return npy.data_offset(head), math.prod(layout.shape), stored
+
+
+def _describe_raw(
+    path: str, head: bytes, size: int, dtype: numpy.dtype[Any] | None
+) -> tuple[int, int, numpy.dtype[Any]]:
+    if head[:4] in _LLMC_DTYPES and not any(head[12:]):
+        dtype = numpy.dtype(_LLMC_DTYPES[head[:4]]) if dtype is None else dtype
+        count = int.from_bytes(head[8:12], "little")
+        if size != _LLMC_HEADER + count * dtype.itemsize:
+            raise Damaged(f"Its llm.c header and {count} {dtype} tokens are not {size} bytes")
+        return _LLMC_HEADER, count, dtype
+    if dtype is None:
+        raise ValueError(f"Pass the tokens' dtype=, such as 'uint16'. {path!r} has no header")
+    if size % dtype.itemsize:
+        raise Damaged(f"{size} bytes are no whole number of {dtype} tokens")
+    return 0, size // dtype.itemsize, dtype
 
 
 def _tokens(dtype: numpy.dtype[Any], data: bytes | memoryview) -> NDArray[Any]:

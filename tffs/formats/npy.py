@@ -11,13 +11,15 @@ import numpy
 from tffs.formats.arrays import Layout, Undecodable, checked_shape
 from tffs.formats.errors import Damaged
 
+MAGIC = b"\x93NUMPY"
+
 _MAX_HEADER = 65_535  # NumPy itself stops at 10,000.
 _TYPE_CODE = re.compile(r"[<>|=]?(?:[biufcSUVO?]\d{0,9}|[Mm]8(?:\[[1-9]?\d{0,8}[a-zA-Z]{1,2}\])?)")
 
 
 def data_offset(head: bytes) -> int:
     """Where the header ends, from the first 12 bytes."""
-    if not head.startswith(b"\x93NUMPY") or len(head) < 12:
+    if not head.startswith(MAGIC) or len(head) < 12:
         raise Damaged("The .npy header is missing or truncated")
     if head[6] not in (1, 2, 3):
         raise Damaged(f"The .npy version {head[6]}.{head[7]} is unknown")
