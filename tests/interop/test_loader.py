@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader, default_collate
 import tffs
 from tests.support.filesystems import noise
 from tests.support.shards import tar_of, tfrecord_of
-from tffs.datasets import IndexedDataset, Loader, TokenDataset, cursors, ordering, planning
+from tffs.datasets import IndexedDataset, Loader, TokenDataset, ordering, planning
+from tffs.formats import parquet
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -131,7 +132,7 @@ ROWS = [
 @pytest.mark.parametrize("is_small", [True, False])
 def test_parquet_rows_are_dicts_in_any_order(spy, monkeypatch, is_small):
     if not is_small:
-        monkeypatch.setattr(cursors, "_SMALL_ROW_GROUP", 0)
+        monkeypatch.setattr(parquet, "_SMALL_COLUMN", 0)
         monkeypatch.setattr(planning, "WINDOW", 400_000)
         monkeypatch.setattr(ordering, "_LARGEST_RUN", 40_000)
     size = 0
@@ -154,7 +155,7 @@ def test_only_the_chosen_columns_are_fetched(spy):
     dataset = IndexedDataset(path, columns=["box", "id"])
     assert list(dataset) == [{"box": row["box"], "id": row["id"]} for row in ROWS]
     assert sum(length for *_, length in spy.reads) < len(data) / 5
-    with pytest.raises(ValueError, match="no column 'label'. It has .'id', 'image'"):
+    with pytest.raises(ValueError, match=r"no column 'label'. It has .'id', 'image'"):
         IndexedDataset(path, columns=["id", "label"])
 
 
@@ -170,5 +171,5 @@ def test_a_damaged_row_group_is_skipped_but_a_failed_request_is_not(spy):
     assert list(loader) == [ROWS[:200] + ROWS[400:]] and loader.skipped == 200
     spy.delete("a.parquet")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(tffs.FileChangedError):
-        patch.setattr(cursors, "_SMALL_ROW_GROUP", 0)
+        patch.setattr(parquet, "_SMALL_COLUMN", 0)
         list(loader)

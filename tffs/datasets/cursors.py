@@ -28,9 +28,6 @@ _MOST_OPEN = 3 * LANES
 
 _MOST_FOOTERS = 64
 
-# The columns of a row group up to this size are fetched at once, and larger ones bit by bit.
-_SMALL_ROW_GROUP = 4 << 20
-
 
 class Cursors:
     """Threads may share it: each takes a cursor out while it reads. A copy starts empty."""
@@ -86,9 +83,7 @@ class Cursors:
         with self._files.open(file) as snapshot:
             fetch, size = partial(read_range, snapshot), self._files.sizes[file]
             footer = self._footer(file, partial(parquet.read_footer, fetch, size))
-            ranges = parquet.column_ranges(footer, group, columns)
-            if sum(length for _, length in ranges) > _SMALL_ROW_GROUP:
-                ranges = []
+            ranges = parquet.small_columns(footer, group, columns)
             fetched = list(self._files.core.tasks.map(lambda each: fetch(*each), ranges))
 
             def read(offset: int, length: int) -> memoryview:

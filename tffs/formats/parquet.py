@@ -17,19 +17,25 @@ MAGIC = b"PAR1"
 _STEP = 1 << 20
 _MOST_ROWS_IN_STEP = 1024
 
+# In one row group. pyarrow would ask for them one after another, and hold about as much.
+_SMALL_COLUMN = 2 * _STEP
+
 
 def read_footer(read: Read, size: int) -> Any:
     """pyarrow's metadata. Its own reader would fetch 64 KiB, however short the footer is."""
-    parquet = _pyarrow()
+    parquet = _pyarrow().parquet
     tail = bytes(read(max(size - 8, 0), min(size, 8)))
     if tail.endswith(b"PARE"):
         raise Refused("The Parquet file is encrypted")
     start = size - 8 - int.from_bytes(tail[:4], "little")
     if not tail.endswith(MAGIC) or start < len(MAGIC):
         raise DamagedAt("The Parquet footer is missing: the file is cut short", max(size - 8, 0))
-    footer = io.BytesIO(MAGIC + read(start, size - 8 - start) + tail)
+    data = io.BytesIO(MAGIC + read(start, size - 8 - start) + tail)
     with _blaming_pyarrow("The Parquet footer is damaged", start, []):
-        return parquet.read_metadata(footer)
+        footer = parquet.read_metadata(data)
+    if start == len(MAGIC) and footer.num_rows:  # The `_metadata` that Dask and Spark can write.
+        raise Refused("The file only describes other Parquet files. Use a pattern like *.parquet")
+    return footer
 
 
 def column_names(footer: Any) -> list[str]:
@@ -42,14 +48,15 @@ def row_groups(footer: Any) -> list[tuple[int, int]]:
     return [(group.num_rows, group.total_byte_size) for group in groups]
 
 
-def column_ranges(footer: Any, group: int, columns: Sequence[str] | None) -> list[tuple[int, int]]:
-    """The offset and length of the columns in a row group, with neighbours joined."""
+def small_columns(footer: Any, group: int, columns: Sequence[str] | None) -> list[tuple[int, int]]:
+    """The offset and length of the columns that are best fetched whole, with neighbours joined."""
     row_group = footer.row_group(group)
     prefixes = tuple(f"{name}." for name in columns or ())
     ranges: list[tuple[int, int]] = []
     for chunk in map(row_group.column, range(row_group.num_columns)):
-        if columns is None or f"{chunk.path_in_schema}.".startswith(prefixes):
-            start = chunk.dictionary_page_offset or chunk.data_page_offset
+        is_wanted = columns is None or f"{chunk.path_in_schema}.".startswith(prefixes)
+        if is_wanted and chunk.total_compressed_size <= _SMALL_COLUMN:
+            start = _start_of(chunk)
             end = start + chunk.total_compressed_size
             if ranges and sum(ranges[-1]) == start:
                 start = ranges.pop()[0]
@@ -64,9 +71,9 @@ def read_rows(
     row_group, file = footer.row_group(group), _File(read, size)
     step = _STEP * row_group.num_rows // max(row_group.total_byte_size, 1)
     step = min(max(step, 1), _MOST_ROWS_IN_STEP)
-    offset = column_ranges(footer, group, None)[0][0]
+    offset = _start_of(row_group.column(0))
     with _blaming_pyarrow(f"Row group {group} is damaged", offset, file.failures):
-        reader = _pyarrow().ParquetFile(
+        reader = _pyarrow().parquet.ParquetFile(
             file,
             metadata=footer,
             buffer_size=_STEP,
@@ -78,6 +85,10 @@ def read_rows(
                 yield from batch.slice(first).to_pylist()
             first = max(first - len(batch), 0)
     raise DamagedAt(f"Row group {group} has fewer rows than the footer says", offset)
+
+
+def _start_of(chunk: Any) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
 class _File(io.RawIOBase):
@@ -107,12 +118,13 @@ def _blaming_pyarrow(cause: str, offset: int, failures: list[Exception]) -> Iter
     """pyarrow reports damage as OSError too, so a read that failed is told by `failures`."""
     try:
         yield
-    except NotImplementedError as error:
-        raise Refused(f"pyarrow cannot read the file: {error}") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, OverflowError, NotImplementedError) as error:
         if failures:
             raise failures.pop() from None
-        raise DamagedAt(f"{cause}: {str(error).strip()}", offset) from None
+        if isinstance(error, OSError | UnicodeError | _pyarrow().ArrowInvalid):
+            raise DamagedAt(f"{cause}: {str(error).strip()}", offset) from None
+        # Such as a time that no `datetime` can hold, which `skip_damaged` must not pass over.
+        raise Refused(f"pyarrow cannot read the file: {error}") from None
 
 
 def _pyarrow() -> Any:
@@ -121,4 +133,4 @@ def _pyarrow() -> Any:
             import pyarrow.parquet
     except ImportError:
         raise Refused("Reading Parquet needs pyarrow: pip install 'tffs[parquet]'") from None
-    return pyarrow.parquet
+    return pyarrow
