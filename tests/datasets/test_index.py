@@ -1,5 +1,6 @@
 """The index is built once, shared, and never trusted when it is stale or damaged."""
 
+import multiprocessing
 import os
 import pickle
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tqdm
 
 import tffs
 from tests.support.shards import put_lines
@@ -35,6 +37,31 @@ def test_it_is_kept_in_the_cache_folder_and_only_a_changed_file_is_read_again(sp
     assert files_read(spy) == {"001.txt": 1}
     assert list(dataset) == [*expected[:3], "same size, but other lines at all.", ""]
     assert {operation for operation, _ in spy.requests} <= {"list", "stat", "read"}
+
+
+def test_machines_with_their_own_copy_of_a_path_do_not_replace_each_others_index(
+    tmp_path, monkeypatch
+):
+    def on_machine(name):
+        (tmp_path / name).rename(data := tmp_path / "data")
+        found = list(IndexedDataset(data))
+        data.rename(tmp_path / name)
+        return found
+
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+        on_machine(name)
+    monkeypatch.delattr(index_store, "scan")
+    assert on_machine("a") + on_machine("b") == ["a", "b"]
+
+
+def test_indexing_leaves_the_start_method_to_the_program(put, tmp_path, monkeypatch):
+    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
+    monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)  # As in a new process.
+    monkeypatch.delattr(tqdm.std.TqdmDefaultWriteLock, "mp_lock", raising=False)
+    put("a", b"a")
+    IndexedDataset(tmp_path / "a")
+    assert multiprocessing.get_start_method(allow_none=True) is None
 
 
 def test_every_cut_or_changed_index_is_rebuilt(spy):
@@ -67,6 +94,7 @@ def test_jobs_that_start_together_share_the_work(spy, make_fs, monkeypatch):
     assert list(files_read(spy).values()) == [1] * 6
     assert [list(each) for each in datasets] == [expected] * 3
     assert len(tffs.listdir(f"{spy.url}/index")) == 6
+    assert [operation for operation, _ in spy.requests].count("delete") == 6  # Only to build.
 
 
 def test_a_claim_is_waited_for_until_it_stops_changing(spy, tmp_path, clock, monkeypatch):
@@ -84,6 +112,19 @@ def test_a_claim_is_waited_for_until_it_stops_changing(spy, tmp_path, clock, mon
     assert list(IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)) == expected
     assert clock() - start == 41
     assert list(tmp_path.iterdir()) == [stored]
+
+
+def test_a_killed_jobs_claim_is_renewed_before_its_file_is_read(spy, monkeypatch):
+    put_lines(spy.put, [2])
+    IndexedDataset(f"{spy.url}/*", index_dir=f"{spy.url}/index")
+    [name] = tffs.listdir(f"{spy.url}/index")
+    spy.delete(f"index/{name}")
+    claim = spy.put(f"index/{name.replace('.index', '.claim')}", b"old")
+    monkeypatch.setattr(index_store, "_ABANDONED_SECONDS", -1)
+    seen = []  # Or else every job that waits would read it too.
+    spy.before = lambda _, path: path.endswith(".txt") and seen.append(tffs.read_bytes(claim))
+    IndexedDataset(f"{spy.url}/*", index_dir=f"{spy.url}/index")
+    assert seen and b"old" not in seen
 
 
 def test_a_folder_that_cannot_be_written_gives_one_warning(spy, put, tmp_path, caplog):
@@ -117,8 +158,9 @@ def test_a_large_index_is_one_mapped_file_that_pickles_leave_out(spy, monkeypatc
 
 
 def test_an_index_of_version_1_is_read():
-    contents, spans = sample_index.decode(SAVED.read_bytes(), ("s3://b/a.jsonl", 12, "etag"))
+    data = SAVED.read_bytes()
+    contents = sample_index.check(data, ("s3://b/a.jsonl", 12, "etag"))
     assert contents == ("lines", "ranges", [3], [], [])
-    assert spans.tolist() == [(0, 3), (4, 5), (9, 3)]
+    assert sample_index.decode_spans(data).tolist() == [(0, 3), (4, 5), (9, 3)]
     with pytest.raises(ValueError, match="another version"):
-        sample_index.decode(SAVED.read_bytes(), ("s3://b/a.jsonl", 12, "other"))
+        sample_index.check(data, ("s3://b/a.jsonl", 12, "other"))

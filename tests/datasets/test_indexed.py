@@ -119,6 +119,7 @@ def test_a_subclass_changes_the_samples_of_batches_and_loops_too(spy):
         ("a", RECORDS[:60], tffs.CorruptFileError, "ends inside.*offset 16"),
         ("a.tfrecord", b"?" + RECORDS[1:], tffs.CorruptFileError, "length fails.*offset 0"),
         ("a.gz", gzip.compress(RECORDS)[:-4], tffs.CorruptFileError, "cut short"),
+        ("zeroed.jsonl", bytes(4096), tffs.UnsupportedError, "not tar, TFRecord"),
         ("a.jpg", b"\xff\xd8\xff\xe0\x00\x10JFIF\n", tffs.UnsupportedError, "FileDataset"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,6 +6,7 @@ works. A marker that stops changing is a killed process's. Two that index one fi
 
 import contextlib
 import hashlib
+import json
 import os
 import random
 import time
@@ -63,14 +64,8 @@ class IndexStore:
                 left -= count
                 progress(count)
 
-            if self._claim(file):
-                try:
-                    if not self._read(file):  # Its last claimant may just have finished.
-                        self._build(file, advance)
-                finally:
-                    with contextlib.suppress(OSError):
-                        self.directory.store.delete(self._path(file, "claim"))
-            if file in self._found or self._read(file):
+            self._try_to_obtain(file, advance)
+            if file in self._found:
                 progress(left)
 
         while missing:
@@ -82,15 +77,15 @@ class IndexStore:
         return self._found[file][0]
 
     def spans(self, file: int) -> sample_index.Spans:
-        return sample_index.decode(self._found[file][1], self._files.identity(file))[1]
+        return sample_index.decode_spans(self._found[file][1])
 
     def _read(self, file: int) -> bool:
-        location = self.directory._replace(path=self._path(file, "index"))
+        location = self._locate(file, "index")
         location.invalidate()
         try:
             with self._files.core.snapshots.pin(location, [(0, 1 << 62)]) as snapshot:
                 data = bytes(read_range(snapshot, 0, snapshot.stat.size))
-            contents, _ = sample_index.decode(data, self._files.identity(file))
+            contents = sample_index.check(data, self._files.identity(file))
         except (FileNotFoundError, NotADirectoryError, PermissionError, FileChangedError):
             return False  # S3 denies a missing key to those who may not list.
         except Damaged as damage:
@@ -101,20 +96,29 @@ class IndexStore:
         self._found[file] = contents, data
         return True
 
-    def _claim(self, file: int) -> bool:
-        path = self._path(file, "claim")
+    def _try_to_obtain(self, file: int, advance: Callable[[int], None]) -> None:
+        """Read the file's index or build it, unless another process is at work on it."""
+        claim, version = self._locate(file, "claim"), ""
+        with contextlib.suppress(OSError):
+            if stat := claim.find(fresh=True):
+                version = stat.version
+        if file not in self._claims or self._claims[file][0] != version:
+            self._claims[file] = version, time.monotonic()
+        is_overdue = time.monotonic() - self._claims[file][1] > _ABANDONED_SECONDS
+        if (version and not is_overdue) or self._read(file):
+            return
         try:
             if self._is_writable:
-                self._write(path, os.urandom(8), Condition(must_be_absent=True))
-        except FileExistsError:
-            stat = self.directory._replace(path=path).find(fresh=True)
-            version = "" if stat is None else stat.version
-            if file not in self._claims or self._claims[file][0] != version:
-                self._claims[file] = version, time.monotonic()
-            return time.monotonic() - self._claims[file][1] > _ABANDONED_SECONDS
-        except OSError:
-            pass  # The store may only lack conditional writes. If not, writing the index says so.
-        return True
+                self._write(claim, os.urandom(8), Condition(must_be_absent=not is_overdue))
+        except OSError as error:
+            # The store may only lack conditional writes. If not, writing the index says so.
+            if isinstance(error, FileExistsError) and not is_overdue:
+                return
+        try:
+            self._build(file, advance)
+        finally:
+            with contextlib.suppress(OSError):
+                claim.store.delete(claim.path)
 
     def _build(self, file: int, advance: Callable[[int], None]) -> None:
         refreshed = time.monotonic()
@@ -125,13 +129,13 @@ class IndexStore:
             if self._is_writable and time.monotonic() - refreshed > _REFRESH_SECONDS:
                 refreshed = time.monotonic()
                 with contextlib.suppress(OSError):
-                    self._write(self._path(file, "claim"), os.urandom(8), Condition())
+                    self._write(self._locate(file, "claim"), os.urandom(8), Condition())
 
         contents, spans = scan(self._files, file, keep_claim)
         data = sample_index.encode(self._files.identity(file), contents, spans)
         self._found[file] = contents, data
         try:
-            self._write(self._path(file, "index"), data, Condition())
+            self._write(self._locate(file, "index"), data, Condition())
         except OSError as error:
             if self._must_store:
                 raise
@@ -139,14 +143,13 @@ class IndexStore:
                 self._is_writable = False
                 log.warning("The index is not kept. Pass an index_dir that is writable: %s", error)
 
-    def _write(self, path: str, data: bytes, condition: Condition) -> None:
-        location = self.directory._replace(path=path)
+    def _write(self, location: Location, data: bytes, condition: Condition) -> None:
         self._files.core.uploads.write_bytes(location, memoryview(data), condition)
 
-    def _path(self, file: int, ending: str) -> str:
-        name = self._files.identity(file)[0].encode(errors="surrogatepass")
-        digest = hashlib.sha256(name).hexdigest()[:32]
-        return self.directory.child(f"{digest}.v{sample_index.VERSION}.{ending}").path
+    def _locate(self, file: int, ending: str) -> Location:
+        # With the version, since machines that share a folder may each have a file of this path.
+        digest = hashlib.sha256(json.dumps(self._files.identity(file)).encode()).hexdigest()[:32]
+        return self.directory.child(f"{digest}.v{sample_index.VERSION}.{ending}")
 
 
 def index_directory(files: PinnedFiles, index_dir: PathLike | None) -> Location:

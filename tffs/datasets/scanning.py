@@ -18,7 +18,7 @@ from tffs.formats.errors import NeedsWholeFile, Refused, blaming
 from tffs.formats.sample_index import SPAN, Contents, Spans
 from tffs.formats.urls import base_name
 
-# The content decides. A name is asked only where the start is damaged, to give the right error.
+# The content decides. A name is asked only of an empty archive, or where the start is damaged.
 _NAMED = re.compile(r"\.(?:(tar|tgz)|tfrec|tfrecords?)(-[-\w]+)?(\.(gz|zstd?|xz|bz2|lz4))?$")
 _PARQUET = (".parquet", ".pq")
 
@@ -84,7 +84,7 @@ def _scan_stream(
 
 
 def _kind(head: bytes, name: str) -> str:
-    if tar.is_header(head) or head == bytes(512):  # The second is an empty archive.
+    if tar.is_header(head):
         return "tar"
     if tfrecord.starts_a_record(head):
         return "tfrecord"

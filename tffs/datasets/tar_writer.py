@@ -17,7 +17,7 @@ from tffs.core.runtime import byte_view
 from tffs.core.store import PathLike
 from tffs.core.write import Writer
 from tffs.formats.chunks import MAX_SAMPLE
-from tffs.formats.tar import MAX_FILES_IN_SAMPLE, _key_and_extension
+from tffs.formats.tar import MAX_FILES_IN_SAMPLE, key_and_extension
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4")
@@ -122,7 +122,7 @@ def _encode_sample(sample: Mapping[str, Any], last_key: str) -> bytes:
         if extension in _NOT_FILES:
             continue
         name = f"{key}.{extension}"
-        if "\0" in name or _key_and_extension(name) != (key, lowered := str(extension).lower()):
+        if "\0" in name or key_and_extension(name) != (key, lowered := str(extension).lower()):
             raise ValueError(
                 f"{name!r:.200} would not be read back under the key {key!r:.200}. A key has no "
                 "dot in its base name and is not like `__name__/a`, and an extension has no slash"

@@ -1,6 +1,7 @@
 """Where a file's samples lie. docs/stored-formats.md describes the bytes."""
 
 import gzip
+import io
 import json
 import zlib
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from tffs.formats.errors import Damaged
 
 VERSION = 1
+
+_CHUNK = 1 << 20
 
 SPAN = numpy.dtype([("offset", "<i8"), ("size", "<u4")])
 Spans = NDArray[Any]
@@ -50,20 +53,28 @@ def encode(identity: Identity, contents: Contents, spans: Spans) -> bytes:
     return gzip.compress(data, compresslevel=1, mtime=0)
 
 
-def decode(data: bytes, identity: Identity) -> tuple[Contents, Spans]:
-    """Raises Damaged unless this is the whole index of that very file."""
+def check(data: bytes, identity: Identity) -> Contents:
+    """Raises Damaged unless this is the whole index of that very file. Takes little memory."""
     try:
-        text, _, body = gzip.decompress(data).partition(b"\n")
-        header = json.loads(text)
+        with gzip.open(io.BytesIO(data)) as file:
+            header, length = json.loads(file.readline()), 0
+            while chunk := file.read(_CHUNK):
+                length += len(chunk)
         if (header["version"], *header["file"]) != (VERSION, *identity):
             raise ValueError("it is of another version")
         contents = Contents(*(header[name] for name in Contents._fields))
-        count = sum(contents.segments)
-        if len(body) != count * SPAN.itemsize:
+        if length != sum(contents.segments) * SPAN.itemsize:
             raise ValueError("its length is wrong")
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
         raise Damaged(f"The index cannot be used: {error}") from None
+    return contents
+
+
+def decode_spans(data: bytes) -> Spans:
+    """Of an index that has passed `check`."""
+    body = gzip.decompress(data).partition(b"\n")[2]
+    count = len(body) // SPAN.itemsize
     spans = numpy.empty(count, SPAN)
     spans["size"] = sizes = numpy.frombuffer(body, "<u4", offset=8 * count)
     spans["offset"] = numpy.cumsum(numpy.frombuffer(body, "<i8", count) + sizes) - sizes
-    return contents, spans
+    return spans

@@ -138,7 +138,7 @@ def _files_of_samples(
     first_extensions: dict[int, int] | None = {}  # As hashes, since a name can be huge.
     for member in _members(reader):
         name, kind = member.name, member.kind
-        key, extension = _key_and_extension(name)
+        key, extension = key_and_extension(name)
         if not key:
             continue
         if kind not in _FILES and kind not in _LINKS:
@@ -157,7 +157,7 @@ def _files_of_samples(
         warn(f"The archive has files, such as {name!r:.200}, but none is named `key.extension`")
 
 
-def _key_and_extension(name: str) -> tuple[str, str]:
+def key_and_extension(name: str) -> tuple[str, str]:
     """The key is empty for a file that is no part of a sample."""
     directory, slash, base = name.rpartition("/")
     stem, dot, extension = base.partition(".")
@@ -193,7 +193,7 @@ def _resolve_links(members: list[Member]) -> Iterator[tuple[int, Member]]:
     for member in members:
         by_name[posixpath.normpath(member.name)].append(member)
     for link in members:
-        if link.kind not in _LINKS or not _key_and_extension(link.name)[0]:
+        if link.kind not in _LINKS or not key_and_extension(link.name)[0]:
             continue
         member = link
         for _ in range(_MOST_LINKS_IN_A_ROW):
