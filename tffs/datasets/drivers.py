@@ -100,7 +100,7 @@ def recount_lightning(batches: int, left: int) -> None:
         loop = _self(_LIGHTNING, "_FitLoop._load_combined_loader_states")
         counts = loop.epoch_loop.batch_progress.current
         # Of several loaders, a shorter one may be cycled, and so says nothing of the epoch.
-        if counts.ready and batches >= len(loop._combined_loader):
+        if counts.ready and batches >= max(loop._combined_loader.limits):
             change = batches - left - counts.ready
             for name in ("ready", "started", "processed", "completed"):
                 setattr(counts, name, getattr(counts, name) + change)
