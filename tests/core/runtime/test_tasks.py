@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import Child, until
 from tffs.core.runtime import Cancelled, LookAhead, Metrics, Pool, TaskGroup
 from tffs.plugin import DIRECTORY, Download
 
@@ -104,3 +104,14 @@ def test_an_error_that_the_cancelling_causes_does_not_hide_the_first(tasks):
 
     with pytest.raises(KeyError):
         tasks.run_all(work, ["runs", "fails"])
+
+
+def test_a_forked_child_leaves_its_parents_transfers_alone(tasks):
+    group, entered, may_end, interrupts = tasks.child(), threading.Event(), threading.Event(), []
+    transfer = (lambda: interrupts.append(1), lambda: (entered.set(), may_end.wait(30)))
+    threading.Thread(target=group.guard, args=transfer).start()
+    assert entered.wait(30)
+    try:
+        assert Child(lambda: group.cancel() or not interrupts, seconds=10).result()
+    finally:
+        may_end.set()

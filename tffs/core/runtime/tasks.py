@@ -25,6 +25,10 @@ _LONGEST_WAIT_SECONDS = 120.0
 _REFILL_SECONDS = 0.01
 
 
+# For each (process, thread) that is inside `guard`, how to interrupt it.
+_Guarded = dict[tuple[int, int], Callable[[], object] | None]
+
+
 class Cancelled(Exception):
     """Ends the work of a cancelled group. Never reaches a user."""
 
@@ -40,9 +44,8 @@ class TaskGroup:
         self.metrics = metrics
         self._parent = parent
         self._cancelled = False
-        # For each thread that is inside `guard`, here or in a descendant, how to interrupt it.
-        self._guarded: dict[int, Callable[[], object] | None] = {}
-        self._guard_tables: list[dict[int, Callable[[], object] | None]] = (
+        self._guarded: _Guarded = {}  # Here, or in a descendant.
+        self._guard_tables: list[_Guarded] = (
             [] if parent is None else [self._guarded, *parent._guard_tables]
         )
 
@@ -60,11 +63,14 @@ class TaskGroup:
     def cancel(self) -> None:
         """Once this returns, no request of the group starts, and no guarded call runs."""
         self._cancelled = True
-        self._guarded.pop(threading.get_ident(), None)  # Ctrl-C may have left it there.
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while self._guarded and time.monotonic() < deadline:
-            for interrupt in filter(None, self._guarded.copy().values()):
-                interrupt()
+            for (process, thread), interrupt in self._guarded.copy().items():
+                # A fork leaves the parent's entries behind, and Ctrl-C may leave this thread's.
+                if process != os.getpid() or thread == threading.get_ident():
+                    self._guarded.pop((process, thread), None)
+                elif interrupt is not None:
+                    interrupt()
             time.sleep(0.001)
 
     def guard(
@@ -75,7 +81,7 @@ class TaskGroup:
     ) -> Result:
         """Make a call that uses the caller's memory. `cancel` interrupts it, and waits for it."""
         # This registers first and checks second. `cancel` does the opposite, so one sees the other.
-        thread = threading.get_ident()
+        thread = os.getpid(), threading.get_ident()
         try:
             for table in self._guard_tables:
                 table[thread] = interrupt
