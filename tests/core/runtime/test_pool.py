@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from tffs.core.runtime import Metrics, Pool, TaskGroup
+from tffs.core.runtime import Metrics, Pool, Task, TaskGroup
 
 
 def group_of(threads):
@@ -57,3 +57,13 @@ def test_closing_ends_the_threads():
     for thread in threads:
         thread.join(5)
     assert not any(thread.is_alive() for thread in threads)
+
+
+def test_a_caller_need_not_wait_for_a_thread_to_begin(monkeypatch):
+    may_begin, start = threading.Event(), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda new: may_begin.wait(10) and start(new))
+    pool, task = Pool(1), Task(threading.get_ident)
+    pool.start(task, wait=False)
+    may_begin.set()
+    assert task.wait(10) and task.result() != threading.get_ident()
+    pool.close()

@@ -103,7 +103,7 @@ class Pipeline(Generic[Result]):
             file.task = file.snapshot = None
             self._under_way.discard(file)
             for task in self._repeats.pop(file.path, ()):
-                self._pool.start(task)
+                self._pool.start(task, wait=False)
             self._wake()
 
     def _wake(self) -> None:
@@ -150,7 +150,7 @@ class Pipeline(Generic[Result]):
                 pass
             if not is_sent:
                 task.release()
-                self._pool.start(task)
+                self._pool.start(task, wait=False)
 
     def _send(self, file: _File, task: Task[Any]) -> bool:
         store, path = location = self._locate(file.path)
@@ -188,7 +188,7 @@ class Pipeline(Generic[Result]):
         if self._is_closed:
             sent.task.cancel()
         else:
-            self._pool.start(sent.task)
+            self._pool.start(sent.task, wait=False)
 
     def _end(self, descriptor: int) -> _Sent:
         self._poller.unregister(descriptor)

@@ -5,6 +5,7 @@ on a queued task: nested work cannot deadlock the pool, an urgent read does not 
 read-ahead, and everything still finishes where no thread can be started.
 """
 
+import _thread
 import contextlib
 import queue
 import threading
@@ -114,7 +115,8 @@ class Pool:
         self.start(task)
         return task
 
-    def start(self, task: Task[Any]) -> None:
+    def start(self, task: Task[Any], *, wait: bool = True) -> None:
+        """`wait` is for a new thread to begin, which takes 10 ms or more beside a busy one."""
         # A signal handler that interrupted a cache's change holds a lock that the threads may need.
         if self.is_closed or this_thread.is_changing:
             return
@@ -125,11 +127,7 @@ class Pool:
         if self._spare < 0 and self._threads < self.max_threads:
             self._threads += 1
             self._spare += 1
-            try:
-                threading.Thread(target=self._serve, name="tffs-io", daemon=True).start()
-            except RuntimeError:  # Out of threads, or exiting: the task's owner will run it.
-                self._threads -= 1
-                self._spare -= 1
+            self._start_thread(wait)
 
     def close(self, *, wait: float = 0.0) -> None:
         """End each thread after its task. From here on, all work is done by whoever needs it."""
@@ -139,6 +137,16 @@ class Pool:
         deadline = time.monotonic() + wait
         while self._threads and time.monotonic() < deadline:
             time.sleep(0.001)
+
+    def _start_thread(self, wait: bool) -> None:
+        try:
+            if wait:
+                threading.Thread(target=self._serve, name="tffs-io", daemon=True).start()
+            else:  # `Thread.start` always waits, so a bare thread does that.
+                _thread.start_new_thread(self._start_thread, (True,))
+        except RuntimeError:  # Out of threads, or exiting: the task's owner will run it.
+            self._threads -= 1
+            self._spare -= 1
 
     def _serve(self) -> None:
         timing.is_timed = False
