@@ -164,3 +164,15 @@ def test_it_knows_the_directories_of_its_values_and_computations(clock, threads)
     cache.invalidate_where(lambda key: True)
     slow.finish.set()
     assert future.result() == 4 and not any(map(cache.holds_below, directories))
+
+
+def test_waiting_for_anothers_computation_is_a_wait_too(clock, threads):
+    cache, waits = StatCache(1, clock), []
+    slow, _ = begin(threads, cache, "a", 1)
+
+    def wait(call, *arguments):
+        waits.append(slow.finish.set())
+        return call(*arguments)
+
+    assert [cache.lookup_or_compute("a", never, wait) for _ in range(2)] == [1, 1]
+    assert len(waits) == 1

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import tffs
+from tests.support.spy import SpyPlugin
 from tffs.errors import path_error
 
 
@@ -163,3 +164,17 @@ def test_importing_and_local_files_load_no_heavy_library():
     program = "import sys, tffs; tffs.read_bytes(sys.executable, 0, 1); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"boto3", "botocore", "fsspec", "numpy", "torch"} & set(loaded)
+
+
+def test_a_rename_that_lands_and_then_fails_leaves_no_stale_stat(make_fs, spy, monkeypatch):
+    def rename(plugin, source, target, condition):
+        spy.put("new", b"moved")
+        spy.delete("old")
+        raise PermissionError(source)
+
+    monkeypatch.setattr(SpyPlugin, "rename", rename)
+    fs, old, new = make_fs(), spy.put("old", b"moved"), spy.put("new", b"stale")
+    assert fs.read_bytes(new) == b"stale"
+    with pytest.raises(PermissionError):
+        fs.rename(old, new, overwrite=True)
+    assert (fs.exists(old), fs.read_bytes(new)) == (False, b"moved")

@@ -7,6 +7,7 @@ Invariants:
 - Every field changes under the guard, which is never held while a value is computed.
 """
 
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -65,14 +66,19 @@ class StatCache(Guarded, Generic[Key, Value]):
         self.hits = self.misses = 0
         self._reset()
 
-    def lookup_or_compute(self, key: Key, compute: Callable[[], Value]) -> Value:
-        """Return the fresh value of `key`, or compute it. Concurrent callers share one call."""
+    def lookup_or_compute(
+        self, key: Key, compute: Callable[[], Value], wait: Callable[..., Value] = operator.call
+    ) -> Value:
+        """Return the fresh value of `key`, or compute it. Concurrent callers share one call.
+
+        Each call that may take long is made as `wait(call, *arguments)`.
+        """
         if not self._ttl or this_thread.is_changing:
             self.misses += 1
-            return compute()
+            return wait(compute)
         value, computation, ended = self._change(self._look_up, key, self._clock())
         if computation is not None and ended is not None:
-            ended.wait(_LONGEST_WAIT_SECONDS)
+            wait(ended.wait, _LONGEST_WAIT_SECONDS)
             value = computation.value
             if value is None:
                 # All waiters try at once, so a dead store costs each of them two waits at most.
@@ -82,7 +88,7 @@ class StatCache(Guarded, Generic[Key, Value]):
             return value
         assert computation is not None
         try:
-            value = compute()
+            value = wait(compute)
             return value
         finally:
             self._change(self._end, key, computation, value)

@@ -91,7 +91,7 @@ class Store:
 
     def cached_stat(self, name: Name, ask: Callable[[], Stat]) -> Stat:
         """The stat in the cache, or else the one that `ask` gets. Threads share one call."""
-        return self._stats.lookup_or_compute(name, partial(self.requests.metrics.waiting_for, ask))
+        return self._stats.lookup_or_compute(name, ask, self.requests.metrics.waiting_for)
 
     def last_stat(self, name: Name) -> Stat | None:
         """A hint, which may be out of date."""
@@ -184,9 +184,11 @@ class Store:
 
     def rename(self, source: str, target: str, condition: Condition) -> None:
         request = Request("copy", target, count=0)
-        self.requests.send(request, self.plugin.rename, source, target, condition)
-        self.invalidate_tree(source)
-        self.invalidate_tree(target)
+        try:
+            self.requests.send(request, self.plugin.rename, source, target, condition)
+        finally:
+            self.invalidate_tree(source)
+            self.invalidate_tree(target)
 
     # Deleting, and directories.
 
