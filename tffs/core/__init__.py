@@ -1,7 +1,6 @@
 """The front door: a FileSystem, its settings, and the components that it is built from.
 
-The packages here import downwards: sync, tree, then read and write, then store, then runtime.
-docs/architecture.md follows a read and a write through them.
+docs/architecture.md lists the packages here, and follows a read and a write through them.
 """
 
 from tffs.core.components import Components

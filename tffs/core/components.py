@@ -85,13 +85,13 @@ class Components:
 
         lowest = StoreTier(budget.requests_at_once)
         self._disk_tier = DiskTier(self.disk, lowest, budget, metrics) if self.disk else None
-        self._memory = MemoryTier(blocks, self._disk_tier or lowest, tasks, budget, metrics)
+        self._memory = MemoryTier(blocks, self._disk_tier or lowest, tasks, budget)
         self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
-        self.snapshots = Snapshots(self._memory, tasks, budget, metrics, self._trace)
+        self.snapshots = Snapshots(self._memory, tasks, budget, self._trace)
         self.prefetch = Prefetcher(self.snapshots, self._memory, tasks, budget).prefetch
         self.guesses = None if self.disk is None else Guesses(self.disk, self.snapshots)
         self.readers = SequentialReaders(budget, clock)
-        self.uploads = Uploads(tasks, budget, metrics)
+        self.uploads = Uploads(tasks, budget)
         self.copier = Copier(self.snapshots, self.uploads, budget)
         self._local_copies: LocalCopies | None = None
         _open.add(self)

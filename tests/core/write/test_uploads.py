@@ -1,6 +1,9 @@
 """How bytes become parts, how much memory that takes, and what a failure leaves."""
 
+import contextlib
+import gc
 import io
+import mmap
 import random
 import threading
 import time
@@ -246,4 +249,14 @@ def test_a_hurried_end_returns_at_once_and_aborts_after_the_running_parts(fs, ob
     assert not aborted.is_set()
     gate.set()
     assert aborted.wait(PATIENCE)
+    assert objects.names() == []
+
+
+def test_a_failed_write_lets_go_of_the_callers_memory(fs, objects):
+    objects.before = on("part", lambda: raising(path_error(PermissionError, "f"))())
+    memory = mmap.mmap(-1, 2 * MIB)
+    with contextlib.suppress(PermissionError):
+        fs.write_bytes(f"{objects.url}/f", memory)
+    gc.collect()
+    memory.close()  # BufferError while any view of it is left.
     assert objects.names() == []

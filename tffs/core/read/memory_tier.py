@@ -13,8 +13,8 @@ from tffs.cache.blocks import BlockCache, PendingBlock, Slots
 from tffs.cache.names import Name
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
-from tffs.core.read.tiers import Allocate, CacheTier, Deliver, RemoteFile, Tier
-from tffs.core.runtime import Budget, Cancelled, Metrics, Progress, Task, TaskGroup
+from tffs.core.read.tiers import CacheTier, RemoteFile, Tier
+from tffs.core.runtime import Budget, Cancelled, Progress, Task, TaskGroup
 
 
 class MemoryTier:
@@ -23,14 +23,12 @@ class MemoryTier:
     limit = "memory_cache_size"
     _fetches: TaskGroup
 
-    def __init__(
-        self, blocks: BlockCache, below: Tier, tasks: TaskGroup, budget: Budget, metrics: Metrics
-    ) -> None:
+    def __init__(self, blocks: BlockCache, below: Tier, tasks: TaskGroup, budget: Budget) -> None:
         self.blocks = blocks
         self._below = below
         self._root = tasks
         self._at_once = budget.requests_at_once
-        self._metrics = metrics
+        self._metrics = tasks.metrics
         self._after_fork()
         repair_after_fork(self)
 
@@ -63,26 +61,17 @@ class MemoryTier:
         for task, run in self._plan(file, claimed, request_size, owner):
             self._start(file, task, run)
 
-    def read_blocks(
-        self, tasks: TaskGroup, file: RemoteFile, run: range, deliver: Deliver, allocate: Allocate
-    ) -> None:
-        size = file.block_size
-        end = min(run.stop * size, file.key.size)
-        slots, claimed = self.blocks.claim(file.key, run.start * size, end, reading=False)
-        self._fetch_now(file, claimed)
-        for index, slot in zip(run, slots, strict=True):
-            deliver(index, self._wait_for(file, slot))
-
     def read_into(
         self,
         tasks: TaskGroup,
         file: RemoteFile,
         pieces: list[Piece],
+        known: dict[int, bytes],
         progress: Progress,
         request_size: int | None,
     ) -> None:
-        """Uses the blocks that are here, but adds none."""
-        held = self.blocks.peek(file.key)
+        """Uses the blocks that are here or `known`, but adds none."""
+        held = self.blocks.peek(file.key) | known
         missing, copied = planner.copy_from_blocks(held, file.block_size, pieces)
         if copied:
             progress(copied)
@@ -105,7 +94,12 @@ class MemoryTier:
         self, tasks: TaskGroup, file: RemoteFile, blocks: range, progress: Progress
     ) -> None:
         def fetch(group: TaskGroup, run: range) -> None:
-            self.read_blocks(group, file, run, lambda _, data: progress(len(data)), file.new_block)
+            size = file.block_size
+            end = min(run.stop * size, file.key.size)
+            slots, claimed = self.blocks.claim(file.key, run.start * size, end, reading=False)
+            self._fetch_now(file, claimed)
+            for slot in slots:
+                progress(len(self._wait_for(file, slot)))
 
         limit = planner.part_size(len(blocks) * file.block_size, self._at_once)
         runs = planner.plan_runs(blocks, limit // file.block_size)

@@ -14,7 +14,7 @@ from tffs.core.read.memory_tier import MemoryTier
 from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.read.tiers import RemoteFile
-from tffs.core.runtime import Budget, Metrics, TaskGroup, Trace, log
+from tffs.core.runtime import Budget, TaskGroup, Trace, log
 from tffs.core.store import Location
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Stat
@@ -50,17 +50,11 @@ class Snapshots:
     """Makes the snapshots of one FileSystem."""
 
     def __init__(
-        self,
-        memory: MemoryTier,
-        tasks: TaskGroup,
-        budget: Budget,
-        metrics: Metrics,
-        trace: Trace | None,
+        self, memory: MemoryTier, tasks: TaskGroup, budget: Budget, trace: Trace | None
     ) -> None:
         self._memory = memory
         self._tasks = tasks
         self._budget = budget
-        self._metrics = metrics
         self._trace = trace
 
     def pin(
@@ -83,7 +77,7 @@ class Snapshots:
         store, path = location
         if store.is_local:
             return LocalSnapshot(
-                location, stat, self._metrics, follow=follow, may_stream=may_stream
+                location, stat, self._tasks.metrics, follow=follow, may_stream=may_stream
             )
         self._memory.start_pruning()
         name, tasks = location.name, tasks or self._tasks
@@ -143,9 +137,7 @@ class Snapshots:
         tasks: TaskGroup,
     ) -> Snapshot:
         file = RemoteFile(location, key, stat, self._budget.block_size)
-        return RemoteSnapshot(
-            file, first_blocks, self._memory, tasks, self._budget, self._metrics, self._trace
-        )
+        return RemoteSnapshot(file, first_blocks, self._memory, tasks, self._budget, self._trace)
 
     def _ask_store(
         self, tasks: TaskGroup, location: Location, name: Name, wanted: Ranges

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from tffs.core.read import planner
 from tffs.core.read.memory_tier import MemoryTier
 from tffs.core.read.planner import Piece
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.read.tiers import RemoteFile, size_of
-from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup, Trace, no_progress
+from tffs.core.runtime import Budget, NewBytes, Progress, TaskGroup, Trace, no_progress
 
 # A file object's own buffer, outside the budget. Large enough that lines are cheap to read.
 _BUFFER_SIZE = 16 << 10
@@ -27,7 +26,6 @@ class RemoteSnapshot(Snapshot):
         memory: MemoryTier,
         tasks: TaskGroup,
         budget: Budget,
-        metrics: Metrics,
         trace: Trace | None,
     ) -> None:
         self.file = file
@@ -35,7 +33,7 @@ class RemoteSnapshot(Snapshot):
         self.stat = file.stat
         self.blocks = memory.blocks
         self.budget = budget
-        self.metrics = metrics
+        self.metrics = tasks.metrics
         self.trace = trace
         self.is_fresh = first_blocks is not None
         self.buffer_size = min(file.block_size, _BUFFER_SIZE if budget.keeps_blocks else 1 << 30)
@@ -145,15 +143,8 @@ class RemoteSnapshot(Snapshot):
     def _read_past_memory(
         self, tasks: TaskGroup, pieces: list[Piece], progress: Progress, request_size: int | None
     ) -> None:
-        file = self.file
-        missing, copied = planner.copy_from_blocks(
-            self.take_first_blocks(), file.block_size, pieces
-        )
-        if copied:
-            progress(copied)
-        self.metrics.waiting_for(
-            self._memory.read_into, tasks, file, missing, progress, request_size
-        )
+        known, read = self.take_first_blocks(), self._memory.read_into
+        self.metrics.waiting_for(read, tasks, self.file, pieces, known, progress, request_size)
 
     def _cached(self, offset: int, length: int) -> bytes | None:
         """The bytes, if they lie in one cached block or across the edge of two."""

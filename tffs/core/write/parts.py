@@ -78,12 +78,17 @@ class InFlight:
     def admit(self, task: Task[Any], size: int, limit: int) -> bool:
         """Whether `size` more bytes fit within `limit`. If so, they count until `task` ends."""
         with self._lock:
-            sending = self._parts = [entry for entry in self._parts if not entry[0].done]
-            held = sum(held for _, held in sending)
+            self.drop_finished()
+            held = sum(held for _, held in self._parts)
             if size and held and size + held > limit:
                 return False
-            sending.append((task, size))
+            self._parts.append((task, size))
             return True
+
+    def drop_finished(self) -> None:
+        """A failed task holds its error, whose traceback holds the caller's variables."""
+        with self._lock:
+            self._parts = [entry for entry in self._parts if not entry[0].done]
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()  # A signal handler may write too.

@@ -13,7 +13,6 @@ from tffs._exit import after_exit_hooks
 from tffs.core.runtime import (
     Budget,
     Cancelled,
-    Metrics,
     Progress,
     Task,
     TaskGroup,
@@ -46,10 +45,9 @@ _unfinished: set["UploadSession"] = set()
 class Uploads:
     """Starts the uploads of one FileSystem."""
 
-    def __init__(self, tasks: TaskGroup, budget: Budget, metrics: Metrics) -> None:
+    def __init__(self, tasks: TaskGroup, budget: Budget) -> None:
         self._tasks = tasks
         self._budget = budget
-        self._metrics = metrics
 
     def start(
         self,
@@ -73,7 +71,7 @@ class Uploads:
     ) -> "UploadSession":
         """`progress` hears of bytes once the store has them. Cancelling `tasks` fails the write."""
         group = (tasks or self._tasks).child()
-        return UploadSession(location.store, upload, group, self._budget, self._metrics, progress)
+        return UploadSession(location.store, upload, group, self._budget, progress)
 
     def write_bytes(self, location: Location, data: memoryview, condition: Condition) -> Stat:
         for _ in range(_UPLOAD_TRIES - 1):
@@ -94,14 +92,13 @@ class UploadSession:
         upload: StoreUpload,
         tasks: TaskGroup,
         budget: Budget,
-        metrics: Metrics,
         progress: Progress,
     ) -> None:
         self._store = store
         self._upload = upload
         self._tasks = tasks
         self._budget = budget
-        self._metrics = metrics
+        self._metrics = tasks.metrics
         self._progress = progress
         self._process = os.getpid()
         self._index = self._offset = 0
@@ -309,6 +306,7 @@ class UploadSession:
         parts.drop_spares()
         self._drain(time.monotonic() + _DRAIN_SECONDS)
         self._sending = {}
+        parts.in_flight.drop_finished()
         try:
             self._upload.abort()
         except (OSError, ValueError) as error:
