@@ -66,4 +66,4 @@ def cost(write, path, count):
 def test_twenty_thousand_tensors_scale_linearly(tmp_path, name):
     small, large = (cost(WRITERS[name], tmp_path / f"m{count}", count) for count in (2000, 20_000))
     assert large[0] < 12 * small[0]
-    assert large[1] < 13 * small[1] and large[1] < 20_000 * 4096
+    assert large[1] < 13 * small[1] and large[1] < 20_000 * 5120

@@ -52,8 +52,8 @@ class Replay:
         piece, self._data = self._data[:size], self._data[size:]
         return piece
 
-    def recv_into(self, buffer, size):
-        piece = self.recv(size)
+    def recv_into(self, buffer):
+        piece = self.recv(len(buffer))
         buffer[: len(piece)] = piece
         return len(piece)
 
