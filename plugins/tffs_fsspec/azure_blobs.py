@@ -8,6 +8,7 @@ from typing import Any
 
 from azure.core import MatchConditions
 from azure.core.exceptions import HttpResponseError, ResourceExistsError, ResourceNotFoundError
+from azure.storage.blob import __version__ as sdk_version
 from azure.storage.blob.aio import BlobPrefix
 
 from tffs.errors import FileChangedError
@@ -20,6 +21,10 @@ from tffs_fsspec.versions import mark_of
 _FOLDER_KEYS = ("hdi_isfolder", "is_directory")
 
 _TIMEOUT_OPTIONS = ("timeout", "connection_timeout", "read_timeout")
+
+# Sizes and ranges are those of the stored bytes. Older SDKs may refuse this argument.
+_SDK = tuple(map(int, sdk_version.split(".")[:2]))
+_AS_STORED = {"decompress": False} if _SDK >= (12, 26) else {}
 
 # A blob has at most 50,000 blocks. Doubling their size this often makes that 2.3 TiB.
 _FIRST_BLOCK_BYTES = 8 << 20
@@ -91,7 +96,7 @@ class AzureClient(Client):
 
     async def get(self, address: Address, start: int, end: int, version: str) -> bytes:
         download = await self.blob(address).download_blob(
-            start, end - start, decompress=False, **_if_match(version), **self.arguments
+            start, end - start, **_AS_STORED, **_if_match(version), **self.arguments
         )
         return bytes(await download.readall())
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
+import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 from fsspec.asyn import get_loop
 
-from tffs.plugin import Condition, Page, Stat, current_attempt, hold_forks, path_error
+from tffs.plugin import Condition, Page, Stat, current_attempt, hold_forks, path_error, transient
 from tffs_fsspec.backend import CALLS_AT_ONCE
 from tffs_fsspec.failures import causes_of
 from tffs_fsspec.session import allow_lookups_at_exit, translate
@@ -24,6 +25,8 @@ Result = TypeVar("Result")
 
 # A request shows no progress, so it is given the time that its bytes take at this speed.
 _SLOWEST_BYTES_PER_SECOND = 64 << 10
+
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 
 MARK = "tffs_write"
 """Metadata by which a writer whose reply was lost knows its own object."""
@@ -117,7 +120,6 @@ class Clients:
         self._backend = backend
         self._options = dict(options)
         self._loop = get_loop()
-        allow_lookups_at_exit(self._loop)
         self._clients: dict[str, Client] = {}
         self._opening = asyncio.Lock()
         self._slots = threading.Semaphore(CALLS_AT_ONCE)
@@ -132,20 +134,31 @@ class Clients:
         """`work` moves `size` bytes. It is cancelled if the caller stops waiting."""
         path = patience.path
 
-        async def guarded() -> Result:
-            try:
-                return await work(await self._client_for(path))
-            except Exception as error:
-                if isinstance(error, OSError) and error.filename == path:
-                    raise
-                raise self.kind.translate(path, error) from error
+        async def call() -> Result:
+            return await work(await self._client_for(path))
 
         if not self.close.alive:
             raise path_error(ConnectionError, path, "The FileSystem was closed")
         current_attempt().requests += 1
         with patience.holding(self._slots) if size else contextlib.nullcontext():
-            future = asyncio.run_coroutine_threadsafe(guarded(), self._loop)
-            return patience.result_of(future, size / _SLOWEST_BYTES_PER_SECOND)
+            future = asyncio.run_coroutine_threadsafe(call(), self._loop)
+            try:
+                return patience.result_of(future, size / _SLOWEST_BYTES_PER_SECOND)
+            except Exception as error:  # Not on the loop, which would remake a TimeoutError bare.
+                if isinstance(error, OSError) and error.filename == path:
+                    raise
+                raise self._translate(path, error) from None
+
+    def _translate(self, path: str, error: Exception) -> OSError:
+        """A request's query can hold a signature or an upload's id, so no error may show it."""
+        if any("cannot schedule new futures" in str(cause) for cause in causes_of(error)):
+            # The loop is the whole program's, so its executor is replaced only once it has ended.
+            allow_lookups_at_exit(self._loop)
+            return transient(path_error(ConnectionError, path, "The program is ending"))
+        failure = self.kind.translate(path, error)
+        failure.strerror = _QUERY.sub(r"\1", failure.strerror or "")
+        failure.args = (failure.errno, failure.strerror)
+        return failure
 
     async def _client_for(self, path: str) -> Client:
         from_url = self._backend._get_kwargs_from_urls(path)

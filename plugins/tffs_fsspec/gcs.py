@@ -73,9 +73,10 @@ class _Chunks(Parts):
         _, bucket, key = self._address
         version = self._condition.version
         generation = "0" if self._condition.must_be_absent else version and mark_of(version)
+        endpoint = client.fs.base.removesuffix("/storage/v1/")
         headers, _ = await client.fs._call(
             "POST",
-            f"{client.fs._location}/upload/storage/v1/b/{quote(bucket, safe='')}/o",
+            f"{endpoint}/upload/storage/v1/b/{quote(bucket, safe='')}/o",
             uploadType="resumable",
             name=key,
             ifGenerationMatch=generation,

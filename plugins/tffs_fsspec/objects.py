@@ -24,8 +24,12 @@ class ObjectStore:
         self._clients = Clients(backend, kind, options)
 
     def serves(self, path: str) -> bool:
-        """False for a URL that names a version, which the backend itself reads."""
-        return not self._backend._get_kwargs_from_urls(path).get("version_aware")
+        """False for URLs that the backend itself reads, and that cannot be changed.
+
+        One names a version. The other is `az:///a/b`, in which `a` may not be meant as the bucket.
+        """
+        from_url = self._backend._get_kwargs_from_urls(path)
+        return not (from_url.get("version_aware") or path.partition("://")[2].startswith("/"))
 
     def stat(self, path: str) -> Stat:
         address = self._parse(path)
@@ -69,7 +73,8 @@ class ObjectStore:
 
     def delete(self, path: str) -> None:
         address = self._file_address(path)
-        _run(self._clients, path, lambda client: client.delete(address))
+        with contextlib.suppress(FileNotFoundError):  # An earlier try may have lost its reply.
+            _run(self._clients, path, lambda client: client.delete(address))
 
     def make_directory(self, path: str) -> None:
         if (address := self._directory_address(path)).key:

@@ -90,7 +90,7 @@ class FsspecPlugin(Plugin):
         if objects := self._objects_at(path):
             return objects
         self._source_of(path)
-        cause = "A URL that names a version cannot be changed"
+        cause = "A URL that names a version, or no bucket, cannot be changed"
         if self.read_only:
             cause = f"{self._scheme}:// is read-only"
         raise path_error(UnsupportedError, path, cause)
@@ -110,6 +110,8 @@ def _new_source(scheme: str, options: Mapping[str, Any]) -> "Backend | Web":
 def _new_object_store(scheme: str, options: Mapping[str, Any]) -> "ObjectStore | None":
     """For the backends that can be written to. Each import needs that backend's packages."""
     backend = _backend_class(scheme)
+    if backend.__module__.partition(".")[0] not in ("adlfs", "gcsfs"):
+        return None  # Another package's subclass may change what a path means, or what is read.
     names = {base.__name__ for base in backend.__mro__}
     if "AzureBlobFileSystem" in names:
         from tffs_fsspec.azure_blobs import AzureClient as client

@@ -61,15 +61,17 @@ class Session:
     def run(self, work: Callable[[], Awaitable[Result]], patience: Patience) -> Result:
         path = patience.path
 
-        async def guarded() -> Result:
-            try:
-                return await work()
-            except Exception as error:
-                raise translate(path, error) from error
+        async def call() -> Result:
+            return await work()
 
         if not self.close.alive:
             raise path_error(ConnectionError, path, "The FileSystem was closed")
-        return patience.result_of(asyncio.run_coroutine_threadsafe(guarded(), self._loop))
+        try:
+            return patience.result_of(asyncio.run_coroutine_threadsafe(call(), self._loop))
+        except Exception as error:  # Not on the loop, which would remake a TimeoutError bare.
+            if isinstance(error, OSError) and error.filename == path:
+                raise
+            raise translate(path, error) from error
 
     def _url(self, path: str) -> yarl.URL:
         # Quoting a signed URL afresh would change what was signed.

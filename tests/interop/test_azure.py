@@ -1,12 +1,19 @@
 """Azure through adlfs, against Azurite."""
 
+import asyncio
 import errno
 import gc
 import gzip
+import threading
+import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
+from adlfs import AzureBlobFileSystem
 from azure.storage.blob import BlobServiceClient, ContentSettings
+from fsspec.asyn import get_loop, sync
 
 import tffs
 from tests.support import faults
@@ -179,6 +186,57 @@ def test_refusals_name_the_path_and_the_cause(fs, make_fs, endpoint, url):
     with pytest.raises(tffs.UnsupportedError, match="names a version"):
         fs.write_bytes(f"{url}?versionid=1", b"")
     assert not fs.exists(url)
+
+
+@pytest.mark.parametrize("fault", ["bad reply", "no connection"])
+def test_no_error_shows_a_signature(make_fs, proxy, url, fault):
+    proxy.script(faults.answer(200, headers={"not a name": ""}), times=None)
+    token = "sv=2020-01-01&sig=secret"
+    given = {"connection_string": f"BlobEndpoint={proxy.endpoint}/a;SharedAccessSignature={token}"}
+    if fault == "no connection":
+        given["connection_timeout"] = 1e-9
+    fs = make_fs(options={"az": given})
+    with pytest.raises(OSError, match=url) as caught:
+        fs.stat(url)
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
+    assert fault == "bad reply" or fs.metrics()["retries"]
+
+
+def test_the_executor_of_fsspecs_loop_stays_the_programs_own(fs, url):
+    get_loop().set_default_executor(ThreadPoolExecutor(thread_name_prefix="own"))
+    fs.write_bytes(url, SMALL)
+    assert sync(get_loop(), asyncio.to_thread, threading.current_thread).name.startswith("own")
+
+
+def test_a_url_that_lost_its_container_changes_nothing(fs, url, top):
+    fs.write_bytes(f"{url}/f", SMALL)
+    assert fs.read_bytes(f"az:///box/{top}/f") == SMALL
+    with pytest.raises(tffs.UnsupportedError, match="no bucket"):
+        fs.rmtree(f"az:///box/{top}")
+    assert fs.exists(f"{url}/f")
+
+
+def test_a_subclass_of_the_backend_is_read_through_its_own_methods(fs, make_fs, endpoint, url, top):
+    class Rooted(AzureBlobFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.replace("rooted://", f"box/{top}/"))
+
+    fsspec.register_implementation("rooted", Rooted, clobber=True)
+    fs.write_bytes(f"{url}/f", SMALL)
+    rooted = make_fs(options=options_for(endpoint, "rooted"))
+    assert rooted.read_bytes("rooted://f") == SMALL
+    with pytest.raises(tffs.UnsupportedError, match="read-only"):
+        rooted.remove("rooted://f")
+
+
+def test_a_delete_whose_reply_is_lost_succeeds(fs, url, proxy):
+    fs.write_bytes(f"{url}/a", SMALL)
+    proxy.script(faults.lose_reply, on=lambda request: request.method == "DELETE")
+    fs.rename(f"{url}/a", f"{url}/b")
+    proxy.script(faults.lose_reply, on=lambda request: request.method == "DELETE")
+    fs.remove(f"{url}/b")
+    assert proxy.injected == 2 and not fs.exists(url)
 
 
 def test_a_listing_has_many_pages(fs, url, monkeypatch):

@@ -3,7 +3,7 @@
 A proxy answers for those as Google's documentation says. Nothing here shows that GCS agrees.
 """
 
-import os
+import traceback
 import uuid
 from urllib.parse import parse_qs
 
@@ -17,9 +17,6 @@ from tests.support.filesystems import noise
 from tests.support.hostile import HostileProxy
 from tests.support.other_clouds import check_checkpoints
 from tffs_fsspec import gcs
-
-# Even with no credentials to find, gcsfs's telemetry would ask a metadata server where it runs.
-os.environ["GCSFS_NO_TELEMETRY"] = "true"
 
 CHUNK = 256 << 10
 LARGE = noise(2 * CHUNK + 5)
@@ -135,3 +132,17 @@ def test_a_denial_is_a_permission_error(fs, url, proxy):
     for call in (fs.exists, fs.listdir, lambda path: fs.write_bytes(path, b"")):
         with pytest.raises(PermissionError, match=f"No access.*{url}"):
             call(url)
+
+
+def test_a_url_with_three_slashes_is_read(fs, url):
+    fs.write_bytes(url, b"data")
+    assert fs.read_bytes(url.replace("://", ":///")) == b"data"
+
+
+@pytest.mark.parametrize("status", [400, 403, 404])
+def test_no_error_shows_the_address_of_an_upload(fs, url, proxy, status):
+    """Whoever has it can write the file."""
+    proxy.script(faults.answer(status, b'{"error": "invalid"}'), on=publishes, times=None)
+    with pytest.raises(OSError, match=url) as caught:
+        fs.write_bytes(url, b"data")
+    assert "upload_id=" not in "".join(traceback.format_exception(caught.value))

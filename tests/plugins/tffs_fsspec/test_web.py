@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import aiohttp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -213,6 +214,14 @@ def test_a_silent_server_is_given_up(web, make_fs, stall):
     fs = make_fs(retry=RetryPolicy(tries=1, first_timeout=0.1))
     with pytest.raises(TimeoutError, match="/f"):
         fs.read_bytes(f"{web.url}/f")
+
+
+def test_a_timeout_in_the_options_is_retried_and_names_the_path(web, make_fs):
+    web.before = lambda request: web.ended.wait()
+    fs = make_fs(options={"http": {"timeout": aiohttp.ClientTimeout(total=0.01)}})
+    with pytest.raises(TimeoutError, match="/f"):
+        fs.read_bytes(f"{web.url}/f")
+    assert fs.metrics()["retries"]
 
 
 def test_a_blocked_download_can_be_interrupted(web):
