@@ -98,10 +98,12 @@ def test_an_exclude_that_repeats_the_typed_path_is_refused(run, top, line):
     assert contents(top) == FILES | {"other/f": b""}
 
 
-def test_a_path_that_is_there_twice_can_be_excluded(run):
+@pytest.mark.parametrize(("source", "pattern"), [("d", "d"), ("./d", "./d"), ("d/", "./d/a")])
+def test_a_path_that_is_there_twice_can_be_excluded(run, source, pattern):
     for name in "d/a", "d/d/a":
         tffs.write_bytes(name, b"")
-    run("sync", "-q", "d", "out", "--delete", "--exclude=./d")
+    assert "'**/'" in run("sync", source, "out", "--delete", "--exclude", pattern, status=1).errors
+    run("sync", "-q", source, "out", "--delete", "--exclude=**/d")
     assert os.listdir("out") == ["a"]
 
 

@@ -51,11 +51,11 @@ class Filter:
     def refuse_excludes_with_path(self, directory: str) -> None:
         """In `runs`, `runs/best` would spare nothing, though it is surely meant for `best`."""
         start = as_directory(directory.removeprefix("./"))
-        for pattern in self._excluded:
-            if start.strip("./") and as_directory(pattern).startswith(start):
+        for pattern in self._excluded if start != "/" else ():
+            if as_directory(pattern.removeprefix("./")).startswith(start):
                 raise ValueError(
                     f"The exclude pattern {pattern!r} is matched inside {directory!r}, so it must "
-                    "not repeat that path. If it is there twice, start the pattern with './'"
+                    "not repeat that path. If it is there twice, start the pattern with '**/'"
                 )
 
     def entries(self, entries: Iterable[Entry]) -> list[Entry]:
