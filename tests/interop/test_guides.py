@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.minio import Minio
 from tests.support.buckets import Server
 from tests.support.examples import GUIDES, ROOT
 
 
+@pytest.mark.timeout(600)  # It takes a minute of CPU, on cores that other tests share.
 def test_every_guide_does_what_it_says(tmp_path):
     with Minio() as minio:  # One of its own, to give back the 3 GB that this leaves in it.
         server = Server(minio.endpoint, minio.access_key, minio.secret_key)
