@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -115,3 +117,24 @@ def test_a_forked_child_leaves_its_parents_transfers_alone(tasks):
         assert Child(lambda: group.cancel() or not interrupts, seconds=10).result()
     finally:
         may_end.set()
+
+
+LEFT_OPEN = """
+import functools, os, threading
+from tffs.core.runtime import Metrics, Pool, TaskGroup
+
+def batches():
+    with TaskGroup(Pool(1), Metrics()).child() as group:
+        # Nothing that the thread holds may lead back here, or the generator is never closed.
+        barrier, interrupt = threading.Barrier(2), functools.partial(os._exit, 3)
+        transfer = map(threading.Barrier.wait, [barrier, barrier])
+        group.pool.submit(functools.partial(group.guard, interrupt, list, transfer))
+        barrier.wait()
+        yield
+
+next(iterator := batches())
+"""
+
+
+def test_a_generator_that_is_open_at_exit_does_not_wait_for_threads_that_no_longer_run():
+    subprocess.run([sys.executable, "-c", LEFT_OPEN], check=True, timeout=100)

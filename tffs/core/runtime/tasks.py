@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -63,6 +64,8 @@ class TaskGroup:
     def cancel(self) -> None:
         """Once this returns, no request of the group starts, and no guarded call runs."""
         self._cancelled = True
+        if sys.is_finalizing():  # A generator was left open, and other threads no longer run.
+            return
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while self._guarded and time.monotonic() < deadline:
             for (process, thread), interrupt in self._guarded.copy().items():
