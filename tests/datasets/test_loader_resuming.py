@@ -15,9 +15,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.shards import put_lines
+from tests.support.shards import put_lines, tar_of, tfrecord_of
 from tests.support.spy import Spy
-from tffs.datasets import IndexedDataset, LineDataset, Loader, Mixture, ordering, planning
+from tffs.datasets import (
+    FileDataset,
+    IndexedDataset,
+    LineDataset,
+    Loader,
+    Mixture,
+    TokenDataset,
+    ordering,
+    planning,
+)
 
 SAVED = Path(__file__).parents[1] / "fixtures" / "loader"
 
@@ -214,12 +223,37 @@ def saved_dataset(folder):
     return Mixture([IndexedDataset(f"{folder}/{each}") for each in patterns], weights=[90, 1, 9])
 
 
+def saved_formats(folder):
+    """Each kind of source says in its own way what it holds, and how large its samples are."""
+    values = [b"%d" % n * (n % 7) for n in range(300)]
+    (folder / "a.tar").write_bytes(tar_of([(f"{n}.x", each) for n, each in enumerate(values)]))
+    (folder / "a.tfrecord").write_bytes(tfrecord_of(values))
+    (folder / "a.txt").write_bytes(b"\xff\xfe" + b"\n".join(values).decode().encode("utf-16-le"))
+    (folder / "a.bin").write_bytes(b"".join(n.to_bytes(2, "little") for n in range(3000)))
+    for number in range(30):
+        (folder / f"{number}.file").write_bytes(values[number])
+    datasets = [IndexedDataset(f"{folder}/a.{ending}") for ending in ("tar", "tfrecord", "txt")]
+    datasets.append(TokenDataset(f"{folder}/a.bin", length=10, dtype="<u2"))
+    return Mixture([*datasets, FileDataset(f"{folder}/*.file")], weights=[1] * 5)
+
+
+def plain(sample):
+    """With no folder's name, and no array."""
+    if isinstance(sample, tuple):
+        return sample[1]
+    return sample.tolist() if hasattr(sample, "tolist") else sample
+
+
 def digest_of_rest(dataset, state):
-    loader = Loader(dataset, batch_size=100, shuffle=True, seed=7, rank=1, world_size=2)
+    options = {"shuffle": True, "seed": 7, "transform": plain}
+    loader = Loader(dataset, batch_size=100, rank=1, world_size=2, **options)
     loader.load_state_dict(state)
     return hashlib.sha256(repr(list(loader)).encode()).hexdigest()
 
 
-def test_a_state_of_version_1_resumes_in_the_very_same_order(tmp_path):
-    saved = json.loads((SAVED / "state-v1.json").read_text())
-    assert digest_of_rest(saved_dataset(tmp_path), saved["state"]) == saved["rest"]
+@pytest.mark.parametrize(
+    ("name", "make"), [("state-v1", saved_dataset), ("state-v1-formats", saved_formats)]
+)
+def test_a_state_of_version_1_resumes_in_the_very_same_order(tmp_path, name, make):
+    saved = json.loads((SAVED / f"{name}.json").read_text())
+    assert digest_of_rest(make(tmp_path), saved["state"]) == saved["rest"]

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import tffs
+from tests.datasets.test_loader_resuming import SAVED, digest_of_rest
 from tests.support.filesystems import noise
 from tests.support.shards import tar_of, tfrecord_of
 from tffs.datasets import IndexedDataset, Loader, TokenDataset, ordering, planning
@@ -148,6 +149,11 @@ def test_parquet_rows_are_dicts_in_any_order(spy, monkeypatch, is_small):
     assert dataset[-1] == ROWS[-1]
     batches = DataLoader(dataset, 3, sampler=[420, 7, 8], collate_fn=list, num_workers=1)
     assert list(batches) == [[ROWS[420], ROWS[7], ROWS[8]]]
+
+
+def test_a_state_of_version_1_resumes_on_parquet_in_the_very_same_order():
+    saved = json.loads((SAVED / "state-v1-parquet.json").read_text())
+    assert digest_of_rest(IndexedDataset(SAVED / "rows.parquet"), saved["state"]) == saved["rest"]
 
 
 def test_only_the_chosen_columns_are_fetched(spy):
