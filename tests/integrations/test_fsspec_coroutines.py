@@ -8,7 +8,7 @@ import pytest
 @pytest.mark.parametrize("asynchronous", [True, False])
 def test_async_and_plain_calls_work_on_one_instance(top, asynchronous):
     fs = fsspec.filesystem("tffs", asynchronous=asynchronous)
-    assert fs.async_impl is fs.asynchronous is asynchronous
+    assert fs.async_impl is bool(fs.asynchronous) is asynchronous
 
     async def use():
         await fs._pipe_file(f"{top}/d/f", b"data")
@@ -38,3 +38,11 @@ def test_more_calls_run_at_once_than_asyncio_has_threads(spy, top):
         return await asyncio.gather(*(fs._cat_file(f"{top}/{n}") for n in range(count)))
 
     assert asyncio.run(read_all()) == [b"data"] * count
+
+
+def test_plain_wrappers_take_an_asynchronous_instance(top):
+    fs = fsspec.filesystem("tffs", asynchronous=True)
+    fs.pipe(f"{top}/f", b"data")
+    assert fsspec.filesystem("dir", path=top, fs=fs).cat("f") == b"data"
+    references = fsspec.filesystem("reference", fo={"r": [f"tffs://{top}/f", 1, 2]}, fs=fs)
+    assert references.cat("r") == references.cat_file("r") == b"at"

@@ -22,6 +22,16 @@ def in_thread(name: str) -> Callable[..., Awaitable[Any]]:
     return method
 
 
+class _BothModes:
+    """A true `asynchronous` that fsspec's wrappers, which compare it with theirs, accept always."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, bool | _BothModes)
+
+    def __rxor__(self, other: bool) -> bool:
+        return False
+
+
 class Coroutines(Names):
     """Not fsspec's `AsyncFileSystem`, whose plain methods fail once `asynchronous` is set."""
 
@@ -30,7 +40,8 @@ class Coroutines(Names):
     def __init__(self, **storage_options: Any) -> None:
         super().__init__(**storage_options)
         # Not on the class: fsspec would share one instance, and its transaction, between threads.
-        self.async_impl = self.asynchronous = bool(storage_options.get("asynchronous"))
+        self.async_impl = bool(storage_options.get("asynchronous"))
+        self.asynchronous = self.async_impl and _BothModes()
 
     _cat = in_thread("cat")
     _cat_file = in_thread("cat_file")
