@@ -100,10 +100,14 @@ def with_lightning(runs):
         def __init__(self, seen):
             super().__init__()
             self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), seen
+            self.validated = []
 
         def training_step(self, batch):
             self.seen.append((self.current_epoch, batch.tolist()))
             return self.weight.sum()
+
+        def validation_step(self, batch):
+            self.validated += batch.tolist()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
@@ -118,7 +122,10 @@ def with_lightning(runs):
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(Model(seen), loader, ckpt_path=checkpoint)
+        model, validation = Model(seen), runs.loader(12) if isinstance(loader, Loader) else None
+        trainer.fit(model, loader, validation, ckpt_path=checkpoint)
+        if validation:
+            assert sorted(model.validated[-SAMPLES:]) == list(range(SAMPLES))
         return seen
 
     def saving_in(folder):

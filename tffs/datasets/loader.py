@@ -152,6 +152,8 @@ class Loader:
         """The loader itself. Lightning, and many loops, call `loader.sampler.set_epoch`."""
         return self
 
+    batch_sampler = sampler  # Lightning expects it of a loader that has a sampler.
+
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}, in batches of {self.batch_size}>"
 
