@@ -18,8 +18,11 @@ from tffs.formats.errors import NeedsWholeFile, Refused, blaming
 from tffs.formats.sample_index import SPAN, Contents, Spans
 from tffs.formats.urls import base_name
 
-# The content decides. A name is asked only of an empty archive, or where the start is damaged.
-_NAMED = re.compile(r"\.(?:(tar|tgz)|tfrec|tfrecords?)(-[-\w]+)?(\.(gz|zstd?|xz|bz2|lz4))?$")
+# The content decides. A name is asked only if the start is damaged or unusual, like an empty tar's.
+_NAMED = re.compile(
+    r"\.(?:(?P<tar>tar|tgz)|(?P<tfrecord>tfrec|tfrecords?)|(?P<lines>txt|jsonl?|ndjson))"
+    r"(?:-[-\w]+)?(?:\.(?:gz|zstd?|xz|bz2|lz4))?$"
+)
 _PARQUET = (".parquet", ".pq")
 
 _MOST_WARNINGS = 10
@@ -89,7 +92,7 @@ def _kind(head: bytes, name: str) -> str:
     if tfrecord.starts_a_record(head):
         return "tfrecord"
     if named := _NAMED.search(name.lower()):
-        return "tar" if named[1] else "tfrecord"
+        return str(named.lastgroup)
     if not lines.is_text(head):
         raise Refused("The file is not tar, TFRecord, Parquet or text. FileDataset reads any file")
     return "lines"
