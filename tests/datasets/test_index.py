@@ -55,6 +55,14 @@ def test_machines_with_their_own_copy_of_a_path_do_not_replace_each_others_index
     assert on_machine("a") + on_machine("b") == ["a", "b"]
 
 
+def test_every_spelling_of_a_local_path_has_the_same_index(put, tmp_path, monkeypatch):
+    put("a", b"a")
+    monkeypatch.chdir(tmp_path)
+    for path in ("a", "./a", f"../{tmp_path.name}/a", tmp_path / "a", f"file://{tmp_path}/a"):
+        IndexedDataset(path, index_dir="index")
+    assert len(os.listdir("index")) == 1
+
+
 def test_indexing_leaves_the_start_method_to_the_program(put, tmp_path, monkeypatch):
     monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
     monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)  # As in a new process.

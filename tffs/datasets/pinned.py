@@ -45,7 +45,9 @@ class PinnedFiles:
 
     def identity(self, index: int) -> tuple[str, int, str]:
         """The full path, with no signature that a URL may have, and the size and version."""
-        return split_query(self.locate(index).path)[0], self.sizes[index], self._versions[index]
+        store, path = self.locate(index)
+        path = os.path.normpath(path) if store.scheme == "file" else split_query(path)[0]
+        return path, self.sizes[index], self._versions[index]
 
     def open(self, index: int, tasks: TaskGroup | None = None) -> Snapshot:
         """Makes no request."""
