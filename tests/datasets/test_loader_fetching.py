@@ -77,7 +77,6 @@ def test_token_windows_fetch_exactly_their_bytes(spy):
     for number in range(3):
         spy.put(f"{number}.bin", bytes(4096 * 500))
     dataset = TokenDataset(f"{spy.url}/*", length=2048, dtype="uint16")
-    spy.reads.clear()  # Of the headers.
     fetched(spy)
     for rank in range(4):
         list(Loader(dataset, batch_size=8, shuffle=True, rank=rank, world_size=4))
