@@ -1,4 +1,4 @@
-"""What tffs 0.1.0 pickled or stored still works, whichever modules have moved since."""
+"""What each release pickled or stored still works, whichever modules have moved since."""
 
 import errno
 import pickle
@@ -121,6 +121,20 @@ def test_a_dataset_keeps_its_pinned_versions(put, name):
     put("a.txt", b"just as long...\n")
     with pytest.raises(tffs.FileChangedError):
         list(unpickle(name))
+
+
+def test_the_objects_that_came_with_0_2_0_work(put):
+    objects = pickle.loads((RELEASED.with_name("tffs-0.2.0") / "objects.pickle").read_bytes())
+    records = b"a0 a1 a2 a3 b0 b1 b2 b3".split()
+    assert list(objects["records"]) == [sample["txt"] for sample in objects["shards"]] == records
+    assert [window.tobytes() for window in objects["tokens"]] == [b"01234", b"56789"]
+    assert [each for each in objects["mixture"] if isinstance(each, bytes)] == records[:3]
+    assert list(objects["loader"]) == [records[3:6], records[6:]]
+    assert objects["per_rank"].value == 7
+    with objects["manager"] as manager:
+        for step, loss in enumerate([1, 3, 2]):
+            manager.save(step, {}, metrics={"loss": loss})
+    assert manager.steps() == [0, 2]
 
 
 def test_a_manager_restores_saves_and_prunes(put):
