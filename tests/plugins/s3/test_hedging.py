@@ -6,7 +6,6 @@ import itertools
 import mmap
 import signal
 import threading
-from dataclasses import replace
 
 import pytest
 
@@ -26,7 +25,7 @@ DATA = noise(11 * MIB)
 def connect(make_fs, transport):
     def make(proxy, **settings):
         options = proxy.options(transport=transport, part_size=5 * MIB)
-        retry = replace(PATIENT, first_timeout=100)
+        retry = PATIENT._replace(first_timeout=100)
         return make_fs(options=options, retry=retry, memory_cache_size=0, **settings)
 
     return make

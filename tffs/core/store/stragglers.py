@@ -8,10 +8,10 @@ repeated, and again each time that its wait has doubled, unless:
 - the budget of repeats is spent.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` is slow to import.
 import _thread
 import contextlib
 import math
+import signal
 import time
 from collections import deque
 from collections.abc import Callable
@@ -141,7 +141,7 @@ class Watchdog:
             for watch in watches:
                 watch.started += overslept
         # Interrupting a request can raise SIGPIPE, which Python ignores unless told otherwise.
-        if self._throttle.pause or _signal.getsignal(_signal.SIGPIPE) == _signal.SIG_DFL:
+        if self._throttle.pause or signal.getsignal(signal.SIGPIPE) is signal.SIG_DFL:
             return 0.0
         ratios = {watch: watch.lateness(now) for watch in watches}
         late = [(watch, ratio) for watch, ratio in ratios.items() if ratio > 1]
