@@ -26,12 +26,12 @@ class ChunkReader:
         """`size` bytes, or fewer at the end."""
         end = self._start + size
         if end <= len(self._chunk):
-            data = bytes(self._chunk[self._start : end])
+            data = self._chunk[self._start : end]
             self._start = end
         else:
             data = self._gather(size)
         self.offset += len(data)
-        return data
+        return data if type(data) is bytes else bytes(data)  # The call would slow small records.
 
     def skip(self, size: int) -> None:
         """Pass over `size` bytes, or fewer at the end."""

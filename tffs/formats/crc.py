@@ -50,4 +50,4 @@ def mask(crc: int) -> int:
 
 
 def masked_crc32c(data: Any) -> int:
-    return mask(crc32c(data))
+    return mask(google_crc32c.extend(0, data))  # One call fewer counts for small records.
