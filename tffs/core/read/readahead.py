@@ -16,7 +16,7 @@ from tffs.core.runtime import Budget
 # In a sweep, 4 to 16 streamed alike.
 _GROWTH = 8
 
-# Each connection is capped, so a window needs many. In a sweep, 16 to 64 streamed alike.
+# Each connection is capped, so a window needs many. With 16, slow connections took a fifth longer.
 _REQUESTS_PER_WINDOW = 32
 _SMALLEST_REQUEST = 1 << 20
 
