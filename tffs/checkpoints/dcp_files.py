@@ -28,7 +28,7 @@ from tffs.formats.pickles import Placeholder
 from tffs.formats.safetensors import CODES
 from tffs.formats.urls import base_name, spelled_for
 
-DTYPES = {name: dtype_named(name) for name in (*CODES, "complex128")}
+DTYPES = {*CODES, "complex128"}
 
 
 def metadata_among(names: Collection[str]) -> str | None:
@@ -39,7 +39,7 @@ def metadata_among(names: Collection[str]) -> str | None:
 
 
 def chunk_info(dtype: str, shape: Shape) -> TensorInfo:
-    return TensorInfo(dtype, shape, math.prod(shape) * DTYPES[dtype].itemsize)
+    return TensorInfo(dtype, shape, math.prod(shape) * dtype_named(dtype).itemsize)
 
 
 def open_data(files: Files, index: Location, items: Iterable[dcp.Item]) -> dict[str, Snapshot]:

@@ -15,7 +15,7 @@ from tffs.core.read import Snapshot
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats import tensor_bundle
-from tffs.formats.arrays import Array, Layout, Read, Undecodable
+from tffs.formats.arrays import Array, Layout, Read, Undecodable, dtype_named
 from tffs.formats.crc import crc32c_in_parallel
 from tffs.formats.errors import Refused, blaming
 from tffs.formats.tensor_bundle import DTYPES, Record
@@ -86,7 +86,7 @@ def open_bundle(
         region = Region(shards[record.shard])
         if record.dtype == "string":
             return _Strings(name, record, region, index.swapped)
-        dtype = DTYPES[record.dtype]
+        dtype = dtype_named(record.dtype)
         layout = Layout.packed(dtype, record.shape, record.offset, swapped=index.swapped)
         check = partial(tensor_bundle.check_crc, name, record.crc)
         return Stored(region, layout, Checksum(crc32c_in_parallel, check))

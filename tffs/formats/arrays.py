@@ -1,13 +1,14 @@
 """How an array lies in a run of bytes. Every tensor format is parsed into these."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import ml_dtypes
 import numpy
 
+from tffs._forks import hold_forks
 from tffs.formats.errors import Damaged
 
 Array = numpy.ndarray[Any, Any]
@@ -22,6 +23,8 @@ MAX_RANK = 32  # NumPy 1's own limit.
 
 FLOAT4_PAIRS = numpy.dtype([("float4_e2m1fn_x2", "u1")])
 """Carries torch's dtype of two 4-bit floats in a byte, which NumPy lacks."""
+
+_NUMPY_DTYPES = frozenset(numpy.dtype(code).name for code in numpy.typecodes["All"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +101,13 @@ def whole_box(shape: Shape) -> Box:
     return tuple(map(range, shape))
 
 
+@functools.lru_cache
 def dtype_named(name: str) -> numpy.dtype[Any]:
     """NumPy's dtype of this name, or that of ml_dtypes."""
+    if name in _NUMPY_DTYPES:
+        return numpy.dtype(name)
+    with hold_forks():
+        import ml_dtypes  # Only when needed, since it can take most of a second.
     return numpy.dtype(getattr(ml_dtypes, name, name))
 
 

@@ -41,7 +41,6 @@ _NAMES = {
     "I64": "int64",
     "U64": "uint64",
 }
-_DTYPES = {code: dtype_named(name) for code, name in _NAMES.items()}
 _PACKED = {
     "F4": ("float4_e2m1fn", 4),
     "F6_E2M3": ("float6_e2m3fn", 6),
@@ -89,7 +88,7 @@ def build_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[st
     offset = 0
     for name, dtype, shape in tensors:
         code = CODES[dtype]
-        end = offset + math.prod(shape) * _DTYPES[code].itemsize
+        end = offset + math.prod(shape) * dtype_named(dtype).itemsize
         header[name] = {"dtype": code, "shape": shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
@@ -104,17 +103,17 @@ def _describe(name: str, fields: object, start: int, float4: bool) -> Layout | U
     if not isinstance(fields, dict):
         raise Damaged(f"The entry of {what} is not a JSON object")
     code, offsets = fields.get("dtype"), fields.get("data_offsets")
-    if not isinstance(code, str) or not (code in _DTYPES or code in _PACKED):
+    if not isinstance(code, str) or not (code in _NAMES or code in _PACKED):
         raise Damaged(f"The dtype {code!r:.50} of {what} is unknown")
     if not isinstance(offsets, list) or len(offsets) != 2 or not are_counts(offsets):
         raise Damaged(f"The data_offsets of {what} are not two non-negative integers")
     shape = checked_shape(fields.get("shape"), what)
     length = offsets[1] - offsets[0]
-    bits = _PACKED[code][1] if code in _PACKED else _DTYPES[code].itemsize * 8
+    bits = _PACKED[code][1] if code in _PACKED else dtype_named(_NAMES[code]).itemsize * 8
     if math.prod(shape) * bits != length * 8:
         raise Damaged(f"The {length} bytes of {what} do not fit {code} of shape {list(shape)}")
     if code == "F4" and float4 and shape[-1] % 2 == 0:
         return Layout.packed(FLOAT4_PAIRS, (*shape[:-1], shape[-1] // 2), start + offsets[0])
     if code in _PACKED:
         return Undecodable(_PACKED[code][0], shape, length, f"{code} packs values into {bits} bits")
-    return Layout.packed(_DTYPES[code], shape, start + offsets[0])
+    return Layout.packed(dtype_named(_NAMES[code]), shape, start + offsets[0])

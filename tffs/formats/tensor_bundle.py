@@ -22,11 +22,7 @@ _DTYPE_NAMES = """
     float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2 float4_e2m1fn
 """
 _NAMES = dict(enumerate(_DTYPE_NAMES.split(), start=1))
-DTYPES = {
-    name: dtype_named(name)
-    for name in _NAMES.values()
-    if name not in ("string", "resource", "variant")
-}
+DTYPES = set(_NAMES.values()) - {"string", "resource", "variant"}
 
 _LATEST = re.compile(
     rb"""^\s*model_checkpoint_path\s*:\s*(["'])((?:\\.|[^\\\n])*?)\1""", re.MULTILINE
@@ -152,7 +148,7 @@ def _record(key: bytes, data: bytes, shard_count: int) -> Record:
         if shard >= shard_count:
             raise Damaged(f"The shard of {what} is number {shard}, of {shard_count}")
         if (
-            size != count * DTYPES[dtype].itemsize
+            size != count * dtype_named(dtype).itemsize
             if dtype in DTYPES
             else dtype == "string" and size < count + 4
         ):

@@ -55,7 +55,7 @@ _NEWER_DTYPES = (
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
 )
-_DTYPES = {name: dtype_named(name) for name in (*_STORAGE_DTYPES.values(), *_NEWER_DTYPES)}
+_DTYPES = {*_STORAGE_DTYPES.values(), *_NEWER_DTYPES}
 
 # For each kind that is not rebuilt, which argument is its shape.
 _REFUSED = {
@@ -146,7 +146,7 @@ class Unpickler:
         dtype = _STORAGE_DTYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"))
         if dtype is None:
             raise Damaged(f"The storage type {kind.name!r} is unknown")
-        itemsize = _DTYPES[dtype].itemsize
+        itemsize = dtype_named(dtype).itemsize
         size = self.storage_sizes[key] = max(self.storage_sizes.get(key, 0), count * itemsize)
         offset = 0
         if rest and rest[0] is not None:
@@ -168,7 +168,8 @@ class Unpickler:
         if type(storage) is not Storage:
             return self._found(Undecodable("unknown", shape, 0, "its storage is a nested pickle"))
         self.used_storages.add(storage.key)
-        dtype = _DTYPES.get(dtype_name or storage.dtype)
+        name = dtype_name or storage.dtype
+        dtype = dtype_named(name) if name in _DTYPES else None
         if self.float4 and dtype_name == "float4_e2m1fn_x2":
             dtype = FLOAT4_PAIRS
         if dtype is None:

@@ -24,6 +24,7 @@ from tffs.core import FileSystem, components_of, filesystem_or_default, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike, join
 from tffs.formats import dcp
+from tffs.formats.arrays import dtype_named
 from tffs.formats.errors import blaming
 
 __all__ = ["StorageReader", "StorageWriter"]
@@ -167,7 +168,7 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
             starts = zip(request.storage_offsets, request.lengths, strict=True)
             box = tuple(range(start, start + length) for start, length in starts)
             entry = source.as_chunk(chunk_info(name, tuple(sizes)))
-            entry.plan_copy(batch, box, _as_array(host, DTYPES[name]))
+            entry.plan_copy(batch, box, _as_array(host, dtype_named(name)))
             copies.append((target, host))
         batch.run()
         for target, host in copies:
