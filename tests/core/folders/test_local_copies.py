@@ -326,10 +326,33 @@ def test_files_that_someone_overwrote_or_moved_away_are_restored(process, spy, m
     assert fetched(spy) == ["config.json"]
 
 
+def test_a_slow_sync_leaves_a_newer_download_of_its_file_alone(process, spy, monkeypatch):
+    in_fsync, may_end, syncing = threading.Event(), threading.Event(), []
+
+    def fsync(descriptor):
+        syncing.append(threading.current_thread())
+        in_fsync.set()
+        may_end.wait(30)
+
+    def end_the_sync(operation, path):
+        if operation == "read":
+            may_end.set()
+            syncing[0].join(30)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    fs, path = process(), spy.put("f", b"data")
+    local = released(fs, path)
+    assert in_fsync.wait(30) and not survives_clear(fs, local)
+    spy.reads.clear()
+    spy.before = end_the_sync
+    assert Path(fs.cached_path(path)).read_bytes() == b"data"
+    assert fetched(spy) == ["f"]
+
+
 @pytest.mark.parametrize("was_synced", [False, True])
 def test_after_a_reboot_only_synced_files_are_trusted(process, spy, model, monkeypatch, was_synced):
     if not was_synced:
-        monkeypatch.setattr(copy_files, "sync", lambda paths: None)
+        monkeypatch.setattr(copy_files, "sync", lambda paths, locks: None)
 
     def before_reboot():
         fs = process()

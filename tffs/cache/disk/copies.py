@@ -129,7 +129,8 @@ class Copy:
         """In a thread, since the disk may be slower than the store. The next to ask goes on."""
         if paths := copy_files.unsynced(self._root, (file.key for file in self._files)):
             with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                threading.Thread(target=copy_files.sync, args=[paths], daemon=True).start()
+                sync = partial(copy_files.sync, paths, self._locks)
+                threading.Thread(target=sync, daemon=True).start()
 
     def _download(self, file: CopiedFile, turn: int, download: Download) -> None:
         last_beat = time.monotonic()

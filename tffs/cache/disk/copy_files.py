@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from tffs.cache.disk.entries import PAGE, round_to_pages
@@ -65,18 +65,29 @@ def make_folders(root: str) -> None:
         os.makedirs(f"{root}/{folder}", exist_ok=True)
 
 
-def unsynced(root: str, keys: Iterable[str]) -> list[str]:
-    names = _names_in(folder := f"{root}/unsynced/{_boot_id()}")
-    wanted = set(keys) if names else ()
-    return [f"{folder}/{name}" for name in names if name.partition(".")[0] in wanted]
+def unsynced(root: str, keys: Iterable[str]) -> dict[str, int]:
+    """Those files' unsynced paths, each with the lock that a download to it holds."""
+    names = set(_names_in(f"{root}/unsynced/{_boot_id()}"))
+    return {
+        unsynced_path(root, key, turn): lock_of(key) + turn
+        for key in (keys if names else ())
+        for turn in range(TURNS)
+        if f"{key}.{turn}" in names
+    }
 
 
-def sync(paths: Iterable[str]) -> None:
-    for path in paths:
+def sync(paths: Mapping[str, int], locks: KeyLocks) -> None:
+    for path, lock in paths.items():
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_nlink > 1:  # Otherwise it is still being downloaded.
-                os.fsync(file.fileno())
-                os.unlink(path)
+            if (status := os.fstat(file.fileno())).st_nlink < 2:  # It is still being downloaded.
+                continue
+            os.fsync(file.fileno())
+            if locks.acquire(lock, 1):
+                try:  # A newer download may have taken the name during the fsync.
+                    if os.path.samestat(status, os.stat(path)):
+                        os.unlink(path)
+                finally:
+                    locks.release(lock, 1)
 
 
 def other_boots(root: str) -> list[str]:
