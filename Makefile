@@ -29,6 +29,7 @@ floors: .venv-floors/.installed
 	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS) \
 		tests/cache/disk tests/checkpoints/test_safetensors.py tests/checkpoints/test_slices.py \
 		tests/checkpoints/test_tensorflow_files.py tests/cli/test_transfers.py tests/formats \
+		tests/datasets/formats \
 		tests/integrations/test_fsspec_suite.py tests/plugins/tffs_fsspec/test_backends.py
 
 # botocore signs and checksums in another way when awscrt is installed.

@@ -126,7 +126,7 @@ else:
             raise AttributeError(f"module 'tffs' has no attribute {name!r}")
         from importlib import import_module
 
-        from tffs._forks import hold_forks
+        from tffs._interpreter.forks import hold_forks
 
         with hold_forks():
             if name in _MODULES:

@@ -90,7 +90,7 @@ def with_s3torchconnector(venue: Venue) -> Work:
 @row.contender("s3torchconnector-our-parser")
 def with_s3torchconnector_and_our_parser(venue: Venue) -> Work:
     """Shows how much of the difference is the transfer, and how much is `tarfile`."""
-    from tffs.formats.tar import read_samples
+    from tffs.datasets.formats.tar import read_samples
 
     def unpack(shard: Any) -> Iterator[bytes]:
         chunks = iter(lambda: shard.read(256 * 2**10), b"")

@@ -28,7 +28,7 @@ def open_dataset(venue: Venue) -> Any:
 def prepare(venue: Venue) -> None:
     import numpy
 
-    from tffs.formats.sample_index import SPAN, Contents
+    from tffs.datasets.formats.sample_index import SPAN, Contents
 
     def scan(files: Any, shard: int, progress: Any) -> tuple[Contents, Any]:
         spans = numpy.empty(PER_SHARD, SPAN)

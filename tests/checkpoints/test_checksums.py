@@ -12,7 +12,7 @@ import tffs
 from tests.support.checkpoint_contents import MATRIX, stored_state
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
 from tffs.checkpoints import checked
-from tffs.formats import checksums
+from tffs.checkpoints.formats import checksums
 
 BIG = random_array("f4", (1024, 1000))
 

@@ -11,9 +11,9 @@ import tffs
 from tests.support.checkpoint_contents import counting
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
 from tffs.checkpoints.dcp_items import Window
+from tffs.checkpoints.formats import dcp
 from tffs.cli.app import program
 from tffs.core import components_of
-from tffs.formats import dcp
 
 MODEL = {"grid": counting("float32", 7, 5), "row": counting("bfloat16", 1, 3)}
 STATE = {"model": MODEL, "plain": counting("int64", 4), "step": 7}

@@ -104,7 +104,7 @@ def test_gigabytes_of_nothing_are_a_bomb(spy):
 
 
 def test_a_directory_over_the_limit_is_not_read(monkeypatch):
-    monkeypatch.setattr("tffs.formats.zips.MAX_DIRECTORY", 100)
+    monkeypatch.setattr("tffs.checkpoints.formats.zips.MAX_DIRECTORY", 100)
     assert_corrupt(FIXTURES / "numpy/stored.npz", r"directory claims \d+ bytes, over the limit")
 
 

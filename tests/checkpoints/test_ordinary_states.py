@@ -14,8 +14,8 @@ import pytest
 import tffs
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import assert_same
-from tffs.formats import state_tree
-from tffs.formats.user_classes import rebuild
+from tffs.checkpoints.formats import state_tree
+from tffs.checkpoints.formats.user_classes import rebuild
 
 Moments = namedtuple("Moments", "count mean")
 Phase = enum.Enum("Phase", {"TRAIN": "train", "TEST": "test"})

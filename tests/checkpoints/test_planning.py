@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tffs.checkpoints.entries import as_index
+from tffs.checkpoints.formats import rank_index
+from tffs.checkpoints.formats.sharding import from_placements, shard_box, shard_count, shards_near
 from tffs.checkpoints.merging import Held
 from tffs.checkpoints.planning import Need, Offer, plan_reads, plan_save, spread
-from tffs.formats import rank_index
 from tffs.formats.arrays import whole_box
-from tffs.formats.sharding import from_placements, shard_box, shard_count, shards_near
 
 SHAPES = st.tuples(st.integers(0, 9), st.integers(1, 9))
 SPLITS = st.lists(st.tuples(st.integers(0, 1), st.integers(2, 4)), max_size=3).map(tuple)

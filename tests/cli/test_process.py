@@ -13,7 +13,7 @@ import pytest
 import tffs
 from tests.support.waiting import until
 
-COMMAND = [sys.executable, "-m", "tffs.cli"]
+COMMAND = [sys.executable, "-m", "tffs"]
 
 
 @contextlib.contextmanager

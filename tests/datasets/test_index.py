@@ -16,7 +16,7 @@ import tqdm
 import tffs
 from tests.support.shards import put_lines
 from tffs.datasets import IndexedDataset, index, index_store
-from tffs.formats import sample_index
+from tffs.datasets.formats import sample_index
 
 SAVED = Path(__file__).parents[1] / "fixtures" / "loader" / "index-v1"
 

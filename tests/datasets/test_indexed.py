@@ -13,7 +13,7 @@ import tffs
 from tests.support.filesystems import noise
 from tests.support.shards import in_chunks, put_lines, tar_of, tfrecord_of
 from tffs.datasets import IndexedDataset, LineDataset, Loader, TarDataset, TFRecordDataset
-from tffs.formats import lines
+from tffs.datasets.formats import lines
 
 
 def link(name, target):

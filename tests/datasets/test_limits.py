@@ -7,7 +7,7 @@ import pytest
 import tffs
 from tests.support.shards import tar_of, tfrecord_of
 from tffs.datasets import LineDataset, TarDataset, TFRecordDataset, TFRecordWriter
-from tffs.formats import lines, tar, tfrecord
+from tffs.datasets.formats import lines, tar, tfrecord
 
 MIB = 1 << 20
 ZEROS = gzip.compress(bytes(MIB))

@@ -13,7 +13,6 @@ from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import tffs
-from tests import test_public_api as api
 from tests.interop import dcp_job
 from tests.support.tensors import assert_same, fetched
 from tffs.integrations.dcp import StorageReader, StorageWriter
@@ -33,12 +32,6 @@ def make_state(scale=1):
         "groups": [{"lr": 0.5 * scale, "betas": (0.9, scale)}, {"params": [0, scale]}],
         "pair": (torch.ones(2) * scale, numpy.arange(3) * scale),
     }
-
-
-def test_its_public_names_are_on_record_and_still_hold():
-    current = set(api.exported(api.DCP))
-    recorded = [line for line in api.record() if line.startswith(api.DCP)]
-    assert sorted(current - set(recorded)) == [] and api.broken(recorded, current) == []
 
 
 def test_ranks_exchange_files_with_torchs_own_storage(bucket, make_fs, tmp_path, caplog):

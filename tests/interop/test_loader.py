@@ -21,7 +21,7 @@ from tests.datasets.test_loader_resuming import SAVED, digest_of_rest
 from tests.support.filesystems import noise
 from tests.support.shards import tar_of, tfrecord_of
 from tffs.datasets import IndexedDataset, Loader, TokenDataset, ordering, planning
-from tffs.formats import parquet
+from tffs.datasets.formats import parquet
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

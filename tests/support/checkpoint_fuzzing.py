@@ -15,9 +15,9 @@ import tffs
 from tests.support.checkpoint_builders import block, table_around, tensor
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, members_of, zip_of
-from tffs.formats import checksums, sorted_table
+from tffs.checkpoints.formats import checksums, sorted_table
+from tffs.checkpoints.formats.torch_save import Tensor, Unpickler
 from tffs.formats.errors import Damaged
-from tffs.formats.torch_save import Tensor, Unpickler
 
 FOLDER = "memory://fuzzed"
 SLOW_BYTES = 4 << 20

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 
 from tffs.checkpoints.entries import as_index
+from tffs.checkpoints.formats.sharding import shard_box
 from tffs.checkpoints.ranks import Ranks
 from tffs.checkpoints.torch_groups import Shard
-from tffs.formats.sharding import shard_box
 
 
 class _Link:

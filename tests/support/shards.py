@@ -3,7 +3,7 @@
 import io
 import tarfile
 
-from tffs.formats import tfrecord
+from tffs.datasets.formats import tfrecord
 
 
 def tfrecord_of(payloads):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar, TypeVarTuple
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")

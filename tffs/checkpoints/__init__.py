@@ -1,10 +1,10 @@
 """Tensors and training state."""
 
+from tffs.checkpoints.formats.per_rank import PerRank
 from tffs.checkpoints.manager import CheckpointManager
 from tffs.checkpoints.reading import load_checkpoint, load_tensors, open_tensors
 from tffs.checkpoints.verifying import verify
 from tffs.checkpoints.writing import save_checkpoint, save_tensors
-from tffs.formats.per_rank import PerRank
 
 __all__ = [
     "CheckpointManager",

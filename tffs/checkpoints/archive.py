@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from tffs.checkpoints.entries import Entry
+from tffs.checkpoints.formats.safetensors import MAX_HEADER
 from tffs.checkpoints.frameworks import Wanted
 from tffs.checkpoints.snapshots import ReadingAhead, Reopened, descriptors_are_scarce
 from tffs.core.read import Guess, Guesses, RemoteSnapshot, SequentialReaders, Snapshot, Snapshots
@@ -15,7 +16,6 @@ from tffs.core.store import Location
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
 from tffs.formats.arrays import Box, Read
 from tffs.formats.errors import Damaged
-from tffs.formats.safetensors import MAX_HEADER
 from tffs.formats.urls import split_query
 
 # What the request that learns a file's version also brings. Most headers fit.

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from tffs._exit import after_exit_hooks
+from tffs._interpreter.shutdown import after_exit_hooks
 from tffs.core.runtime import log
 
 _running: set["BackgroundSave"] = set()

@@ -13,7 +13,7 @@ from tffs.checkpoints.snapshots import Reopened
 from tffs.core.read import LocalSnapshot, Piece, Snapshot
 from tffs.core.runtime import HUGE_PAGE, Progress, TaskGroup, new_memory
 from tffs.formats.arrays import Array
-from tffs.formats.errors import blaming
+from tffs.formats.errors import errors_with_path
 
 # One file's bulk read can fill the pool alone. A few at once hide the slow end of each.
 _FILES_AT_ONCE = 16
@@ -105,7 +105,7 @@ class Batch:
                 running = checksum.start
                 for step in steps:
                     running = checksum.extend(step, running)
-                with blaming(region.file.path):
+                with errors_with_path(region.file.path):
                     checksum.check(running)
             if then is not None:
                 then()

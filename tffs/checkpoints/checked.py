@@ -4,10 +4,10 @@ from collections import defaultdict
 from functools import partial
 
 from tffs.checkpoints.batch import Batch, Region, allocate, view_of
+from tffs.checkpoints.formats.checksums import Sums
 from tffs.core.read import Piece, Snapshot
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats.arrays import Layout
-from tffs.formats.checksums import Sums
 
 # One task checks about this much. It also bounds what a task holds of chunks that it reads itself.
 _TASK_BYTES = 4 << 20

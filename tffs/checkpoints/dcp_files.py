@@ -17,15 +17,15 @@ from tffs.checkpoints.archive import (
 from tffs.checkpoints.chunked import Chunked
 from tffs.checkpoints.dcp_items import Source, fetch_ends
 from tffs.checkpoints.entries import Entry, TensorInfo, Unreadable
+from tffs.checkpoints.formats import dcp, torch_save
+from tffs.checkpoints.formats.flattening import unused_name
+from tffs.checkpoints.formats.pickles import Placeholder
+from tffs.checkpoints.formats.safetensors import CODES
 from tffs.core import tree
 from tffs.core.read import Snapshot
 from tffs.core.store import Location
-from tffs.formats import dcp, torch_save
 from tffs.formats.arrays import Shape, Undecodable, dtype_named
-from tffs.formats.errors import blaming
-from tffs.formats.flattening import unused_name
-from tffs.formats.pickles import Placeholder
-from tffs.formats.safetensors import CODES
+from tffs.formats.errors import errors_with_path
 from tffs.formats.urls import base_name, spelled_for
 
 DTYPES = {*CODES, "complex128"}
@@ -142,7 +142,7 @@ class Folder(Archive):
         state.update(
             zip(entries, load([(each, "torch") for each in entries.values()]), strict=True)
         )
-        with blaming(self.path):
+        with errors_with_path(self.path):
             return dcp.nest((keys, state[name]) for name, keys in self._keys.items())
 
 
@@ -152,5 +152,5 @@ def _by_rank(names: Iterable[str]) -> list[str]:
 
 
 def _parse(file: Snapshot) -> dcp.Metadata:
-    with blaming(file.path):
+    with errors_with_path(file.path):
         return dcp.parse(read_whole(file, reader_of(file), torch_save.MAX_PICKLE))

@@ -10,14 +10,14 @@ from tffs.checkpoints.archive import Archive
 from tffs.checkpoints.batch import Batch, Region, allocate, view_of
 from tffs.checkpoints.chunked import Deferred
 from tffs.checkpoints.entries import Entry, Stored, TensorInfo, entry_for, read_entries
+from tffs.checkpoints.formats import safetensors, torch_save, zips
+from tffs.checkpoints.formats.dcp import Item
 from tffs.checkpoints.members import StoredMember
 from tffs.checkpoints.strided import Finish
 from tffs.core.read import Piece, Snapshot
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats import safetensors, torch_save, zips
 from tffs.formats.compression import parse_maybe_compressed
-from tffs.formats.dcp import Item
-from tffs.formats.errors import Damaged, blaming
+from tffs.formats.errors import Damaged, errors_with_path
 
 # Around a tensor's data, each end of the zip takes under 1 KiB.
 _EDGE = 2 << 10
@@ -154,7 +154,7 @@ class Source:
 
     @contextlib.contextmanager
     def _blaming(self) -> Iterator[None]:
-        with blaming(self.file.path):
+        with errors_with_path(self.file.path):
             try:
                 yield
             except Damaged as error:

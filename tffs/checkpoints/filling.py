@@ -9,6 +9,7 @@ import numpy
 from tffs.checkpoints.archive import Archive
 from tffs.checkpoints.batch import Batch, allocate, view_of
 from tffs.checkpoints.entries import Entry
+from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks import Destination, in_groups
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.planning import Need, plan_reads
@@ -16,7 +17,6 @@ from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.ranks import Ranks
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import Array, Box, dtype_named, whole_box
-from tffs.formats.safetensors import CODES
 
 # Tensors that have gaps, or are on an accelerator, are read this much at a time, two at once.
 _GROUP_BYTES = 64 << 20

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.checkpoints.entries import Entry, dtype_name, read_entries
+from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.staging import Staging
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import FLOAT4_PAIRS, Array
-from tffs.formats.safetensors import CODES
 
 Item = TypeVar("Item")
 

@@ -11,6 +11,8 @@ from typing import Any
 import xxhash
 
 from tffs.checkpoints.archive import listed, sibling
+from tffs.checkpoints.formats import rank_index, shard_index, state_tree
+from tffs.checkpoints.formats.sharding import Splits
 from tffs.checkpoints.merging import Held
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.packing import Collected, Packed, collect, pack_state
@@ -23,9 +25,7 @@ from tffs.core.runtime import Progress, log
 from tffs.core.store import Location
 from tffs.core.write import check_file_target
 from tffs.errors import path_error
-from tffs.formats import rank_index, shard_index, state_tree
 from tffs.formats.errors import Damaged, Refused
-from tffs.formats.sharding import Splits
 from tffs.formats.urls import base_name
 
 # Copies of a larger tensor are compared by a sample, since every rank would have to read it all.

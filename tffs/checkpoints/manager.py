@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tffs.checkpoints.background import BackgroundSave
+from tffs.checkpoints.formats import step_manifest
+from tffs.checkpoints.formats.step_manifest import Manifest
 from tffs.checkpoints.frameworks import Destination
 from tffs.checkpoints.group_saves import prepare_save
 from tffs.checkpoints.packing import HostMemory
@@ -21,8 +23,6 @@ from tffs.core.read import restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location, PathLike
 from tffs.errors import CorruptFileError, FileChangedError, path_error
-from tffs.formats import step_manifest
-from tffs.formats.step_manifest import Manifest
 from tffs.plugin import Stat
 
 # `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.

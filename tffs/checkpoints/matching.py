@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tffs.checkpoints.formats import state_tree
+from tffs.checkpoints.formats.per_rank import PerRank
+from tffs.checkpoints.formats.user_classes import fields_of, misfit, plain_key
 from tffs.checkpoints.selecting import Keys, children
-from tffs.formats import state_tree
-from tffs.formats.per_rank import PerRank
-from tffs.formats.user_classes import fields_of, misfit, plain_key
 
 
 def match_fields(tree: Any, template: Any, names: Sequence[str] | None) -> list[str] | None:

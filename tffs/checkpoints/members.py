@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate, view_of
+from tffs.checkpoints.formats.zips import LOCAL_HEADER, Member
 from tffs.core.read import Piece, Snapshot
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats.errors import Damaged, blaming
-from tffs.formats.zips import LOCAL_HEADER, Member
+from tffs.formats.errors import Damaged, errors_with_path
 
 _FETCH_BYTES = 4 << 20
 _INFLATE_BYTES = 256 << 10
@@ -38,7 +38,7 @@ class StoredMember(Region):
             batch.checks.append(partial(self._confirm, header, start, pieces, batch))
 
     def _confirm(self, header: memoryview, guess: int, pieces: list[Piece], batch: Batch) -> None:
-        with blaming(self.file.path):
+        with errors_with_path(self.file.path):
             self.start = self.member.start(bytes(header))
         self._is_confirmed = True
         if self.start != guess:
@@ -64,7 +64,7 @@ class DeflatedMember(Region):
         waiting = sorted(pieces, key=lambda piece: piece[0], reverse=True)
         active: list[Piece] = []
         position = 0
-        with blaming(self.file.path):
+        with errors_with_path(self.file.path):
             for inflated in self._inflate(tasks, end):
                 data = memoryview(inflated)
                 stop = position + len(data)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from tffs.formats import safetensors, state_tree
-from tffs.formats.flattening import unused_name
-from tffs.formats.user_classes import place
+from tffs.checkpoints.formats import safetensors, state_tree
+from tffs.checkpoints.formats.flattening import unused_name
+from tffs.checkpoints.formats.user_classes import place
 
 Keys = tuple[Any, ...]
 

@@ -7,13 +7,13 @@ from functools import partial
 from tffs.checkpoints.archive import Archive, bytes_left_out, names_left_out
 from tffs.checkpoints.batch import Checksum, Region
 from tffs.checkpoints.entries import Entry, Stored, Unreadable, entry_for
+from tffs.checkpoints.formats.zips import Member
 from tffs.checkpoints.members import check_crc, read_starts, region_of
 from tffs.core.read import Snapshot
 from tffs.core.runtime import TaskGroup
 from tffs.formats import npy
 from tffs.formats.arrays import Layout, Read
-from tffs.formats.errors import Damaged, Refused, blaming
-from tffs.formats.zips import Member
+from tffs.formats.errors import Damaged, Refused, errors_with_path
 
 _USUAL_HEADER = 128
 
@@ -57,7 +57,7 @@ class Npz(Archive):
             wanted = [(regions[name], min(n, new[name].size)) for name, n in lengths.items()]
             return dict(zip(lengths, read_starts(self._tasks, wanted), strict=True))
 
-        with blaming(self.path):
+        with errors_with_path(self.path):
             heads = read_heads(dict.fromkeys(new, _USUAL_HEADER))
             lengths = {name: npy.data_offset(head) for name, head in heads.items()}
             heads |= read_heads({name: n for name, n in lengths.items() if n > _USUAL_HEADER})

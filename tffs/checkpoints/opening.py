@@ -17,6 +17,8 @@ from tffs.checkpoints.archive import (
     reader_of,
     sibling,
 )
+from tffs.checkpoints.formats import dcp, shard_index, step_manifest, tensor_bundle, zips
+from tffs.checkpoints.formats.detection import Format, detect
 from tffs.checkpoints.mapping import MappedFiles
 from tffs.checkpoints.rank_files import open_ranks
 from tffs.checkpoints.ranks import Ranks
@@ -26,10 +28,8 @@ from tffs.core.read import Snapshot, restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
-from tffs.formats import dcp, shard_index, step_manifest, tensor_bundle, zips
 from tffs.formats.arrays import Read
-from tffs.formats.detection import Format, detect
-from tffs.formats.errors import Damaged, blaming
+from tffs.formats.errors import Damaged, errors_with_path
 from tffs.formats.urls import base_name, spelled_for, split_query
 
 Result = TypeVar("Result")
@@ -122,7 +122,7 @@ def _open_archive(
 ) -> Archive:
     """With `names`, files that hold none of them may be left unopened."""
     location, file = _find_file(files, location)
-    with blaming(file.path):
+    with errors_with_path(file.path):
         return parse_twice(file, partial(_open_found, files, location, file, names, float4))
 
 
@@ -144,7 +144,7 @@ def _open_found(
         files.has_index = True
         location, file = _find_latest(files, location, read(0, 16 << 10))
         kind, read = Format.TF_INDEX, reader_of(file)
-    with blaming(file.path):
+    with errors_with_path(file.path):
         if kind is Format.TF_INDEX:
             return tensorflow_files.open_bundle(files, location, file, read, names)
         if kind is Format.DCP:
@@ -190,7 +190,7 @@ def _open_sharded(
 
     def open_shard(shard: str) -> Archive:
         file = files.open_named(located[shard], index.path)
-        with blaming(file.path):
+        with errors_with_path(file.path):
             read = reader_of(file)
             archive = _open_single(files, file, read, detect(read, file.stat.size), float4)
             for name in contents[shard]:

@@ -9,10 +9,10 @@ import numpy
 
 from tffs.checkpoints.batch import view_of
 from tffs.checkpoints.entries import TensorInfo, dtype_name
+from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks import is_jax_array, jax_to_numpy
 from tffs.checkpoints.staging import flat_bytes
 from tffs.formats.arrays import MAX_RANK, Array, dtype_named
-from tffs.formats.safetensors import CODES
 
 # A tensor that has gaps, or is on an accelerator, is copied about this much at a time.
 _COPY_BYTES = 16 << 20

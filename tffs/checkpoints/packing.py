@@ -10,14 +10,14 @@ import numpy
 
 from tffs.checkpoints.archive import listed
 from tffs.checkpoints.batch import allocate
+from tffs.checkpoints.formats import checksums, safetensors, state_tree
+from tffs.checkpoints.formats.flattening import unused_name
 from tffs.checkpoints.frameworks import is_jax_array
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.checkpoints.storing import Contents, contents_of
 from tffs.checkpoints.torch_groups import Shard, shard_of
 from tffs.core.runtime import Progress, Task, TaskGroup, log
-from tffs.formats import checksums, safetensors, state_tree
 from tffs.formats.arrays import Array
-from tffs.formats.flattening import unused_name
 
 # Hugging Face's loaders ask which framework wrote a file.
 TORCH_METADATA = {"format": "pt"}

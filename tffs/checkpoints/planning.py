@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from tffs.checkpoints.formats import state_tree
+from tffs.checkpoints.formats.rank_index import Sharded
+from tffs.checkpoints.formats.sharding import shard_count
+from tffs.checkpoints.formats.user_classes import place
 from tffs.checkpoints.merging import Held, Holder, merge_states
-from tffs.formats import state_tree
 from tffs.formats.arrays import dtype_named
-from tffs.formats.rank_index import Sharded
-from tffs.formats.sharding import shard_count
-from tffs.formats.user_classes import place
 
 
 class Offer(NamedTuple):

@@ -7,14 +7,14 @@ from functools import cache, partial
 from tffs.checkpoints.archive import Archive, Files, parse_twice, read_whole, sibling
 from tffs.checkpoints.chunked import Chunk, Chunked, Deferred
 from tffs.checkpoints.entries import Entry, TensorInfo
+from tffs.checkpoints.formats import rank_index
+from tffs.checkpoints.formats.sharding import shards_near
 from tffs.checkpoints.safetensors_files import add_state, open_safetensors
 from tffs.core.read import Snapshot
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
-from tffs.formats import rank_index
 from tffs.formats.arrays import Box, Read, Shape, dtype_named
-from tffs.formats.errors import Damaged, blaming
-from tffs.formats.sharding import shards_near
+from tffs.formats.errors import Damaged, errors_with_path
 from tffs.formats.urls import spelled_for
 
 
@@ -31,7 +31,7 @@ def open_ranks(files: Files, location: Location, file: Snapshot, read: Read) -> 
             if files.any_changed():
                 raise path_error(FileChangedError, file.path, "It has been replaced") from error
             raise
-        with blaming(own.path):
+        with errors_with_path(own.path):
             archive = parse_twice(own, partial(open_safetensors, own, float4=False))
             if archive.metadata.get(rank_index.FILE_KEY) != name:
                 raise Damaged(f"This is not the file that rank {rank} saved here")

@@ -14,6 +14,10 @@ import numpy
 from tffs.checkpoints.archive import Archive, Load, listed
 from tffs.checkpoints.entries import Entry
 from tffs.checkpoints.filling import Fresh, Target, fill_and_load
+from tffs.checkpoints.formats import state_tree
+from tffs.checkpoints.formats.per_rank import PerRank
+from tffs.checkpoints.formats.sharding import shard_box, shard_count
+from tffs.checkpoints.formats.user_classes import place, rebuild
 from tffs.checkpoints.frameworks import Destination, Wanted, is_jax_array
 from tffs.checkpoints.matching import match_fields, match_keys
 from tffs.checkpoints.outgoing import Outgoing
@@ -31,11 +35,7 @@ from tffs.checkpoints.selecting import (
 )
 from tffs.checkpoints.torch_groups import Shard, shard_of
 from tffs.core.runtime import TaskGroup, log
-from tffs.formats import state_tree
-from tffs.formats.errors import blaming
-from tffs.formats.per_rank import PerRank
-from tffs.formats.sharding import shard_box, shard_count
-from tffs.formats.user_classes import place, rebuild
+from tffs.formats.errors import errors_with_path
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,7 +61,7 @@ def restore_state(
         return [_StandIn(next(numbers), *each) for each in wanted]
 
     if archive.named_tree is not None:
-        with blaming(archive.path):
+        with errors_with_path(archive.path):
             state_tree.decode(archive.named_tree, lambda _: None)  # Finds any damage.
         names = match_fields(archive.named_tree, into, names)
 

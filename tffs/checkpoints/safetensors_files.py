@@ -8,13 +8,13 @@ from tffs.checkpoints.archive import Archive, LeftOut, Load, names_left_out
 from tffs.checkpoints.batch import Region
 from tffs.checkpoints.checked import CheckedRegion
 from tffs.checkpoints.entries import Entry, Stored, entry_for
+from tffs.checkpoints.formats import checksums, safetensors, state_tree
+from tffs.checkpoints.formats.strict_json import parse_object
 from tffs.checkpoints.frameworks import as_parameter
 from tffs.checkpoints.storing import contents_of
 from tffs.core.read import Snapshot
-from tffs.formats import checksums, safetensors, state_tree
 from tffs.formats.arrays import Layout, Read, Undecodable
-from tffs.formats.errors import Damaged, blaming
-from tffs.formats.strict_json import parse_object
+from tffs.formats.errors import Damaged, errors_with_path
 
 _SAVED_ORDER = checksums.HEADER_KEY, state_tree.METADATA_KEY, "format", checksums.CHUNKS_KEY
 
@@ -101,7 +101,7 @@ def _load_state(
         wanted.append((entry, "torch" if saved_as == "parameter" else saved_as))
         return []
 
-    with blaming(path):
+    with errors_with_path(path):
         state_tree.decode(tree, want_tensor)
     in_state = {id(entry) for entry, _ in wanted}
     others = (name for name, entry in entries.items() if id(entry) not in in_state)
@@ -114,5 +114,5 @@ def _load_state(
             return value
         return parameters.setdefault((id(value), learns), as_parameter(value, learns))
 
-    with blaming(path):
+    with errors_with_path(path):
         return state_tree.decode(tree, get_tensor)

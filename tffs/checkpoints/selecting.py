@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from tffs.formats.flattening import MAX_DEPTH, flatten
-from tffs.formats.per_rank import PerRank
-from tffs.formats.user_classes import fields_of, place, plain_key
+from tffs.checkpoints.formats.flattening import MAX_DEPTH, flatten
+from tffs.checkpoints.formats.per_rank import PerRank
+from tffs.checkpoints.formats.user_classes import fields_of, place, plain_key
 
 Keys = tuple[Any, ...]
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from tffs.checkpoints.formats import step_manifest
+from tffs.checkpoints.formats.step_manifest import Manifest
 from tffs.checkpoints.group_saves import remove_rank_files
 from tffs.checkpoints.retention import Metrics
 from tffs.checkpoints.storing import write_small_file
@@ -12,9 +14,7 @@ from tffs.core import Components, tree
 from tffs.core.read import read_bytes
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
-from tffs.formats import step_manifest
-from tffs.formats.errors import blaming
-from tffs.formats.step_manifest import Manifest
+from tffs.formats.errors import errors_with_path
 from tffs.plugin import Stat
 
 
@@ -84,7 +84,7 @@ class StepFiles:
         location = self.manifest(step)
         location.invalidate()
         data = read_bytes(self._core.snapshots, location, 0, step_manifest.MAX_SIZE)
-        with blaming(location.path):
+        with errors_with_path(location.path):
             return step_manifest.parse(data, step)
 
     def data_in_use(self, step: int) -> str:

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Collection
 from functools import partial
 
+from tffs.checkpoints.formats import step_manifest
+from tffs.checkpoints.formats.step_manifest import Manifest
 from tffs.checkpoints.group_saves import GroupSave
 from tffs.checkpoints.packing import Packed
 from tffs.checkpoints.progress import ProgressOption, reporting
@@ -15,8 +17,6 @@ from tffs.checkpoints.storing import cleaning_up, write_file
 from tffs.core import Components
 from tffs.core.runtime import log
 from tffs.errors import FileChangedError, UnsupportedError, path_error
-from tffs.formats import step_manifest
-from tffs.formats.step_manifest import Manifest
 
 _ONE_SAVER = "Another process saves to this directory too. Pass group=, or give each its own"
 

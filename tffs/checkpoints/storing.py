@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tffs.checkpoints.archive import sibling
 from tffs.checkpoints.entries import TensorInfo
+from tffs.checkpoints.formats import safetensors, shard_index
 from tffs.checkpoints.outgoing import Outgoing
 from tffs.core import Components, tree
 from tffs.core.read import Snapshots, read_bytes
@@ -15,7 +16,6 @@ from tffs.core.runtime import Progress, log
 from tffs.core.store import Location
 from tffs.core.write import Uploads
 from tffs.errors import UnsupportedError, path_error
-from tffs.formats import safetensors, shard_index
 from tffs.formats.arrays import dtype_named
 from tffs.formats.errors import Damaged
 from tffs.formats.urls import base_name

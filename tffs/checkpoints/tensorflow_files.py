@@ -10,15 +10,15 @@ from tffs.checkpoints.archive import Archive, Files, bytes_left_out, read_whole,
 from tffs.checkpoints.batch import Batch, Checksum, Region, allocate
 from tffs.checkpoints.chunked import Chunked
 from tffs.checkpoints.entries import Entry, Stored, TensorInfo, Unreadable
+from tffs.checkpoints.formats import tensor_bundle
+from tffs.checkpoints.formats.tensor_bundle import DTYPES, Record
 from tffs.checkpoints.strided import Finish
 from tffs.core.read import Snapshot
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, path_error
-from tffs.formats import tensor_bundle
 from tffs.formats.arrays import Array, Layout, Read, Undecodable, dtype_named
 from tffs.formats.crc import crc32c_in_parallel
-from tffs.formats.errors import Refused, blaming
-from tffs.formats.tensor_bundle import DTYPES, Record
+from tffs.formats.errors import Refused, errors_with_path
 from tffs.formats.urls import base_name
 
 
@@ -39,7 +39,7 @@ class _Strings(Entry):
         batch.want(self.region, self.record.offset, memory)
 
         def finish() -> Array:
-            with blaming(self.region.file.path):
+            with errors_with_path(self.region.file.path):
                 return tensor_bundle.decode_strings(
                     self.name, self.record, memory.tobytes(), swapped=self.swapped
                 )

@@ -16,19 +16,19 @@ import numpy
 from tffs.checkpoints.archive import Archive, LeftOut, Load, bytes_left_out, names_left_out
 from tffs.checkpoints.batch import Batch, Region
 from tffs.checkpoints.entries import Entry, InMemory, Stored, TensorInfo, Unreadable
+from tffs.checkpoints.formats import torch_save
+from tffs.checkpoints.formats.detection import refuse_several_saves
+from tffs.checkpoints.formats.flattening import flatten
+from tffs.checkpoints.formats.pickles import Placeholder
+from tffs.checkpoints.formats.torch_save import Tensor, Unpickler
+from tffs.checkpoints.formats.zips import Member
 from tffs.checkpoints.frameworks import as_parameter
 from tffs.checkpoints.members import check_crc, read_starts, region_of
 from tffs.checkpoints.strided import Finish
 from tffs.core.read import Snapshot
 from tffs.core.runtime import TaskGroup
-from tffs.formats import torch_save
 from tffs.formats.arrays import Array, Read, Undecodable
-from tffs.formats.detection import refuse_several_saves
-from tffs.formats.errors import Damaged, Refused, blaming
-from tffs.formats.flattening import flatten
-from tffs.formats.pickles import Placeholder
-from tffs.formats.torch_save import Tensor, Unpickler
-from tffs.formats.zips import Member
+from tffs.formats.errors import Damaged, Refused, errors_with_path
 
 _LEAVES = (Tensor, Undecodable, numpy.ndarray)
 
@@ -197,7 +197,7 @@ def _archive(
                 return Placeholder(f"a tensor that cannot be loaded ({value.reason})")
             return next(loaded, None)
 
-        with blaming(file.path):
+        with errors_with_path(file.path):
             return Unpickler(replace, as_parameter, float4=float4).load(io.BytesIO(read_pickle()))
 
     known = {name: entries[id(value)] for name, value in named.items()}

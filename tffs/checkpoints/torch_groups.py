@@ -6,9 +6,9 @@ import weakref
 from functools import partial
 from typing import Any
 
+from tffs.checkpoints.formats.sharding import Splits, from_placements, shard_box
 from tffs.checkpoints.ranks import Ranks
 from tffs.formats.arrays import Shape
-from tffs.formats.sharding import Splits, from_placements, shard_box
 
 _shared: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
 _mesh_ids: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from tffs.checkpoints.entries import TensorInfo
+from tffs.checkpoints.formats import checksums, safetensors, state_tree
 from tffs.checkpoints.frameworks import in_groups
 from tffs.checkpoints.group_saves import prepare_save
 from tffs.checkpoints.lazy import Tensors
@@ -17,7 +18,6 @@ from tffs.checkpoints.torch_groups import ranks_of
 from tffs.core import FileSystem, components_of, parse_size
 from tffs.core.runtime import log
 from tffs.core.store import PathLike
-from tffs.formats import checksums, safetensors, state_tree
 
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20

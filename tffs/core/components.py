@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tffs._exit import after_exit_hooks
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
+from tffs._interpreter.shutdown import after_exit_hooks
 from tffs.cache.blocks import BlockCache
 from tffs.cache.names import Name
 from tffs.cache.stats import MAX_ENTRIES, StatCache

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack, overload
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.core import read, tree
 from tffs.core.components import Components
 from tffs.core.opening import ReadBinary, ReadText, TextOptions, WriteBinary, WriteText, open_file

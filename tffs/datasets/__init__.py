@@ -1,6 +1,7 @@
 """Datasets for training loops. None needs torch. docs/datasets.md says which to pick."""
 
 from tffs.datasets.files import FileDataset
+from tffs.datasets.formats.example import parse_example
 from tffs.datasets.indexed import IndexedDataset
 from tffs.datasets.kinds import LineDataset, TarDataset, TFRecordDataset
 from tffs.datasets.loader import Loader
@@ -8,7 +9,6 @@ from tffs.datasets.mixture import Mixture
 from tffs.datasets.tar_writer import TarWriter
 from tffs.datasets.tokens import TokenDataset
 from tffs.datasets.writer import TFRecordWriter
-from tffs.formats.example import parse_example
 
 __all__ = [
     "FileDataset",

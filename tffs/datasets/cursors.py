@@ -7,18 +7,18 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.core.runtime import Task, TaskGroup
 from tffs.datasets.fetching import Chunks
+from tffs.datasets.formats import parquet
+from tffs.datasets.formats.sample_index import Spans
 from tffs.datasets.ordering import LANES
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.scanning import parse_whole
 from tffs.datasets.sources import read_range
-from tffs.formats import parquet
 from tffs.formats.chunks import ChunkReader
 from tffs.formats.compression import parse_maybe_compressed
 from tffs.formats.errors import Damaged
-from tffs.formats.sample_index import Spans
 from tffs.formats.urls import base_name
 
 Samples = Generator[Any, None, None]

@@ -15,9 +15,9 @@ import numpy
 import xxhash
 
 from tffs.core.runtime import bytes_bar, log
+from tffs.datasets.formats.sample_index import SPAN, VERSION, Contents, Spans
 from tffs.datasets.index_store import IndexStore
 from tffs.datasets.pinned import PinnedFiles
-from tffs.formats.sample_index import SPAN, VERSION, Contents, Spans
 
 # Up to 12 MB, a copy in each process does no harm.
 _MOST_IN_MEMORY = 1_000_000

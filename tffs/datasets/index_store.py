@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterable
 from tffs.core import user_cache_dir
 from tffs.core.runtime import Progress, TaskGroup, log
 from tffs.core.store import Location, PathLike
+from tffs.datasets.formats import sample_index
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.scanning import scan
 from tffs.datasets.sources import read_range
 from tffs.errors import FileChangedError
-from tffs.formats import sample_index
 from tffs.formats.errors import Damaged
 from tffs.plugin import Condition
 

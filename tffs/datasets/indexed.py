@@ -13,13 +13,13 @@ from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike
 from tffs.datasets.cursors import Cursors
 from tffs.datasets.finding import Paths
+from tffs.datasets.formats import lines, tar, tfrecord
+from tffs.datasets.formats.sample_index import Contents
 from tffs.datasets.index import Index, load_index
 from tffs.datasets.index_store import index_directory
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.sources import Allocate, Fetch, Integers, MapDataset, Source, Stored
-from tffs.formats import lines, tar, tfrecord
-from tffs.formats.errors import blaming
-from tffs.formats.sample_index import Contents
+from tffs.formats.errors import errors_with_path
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "tar": tar.parse_sample,
@@ -99,7 +99,7 @@ class _Shards(Source):
 
         def fetch(tasks: TaskGroup) -> list[Stored]:
             path = self.files.paths[file]
-            with blaming(path):
+            with errors_with_path(path):
                 found = self._cursors.read(tasks, segment, places.tolist(), len(spans), start)
             if access == "parsed":
                 first = self.bounds[self._first_segments[file]]

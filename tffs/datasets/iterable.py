@@ -36,7 +36,7 @@ from tffs.datasets.splitting import (
     split,
     whole_files,
 )
-from tffs.formats.errors import Damaged, Refused, blaming
+from tffs.formats.errors import Damaged, Refused, errors_with_path
 
 Sample = TypeVar("Sample")
 
@@ -232,7 +232,7 @@ class StreamedDataset(ABC, Generic[Sample]):
                     cautions.check_quota(plan, of_rank, count, size_of(own))
                 progress.begin_part(number, count)
                 path = self._files.paths[part.file]
-                with blaming(path):
+                with errors_with_path(path):
                     samples = islice(self._parse(chunks, path), part.first, None, part.step)
                     for sample in samples:
                         count += 1

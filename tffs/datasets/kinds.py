@@ -7,8 +7,8 @@ from typing import Any, TypedDict, Unpack
 
 from tffs.core import FileSystem
 from tffs.datasets.finding import Paths
+from tffs.datasets.formats import lines, tar, tfrecord
 from tffs.datasets.iterable import StreamedDataset
-from tffs.formats import lines, tar, tfrecord
 from tffs.formats.urls import base_name
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy
 
 from tffs.datasets.fetching import Chunks
+from tffs.datasets.formats import lines, parquet, tar, tfrecord
+from tffs.datasets.formats.sample_index import SPAN, Contents, Spans
 from tffs.datasets.pinned import PinnedFiles
 from tffs.datasets.sources import read_range
-from tffs.formats import lines, parquet, tar, tfrecord
 from tffs.formats.chunks import peek
 from tffs.formats.compression import is_compressed, parse_maybe_compressed
-from tffs.formats.errors import NeedsWholeFile, Refused, blaming
-from tffs.formats.sample_index import SPAN, Contents, Spans
+from tffs.formats.errors import NeedsWholeFile, Refused, errors_with_path
 from tffs.formats.urls import base_name
 
 # The content decides. A name is asked only if the start is damaged or unusual, like an empty tar's.
@@ -37,7 +37,10 @@ def scan(files: PinnedFiles, file: int, advance: Callable[[int], object]) -> tup
             advance(len(chunk))
             yield chunk
 
-    with blaming(path), contextlib.closing(Chunks(files, file, None, keep=False)) as chunks:
+    with (
+        errors_with_path(path),
+        contextlib.closing(Chunks(files, file, None, keep=False)) as chunks,
+    ):
         if not base_name(path).lower().endswith(_PARQUET):
             head, rest = peek(reported(chunks))
             if not _is_parquet(files, file, head):

@@ -16,8 +16,8 @@ from tffs.core import FileSystem, filesystem_or_default, parse_size
 from tffs.core.runtime import byte_view
 from tffs.core.store import PathLike
 from tffs.core.write import Writer
+from tffs.datasets.formats.tar import MAX_FILES_IN_SAMPLE, key_and_extension
 from tffs.formats.chunks import MAX_SAMPLE
-from tffs.formats.tar import MAX_FILES_IN_SAMPLE, key_and_extension
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4")

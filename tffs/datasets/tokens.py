@@ -17,7 +17,7 @@ from tffs.datasets.sources import Allocate, Fetch, Integers, MapDataset, Source,
 from tffs.datasets.splitting import at_least
 from tffs.formats import npy
 from tffs.formats.arrays import Undecodable
-from tffs.formats.errors import Damaged, Refused, blaming
+from tffs.formats.errors import Damaged, Refused, errors_with_path
 from tffs.formats.urls import base_name
 
 # Tokens can look like any signature, so only the name can tell.
@@ -95,7 +95,7 @@ def _describe(
     """Where a file's tokens start, how many there are, and their type."""
     path, size = files.paths[file], files.sizes[file]
     name = base_name(path).lower()
-    with blaming(path):
+    with errors_with_path(path):
         if _PACKED.search(name):
             raise Refused("Tokens are read in place, so the file must be unpacked first")
         if _NOT_FLAT.search(name):

@@ -10,7 +10,7 @@ from itertools import accumulate, cycle, pairwise
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any, NamedTuple
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.datasets.sources import Stored
 from tffs.errors import CorruptFileError
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from tffs.core import FileSystem, filesystem_or_default
 from tffs.core.runtime import byte_view
 from tffs.core.store import PathLike
-from tffs.formats import example, tfrecord
+from tffs.datasets.formats import example, tfrecord
 from tffs.formats.compression import GZIP, ZLIB
 
 _COMPRESSIONS = {"GZIP": GZIP, "ZLIB": ZLIB}

@@ -1,1 +1,1 @@
-"""One module per byte format: bytes in, descriptions out, no I/O policy."""
+"""What both checkpoints and datasets parse with. Their own formats are in their own packages."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.formats.errors import Damaged
 
 Array = numpy.ndarray[Any, Any]

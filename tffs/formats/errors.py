@@ -1,4 +1,4 @@
-"""What parsers raise. They know no paths, so their callers add one with `blaming`."""
+"""What parsers raise. They know no paths, so their callers add one with `errors_with_path`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class NeedsWholeFile(Exception):
 
 
 @contextlib.contextmanager
-def blaming(path: str) -> Iterator[None]:
+def errors_with_path(path: str) -> Iterator[None]:
     """Turn a parser's complaint into the public error that names the file."""
     try:
         yield

@@ -18,14 +18,14 @@ from tffs.checkpoints.archive import Files
 from tffs.checkpoints.batch import Batch
 from tffs.checkpoints.dcp_files import DTYPES, chunk_info, open_data
 from tffs.checkpoints.dcp_items import Source, fetch_ends
+from tffs.checkpoints.formats import dcp
 from tffs.checkpoints.frameworks import in_groups
 from tffs.checkpoints.storing import cleaning_up
 from tffs.core import FileSystem, components_of, filesystem_or_default, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike, join
-from tffs.formats import dcp
 from tffs.formats.arrays import dtype_named
-from tffs.formats.errors import blaming
+from tffs.formats.errors import errors_with_path
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -138,7 +138,7 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
     def _opened(self, requests: list[Any]) -> Iterator[tuple[TaskGroup, dict[Any, Source]]]:
         core = components_of(self._tffs)
         index = core.locate(self._get_metadata_path())
-        with blaming(index.path):
+        with errors_with_path(index.path):
             indexes = (each.storage_index for each in requests)
             items = {each: dcp.item_of(vars(self.storage_data[each])) for each in indexes}
         for name in {item.file for item in items.values()}:

@@ -1,7 +1,7 @@
 """What a backend implements, and how tffs finds it. See docs/plugins.md."""
 
-from tffs._forks import hold_forks
-from tffs._signals import hold_signals
+from tffs._interpreter.forks import hold_forks
+from tffs._interpreter.signals import hold_signals
 from tffs.errors import path_error
 from tffs.plugin.attempts import current_attempt, transient
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory

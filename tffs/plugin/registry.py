@@ -4,7 +4,7 @@ import functools
 import re
 from typing import TYPE_CHECKING
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin
 

@@ -9,16 +9,16 @@ import pytest
 
 from tests.support.hostile import HostileProxy
 from tests.support.wire import raises_naming
-from tffs import _forks
+from tffs._interpreter import forks
 from tffs.core.store import RetryPolicy
 from tffs_s3 import sockets
 
 
 def assert_forks_are_let_through():
     """What a fork does first, which waits for 10 s if a thread holds forks off all the while."""
-    _forks._before_fork()
-    holders = list(_forks._holders)
-    _forks._in_parent()
+    forks._before_fork()
+    holders = list(forks._holders)
+    forks._in_parent()
     assert holders == []
 
 
@@ -58,7 +58,7 @@ def test_a_slow_search_for_credentials_holds_no_fork(bucket, make_fs, monkeypatc
     load, held = botocore.credentials.EnvProvider.load, []
 
     def load_and_look(provider):
-        held.append(threading.get_ident() in _forks._holders)
+        held.append(threading.get_ident() in forks._holders)
         return load(provider)
 
     path = bucket.put("f", b"abc")
@@ -70,15 +70,15 @@ def test_a_slow_search_for_credentials_holds_no_fork(bucket, make_fs, monkeypatc
 
 IMPORTS = """
 import ssl, sys, threading, tffs
-from tffs import _forks
+from tffs._interpreter import forks
 
 class Watcher:
     def find_spec(self, name, *_):
-        if threading.get_ident() not in _forks._holders and name not in sys.builtin_module_names:
+        if threading.get_ident() not in forks._holders and name not in sys.builtin_module_names:
             print(name)
 
 def shake_hands(*arguments, shake=ssl.SSLSocket.do_handshake):
-    if threading.get_ident() not in _forks._holders:
+    if threading.get_ident() not in forks._holders:
         print("a handshake")
     shake(*arguments)
 

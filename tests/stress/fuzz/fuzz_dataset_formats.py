@@ -14,7 +14,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tffs.formats"]):
-    from tffs.formats import errors, example, lines, tar, tfrecord
+    from tffs.datasets.formats import example, lines, tar, tfrecord
+    from tffs.formats import errors
 
 from tests.support.shards import in_chunks, tar_of, tfrecord_of
 

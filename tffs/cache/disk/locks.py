@@ -19,7 +19,7 @@ import threading
 import time
 from typing import Any
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 
 # A key and a time. Keys that share a slot overwrite each other, which loses only some beats.
 _BEAT = struct.Struct("<QQ")

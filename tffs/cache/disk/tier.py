@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from tffs._forks import abandon, hold_forks
+from tffs._interpreter.forks import abandon, hold_forks
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk.entries import FORMAT_VERSION, Entries
 from tffs.cache.disk.index import MAIN_SHARE, Index

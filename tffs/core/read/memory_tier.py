@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.cache.blocks import BlockCache, PendingBlock, Slots
 from tffs.cache.names import Name
 from tffs.core.read import planner

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.cache.stats import Ticket
 from tffs.core.read.pinning import Snapshots
 from tffs.core.read.snapshot import Snapshot

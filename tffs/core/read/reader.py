@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.core.read.local import LocalSnapshot
 from tffs.core.read.pinning import Snapshots, restart_on_change
 from tffs.core.read.readahead import ReadAhead, SequentialReaders

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.core.runtime.metrics import Progress
 
 

@@ -1,15 +1,10 @@
-"""Views of callers' memory, and `bytes` objects that are filled in place."""
+"""Views of callers' memory, and new memory to receive into."""
 
 import contextlib
-import ctypes
 import mmap
-import sys
 from typing import Any
 
-HUGE_PAGE = 2 << 20
-
-# Below this size, a copy is quicker than finding a bytes object's address.
-_LEAST_IN_PLACE = 128 << 10
+from tffs._interpreter.new_bytes import HUGE_PAGE
 
 
 def byte_view(buffer: Any, *, writable: bool = False) -> memoryview:
@@ -34,39 +29,3 @@ def new_memory(size: int) -> memoryview:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
-
-
-class _Memory(ctypes.Array[ctypes.c_ubyte]):
-    """Memory at an address, of any size: only a slice of it is ever used. Keeps `owner` alive."""
-
-    _type_ = ctypes.c_ubyte
-    _length_ = sys.maxsize // 2
-    owner: bytes
-
-
-class NewBytes:
-    """Write to `view`, then take the `bytes`, with no copy.
-
-    Filling a new `bytes` before anyone else sees it is what Python's own `read` does. The other way
-    to do it from Python, `BytesIO.getbuffer`, breaks the collector in some versions.
-    """
-
-    __slots__ = ("_data", "view")
-
-    def __init__(self, size: int) -> None:
-        self._data: bytes | None = None
-        if size < _LEAST_IN_PLACE:
-            self.view = memoryview(bytearray(size))
-            return
-        self._data = bytes(size)
-        address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(self._data)).value or 0
-        memory = _Memory.from_address(address)
-        memory.owner = self._data
-        self.view = memoryview(memory)[:size].cast("B")
-        if size >= 2 * HUGE_PAGE and sys.platform == "linux":
-            start = address - address % -mmap.PAGESIZE
-            length = ctypes.c_size_t(address + size - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
-
-    def finish(self) -> bytes:
-        return self._data or self.view.tobytes()

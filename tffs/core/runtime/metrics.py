@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")

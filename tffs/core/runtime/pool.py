@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.cache.guarded import this_thread
 from tffs.core.runtime.metrics import timing
 

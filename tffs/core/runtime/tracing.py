@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from tffs._forks import hold_forks
+from tffs._interpreter.forks import hold_forks
 from tffs.cache.blocks import FileKey
 from tffs.core.runtime.logs import log
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 
 # A signal handler, or Ctrl-C at a bad moment, can keep the main thread from leaving the queue.
 # Whoever has waited this long takes it out, which at worst allows one connection too many.

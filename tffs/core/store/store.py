@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tffs._forks import abandon, hold_forks, repair_after_fork
+from tffs._interpreter.forks import abandon, hold_forks, repair_after_fork
 from tffs.cache.blocks import BlockCache
 from tffs.cache.names import Name
 from tffs.cache.stats import StatCache, Ticket

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.core.runtime import Metrics, log
 from tffs.core.store.attempts import Request
 from tffs.core.store.retries import Throttle

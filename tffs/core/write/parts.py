@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.core.runtime import Task, new_memory
 
 _LARGEST_SPARE = 8 << 20

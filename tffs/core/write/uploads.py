@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from tffs._exit import after_exit_hooks
+from tffs._interpreter.shutdown import after_exit_hooks
 from tffs.core.runtime import (
     Budget,
     Cancelled,

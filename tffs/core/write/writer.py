@@ -5,7 +5,7 @@ import threading
 from types import TracebackType
 from typing import Any
 
-from tffs._forks import repair_after_fork
+from tffs._interpreter.forks import repair_after_fork
 from tffs.core.runtime import byte_view, log
 from tffs.core.write.uploads import UploadSession
 from tffs.errors import UnsupportedError, path_error

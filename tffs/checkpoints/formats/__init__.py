@@ -1,0 +1,1 @@
+"""Checkpoint formats: from bytes to descriptions, and back. Nothing here makes a request."""

@@ -1,0 +1,1 @@
+"""Dataset formats: from bytes to samples, and back. Nothing here makes a request."""

@@ -1,0 +1,136 @@
+"""Parquet rows, through pyarrow. It is handed a function that reads, and so makes no request."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tffs._interpreter.forks import hold_forks
+from tffs.formats.errors import DamagedAt, Refused
+
+Read = Callable[[int, int], bytes | memoryview]
+"""Takes an offset and a length."""
+
+MAGIC = b"PAR1"
+
+# How much of a column pyarrow reads at a time, and about how much is decoded at a time.
+_STEP = 1 << 20
+_MOST_ROWS_IN_STEP = 1024
+
+# In one row group. pyarrow would ask for them one after another, and hold about as much.
+_SMALL_COLUMN = 2 * _STEP
+
+
+def read_footer(read: Read, size: int) -> Any:
+    """pyarrow's metadata. Its own reader would fetch 64 KiB, however short the footer is."""
+    parquet = _pyarrow().parquet
+    tail = bytes(read(max(size - 8, 0), min(size, 8)))
+    if tail.endswith(b"PARE"):
+        raise Refused("The Parquet file is encrypted")
+    start = size - 8 - int.from_bytes(tail[:4], "little")
+    if not tail.endswith(MAGIC) or start < len(MAGIC):
+        raise DamagedAt("The Parquet footer is missing: the file is cut short", max(size - 8, 0))
+    data = io.BytesIO(MAGIC + read(start, size - 8 - start) + tail)
+    with _blaming_pyarrow("The Parquet footer is damaged", start, []):
+        footer = parquet.read_metadata(data)
+    if start == len(MAGIC) and footer.num_rows:  # The `_metadata` that Dask and Spark can write.
+        raise Refused("The file only describes other Parquet files. Use a pattern like *.parquet")
+    return footer
+
+
+def column_names(footer: Any) -> list[str]:
+    return list(footer.schema.to_arrow_schema().names)
+
+
+def row_groups(footer: Any) -> list[tuple[int, int]]:
+    """The rows of each, and its bytes once decompressed."""
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+def small_columns(footer: Any, group: int, columns: Sequence[str] | None) -> list[tuple[int, int]]:
+    """The offset and length of the columns that are best fetched whole, with neighbours joined."""
+    row_group = footer.row_group(group)
+    prefixes = tuple(f"{name}." for name in columns or ())
+    ranges: list[tuple[int, int]] = []
+    for chunk in map(row_group.column, range(row_group.num_columns)):
+        is_wanted = columns is None or f"{chunk.path_in_schema}.".startswith(prefixes)
+        if is_wanted and chunk.total_compressed_size <= _SMALL_COLUMN:
+            start = _start_of(chunk)
+            end = start + chunk.total_compressed_size
+            if ranges and sum(ranges[-1]) == start:
+                start = ranges.pop()[0]
+            ranges.append((start, end - start))
+    return ranges
+
+
+def read_rows(
+    read: Read, size: int, footer: Any, group: int, columns: Sequence[str] | None, first: int
+) -> Iterator[dict[str, Any]]:
+    """A row group's rows from the `first` on. Only a little of it is in memory at a time."""
+    row_group, file = footer.row_group(group), _File(read, size)
+    step = _STEP * row_group.num_rows // max(row_group.total_byte_size, 1)
+    step = min(max(step, 1), _MOST_ROWS_IN_STEP)
+    offset = _start_of(row_group.column(0))
+    with _blaming_pyarrow(f"Row group {group} is damaged", offset, file.failures):
+        reader = _pyarrow().parquet.ParquetFile(
+            file,
+            metadata=footer,
+            buffer_size=_STEP,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        for batch in reader.iter_batches(step, [group], columns, use_threads=False):
+            if first < len(batch):
+                yield from batch.slice(first).to_pylist()
+            first = max(first - len(batch), 0)
+    raise DamagedAt(f"Row group {group} has fewer rows than the footer says", offset)
+
+
+def _start_of(chunk: Any) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
+
+
+class _File(io.RawIOBase):
+    def __init__(self, read: Read, size: int) -> None:
+        self.failures: list[Exception] = []
+        self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        try:
+            data = self._read(self._position, max(min(size, self._size - self._position), 0))
+        except Exception as error:
+            self.failures.append(error)
+            raise
+        self._position += len(data)
+        return data
+
+
+@contextlib.contextmanager
+def _blaming_pyarrow(cause: str, offset: int, failures: list[Exception]) -> Iterator[None]:
+    """pyarrow reports damage as OSError too, so a read that failed is told by `failures`."""
+    try:
+        yield
+    except (OSError, ValueError, OverflowError, NotImplementedError) as error:
+        if failures:
+            raise failures.pop() from None
+        if isinstance(error, OSError | UnicodeError | _pyarrow().ArrowInvalid):
+            raise DamagedAt(f"{cause}: {str(error).strip()}", offset) from None
+        # Such as a time that no `datetime` can hold, which `skip_damaged` must not pass over.
+        raise Refused(f"pyarrow cannot read the file: {error}") from None
+
+
+def _pyarrow() -> Any:
+    try:
+        with hold_forks():
+            import pyarrow.parquet
+    except ImportError:
+        raise Refused("Reading Parquet needs pyarrow: pip install 'tffs[parquet]'") from None
+    return pyarrow
