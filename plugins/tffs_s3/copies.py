@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 from urllib.parse import quote, urlencode
 
 from tffs.errors import FileChangedError, UnsupportedError
@@ -77,12 +76,10 @@ class _FromObject(S3Upload):
 class S3Append(_FromObject):
     """The parts are equal, as R2 demands, and of a size that leaves only a few old bytes over."""
 
-    def __init__(
-        self, client: Client, address: Address, stat: Stat, attributes: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, client: Client, address: Address, stat: Stat) -> None:
         if stat.size < SMALLEST_PART:
             raise path_error(UnsupportedError, address.url)
-        unchanged = Condition(version=stat.version, attributes=attributes)
+        unchanged = Condition(version=stat.version, attributes=stat.attributes)
         super().__init__(client, address, stat, address, unchanged)
         wanted = min(stat.size // client.options.part_size, _MOST_OLD_PARTS)
         count = max(wanted, -(-stat.size // LARGEST_PART))

@@ -106,10 +106,8 @@ class S3Plugin(Plugin):
         upload = S3Copy(self._client, parse(source), stat, _object_address(target), condition)
         return upload, upload.steps
 
-    def extend(
-        self, path: str, stat: Stat, attributes: Mapping[str, Any] | None = None
-    ) -> tuple[Upload, Sequence[Callable[[], None]]]:
-        upload = S3Append(self._client, _object_address(path), stat, attributes)
+    def extend(self, path: str, stat: Stat) -> tuple[Upload, Sequence[Callable[[], None]]]:
+        upload = S3Append(self._client, _object_address(path), stat)
         return upload, upload.steps
 
     def list(self, path: str, prefix: str, token: str | None) -> Page:

@@ -170,7 +170,8 @@ class Plugin(ABC):
 
         Returns an upload, and steps that each fill one of its first parts with the file's bytes.
         The core runs them as it does a copy's, and then writes the other parts: first the old
-        bytes that are left over, and then the new ones.
+        bytes that are left over, and then the new ones. `stat.attributes` describes the new file,
+        as a `Condition`'s does.
         """
         raise path_error(UnsupportedError, path)
 

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tffs.errors import FileChangedError, path_error
-from tffs.plugin.values import Stat, WithAttributes
+from tffs.plugin.values import Stat
 
 
 class _Body(Protocol):
@@ -44,8 +44,8 @@ class Download:
         self._body.close()
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class Condition(WithAttributes):
+@dataclass(frozen=True, slots=True)
+class Condition:
     """What a write requires of its target, at the moment that it is published.
 
     `attributes` describes the new file in one backend's own terms, such as S3's `ContentType`.
@@ -54,17 +54,9 @@ class Condition(WithAttributes):
 
     must_be_absent: bool = False
     version: str | None = None
-
-    def __init__(
-        self,
-        must_be_absent: bool = False,
-        version: str | None = None,
-        *,
-        attributes: Mapping[str, Any] | None = None,
-    ) -> None:
-        object.__setattr__(self, "must_be_absent", must_be_absent)
-        object.__setattr__(self, "version", version)
-        object.__setattr__(self, "_attributes", attributes)
+    attributes: Mapping[str, Any] | None = field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
 
     def check(self, path: str, current: Stat | None) -> None:
         """Raise unless a target whose stat is `current` (None if missing) may be replaced."""

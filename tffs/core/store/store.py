@@ -5,6 +5,7 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -168,9 +169,9 @@ class Store:
     def extend(
         self, path: str, stat: Stat, attributes: Mapping[str, Any] | None = None
     ) -> tuple[StoreUpload, Sequence[Callable[[], None]]]:
-        """`attributes` are a `Condition`'s, and only a plugin that is given some takes them."""
-        request, more = Request("copy", path, count=0), [attributes] if attributes else []
-        upload, steps = self.requests.send(request, self.plugin.extend, path, stat, *more)
+        """`attributes` describe the new file, as a `Condition`'s do."""
+        request, stat = Request("copy", path, count=0), replace(stat, attributes=attributes)
+        upload, steps = self.requests.send(request, self.plugin.extend, path, stat)
         return self._wrap(path, upload), steps
 
     def copy(
