@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import tffs
 from tests.support.checkpoint_contents import MATRIX, stored_state
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints import checked
-from tffs.checkpoints.formats import checksums
+from tffs.checkpoints.formats.native import checksums
+from tffs.checkpoints.tensors import checked_region as checked
 
 BIG = random_array("f4", (1024, 1000))
 

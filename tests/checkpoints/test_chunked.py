@@ -3,10 +3,10 @@ import itertools
 import numpy
 import pytest
 
-from tffs.checkpoints import entries
-from tffs.checkpoints.batch import Batch, Region
-from tffs.checkpoints.chunked import Chunked, Deferred
-from tffs.checkpoints.entries import Stored, TensorInfo, as_index
+from tffs.checkpoints.tensors import entries
+from tffs.checkpoints.tensors.batch import Batch, Region
+from tffs.checkpoints.tensors.chunked import Chunked, Deferred
+from tffs.checkpoints.tensors.entries import Stored, TensorInfo, as_index
 from tffs.core import components_of
 from tffs.formats.arrays import Layout
 

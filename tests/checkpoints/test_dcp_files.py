@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import tffs
 from tests.support.checkpoint_contents import counting
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
-from tffs.checkpoints.dcp_items import Window
-from tffs.checkpoints.formats import dcp
+from tffs.checkpoints.formats.torch import dcp
+from tffs.checkpoints.readers.dcp_items import Window
 from tffs.cli.app import program
 from tffs.core import components_of
 

@@ -13,7 +13,7 @@ from tests.support.checkpoint_contents import stored_state
 from tests.support.object_store import objects
 from tests.support.programs import program
 from tests.support.tensors import FIXTURES, assert_same
-from tffs.checkpoints import step_saves
+from tffs.checkpoints.manager import step_saver as step_saves
 
 __all__ = ["objects"]
 
@@ -146,7 +146,7 @@ def test_exit_waits_for_a_save_and_reports_a_failed_one(tmp_path):
     (tmp_path / "file").touch()
     script = """
 import sys, threading, numpy, tffs
-from tffs.checkpoints import step_saves
+from tffs.checkpoints.manager import step_saver as step_saves
 write_file = step_saves.write_file
 def after_main_thread(*arguments):
     threading.main_thread().join()

@@ -14,8 +14,8 @@ import pytest
 import tffs
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import assert_same
-from tffs.checkpoints.formats import state_tree
-from tffs.checkpoints.formats.user_classes import rebuild
+from tffs.checkpoints.formats.native import state_json as state_tree
+from tffs.checkpoints.state.user_classes import rebuild
 
 Moments = namedtuple("Moments", "count mean")
 Phase = enum.Enum("Phase", {"TRAIN": "train", "TEST": "test"})

@@ -6,11 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tffs.checkpoints.entries import as_index
-from tffs.checkpoints.formats import rank_index
-from tffs.checkpoints.formats.sharding import from_placements, shard_box, shard_count, shards_near
-from tffs.checkpoints.merging import Held
-from tffs.checkpoints.planning import Need, Offer, plan_reads, plan_save, spread
+from tffs.checkpoints.distributed.merge import Held
+from tffs.checkpoints.distributed.save_plan import Need, Offer, plan_reads, plan_save, spread
+from tffs.checkpoints.formats.native import rank_index
+from tffs.checkpoints.formats.native.sharding import (
+    from_placements,
+    shard_box,
+    shard_count,
+    shards_near,
+)
+from tffs.checkpoints.tensors.entries import as_index
 from tffs.formats.arrays import whole_box
 
 SHAPES = st.tuples(st.integers(0, 9), st.integers(1, 9))

@@ -13,7 +13,8 @@ from tests.support.checkpoint_contents import MATRIX
 from tests.support.object_store import objects
 from tests.support.ranks import on_ranks, rows, shard
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints import group_saves, packing
+from tffs.checkpoints.save import group_save as group_saves
+from tffs.checkpoints.save import state_file as packing
 
 __all__ = ["objects"]
 

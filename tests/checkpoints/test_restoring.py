@@ -8,7 +8,8 @@ import pytest
 import tffs
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints import filling, packing
+from tffs.checkpoints.restore import fill as filling
+from tffs.checkpoints.save import state_file as packing
 
 BIG = random_array("f4", (1000, 1000))
 STATE = {

@@ -12,7 +12,7 @@ import pytest
 import tffs
 from tests.support.object_store import objects
 from tests.support.tensors import FIXTURES, assert_same
-from tffs.checkpoints import manager as manager_module
+from tffs.checkpoints.manager import manager as manager_module
 
 __all__ = ["objects"]
 

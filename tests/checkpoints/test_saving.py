@@ -13,7 +13,8 @@ import tffs
 from tests.support import checkpoint_contents as contents
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, assert_same, random_array
-from tffs.checkpoints import outgoing, writing
+from tffs.checkpoints.api import save as writing
+from tffs.checkpoints.frameworks import live_tensor as outgoing
 
 MIB = 1 << 20
 

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import basic_indices
 import tffs
 from tests.support.checkpoint_contents import counting
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints import strided
+from tffs.checkpoints.tensors import strided
 
 CASES = [
     ("sharded-safetensors", "layer2"),

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import tffs
 from tests.support.tensors import assert_same, fetched
-from tffs.checkpoints import writing
+from tffs.checkpoints.api import save as writing
 
 TENSORS = {"w": numpy.arange(1 << 20, dtype="float32").reshape(1024, 1024), "b\n": numpy.ones(3)}
 

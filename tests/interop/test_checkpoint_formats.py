@@ -22,9 +22,9 @@ from hypothesis.extra import numpy as arrays
 import tffs
 from tests.support import checkpoint_contents as contents
 from tests.support.tensors import assert_same, fetched, random_array
-from tffs.checkpoints import frameworks
 from tffs.checkpoints.formats.safetensors import CODES
-from tffs.checkpoints.staging import Staging
+from tffs.checkpoints.frameworks import destination as frameworks
+from tffs.checkpoints.frameworks.device_copy import Staging
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)
 TORCH_DTYPES = [*contents.TORCH_DTYPES, "float32"]

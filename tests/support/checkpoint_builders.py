@@ -6,7 +6,7 @@ import pickle
 import cramjam
 
 from tests.support.tensors import zip_of
-from tffs.checkpoints.formats import sorted_table
+from tffs.checkpoints.formats.tensorflow import sorted_table
 from tffs.formats.crc import masked_crc32c
 
 

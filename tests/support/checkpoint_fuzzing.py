@@ -15,8 +15,9 @@ import tffs
 from tests.support.checkpoint_builders import block, table_around, tensor
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, members_of, zip_of
-from tffs.checkpoints.formats import checksums, sorted_table
-from tffs.checkpoints.formats.torch_save import Tensor, Unpickler
+from tffs.checkpoints.formats.native import checksums
+from tffs.checkpoints.formats.tensorflow import sorted_table
+from tffs.checkpoints.formats.torch.torch_save import Tensor, Unpickler
 from tffs.formats.errors import Damaged
 
 FOLDER = "memory://fuzzed"

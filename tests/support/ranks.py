@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 
-from tffs.checkpoints.entries import as_index
-from tffs.checkpoints.formats.sharding import shard_box
-from tffs.checkpoints.ranks import Ranks
-from tffs.checkpoints.torch_groups import Shard
+from tffs.checkpoints.distributed.process_groups import Shard
+from tffs.checkpoints.distributed.ranks import Ranks
+from tffs.checkpoints.formats.native.sharding import shard_box
+from tffs.checkpoints.tensors.entries import as_index
 
 
 class _Link:

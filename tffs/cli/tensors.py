@@ -117,7 +117,7 @@ def convert(
 
     DST is the new file, or a directory to hold model.safetensors.
     """
-    from tffs.checkpoints.converting import converted  # Other commands need no NumPy.
+    from tffs.checkpoints.api.convert import converted  # Other commands need no NumPy.
 
     fs = open_filesystem()
     if dst.endswith("/") or is_directory(components_of(fs).locate(dst)):

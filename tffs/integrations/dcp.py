@@ -14,13 +14,13 @@ import torch
 from torch.distributed.checkpoint import filesystem as stock
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from tffs.checkpoints.archive import Files
-from tffs.checkpoints.batch import Batch
-from tffs.checkpoints.dcp_files import DTYPES, chunk_info, open_data
-from tffs.checkpoints.dcp_items import Source, fetch_ends
-from tffs.checkpoints.formats import dcp
-from tffs.checkpoints.frameworks import in_groups
-from tffs.checkpoints.storing import cleaning_up
+from tffs.checkpoints.formats.torch import dcp
+from tffs.checkpoints.frameworks.destination import in_groups
+from tffs.checkpoints.readers.checkpoint import Files
+from tffs.checkpoints.readers.dcp import DTYPES, chunk_info, open_data
+from tffs.checkpoints.readers.dcp_items import Source, fetch_ends
+from tffs.checkpoints.save.weight_files import cleaning_up
+from tffs.checkpoints.tensors.batch import Batch
 from tffs.core import FileSystem, components_of, filesystem_or_default, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike, join

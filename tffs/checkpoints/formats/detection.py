@@ -3,9 +3,10 @@
 import re
 from enum import Enum, auto
 
-from tffs.checkpoints.formats import dcp, sorted_table
-from tffs.checkpoints.formats.rank_index import MAGIC as RANK_INDEX_MAGIC
+from tffs.checkpoints.formats.native.rank_index import MAGIC as RANK_INDEX_MAGIC
 from tffs.checkpoints.formats.safetensors import MAX_HEADER
+from tffs.checkpoints.formats.tensorflow import sorted_table
+from tffs.checkpoints.formats.torch import dcp
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, Refused
 

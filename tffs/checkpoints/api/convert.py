@@ -1,0 +1,109 @@
+"""An open checkpoint with its tensors chosen, renamed and cast, as `tffs convert` writes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy
+
+from tffs.checkpoints.api.lazy_tensors import Tensors
+from tffs.checkpoints.readers.checkpoint import Archive
+from tffs.checkpoints.tensors.batch import Batch
+from tffs.checkpoints.tensors.entries import Entry, TensorInfo, describe
+from tffs.checkpoints.tensors.strided import Finish
+from tffs.core.runtime import log
+from tffs.formats.arrays import Array, Layout, dtype_named
+
+# Narrower floats are quantized, and mean little without their scales.
+_CAST = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True, slots=True)
+class _Cast(Entry):
+    name: str
+    source: Entry
+    dtype: str
+
+    @property
+    def info(self) -> TensorInfo:
+        return describe(Layout.packed(dtype_named(self.dtype), self.source.info.shape))
+
+    def plan(self, batch: Batch) -> Finish:
+        read = self.source.plan(batch)
+
+        def finish() -> Array:
+            source = read()
+            with numpy.errstate(over="ignore", invalid="ignore"):
+                result = source.astype(dtype_named(self.dtype))
+            infinite = _count_infinite(result)
+            if infinite and (lost := infinite - _count_infinite(source)):
+                log.warning(
+                    "%d values of %r are too large for %s, and became infinite",
+                    lost,
+                    self.name,
+                    self.dtype,
+                )
+            return result
+
+        return finish
+
+
+def converted(
+    tensors: Tensors,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    prefixes: Sequence[str],
+    dtype: str | None,
+) -> Tensors:
+    """A view that reads through `tensors`. The patterns match the names as they are there."""
+    source = tensors._archive
+    names = _chosen(source, include, exclude)
+    found = source.look_up(names)
+    entries: dict[str, Entry] = {}
+    for new_name, name in _renamed(source, names, prefixes).items():
+        entry, info = found[name], found[name].info
+        must_cast = info.dtype in _CAST and info.dtype != dtype and not info.problem
+        entries[new_name] = _Cast(name, entry, dtype) if dtype and must_cast else entry
+    archive = Archive(source.path, entries, source.metadata, left_out=source.left_out)
+    archive.is_from_torch, archive.load_state = source.is_from_torch, source.load_state
+    return Tensors(archive, tensors._files, tensors._destination)
+
+
+def _chosen(source: Archive, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
+    def matching(pattern: str) -> set[str]:
+        return {name for name in source.names if fnmatchcase(name, pattern)}
+
+    chosen = set() if include else set(source.names)
+    for pattern in include:
+        if not (found := matching(pattern)):
+            raise _no_tensor(source, f"matches {pattern!r}")
+        chosen |= found
+    for pattern in exclude:
+        if not (found := matching(pattern)):
+            log.warning("%s", _no_tensor(source, f"matches {pattern!r}"))
+        chosen -= found
+    if source.names and not chosen:
+        raise _no_tensor(source, "is left to convert")
+    return [name for name in source.names if name in chosen]
+
+
+def _renamed(source: Archive, names: list[str], prefixes: Sequence[str]) -> dict[str, str]:
+    """The old name of each new one."""
+    new_names = names
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in new_names):
+            log.warning("%s", _no_tensor(source, f"starts with {prefix!r}"))
+        new_names = [name.removeprefix(prefix) for name in new_names]
+    old_names: dict[str, str] = {}
+    for new_name, name in zip(new_names, names, strict=True):
+        if (other := old_names.setdefault(new_name, name)) != name:
+            raise ValueError(f"{other!r} and {name!r} would both be named {new_name!r}")
+    return old_names
+
+
+def _no_tensor(source: Archive, what: str) -> ValueError:
+    return ValueError(f"No tensor of {source.path} {what}")
+
+
+def _count_infinite(array: Array) -> int:
+    return int(numpy.count_nonzero(numpy.isinf(array)))

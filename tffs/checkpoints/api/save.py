@@ -1,0 +1,163 @@
+"""The public writers. Everything is checked before the first byte is written."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tffs.checkpoints.api.lazy_tensors import Tensors
+from tffs.checkpoints.distributed.process_groups import ranks_of
+from tffs.checkpoints.formats import safetensors
+from tffs.checkpoints.formats.native import checksums
+from tffs.checkpoints.formats.native import state_json as state_tree
+from tffs.checkpoints.frameworks.destination import in_groups
+from tffs.checkpoints.frameworks.live_tensor import Outgoing
+from tffs.checkpoints.progress import ProgressOption, reporting
+from tffs.checkpoints.save.group_save import prepare_save
+from tffs.checkpoints.save.state_file import TORCH_METADATA
+from tffs.checkpoints.save.weight_files import Fetch, contents_of, write_shards, write_whole
+from tffs.checkpoints.tensors.entries import TensorInfo
+from tffs.core import FileSystem, components_of, parse_size
+from tffs.core.runtime import log
+from tffs.core.store import PathLike
+
+# Tensors of an open checkpoint are fetched this much at a time.
+_GROUP_BYTES = 64 << 20
+
+
+def save_tensors(
+    path: PathLike,
+    tensors: Mapping[str, Any],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    progress: ProgressOption = False,
+    fs: FileSystem | None = None,
+) -> None:
+    """Save named NumPy arrays or torch tensors as safetensors, all or nothing.
+
+    Given the result of `open_tensors`, it holds only a few tensors at a time, and leaves out with
+    a logged warning what safetensors cannot hold.
+
+    Args:
+        metadata: Text to keep beside the tensors. For torch's, "format" defaults to "pt".
+        max_shard_size: Write numbered shards of at most this size (such as "5GB") and an index.
+            `path` is then their folder, or a name in it such as "model.safetensors".
+        progress: True shows a bar. A function is called with each number of bytes done.
+    """
+    core = components_of(fs)
+    location = core.locate(path)
+    limit = None if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
+    if limit == 0:
+        raise ValueError("max_shard_size must be more than 0")
+    metadata = _checked_metadata(metadata)
+    infos, fetch, is_torch = (
+        _lazy_source(tensors) if isinstance(tensors, Tensors) else _source(tensors)
+    )
+    if is_torch:
+        metadata = {**TORCH_METADATA, **metadata}
+    groups = [list(infos)]
+    if limit is not None and infos:
+        groups = list(in_groups(infos, lambda name: infos[name].nbytes, limit))
+    files = [
+        contents_of({name: infos[name] for name in names}, metadata, fetch) for names in groups
+    ]
+    with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
+        if limit is None:
+            write_whole(core, location, files[0], report)
+        else:
+            write_shards(core, location, files, report)
+
+
+def save_checkpoint(
+    path: PathLike,
+    state: Any,
+    *,
+    group: Any = None,
+    progress: ProgressOption = False,
+    fs: FileSystem | None = None,
+) -> None:
+    """Save nested state as one safetensors file, all or nothing, with checksums and no pickle.
+
+    The state may hold tensors, plain values, paths, enums, dataclasses and Python's own containers.
+    Anything else is a TypeError that names its place.
+
+    Args:
+        group: A torch.distributed group, all of whose ranks make this call. Each writes its part
+            to a folder beside `path`, which becomes their index. The state may hold DTensors.
+    """
+    core, ranks = components_of(fs), ranks_of(group)
+    location = core.locate(path)
+    with ranks.call(f"saving {location.path!r}"):
+        save, packed = prepare_save(ranks, state, repr(location.path))
+        with reporting(progress, location.path, packed.nbytes) as report:
+            if save is None:
+                packed.write(core.tasks, partial(write_whole, core, location), report)
+            else:
+                save.replace_file(core, packed, location, report)
+
+
+def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must map str to str, not be a {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata must map str to str, not {key!r} to {value!r:.100}")
+    ours = state_tree.METADATA_KEY, checksums.HEADER_KEY, checksums.CHUNKS_KEY
+    return {key: value for key, value in metadata.items() if key not in ours}
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"A tensor's name must be a str, not {name!r}")
+    if name == safetensors.METADATA:
+        raise ValueError(f"safetensors keeps the name {name!r} for itself")
+
+
+def _source(tensors: Mapping[str, Any]) -> tuple[dict[str, TensorInfo], Fetch, bool]:
+    """What the tensors are, how to get them, and whether any is torch's."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors must map names to tensors, not be a {type(tensors).__name__}")
+    found = {}
+    for name, value in tensors.items():
+        _check_name(name)
+        found[name] = _outgoing(name, value)
+    infos = {name: tensor.info for name, tensor in found.items()}
+    is_torch = any(tensor.is_torch for tensor in found.values())
+    return infos, lambda names: map(found.__getitem__, names), is_torch
+
+
+def _outgoing(name: str, value: Any) -> Outgoing:
+    try:
+        tensor = Outgoing.of(value)
+    except TypeError as error:
+        raise TypeError(f"Cannot save tensors[{name!r}]: {error}") from None
+    if tensor is None:
+        raise TypeError(
+            f"Cannot save tensors[{name!r}]: it is a {type(value).__name__}, not a NumPy array or "
+            "torch tensor. save_checkpoint takes nested state"
+        )
+    return tensor
+
+
+def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch, bool]:
+    infos = {}
+    for name in tensors:
+        _check_name(name)
+        info = tensors.info(name)
+        if info.problem or info.dtype not in safetensors.CODES:
+            reason = info.problem or f"safetensors has no dtype for {info.dtype}"
+            log.warning("Left out %s: %s", f"{name!r:.200}", reason)
+        else:
+            infos[name] = info
+    if not infos:
+        tensors._refuse_to_save_nothing()
+
+    def fetch(names: Sequence[str]) -> Iterator[Outgoing]:
+        for group in in_groups(names, lambda name: infos[name].nbytes, _GROUP_BYTES):
+            for tensor in map(_outgoing, group, tensors._read_arrays(group)):
+                yield replace(tensor, is_kept=False)
+
+    return infos, fetch, tensors._is_torch

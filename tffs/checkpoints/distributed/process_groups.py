@@ -1,0 +1,113 @@
+"""What tffs needs of torch.distributed: a link between a group's ranks, and a DTensor's shard."""
+
+import secrets
+import sys
+import weakref
+from functools import partial
+from typing import Any
+
+from tffs.checkpoints.distributed.ranks import Ranks
+from tffs.checkpoints.formats.native.sharding import Splits, from_placements, shard_box
+from tffs.formats.arrays import Shape
+
+_shared: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
+_mesh_ids: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+class Shard:
+    """What this rank holds of a tensor of `shape`. `number` is None outside the tensor's mesh.
+
+    `mesh` is the same on the ranks of one mesh.
+    It is no dataclass, so that a test can put one in a state, in place of a DTensor.
+    """
+
+    def __init__(
+        self, local: Any, shape: Shape, splits: Splits, number: int | None, mesh: int = 0
+    ) -> None:
+        self.local, self.shape, self.splits, self.number = local, shape, splits, number
+        self.mesh = mesh
+
+
+def ranks_of(group: Any, *, own: bool = False) -> Ranks:
+    """Calls with one group share a link. Whoever talks in the background needs its `own`."""
+    if group is None:
+        return Ranks()
+    if isinstance(group, Ranks):
+        return group
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            "group must be a process group that has this rank in it, such as "
+            f"torch.distributed.group.WORLD, not {group!r}"
+        )
+    # A group that is kept alive past `destroy_process_group` can abort the process at exit.
+    ranks = Ranks(group.rank(), group.size(), partial(_GlooLink, weakref.ref(group)))
+    return ranks if own else _shared.setdefault(group, ranks)
+
+
+def shard_of(value: Any) -> Shard | None:
+    """None if the value is no DTensor, and a TypeError if it is one that has no plain shards."""
+    if isinstance(value, Shard):
+        return value
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or not isinstance(value, module.DTensor):
+        return None
+    mesh, shape = value.device_mesh, tuple(value.shape)
+    coordinate, cuts = mesh.get_coordinate(), []
+    for dimension, placement in enumerate(value.placements):
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            index = coordinate[dimension] if coordinate else 0
+            factor = getattr(placement, "split_factor", 1)
+            cuts.append((placement.dim % len(shape), mesh.size(dimension), index, factor))
+        elif not placement.is_replicate():
+            raise TypeError(f"its placement {placement!r} has no final values. Redistribute it")
+    splits, number = from_placements(cuts)
+    local = value._local_tensor  # `to_local` goes through autograd, which takes 20 times as long.
+    local = local.wait() if hasattr(local, "wait") else local  # For a collective still running.
+    expected = tuple(map(len, shard_box(shape, splits, number)))
+    if coordinate is not None and local.shape != expected and (local.numel() or all(expected)):
+        raise TypeError(
+            f"its local shape is {list(local.shape)}, but its placements give {list(expected)}"
+        )
+    if (mesh_id := _mesh_ids.get(mesh)) is None:
+        mesh_id = _mesh_ids[mesh] = hash(tuple(mesh.mesh.flatten().tolist()))
+    return Shard(local, shape, splits, None if coordinate is None else number, mesh_id)
+
+
+class _GlooLink:
+    """A gloo group of tffs's own, so that training may use its group, of any backend, meanwhile.
+
+    `new_group` would need the ranks outside the group too, and could not be closed by one rank.
+    """
+
+    def __init__(self, reference: "weakref.ref[Any]") -> None:
+        dist = sys.modules["torch.distributed"]
+        if (group := reference()) is None:
+            raise RuntimeError("The process group has been destroyed")
+        tokens = [None] * group.size()
+        try:
+            dist.all_gather_object(tokens, secrets.token_hex(8), group=group)
+            store = dist.PrefixStore(f"tffs/{tokens[0]}", group.get_group_store())
+            timeout = group._get_backend(group._device_types[0]).options._timeout
+            self._gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+        except RuntimeError as error:
+            raise ConnectionError(f"Cannot reach the other ranks: {error}") from error
+
+    def send(self, rank: int, data: memoryview) -> None:
+        self._move("send", rank, data)
+
+    def receive(self, rank: int, data: memoryview) -> None:
+        self._move("recv", rank, data)
+
+    def close(self) -> None:
+        self._gloo = None  # No frame holds it, so this closes its sockets.
+
+    def _move(self, operation: str, rank: int, data: memoryview) -> None:
+        torch = sys.modules["torch"]
+        try:
+            tensor = torch.frombuffer(data, dtype=torch.uint8)
+            getattr(self._gloo, operation)([tensor], rank, 0).wait()
+        except RuntimeError as error:
+            raise ConnectionError(
+                f"Lost rank {rank}. It died, did not make the same call in time, or lost another"
+            ) from error

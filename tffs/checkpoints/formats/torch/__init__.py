@@ -1,0 +1,1 @@
+"""torch.save and torch.distributed.checkpoint, which are both built on pickles."""

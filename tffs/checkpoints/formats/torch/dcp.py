@@ -1,0 +1,189 @@
+"""The `.metadata` of a torch.distributed.checkpoint folder: a pickle that says where all lies."""
+
+import io
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tffs.checkpoints.formats.shard_index import stays_inside
+from tffs.checkpoints.formats.torch.tensor_names import MAX_DEPTH
+from tffs.checkpoints.formats.torch.unpickler import Name, Placeholder, unpickle
+from tffs.formats.arrays import Box, Shape, are_counts, checked_shape, whole_box
+from tffs.formats.errors import Damaged, Refused
+
+METADATA = ".metadata"
+RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")  # From a save with no collectives.
+MODULE = b"torch.distributed.checkpoint.metadata"
+SUFFIX = ".distcp"
+
+# A device mesh cuts a tensor along two or three.
+_MOST_CUT_AXES = 8
+
+# An empty dict in a list is not saved, and leaves a gap.
+_MOST_GAPS = 1000
+
+Keys = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """Where a chunk of a tensor lies, or a value that is no tensor."""
+
+    file: str
+    offset: int
+    length: int
+    is_compressed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    dtype: str
+    shape: Shape
+    chunks: dict[Box, Item]
+
+
+@dataclass(slots=True)
+class Metadata:
+    contents: dict[str, Tensor | Item] = field(default_factory=dict)
+    keys: dict[str, Keys] = field(default_factory=dict)
+    """The place of each name in the nested state."""
+
+    def add(self, other: "Metadata") -> set[str]:
+        """Take in a later rank's. Returns the names of which both have a copy."""
+        repeated = set()
+        for name, theirs in other.contents.items():
+            match self.contents.setdefault(name, theirs), theirs:
+                case ours, _ if ours is theirs:
+                    self.keys[name] = other.keys[name]
+                case Tensor(dtype, shape, chunks), Tensor(other_dtype, other_shape, others) if (
+                    dtype == other_dtype and shape == other_shape
+                ):
+                    if chunks.keys() & others.keys():
+                        repeated.add(name)
+                    chunks.update({box: item for box, item in others.items() if box not in chunks})
+                case _:
+                    repeated.add(name)
+        return repeated
+
+
+def parse(data: bytes) -> Metadata:
+    document = unpickle(io.BytesIO(data), {"torch.Size": lambda sizes: checked_shape(sizes, "it")})
+    match _attributes(document):
+        case {"state_dict_metadata": dict(described), "storage_data": dict(stored), **rest}:
+            places = rest.get("planner_data")
+        case _:
+            raise Damaged("This is not the metadata of a finished torch.distributed.checkpoint")
+    items = {_index(index): item_of(_attributes(info)) for index, info in stored.items()}
+    metadata = Metadata()
+    for name, description in described.items():
+        if type(name) is not str:
+            raise Damaged("A name in the metadata is not text")
+        metadata.contents[name] = _content(name, _attributes(description), items)
+        keys: Any = places.get(name) if isinstance(places, dict) else None
+        is_place = type(keys) is tuple and 0 < len(keys) <= MAX_DEPTH
+        metadata.keys[name] = keys if is_place and {*map(type, keys)} <= {str, int} else (name,)
+    return metadata
+
+
+def item_of(info: dict[str, Any]) -> Item:
+    """From the attributes of one of torch's `storage_data` values."""
+    file, offset, length = (info.get(name) for name in ("relative_path", "offset", "length"))
+    if type(file) is not str or not stays_inside(file) or not are_counts([offset, length]):
+        raise Damaged("The metadata puts an item at a bad offset, or outside its folder")
+    match info.get("transform_descriptors"):
+        case None | []:
+            return Item(file, info["offset"], info["length"], False)
+        case [str(name)] if name.startswith("stream.zstd/1"):
+            return Item(file, info["offset"], info["length"], True)
+        case [str(name), *_]:
+            raise Refused(f"It was written through the extension {name!r:.100}, or several")
+    raise Damaged("The metadata has a bad list of extensions")
+
+
+def tile(boxes: Iterable[Box], shape: Shape) -> bool:
+    """Whether each element is in exactly one box. If so, all their inner corners cancel out."""
+    boxes, whole = list(boxes), whole_box(shape)
+    cut = [axis for axis in range(len(shape)) if any(box[axis] != whole[axis] for box in boxes)]
+    if len(cut) > _MOST_CUT_AXES:
+        return False
+    corners: Counter[tuple[int, ...]] = Counter()
+    for sign, box in (-1, whole), *((1, box) for box in boxes):
+        for ends in itertools.product((False, True), repeat=len(cut)):
+            sides = zip(cut, ends, strict=True)
+            corner = tuple(box[axis].stop if end else box[axis].start for axis, end in sides)
+            corners[corner] += sign * (-1) ** sum(ends)
+    return 0 in shape or not any(corners.values())
+
+
+class _Level(dict[str | int, Any]):
+    """A dict or list of the nesting, as opposed to one that was saved whole."""
+
+
+def nest(values: Iterable[tuple[Keys, Any]]) -> Any:
+    """The state as torch nests it: an int among the keys is an index in a list."""
+    top = _Level()
+    for (*outer, last), value in values:
+        level = top
+        for key in outer:
+            level = level.setdefault(key, _Level())
+            if type(level) is not _Level:
+                break
+        if type(level) is not _Level or last in level:
+            raise Damaged(f"The metadata puts two values at {[*outer, last]!r:.200}")
+        level[last] = value
+    return _plain(top)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is not _Level:
+        return value
+    items: dict[Any, Any] = {key: _plain(item) for key, item in value.items()}
+    if items and are_counts(list(items)) and max(items) < len(items) + _MOST_GAPS:
+        return [items.get(index) for index in range(max(items) + 1)]
+    return items
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return value.state if isinstance(value, Placeholder) and type(value.state) is dict else {}
+
+
+def _index(index: Any) -> tuple[str, Shape | None]:
+    name, offset = (_attributes(index).get(key) for key in ("fqn", "offset"))
+    if type(name) is not str:
+        raise Damaged("The metadata has an item with no name")
+    return name, None if offset is None else checked_shape(offset, f"a chunk of {name!r:.200}")
+
+
+def _content(
+    name: str, description: dict[str, Any], items: dict[tuple[str, Shape | None], Item]
+) -> Tensor | Item:
+    what = f"{name!r:.200}"
+
+    def item_at(offsets: Shape | None) -> Item:
+        if (name, offsets) not in items:
+            raise Damaged(f"The metadata does not say where {what} is stored")
+        return items[name, offsets]
+
+    match description:
+        case {
+            "properties": Placeholder(state=[Name(dtype), *_] | {"dtype": Name(dtype)}),
+            "size": size,
+            "chunks": list(listed),
+        }:
+            tensor = Tensor(dtype.removeprefix("torch."), checked_shape(size, what), {})
+        case _ if description:
+            raise Damaged(f"The metadata of {what} is not a tensor's")
+        case _:
+            return item_at(None)
+    for chunk in map(_attributes, listed):
+        offsets, sizes = (checked_shape(chunk.get(key), what) for key in ("offsets", "sizes"))
+        if not len(offsets) == len(sizes) == len(tensor.shape):
+            raise Damaged(f"A chunk of {what} has another number of dimensions")
+        if math.prod(sizes):
+            box = tuple(range(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+            tensor.chunks[box] = item_at(offsets)
+    return tensor

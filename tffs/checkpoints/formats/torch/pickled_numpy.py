@@ -1,0 +1,75 @@
+"""Rebuilds the NumPy scalars and plain arrays in a pickle from their bytes."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy
+
+from tffs.checkpoints.formats.torch.unpickler import Builders, Placeholder, Unfinished, as_bytes
+from tffs.formats.arrays import Undecodable, checked_shape
+
+_PLAIN_CODE = re.compile(r"[biufcSU][1-9]\d{0,7}")
+
+
+def builders(found: Callable[[Any], Any]) -> Builders:
+    """`found` is given each array, or an Undecodable, and returns what takes its place."""
+
+    def finish_array(state: Any) -> Any:
+        shape, dtype, is_fortran, data = state[-4:]
+        return found(_array(data, dtype, shape, "F" if is_fortran is True else "C"))
+
+    def finish_masked(state: Any) -> Any:
+        shape = checked_shape(state[1], "a NumPy array")
+        return found(Undecodable("masked", shape, 0, "masked arrays are not supported"))
+
+    table: dict[str, Callable[..., Any]] = {
+        "numpy.dtype": _new_dtype,
+        "numpy.ma.core._mareconstruct": lambda *_: Unfinished(
+            "numpy.ma.MaskedArray", finish_masked
+        ),
+    }
+    for core in "numpy.core", "numpy._core":
+        table[f"{core}.multiarray._reconstruct"] = lambda *_: Unfinished(
+            "numpy.ndarray", finish_array
+        )
+        table[f"{core}.multiarray.scalar"] = _scalar
+        table[f"{core}.numeric._frombuffer"] = lambda *args: found(_array(*args))
+    return table
+
+
+def _new_dtype(code: Any, *flags: Any) -> Placeholder:
+    if type(code) is str and _PLAIN_CODE.fullmatch(code):
+        return Unfinished("numpy.dtype", partial(_finish_dtype, code))
+    return Placeholder("numpy.dtype", (code, *flags))
+
+
+def _finish_dtype(code: str, state: Any) -> numpy.dtype[Any]:
+    return numpy.dtype({"<": "<", ">": ">", "|": "|", "=": "="}[as_bytes(state[1]).decode()] + code)
+
+
+def _scalar(dtype: Any, data: Any = b"") -> Any:
+    if not isinstance(dtype, numpy.dtype):
+        return Placeholder("numpy.generic", (dtype, data))
+    _check_text(array := _array(data, dtype, (), "C"))
+    return array[()]
+
+
+def _check_text(array: Any) -> None:
+    if array.dtype.kind == "U" and array.reshape(1).view("u4").max() > 0x10FFFF:
+        raise ValueError("a NumPy string is not Unicode")
+
+
+def _array(data: Any, dtype: Any, sizes: Any, order: Any, axes: Any = None) -> Any:
+    shape = checked_shape(sizes, "a NumPy array")
+    if not isinstance(dtype, numpy.dtype):
+        return Undecodable("object", shape, 0, "its NumPy dtype is not a plain number or string")
+    data = as_bytes(data)
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{len(data)} bytes do not fit a NumPy array of shape {shape}")
+    array = numpy.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
+    if axes is not None:
+        return array.reshape(shape).transpose(checked_shape(axes, "a NumPy array"))
+    return array.reshape(shape, order="F" if type(order) is str and order == "F" else "C")

@@ -1,0 +1,1 @@
+"""Conversions between NumPy's arrays and the tensors of torch and JAX."""

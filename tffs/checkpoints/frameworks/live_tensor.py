@@ -1,0 +1,133 @@
+"""NumPy arrays and torch tensors on their way into a file."""
+
+import sys
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy
+
+from tffs.checkpoints.formats.safetensors import CODES
+from tffs.checkpoints.frameworks.destination import is_jax_array, jax_to_numpy
+from tffs.checkpoints.frameworks.device_copy import flat_bytes
+from tffs.checkpoints.tensors.batch import view_of
+from tffs.checkpoints.tensors.entries import TensorInfo, dtype_name
+from tffs.formats.arrays import MAX_RANK, Array, dtype_named
+
+# A tensor that has gaps, or is on an accelerator, is copied about this much at a time.
+_COPY_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Outgoing:
+    value: Any
+    info: TensorInfo
+    is_torch: bool
+    source_id: int
+    is_kept: bool = True  # By its owner, until the whole file is written.
+
+    @classmethod
+    def of(cls, value: Any) -> Self | None:
+        """None if the value is no tensor, and a TypeError if it is one that cannot be stored."""
+        torch, source_id = sys.modules.get("torch"), id(value)
+        if is_jax_array(value):
+            value = jax_to_numpy(value)
+        if isinstance(value, numpy.ndarray | numpy.generic):
+            if "MaskedArray" in (kind.__name__ for kind in type(value).__mro__):
+                raise TypeError("a masked array would lose its mask")
+            value, is_torch = numpy.asarray(value), False
+            dtype = dtype_name(value.dtype)
+        elif torch is not None and isinstance(value, torch.Tensor):
+            if value.layout != torch.strided or value.is_nested or value.is_meta:
+                raise TypeError("a sparse, nested or meta tensor has no plain data")
+            if type(value).__name__ == "DTensor":
+                raise TypeError(
+                    "it is a DTensor, of which a rank holds only a part. Use save_checkpoint, "
+                    "load_checkpoint or a CheckpointManager on every rank, with "
+                    "group=torch.distributed.group.WORLD"
+                )
+            if not _has_data(value):
+                raise TypeError(f"a {type(value).__name__} has no plain data")
+            value, is_torch = value.detach(), True
+            dtype = str(value.dtype).removeprefix("torch.")
+        else:
+            return None
+        if dtype not in CODES:
+            raise TypeError(f"safetensors has no dtype for {dtype}")
+        if value.ndim > MAX_RANK:
+            raise TypeError(f"it has over {MAX_RANK} dimensions")
+        return cls(value, TensorInfo(dtype, tuple(value.shape), value.nbytes), is_torch, source_id)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two names of one tensor, among tensors that are all alive."""
+        value = self.value
+        if not self._has_address():
+            return self.source_id
+        if self.is_torch:
+            flags = value.device, value.is_conj(), value.is_neg()
+            return self.info, value.data_ptr(), value.stride(), flags
+        return self.info, value.__array_interface__["data"][0], value.strides, value.dtype.isnative
+
+    def snapshot(self, memory: Array) -> "Outgoing":
+        """A copy in those bytes of host memory, which later training steps cannot change."""
+        done = 0
+        for chunk in self.chunks():
+            memory[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        copy = memory.view(dtype_named(self.info.dtype)).reshape(self.info.shape)
+        return Outgoing(copy, self.info, False, self.source_id)
+
+    @property
+    def is_writable(self) -> bool:
+        value = self.value
+        axes = zip(value.shape, value.stride() if self.is_torch else value.strides, strict=True)
+        repeats = self.info.nbytes and any(size > 1 and not stride for size, stride in axes)
+        return not repeats and (self.is_torch or value.flags.writeable)
+
+    @property
+    def has_lasting_chunks(self) -> bool:
+        """Whether holding on to its chunks costs no memory."""
+        return self.is_kept and self._is_ready(self.value)
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The elements in row-major order. They are the tensor's own memory where they can be."""
+        if self.info.nbytes:
+            yield from self._chunks(self.value)
+
+    def _has_address(self) -> bool:
+        """False if it is empty, or on a device such as XLA, whose storages all claim to be at 0."""
+        value = self.value
+        if self.is_torch and value.data_ptr() <= value.storage_offset() * value.element_size():
+            return False
+        return self.info.nbytes > 0
+
+    def _is_ready(self, value: Any) -> bool:
+        """Whether its memory holds the bytes just as the file will."""
+        if self.is_torch:
+            is_lazy = value.is_conj() or value.is_neg()
+            return bool(value.is_cpu and value.is_contiguous() and not is_lazy)
+        return bool(value.flags.c_contiguous and value.dtype.isnative)
+
+    def _chunks(self, value: Any) -> Iterator[memoryview]:
+        if self._is_ready(value) or value.nbytes <= _COPY_BYTES:
+            yield view_of(self._as_bytes(value))
+        elif len(value) == 1:
+            yield from self._chunks(value[0])
+        else:
+            step = max(_COPY_BYTES * len(value) // value.nbytes, 1)
+            for start in range(0, len(value), step):
+                yield from self._chunks(value[start : start + step])
+
+    def _as_bytes(self, value: Any) -> Any:
+        if self.is_torch:
+            plain = value.resolve_conj().resolve_neg().cpu()
+            return flat_bytes(sys.modules["torch"], plain).numpy()
+        native = numpy.ascontiguousarray(value, dtype_named(self.info.dtype))
+        return native.reshape(-1).view(numpy.uint8)
+
+
+def _has_data(tensor: Any) -> bool:
+    """False for wrappers such as DTensor, whose data lies in other tensors."""
+    torch = sys.modules["torch"]
+    return bool(type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__)

@@ -1,0 +1,293 @@
+"""Numbered checkpoints in one directory."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from tffs.checkpoints.api.load import checked_keys, read_state
+from tffs.checkpoints.distributed.process_groups import ranks_of
+from tffs.checkpoints.formats.native import step_manifest
+from tffs.checkpoints.formats.native.step_manifest import Manifest
+from tffs.checkpoints.frameworks.destination import Destination
+from tffs.checkpoints.manager.background import BackgroundSave
+from tffs.checkpoints.manager.retention import Retention, whole_number
+from tffs.checkpoints.manager.step_files import StepFiles
+from tffs.checkpoints.manager.step_saver import StepSaver
+from tffs.checkpoints.progress import ProgressOption
+from tffs.checkpoints.save.group_save import prepare_save
+from tffs.checkpoints.save.state_file import HostMemory
+from tffs.core import FileSystem, components_of, filesystem_or_default
+from tffs.core.read import restart_on_change
+from tffs.core.runtime import log
+from tffs.core.store import Location, PathLike
+from tffs.errors import CorruptFileError, FileChangedError, path_error
+from tffs.plugin import Stat
+
+# `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.
+_SHORTEST_POLL, _LONGEST_POLL = 0.1, 5.0
+
+
+class CheckpointManager:
+    """Saves and restores the steps of one training run. One thread should save.
+
+    A step exists once its manifest does, which is written last. So whenever a job dies, `restore`
+    finds a whole step. Leaving a `with` block waits for the save in flight.
+
+    Each save prunes the steps that no rule keeps, but never the highest. With no rule, all stay.
+
+    Args:
+        keep: Keep this many of the highest steps.
+        keep_every: Keep each step that is a multiple of this.
+        keep_best: Keep this many steps with the best value of the metric named `monitor`.
+        mode: Whether the best is the "min" or the "max".
+        group: A torch.distributed group. All of its ranks then call `save`, `wait` and `restore`,
+            and any one of them may call the rest.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        monitor: str | None = None,
+        mode: str = "min",
+        group: Any = None,
+        fs: FileSystem | None = None,
+    ) -> None:
+        self._retention = Retention(keep, keep_every, keep_best, monitor, mode)
+        self._ranks = ranks_of(group, own=True)
+        self._host_memory = HostMemory()
+        self._fs = filesystem_or_default(fs)
+        self._core = components_of(self._fs)
+        self._directory = self._core.locate(directory)
+        if self._directory.store.scheme == "file":  # A later chdir must not move the run.
+            self._directory = self._core.locate(os.path.join(os.getcwd(), self._directory.path))
+        self._in_flight: BackgroundSave | None = None
+        self._files = StepFiles(self._core, self._directory)
+        self._saver = StepSaver(self._core, self._files, self._retention, self._ranks)
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        wait: bool = True,
+        progress: ProgressOption = False,
+    ) -> None:
+        """Save what `save_checkpoint` takes as `step`, which is replaced if it exists.
+
+        First waits for the save before. If that failed, this step is saved all the same, and then
+        the failure is raised. With `wait=False`, returns as soon as the state has been copied.
+        `metrics` maps names to numbers.
+        """
+        if (earlier := self._in_flight) is None:
+            self._start(step, state, metrics, wait, progress)
+            return
+        earlier.wait()
+        try:
+            self._start(step, state, metrics, wait, progress)
+        except Exception as error:
+            self._in_flight = None
+            earlier.raise_failure(f"The save of step {step} failed too: {error}")
+            raise
+        if self._in_flight is earlier:
+            self._in_flight = None
+        earlier.raise_failure(f"Step {step} is {'saved' if wait else 'being saved'} all the same")
+
+    def wait(self) -> None:
+        """Return once no save is in flight. Raises its failure, once."""
+        if (save := self._in_flight) is not None:
+            save.wait()
+            self._in_flight = None
+            save.raise_failure()
+
+    def steps(self) -> list[int]:
+        """The whole steps in the store now, ascending."""
+        return sorted(self._files.look().steps)
+
+    def restore(
+        self,
+        step: int | None = None,
+        *,
+        keys: Iterable[str] | None = None,
+        into: Any = None,
+        skip_damaged: bool = False,
+        framework: str | None = None,
+        device: Any = None,
+        progress: ProgressOption = False,
+    ) -> tuple[int, Any]:
+        """Load a step, by default the highest, as `load_checkpoint` does. Returns (step, state).
+
+        Raises FileNotFoundError only if the store answers that there is no such step, and
+        FileChangedError if a saver keeps pruning steps before they can be read.
+
+        With `skip_damaged`, a damaged step gets a warning, and the one before it is tried. If none
+        is sound, that is a CorruptFileError.
+        """
+        self._await_save()
+        ranks, path = self._ranks, self._directory.path
+        which = "the newest step" if step is None else f"step {step}"
+        with ranks.call(f"restoring {which} of {path!r}{', or a sound one' * bool(skip_damaged)}"):
+            wanted = None if step is None else whole_number(step, "step", 0)
+            names, destination = checked_keys(keys), Destination(framework, device)
+
+            def read(location: Location) -> Any:
+                return read_state(self._core, ranks, location, names, into, destination, progress)
+
+            def attempt() -> tuple[int, Any]:
+                steps = ranks.from_first(self.steps)
+                if not steps or (wanted is not None and wanted not in steps):
+                    raise self._not_saved(wanted)
+                for chosen in (n for n in reversed(steps) if wanted is None or n <= wanted):
+                    try:
+                        return chosen, self._read_step(chosen, read)
+                    except CorruptFileError as error:
+                        if not skip_damaged:
+                            raise
+                        log.warning("Skipped step %d of %s: %s", chosen, path, error)
+                raise path_error(CorruptFileError, path, "Every step is damaged")
+
+            return restart_on_change(attempt)
+
+    def path(self, step: int) -> str:
+        """The step's path for `load_checkpoint`, `open_tensors` and the command line."""
+        return self._directory.child(self._saved(step).file).path
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that the step was saved with."""
+        return self._saved(step).metrics
+
+    def best(self) -> int:
+        """The step with the best value of `monitor`. FileNotFoundError if no step has a value."""
+        if (monitor := self._retention.monitor) is None:
+            raise ValueError("best() needs a CheckpointManager that was made with monitor=")
+        self._await_save()
+        if ranked := self._retention.ranked(self._files.all_metrics(self._files.look())):
+            return ranked[0]
+        cause = f"No step has been saved with a number for the metric {monitor!r}"
+        raise path_error(FileNotFoundError, self._directory.path, cause)
+
+    def delete(self, step: int) -> None:
+        """Delete a step, even a damaged one."""
+        step = whole_number(step, "step", 0)
+        self._await_save()
+        listing = self._files.look()
+        if step not in listing.steps:
+            raise self._not_saved(step)
+        self._saver.delete([step], listing)
+
+    def rewind(self, step: int) -> None:
+        """Delete every step after `step`, so that the run can go on from there."""
+        step = whole_number(step, "step", 0)
+        self._await_save()
+        listing = self._files.look()
+        self._saver.delete([later for later in listing.steps if later > step], listing)
+
+    def follow(self, *, timeout: float | None = None) -> Iterator[int]:
+        """Yield the steps that exist, lowest first, and then each one that is saved or replaced.
+
+        Ends once it has waited `timeout` seconds for the next (None: never).
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be 0 or more, not {timeout}")
+        return self._follow(math.inf if timeout is None else timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.wait()
+        finally:
+            self._host_memory.clear()
+
+    def __reduce__(self) -> Any:
+        if self._ranks.is_group:
+            raise TypeError("A CheckpointManager cannot be pickled if it has a group")
+        retention = vars(self._retention).copy()
+        return _unpickle, (self._directory.path, retention.pop("keep"), self._fs, retention)
+
+    def _await_save(self) -> None:
+        """Its failure is left for `wait` or the next save to raise."""
+        if (save := self._in_flight) is not None:
+            save.wait()
+
+    def _follow(self, timeout: float) -> Iterator[int]:
+        given: dict[int, Stat] = {}
+        since = time.monotonic()
+        while True:
+            steps = self._files.look().steps  # Each time, as steps may be pruned meanwhile.
+            if new := [step for step, stat in steps.items() if given.get(step) != stat]:
+                step = min(new)
+                given[step] = steps[step]
+                yield step
+                since = time.monotonic()
+            elif (waited := time.monotonic() - since) < timeout:
+                time.sleep(min(max(waited / 10, _SHORTEST_POLL), _LONGEST_POLL, timeout - waited))
+            else:
+                return
+
+    def _read_step(self, step: int, read: Callable[[Location], Any]) -> Any:
+        name, files = None, self._files
+        try:
+            name = self._ranks.from_first(lambda: files.read_manifest(step).file)
+            return read(self._directory.child(name))
+        except (FileNotFoundError, CorruptFileError) as error:
+            manifest, is_missing = files.manifest(step).path, isinstance(error, FileNotFoundError)
+            if name is None and not is_missing:
+                raise
+            if name is None or name != self._ranks.from_first(lambda: files.data_in_use(step)):
+                cause = "The step was pruned or replaced while it was being read"
+                raise path_error(FileChangedError, manifest, cause) from error
+            if not is_missing:
+                raise
+            cause = f"The step's file {error.filename!r} is missing"
+            raise path_error(CorruptFileError, manifest, cause) from error
+
+    def _start(
+        self, step: int, state: Any, metrics: Any, wait: bool, progress: ProgressOption
+    ) -> None:
+        description, memory = f"step {step} in {self._directory.path!r}", None
+        with self._ranks.call(f"saving {description}", wait=False):
+            step = whole_number(step, "step", 0)
+            metrics = step_manifest.checked_metrics(metrics)
+            group, packed = prepare_save(self._ranks, state, description)
+            if not wait:
+                packed, memory = packed.copied(self._host_memory)
+
+        def work() -> None:
+            with self._ranks.resumed(f"writing {description}"):
+                self._ranks.wait_for_all()  # Here, so that training waits for no other rank's copy.
+                self._saver.save(step, packed, group, metrics, progress)
+            if memory is not None:
+                self._host_memory.give_back(memory)
+
+        if wait:
+            work()
+        else:
+            self._in_flight = BackgroundSave(description, work)
+
+    def _not_saved(self, step: int | None) -> OSError:
+        what = "No checkpoint" if step is None else f"No step {step}"
+        return path_error(FileNotFoundError, self._directory.path, f"{what} has been saved")
+
+    def _saved(self, step: int) -> Manifest:
+        step = whole_number(step, "step", 0)
+        self._await_save()
+        try:
+            return self._files.read_manifest(step)
+        except FileNotFoundError as error:
+            self._files.check_store_exists(error)
+            raise self._not_saved(step) from None
+
+
+# Released pickles name this function and this module.
+def _unpickle(
+    directory: str, keep: int | None, fs: FileSystem, options: dict[str, Any] | None = None
+) -> CheckpointManager:
+    return CheckpointManager(directory, keep=keep, fs=fs, **(options or {}))

@@ -1,0 +1,122 @@
+"""The files in a CheckpointManager's directory. docs/stored-formats.md defines the layout."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from tffs.checkpoints.formats.native import step_manifest
+from tffs.checkpoints.formats.native.step_manifest import Manifest
+from tffs.checkpoints.manager.retention import Metrics
+from tffs.checkpoints.save.group_save import remove_rank_files
+from tffs.checkpoints.save.weight_files import write_small_file
+from tffs.core import Components, tree
+from tffs.core.read import read_bytes
+from tffs.core.store import Location
+from tffs.errors import CorruptFileError, UnsupportedError, path_error
+from tffs.formats.errors import errors_with_path
+from tffs.plugin import Stat
+
+
+class Listing(NamedTuple):
+    steps: dict[int, Stat]
+    """The manifest of each step that has one."""
+    data: defaultdict[int, set[str]]
+    """The data files of any step. The ranks' files count as their index, which may be missing."""
+    missing: set[str]
+    """Those indexes that are."""
+
+
+class StepFiles:
+    def __init__(self, core: Components, directory: Location) -> None:
+        self.directory = directory
+        self._core = core
+        self._manifests: dict[int, Manifest] = {}  # As `all_metrics` last read them.
+
+    def look(self) -> Listing:
+        """Like `list`, for a directory that may not exist yet, or that another is saving to."""
+        try:
+            listing = self.list()
+        except FileNotFoundError as error:
+            self.check_store_exists(error)
+            return Listing({}, defaultdict(set), set())
+        if not listing.steps and self.directory.store.plugin.real_directories:
+            return self.list()  # A disk's listing can miss both a new step and the pruned one.
+        return listing
+
+    def list(self) -> Listing:
+        steps, data, files = {}, defaultdict(set), set()
+        for name, stat in tree.children(self.directory, "step-"):
+            if stat.is_dir:
+                if match := step_manifest.DATA_NAME.fullmatch(f"{name}.json"):
+                    data[int(match[1])].add(match[0])
+            elif match := step_manifest.NAME.fullmatch(name):
+                steps[int(match[1])] = stat
+            elif match := step_manifest.DATA_NAME.fullmatch(name):
+                data[int(match[1])].add(name)
+                files.add(name)
+        return Listing(steps, data, set().union(*data.values()) - files)
+
+    def check_store_exists(self, error: FileNotFoundError) -> None:
+        """A mistyped bucket must not pass for a run that has yet to start."""
+        top = self.directory
+        while (parent := top.parent()) is not None:
+            top = parent
+        if not top.store.plugin.real_directories and top.find(fresh=True) is None:
+            raise path_error(OSError, self.directory.path, error.strerror) from error
+
+    def has_rank_files(self, name: str, count: int) -> bool:
+        """Whether an index has at least `count`. Other data files need none."""
+        if not (folder := step_manifest.folder_of(name)):
+            return True
+        with contextlib.suppress(FileNotFoundError):
+            return sum(1 for _ in tree.children(self.directory.child(folder), "rank-")) >= count
+        return False
+
+    def manifest(self, step: int) -> Location:
+        return self.directory.child(f"step-{step}.tffs.json")
+
+    def write_manifest(self, step: int, manifest: Manifest) -> None:
+        data = step_manifest.build(step, manifest)
+        write_small_file(self._core.uploads, self.manifest(step), data)
+
+    def read_manifest(self, step: int) -> Manifest:
+        location = self.manifest(step)
+        location.invalidate()
+        data = read_bytes(self._core.snapshots, location, 0, step_manifest.MAX_SIZE)
+        with errors_with_path(location.path):
+            return step_manifest.parse(data, step)
+
+    def data_in_use(self, step: int) -> str:
+        return manifest.file if (manifest := self._try_manifest(step)) else ""
+
+    def all_metrics(self, listing: Listing) -> Metrics:
+        """A manifest is read again only if its step's data has changed."""
+
+        def read(step: int) -> Manifest | None:
+            known = self._manifests.get(step)
+            is_current = known and listing.data.get(step) == {known.file}
+            return known if is_current else self._try_manifest(step)
+
+        found = zip(listing.steps, self._core.tasks.map(read, listing.steps), strict=True)
+        self._manifests = manifests = {step: manifest for step, manifest in found if manifest}
+        return {step: manifest.metrics for step, manifest in manifests.items()}
+
+    def remove_manifests(self, steps: Iterable[int]) -> None:
+        self._remove(map(self.manifest, steps))
+
+    def remove_data(self, names: Collection[str]) -> None:
+        self._remove(map(self.directory.child, names))
+        folders = map(self.directory.child, filter(None, map(step_manifest.folder_of, names)))
+        self._core.tasks.run_all(lambda _, folder: remove_rank_files(self._core, folder), folders)
+
+    def _remove(self, files: Iterable[Location]) -> None:
+        tree.remove_files(self._core.tasks, self.directory, [file.path for file in files])
+
+    def _try_manifest(self, step: int) -> Manifest | None:
+        """None if the step has no manifest that this process can read and understand."""
+        with contextlib.suppress(
+            FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError
+        ):
+            return self.read_manifest(step)
+        return None

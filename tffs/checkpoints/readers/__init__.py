@@ -1,0 +1,1 @@
+"""From a path to a `Checkpoint`, with one reader for each format. Only headers are read."""

@@ -1,0 +1,1 @@
+"""From an open checkpoint to loaded values: choosing parts, and filling existing tensors."""

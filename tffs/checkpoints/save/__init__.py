@@ -1,0 +1,1 @@
+"""From a state or tensors to files in a store."""

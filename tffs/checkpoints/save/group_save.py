@@ -1,0 +1,186 @@
+"""A save by many ranks: each writes a file, and rank 0 writes the index of them all."""
+
+import contextlib
+import json
+import re
+import secrets
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from tffs.checkpoints.distributed.merge import Held
+from tffs.checkpoints.distributed.ranks import Ranks
+from tffs.checkpoints.distributed.save_plan import Offer, SavePlan, check_replicas, plan_save
+from tffs.checkpoints.formats import shard_index
+from tffs.checkpoints.formats.native import rank_index
+from tffs.checkpoints.formats.native import state_json as state_tree
+from tffs.checkpoints.formats.native.sharding import Splits
+from tffs.checkpoints.frameworks.live_tensor import Outgoing
+from tffs.checkpoints.readers.checkpoint import listed, sibling
+from tffs.checkpoints.save.state_file import Collected, Packed, collect, pack_state
+from tffs.checkpoints.save.weight_files import (
+    cleaning_up,
+    refuse_folder,
+    write_file,
+    write_small_file,
+)
+from tffs.core import Components, tree
+from tffs.core.read import read_bytes
+from tffs.core.runtime import Progress, log
+from tffs.core.store import Location
+from tffs.core.write import check_file_target
+from tffs.errors import path_error
+from tffs.formats.errors import Damaged, Refused
+from tffs.formats.urls import base_name
+
+# Copies of a larger tensor are compared by a sample, since every rank would have to read it all.
+_COMPARED_WHOLE_BYTES = 1 << 20
+_SAMPLE_ELEMENTS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class GroupSave:
+    """A save that the ranks have agreed on. Only rank 0 has the `plan`."""
+
+    ranks: Ranks
+    token: str
+    plan: SavePlan | None
+    metadata: dict[str, str]
+
+    def write(
+        self, core: Components, packed: Packed, folder: Location, progress: Progress | None
+    ) -> None:
+        """Returns once every rank's file is in the store."""
+        ranks = self.ranks
+        name = rank_index.file_name(base_name(folder.path), ranks.rank)
+        packed = replace(packed, metadata={rank_index.FILE_KEY: name})
+        with ranks.together():
+            write = partial(write_file, core.uploads, sibling(folder, name))
+            packed.write(core.tasks, write, progress)
+            if folder.store.is_local:
+                ranks.from_first(lambda: _check_shared(folder, ranks.size))
+
+    def write_index(self, core: Components, location: Location, folder: Location) -> None:
+        assert self.plan is not None
+        metadata = {state_tree.METADATA_KEY: self.plan.state, **self.metadata}
+        name, tensors = base_name(folder.path), self.plan.tensors
+        index = rank_index.Index(name, self.ranks.size, tensors, metadata)
+        write_small_file(core.uploads, location, rank_index.build(index))
+
+    def replace_file(
+        self, core: Components, packed: Packed, location: Location, progress: Progress | None
+    ) -> None:
+        """Write the files and the index at `location`, and delete the files of its old index."""
+        name = base_name(location.path)
+        folder = sibling(location, f"{name}.{self.token}.ranks")
+
+        def check_path() -> None:
+            check_file_target(location)
+            refuse_folder(location)
+            if not shard_index.stays_inside(base_name(folder.path)):
+                raise ValueError(f"An index cannot name the ranks' files of {name!r}")
+
+        def commit() -> None:
+            old = _folder_in_use(core, location)
+            self.write_index(core, location, folder)
+            # A copy of an index, under another name, does not own the files that it names.
+            if re.fullmatch(rf"{re.escape(name)}\.[0-9a-f]{{16}}\.ranks", old):
+                with cleaning_up():
+                    remove_rank_files(core, sibling(location, old))
+
+        self.ranks.from_first(check_path)
+        try:
+            self.write(core, packed, folder, progress)
+        except Exception:
+            if not self.ranks.rank:  # Only it knows that no index will be written.
+                with cleaning_up():
+                    remove_rank_files(core, folder)
+            raise
+        self.ranks.from_first(commit)
+        location.invalidate()
+
+
+def prepare_save(ranks: Ranks, state: Any, description: str) -> tuple[GroupSave | None, Packed]:
+    """What this rank is to write, and if it is in a group, how."""
+    if not ranks.is_group:
+        return None, pack_state(state)
+    found, plans = collect(state, ranks.rank), []
+
+    def plan_for_all(offers: list[Offer]) -> list[tuple[Any, ...]]:
+        plans.append(plan := plan_save(offers))
+        token, differing = secrets.token_hex(8), listed(plan.differing)
+        shared = token, differing, any(plan.compared)
+        return [(*own, *shared) for own in zip(plan.writes, plan.compared, strict=True)]
+
+    writes, compared, token, differing, must_compare = ranks.scatter(offer_of(found), plan_for_all)
+    if must_compare:  # They are replicas in data parallelism, but not in pipeline stages.
+        own = {shard: _fingerprint(found.tensors[name]) for name, shard in compared.items()}
+        ranks.decide(own, check_replicas)
+    if differing:
+        log.warning(
+            "The ranks have different values for %s, and %s gets the lowest rank's. "
+            "To keep each rank's own, wrap it in tffs.PerRank",
+            differing,
+            description,
+        )
+    mine = ((writes[name], tensor) for name, tensor in found.tensors.items() if name in writes)
+    tensors = {name: tensor for name, tensor in mine if tensor.info.nbytes}
+    return GroupSave(ranks, token, next(iter(plans), None), found.metadata), Packed(tensors, {})
+
+
+def offer_of(found: Collected) -> Offer:
+    layouts: dict[tuple[Splits, int | None, int], int] = {}
+    shared: dict[str, Held] = {}
+    own: dict[str, Held] = {}
+    for name, tensor in found.tensors.items():
+        held = Held(tensor.info.dtype, tensor.info.shape, (), None, found.tied_to[name], None)
+        if shard := found.shards.get(name):
+            layout = layouts.setdefault((shard.splits, shard.number, shard.mesh), len(layouts))
+            shared[name] = held._replace(shape=shard.shape, splits=shard.splits, layout=layout)
+        elif name in found.own:
+            own[name] = held
+        else:
+            shared[name] = held._replace(fingerprint=_fingerprint(tensor))
+    own_trees = []
+    for number, node in enumerate(found.own_nodes):
+        own_trees += node["per_rank"]
+        node["per_rank"] = number
+    numbers, meshes = [number for _, number, _ in layouts], [mesh for _, _, mesh in layouts]
+    return Offer(json.dumps([found.tree, shared]), numbers, meshes, own_trees, own)
+
+
+def remove_rank_files(core: Components, folder: Location) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        tree.remove_tree(core.tasks, folder)
+
+
+def _fingerprint(tensor: Outgoing) -> int:
+    """Tells when the ranks' copies of a tensor are not the same."""
+    if tensor.info.nbytes > _COMPARED_WHOLE_BYTES:
+        shape = tensor.info.shape
+        each = round(_SAMPLE_ELEMENTS ** (1 / sum(size > 1 for size in shape)))
+        sample = tuple(slice(None, None, -(-size // each)) for size in shape)
+        tensor = Outgoing.of(tensor.value[sample]) or tensor
+    digest = xxhash.xxh3_64()
+    for chunk in tensor.chunks():
+        digest.update(chunk)
+    return digest.intdigest()
+
+
+def _check_shared(folder: Location, count: int) -> None:
+    """A path that is on each machine's own disk would give a checkpoint that none of them has."""
+    for rank in range(count):
+        if not sibling(folder, rank_index.file_name(base_name(folder.path), rank)).find(fresh=True):
+            cause = f"Rank 0 cannot see the file of rank {rank}. Save where all ranks share files"
+            raise path_error(OSError, folder.path, cause)
+
+
+def _folder_in_use(core: Components, location: Location) -> str:
+    location.invalidate()
+    with contextlib.suppress(FileNotFoundError, PermissionError, Damaged, Refused):
+        if read_bytes(core.snapshots, location, 0, len(rank_index.MAGIC)) == rank_index.MAGIC:
+            data = read_bytes(core.snapshots, location, 0, rank_index.MAX_SIZE)
+            return rank_index.parse(data).folder
+    return ""
