@@ -8,6 +8,7 @@ import shutil
 import signal
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from tests.support.filesystems import noise
 from tests.support.invariants import bytes_on_disk, entry_files
 from tests.support.waiting import Child, until
 from tffs.cache.blocks import FileKey
-from tffs.cache.disk import Entries, tier
+from tffs.cache.disk import Entries, heartbeats, tier
 from tffs.core.read import disk_tier
 
 BLOCK = 3900  # With its header, a block takes one page.
@@ -163,7 +164,7 @@ def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
 def test_a_planted_link_in_place_of_its_folder_is_not_used(process, spy, directory, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     directory.mkdir()
-    (directory / f"tffs-v2-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
+    (directory / f"tffs-v3-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
     assert process().read_bytes(spy.put("f", DATA)) == DATA
     assert not list((tmp_path / "elsewhere").iterdir())
 
@@ -235,7 +236,7 @@ def test_a_dead_or_stopped_downloader_blocks_nobody(process, spy, tmp_path, monk
 
 def test_a_slow_download_is_waited_for_while_its_bytes_move(process, spy, tmp_path, monkeypatch):
     """Each of the waiter's pauses lets one more byte through. A block takes it 600 pauses."""
-    monkeypatch.setattr(tier, "_BEAT_SECONDS", 0)
+    monkeypatch.setattr(heartbeats, "_BEAT_SECONDS", 0)
     path, turns, moved = spy.put("f", DATA[:600]), threading.Semaphore(0), threading.Semaphore(0)
 
     def slowly(download):
@@ -252,7 +253,7 @@ def test_a_slow_download_is_waited_for_while_its_bytes_move(process, spy, tmp_pa
         until(lambda: moved.acquire(blocking=False) or holder.done())
 
     spy.wrap_download = slowly
-    monkeypatch.setattr(disk_tier, "time", SimpleNamespace(sleep=pause))
+    monkeypatch.setattr(heartbeats, "time", SimpleNamespace(**{**vars(time), "sleep": pause}))
     with ThreadPoolExecutor(1) as threads:
         holder = threads.submit(fetched_by, process(), path)
         assert moved.acquire(timeout=30)

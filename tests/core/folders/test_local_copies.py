@@ -431,13 +431,3 @@ def test_a_lost_index_is_rebuilt_with_the_copies(process, model):
     assert process()._core.disk.usage() == before
     assert not survives_clear(process(), local)
     assert os.listdir(f"{fs._core.disk.root}/files") == []
-
-
-def test_a_tffs_that_knows_no_copies_finds_its_own_tables_untouched(process, model):
-    fs = process()
-    fs.cached_path(model)
-    database = sqlite3.connect(f"{fs._core.disk.root}/index.sqlite")
-    assert database.execute("SELECT * FROM totals").fetchall() == [(0, 0, 0, 0)]
-    assert database.execute("SELECT * FROM entries").fetchall() == []
-    assert database.execute("PRAGMA user_version").fetchall() == [(1,)]
-    database.close()

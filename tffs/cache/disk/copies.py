@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk import copy_files
 from tffs.cache.disk.entries import PAGE, round_to_pages
+from tffs.cache.disk.heartbeats import Heartbeat
 from tffs.cache.disk.index import Index
 from tffs.cache.disk.tier import DiskCache
 
@@ -26,9 +27,6 @@ Result = TypeVar("Result")
 # Another process's download that receives nothing for this long is stopped or stalled. Longer than
 # for a block, since a whole file is then fetched twice.
 _STALLED_SECONDS = 10.0
-
-# How often a download shows that it is alive.
-_BEAT_SECONDS = 0.5
 
 # Evicting a large copy holds the index for seconds.
 _INDEX_WAIT_SECONDS = 60.0
@@ -106,23 +104,21 @@ class Copy:
     def add(self, file: CopiedFile, download: Download, check: Callable[[], None]) -> None:
         """Put a file in place. While another process downloads it, `check` may end the wait."""
         kept, path = copy_files.file_path(self._root, file.key), f"{self.path}/{file.name}"
-        turn, last_beat, since = 0, 0, time.monotonic()
+        turn, first_lock = 0, copy_files.lock_of(file.key)
+        heartbeat = Heartbeat(self._locks, first_lock)
         while not file.is_at(kept):
-            lock = copy_files.lock_of(file.key) + turn
-            if self._locks.acquire(lock, 1):
+            if self._locks.acquire(first_lock + turn, 1):
                 try:
                     if not file.is_at(kept):
-                        self._download(file, turn, download)
+                        self._download(file, turn, download, heartbeat)
                 finally:
-                    self._locks.release(lock, 1)
+                    self._locks.release(first_lock + turn, 1)
                 break
             check()
-            waited = time.monotonic() - since
-            if (beat := self._locks.last_beat(lock)) not in (0, last_beat):
-                last_beat, since = beat, time.monotonic()
-            elif waited > _STALLED_SECONDS:
-                turn, since = (turn + 1) % copy_files.TURNS, time.monotonic()
-            time.sleep(min(0.002 + waited / 10, 0.05))
+            heartbeat.wait()
+            if heartbeat.silent_seconds > _STALLED_SECONDS:
+                turn = (turn + 1) % copy_files.TURNS
+                heartbeat = Heartbeat(self._locks, first_lock + turn)
         _link(file, kept, path)
 
     def sync_later(self) -> None:
@@ -132,20 +128,14 @@ class Copy:
                 sync = partial(copy_files.sync, paths, self._locks)
                 threading.Thread(target=sync, daemon=True).start()
 
-    def _download(self, file: CopiedFile, turn: int, download: Download) -> None:
-        last_beat = time.monotonic()
-
-        def beat() -> None:
-            nonlocal last_beat
-            if (now := time.monotonic()) - last_beat >= _BEAT_SECONDS:
-                last_beat = now
-                self._locks.beat(copy_files.lock_of(file.key) + turn)
-
+    def _download(
+        self, file: CopiedFile, turn: int, download: Download, heartbeat: Heartbeat
+    ) -> None:
         path = Path(copy_files.unsynced_path(self._root, file.key, turn))
         path.unlink(missing_ok=True)
         try:
             with open(path, "xb", buffering=0, opener=partial(os.open, mode=0o444)) as target:
-                download(target.fileno(), beat)
+                download(target.fileno(), heartbeat.beat)
                 os.utime(target.fileno(), ns=(time.time_ns(), file.local_mtime_ns))
             _link(file, str(path), copy_files.file_path(self._root, file.key))
         finally:

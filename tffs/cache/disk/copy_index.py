@@ -1,7 +1,6 @@
 """The index's tables for local copies: which files each has, and when it was last asked for.
 
-They are apart from the blocks' tables and totals, so a tffs that knows no copies can share the
-index. A file that several copies have is charged once, and goes with the last of them.
+A file that several copies have is charged once, and is removed with the last of them.
 """
 
 import contextlib
@@ -12,13 +11,11 @@ from collections.abc import Callable, Mapping
 
 from tffs.cache.disk import copy_files
 
-_SCHEMA = (
+SCHEMA = (
     "CREATE TABLE copies (key PRIMARY KEY, used) WITHOUT ROWID",
     "CREATE INDEX copies_by_age ON copies (used)",
     "CREATE TABLE copied_files (copy, file, charge, PRIMARY KEY (copy, file)) WITHOUT ROWID",
     "CREATE INDEX copies_by_file ON copied_files (file)",
-    "CREATE TABLE copy_totals (size, copies)",
-    "INSERT INTO copy_totals VALUES (0, 0)",
 )
 
 _UNSHARED_FILES = """
@@ -28,7 +25,7 @@ _UNSHARED_FILES = """
 
 
 class CopyIndex:
-    """The methods run inside a transaction of the Index."""
+    """The methods run inside a transaction of the Index, which stores `size` and `count`."""
 
     def __init__(self, database: sqlite3.Connection, root: str, clock: Callable[[], int]) -> None:
         self._database = database
@@ -36,14 +33,10 @@ class CopyIndex:
         self._clock = clock
         self.size = self.count = 0
 
-    def begin(self, *, is_set_up: bool) -> None:
-        execute = self._database.execute
-        if not (is_set_up or execute("PRAGMA table_info(copies)").fetchall()):
-            for statement in _SCHEMA:
-                execute(statement)
-            for key, charges in copy_files.scan(self._root):
-                self._insert(key, charges, used=0)
-        self._add_to_totals(0, 0)
+    def add_from_disk(self) -> None:
+        """Fill a new index with the copies that are there already."""
+        for key, charges in copy_files.scan(self._root):
+            self._insert(key, charges, used=0)
 
     def add(self, key: str, charges: Mapping[str, int], limit: int) -> None:
         """Evict until the copies fit in `limit`. If they cannot, raise, and evict nothing."""
@@ -105,21 +98,17 @@ class CopyIndex:
             "INSERT OR REPLACE INTO copied_files VALUES (?, ?, ?)",
             [(key, file, charge) for file, charge in charges.items()],
         )
-        self._add_to_totals(sum(self._unshared_files(key).values()) - before, is_new.rowcount)
+        self.size += sum(self._unshared_files(key).values()) - before
+        self.count += is_new.rowcount
 
     def _delete(self, key: str) -> dict[str, int]:
         """Returns the files that no copy has any longer."""
         files = self._unshared_files(key)
         self._database.execute("DELETE FROM copied_files WHERE copy = ?", (key,))
         self._database.execute("DELETE FROM copies WHERE key = ?", (key,))
-        self._add_to_totals(-sum(files.values()), -1)
+        self.size -= sum(files.values())
+        self.count -= 1
         return files
 
     def _unshared_files(self, key: str) -> dict[str, int]:
         return dict(self._database.execute(_UNSHARED_FILES, (key,)))
-
-    def _add_to_totals(self, size: int, count: int) -> None:
-        if size or count:
-            update = "UPDATE copy_totals SET size = size + ?, copies = copies + ?"
-            self._database.execute(update, (size, count))
-        self.size, self.count = self._database.execute("SELECT * FROM copy_totals").fetchone()

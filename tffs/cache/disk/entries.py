@@ -17,7 +17,7 @@ import xxhash
 
 from tffs.cache.blocks import FileKey
 
-FORMAT_VERSION = 2
+_FORMAT_VERSION = 2
 
 # With a file for each block, a large read spent a third of its time opening and closing them.
 BLOCKS_PER_ENTRY = 8
@@ -175,7 +175,7 @@ class Entries:
     def _head(self, index: int, checksum: int) -> bytes:
         offset, identity = index * self._block_size, self._identity
         return self._pack(
-            _MAGIC, FORMAT_VERSION, offset, self.length(index), len(identity), identity, checksum
+            _MAGIC, _FORMAT_VERSION, offset, self.length(index), len(identity), identity, checksum
         )
 
 

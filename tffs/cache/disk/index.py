@@ -17,8 +17,7 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tffs.cache.disk import entries
-from tffs.cache.disk.copy_index import CopyIndex
+from tffs.cache.disk import copy_index, entries
 from tffs.cache.disk.locks import KeyLocks
 
 _WINDOW_SHARE = 0.03
@@ -44,8 +43,9 @@ _SCHEMA = (
     "CREATE TABLE entries (key INTEGER PRIMARY KEY, charge, queue, used, used_before)",
     "CREATE INDEX by_age ON entries (queue, used)",
     "CREATE TABLE ghosts (key INTEGER PRIMARY KEY, used, used_before)",
-    "CREATE TABLE totals (main, window, entries, ghosts)",
-    "INSERT INTO totals VALUES (0, 0, 0, 0)",
+    "CREATE TABLE totals (main, window, entries, ghosts, copies_size, copies)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0, 0, 0)",
+    *copy_index.SCHEMA,
     "PRAGMA user_version = 1",
 )
 
@@ -69,7 +69,7 @@ class Index:
         self._sizes = [0, 0]
         self._ghosts = 0
         self.count = 0
-        self.copies = CopyIndex(self._database, root, clock)
+        self.copies = copy_index.CopyIndex(self._database, root, clock)
 
     @property
     def size(self) -> int:
@@ -104,14 +104,18 @@ class Index:
             execute(f"PRAGMA journal_mode = {self._journal_mode}")
         execute("BEGIN EXCLUSIVE")
         try:
-            if not self._is_set_up and not execute("PRAGMA user_version").fetchone()[0]:
+            is_new = not self._is_set_up and not execute("PRAGMA user_version").fetchone()[0]
+            if is_new:
                 self._build()
-            *self._sizes, self.count, self._ghosts = execute("SELECT * FROM totals").fetchone()
-            self.copies.begin(is_set_up=self._is_set_up)
+            totals = execute("SELECT * FROM totals").fetchone()
+            *self._sizes, self.count, self._ghosts, self.copies.size, self.copies.count = totals
+            if is_new:
+                self.copies.add_from_disk()
             yield
             execute(
-                "UPDATE totals SET main = ?, window = ?, entries = ?, ghosts = ?",
-                (*self._sizes, self.count, self._ghosts),
+                "UPDATE totals SET (main, window, entries, ghosts, copies_size, copies)"
+                " = (?, ?, ?, ?, ?, ?)",
+                (*self._sizes, self.count, self._ghosts, self.copies.size, self.copies.count),
             )
             execute("COMMIT")
             self._is_set_up, self._journal_mode = self._journal_mode == "TRUNCATE", "TRUNCATE"

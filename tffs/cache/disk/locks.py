@@ -6,24 +6,16 @@ loses them all if it closes any descriptor of the file. So a process has one `Ke
 file, and `_held` settles matters between its threads.
 
 A local copy has a byte of a second such file, on which each process that holds it shares a lock.
-
-A file's contents are a table of heartbeats, by which a slow download differs from a stalled one.
 """
 
 import contextlib
 import errno
 import fcntl
 import os
-import struct
 import threading
-import time
 from typing import Any
 
 from tffs._interpreter.forks import repair_after_fork
-
-# A key and a time. Keys that share a slot overwrite each other, which loses only some beats.
-_BEAT = struct.Struct("<QQ")
-_BEAT_SLOTS = 251
 
 _instances: dict[str, "KeyLocks"] = {}
 
@@ -31,7 +23,7 @@ _instances: dict[str, "KeyLocks"] = {}
 class KeyLocks:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._descriptor = -1
+        self.descriptor = -1
         self._held: dict[int, Any] = {}  # A shared key has the set of its owners.
         self._after_fork()
         repair_after_fork(self)
@@ -39,9 +31,9 @@ class KeyLocks:
     def reopen_if_replaced(self) -> None:
         """Open the file, or open it anew if the directory was deleted while in use."""
         with self._opening:
-            if self._descriptor < 0 or not os.fstat(self._descriptor).st_nlink:
+            if self.descriptor < 0 or not os.fstat(self.descriptor).st_nlink:
                 fresh = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-                stale, self._descriptor = self._descriptor, fresh
+                stale, self.descriptor = self.descriptor, fresh
                 if stale >= 0:
                     os.close(stale)
 
@@ -53,7 +45,7 @@ class KeyLocks:
             while taken < count and self._held.setdefault(key + taken, owner) is owner:
                 taken += 1
             if taken == count:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, count, key)
+                fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, count, key)
                 taken = 0
                 return True
         except OSError as error:
@@ -67,7 +59,7 @@ class KeyLocks:
     def release(self, key: int, count: int) -> None:
         if count > 0:
             try:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, key)
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN, count, key)
             except OSError:
                 pass  # The file was replaced, and the lock went with it.
             finally:
@@ -82,7 +74,7 @@ class KeyLocks:
                 return False
             owners.add(owner)
             try:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, key)
+                fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, key)
             except OSError as error:
                 self.unshare(key, owner)
                 if error.errno not in (errno.EACCES, errno.EAGAIN):
@@ -97,18 +89,6 @@ class KeyLocks:
                 if not owners:
                     self.release(key, 1)
 
-    def beat(self, key: int) -> None:
-        with contextlib.suppress(OSError):
-            os.pwrite(self._descriptor, _BEAT.pack(key, time.time_ns()), _slot(key))
-
-    def last_beat(self, key: int) -> int:
-        """A number that changes with each `beat(key)` of any process, or 0."""
-        with contextlib.suppress(OSError, struct.error):
-            owner, moment = _BEAT.unpack(os.pread(self._descriptor, _BEAT.size, _slot(key)))
-            if owner == key:
-                return int(moment)
-        return 0
-
     def _after_fork(self) -> None:
         self._opening = threading.Lock()
         self._sharing = threading.RLock()  # A finalizer may unshare.
@@ -117,10 +97,6 @@ class KeyLocks:
             for owner in owners if isinstance(owners, set) else ():
                 with contextlib.suppress(OSError):  # A daemon may have closed the descriptor.
                     self.share(key, owner)
-
-
-def _slot(key: int) -> int:
-    return key % _BEAT_SLOTS * _BEAT.size
 
 
 def locks_for(root: str, name: str = "locks") -> KeyLocks:

@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeVar
 
 from tffs._interpreter.forks import abandon, hold_forks
 from tffs.cache.blocks import FileKey
-from tffs.cache.disk.entries import FORMAT_VERSION, Entries
+from tffs.cache.disk.entries import Entries
+from tffs.cache.disk.heartbeats import Heartbeat
 from tffs.cache.disk.index import MAIN_SHARE, Index
 from tffs.cache.disk.locks import locks_for
 from tffs.cache.disk.recent import RecentVersions
@@ -21,11 +22,11 @@ from tffs.cache.names import Name
 
 Result = TypeVar("Result")
 
-# The index is held for a millisecond or so. Whoever has it for this long is stopped.
-_INDEX_WAIT_SECONDS = 2.0
+# Releases share no folder unless they agree on all of it: entries, locks and the index's tables.
+_FOLDER_VERSION = 3
 
-# How often a slow download shows that it is alive. Others wait for it several times as long.
-_BEAT_SECONDS = 0.5
+# The index is held for a millisecond or so. A process that holds it for this long has stalled.
+_INDEX_WAIT_SECONDS = 2.0
 
 # After a failure to write, such as a full disk, the tier only reads for this long.
 _REST_NANOSECONDS = 30 * 10**9
@@ -54,13 +55,12 @@ class Claim:
         self._entries = entries
         self._index = index
         self._locked = 0
-        self._last_beat = time.monotonic()
+        self._heartbeat = tier.heartbeat(entries)
 
     def beat(self) -> None:
-        """Tell those who wait that bytes are arriving. A quick download never needs to."""
-        if self._locked and (now := time.monotonic()) - self._last_beat >= _BEAT_SECONDS:
-            self._last_beat = now
-            self._tier.locks.beat(self._entries.first_lock)
+        """Tell those who wait that bytes are arriving."""
+        if self._locked:
+            self._heartbeat.beat()
 
     def store(self, data: bytes) -> None:
         """Write the next block, if there is room for it."""
@@ -91,7 +91,7 @@ class DiskCache(Guarded):
         self.capacity = capacity
         self.clock = time.time_ns
         # A folder of its own: the user's directory may hold other things, and other users' tiers.
-        self.root = os.path.join(directory, f"tffs-v{FORMAT_VERSION}-{os.geteuid()}")
+        self.root = os.path.join(directory, f"tffs-v{_FOLDER_VERSION}-{os.geteuid()}")
         self.locks = locks_for(self.root)
         self._recent = RecentVersions(self.root)
         self._index: Index | None = None
@@ -127,6 +127,9 @@ class DiskCache(Guarded):
             yield claim if is_ours else None
         finally:
             claim.keep_first(0)
+
+    def heartbeat(self, entries: Entries) -> Heartbeat:
+        return Heartbeat(self.locks, entries.first_lock)
 
     def note_seen(self, file: FileKey) -> None:
         if file.size >= _LEAST_GUESSED and self.is_writable():

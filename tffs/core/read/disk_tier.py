@@ -1,6 +1,5 @@
 """The disk tier: reads the blocks that it has, and keeps those that come from below."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -59,11 +58,11 @@ class DiskTier:
     ) -> None:
         """A block from disk goes to its `destination`, if it has one. `insist` keeps all blocks."""
         entries = self._cache.entries(file.key, file.block_size)
-        waited, heartbeat = 0.0, 0
+        heartbeat = None
         while run and entries is not None:
             stop = self.read_stored(tasks, file, run, deliver, allocate, destination)
             if stop > run.start:
-                run, waited = range(stop, run.stop), 0.0
+                run, heartbeat = range(stop, run.stop), None
                 continue
             with self._cache.claim(entries, run.start, len(run), insist=insist) as claim:
                 if claim is not None:
@@ -72,19 +71,13 @@ class DiskTier:
                         claimed = run[: claim.count]
                         self._below.read_blocks(tasks, file, claimed, keep, allocate, claim.beat)
                     run = run[claim.count :]
-                elif waited >= _LONGEST_WAIT_SECONDS:
-                    break
-                else:  # Another process is fetching the first block.
-                    tasks.check()
-                    left = len(run) * file.block_size / _FOLLOWED_BYTES_PER_SECOND
-                    pause = min(0.002 + waited / 4 + left, 0.1)
-                    time.sleep(pause)
-                    waited += pause
-                    if (latest := self._cache.locks.last_beat(entries.first_lock)) not in (
-                        0,
-                        heartbeat,
-                    ):
-                        waited, heartbeat = 0.0, latest
+                    continue
+            # Another process is fetching the first block.
+            heartbeat = heartbeat or self._cache.heartbeat(entries)
+            if heartbeat.silent_seconds >= _LONGEST_WAIT_SECONDS:
+                break
+            tasks.check()
+            heartbeat.wait(len(run) * file.block_size / _FOLLOWED_BYTES_PER_SECOND)
         if run:
             self._below.read_blocks(tasks, file, run, deliver, allocate)
 
