@@ -22,7 +22,6 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_ENDPOINT_URL="http://127.0.0.1:1",  # A test that names no endpoint is refused at once.
     GCSFS_NO_TELEMETRY="true",  # Or gcsfs asks a metadata server where it runs.
-    TFFS_HEDGE="false",  # A busy machine must not add a request to those that a test counts.
 )
 
 settings.register_profile(

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import IO, TYPE_CHECKING, Any, Self, Unpack, overload
 
 from tffs._interpreter.forks import hold_forks
@@ -331,8 +331,7 @@ class FileSystem:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._core.settings
-        return _unpickle, ({item.name: getattr(settings, item.name) for item in fields(settings)},)
+        return shared_filesystem, (self._core.settings,)
 
     def __repr__(self) -> str:
         return repr(self._core.settings).replace("Settings", "FileSystem", 1)
@@ -358,12 +357,6 @@ def from_components(core: Components) -> FileSystem:
     filesystem = FileSystem.__new__(FileSystem)
     filesystem._core = core
     return filesystem
-
-
-def _unpickle(values: dict[str, Any]) -> FileSystem:
-    """A setting that is newer than the pickle comes from its variable, or has its default."""
-    later = {item.name: UNSET for item in fields(Settings) if item.name not in values}
-    return shared_filesystem(replace(read_settings(None, **later), **values))
 
 
 def _fingerprint(value: object) -> object:
