@@ -36,7 +36,8 @@ def main() -> int:
         repeats = arguments.repeats or load_row(name).repeats
         # A venue for each row: MinIO keeps its data in memory, and all rows' data would not fit.
         with _open_venue(arguments, link, load_row(name).uses_store) as venue:
-            results.append(run_row(name, contenders, venue, repeats, extend=not arguments.repeats))
+            options = {"extend": not arguments.repeats, "baseline": arguments.baseline}
+            results.append(run_row(name, contenders, venue, repeats, **options))
         print(f"\n{format_table(results[-1])}\n", flush=True)
         write_json(results, json_file)
     write_chart(results, chart_file)
@@ -73,6 +74,12 @@ def _build_parser() -> argparse.ArgumentParser:
         "a full run transfers tens of GB",
     )
     add("--endpoint-url", help="the endpoint of --bucket, if your AWS settings do not give it")
+    add(
+        "--baseline",
+        type=lambda path: Path(path).resolve(),
+        metavar="CHECKOUT",
+        help="let tffs take turns with another checkout of it, and allow it 10%% more time",
+    )
     add("--output", type=Path, default=Path(__file__).with_name("results"), metavar="DIRECTORY")
     add("--strict", action="store_true", help="exit with 1 if a target is missed")
     add("--list", action="store_true", help="list the rows and their contenders")
@@ -87,6 +94,8 @@ def _plan(
         parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(row_names())}")
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    if arguments.baseline and not (arguments.baseline / "benchmarks").is_dir():
+        parser.error(f"{arguments.baseline} is not a checkout of tffs")
     if arguments.endpoint_url and not arguments.bucket:
         parser.error("--endpoint-url needs --bucket")
 

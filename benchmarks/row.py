@@ -48,7 +48,7 @@ class Row:
     def contender(self, name: str) -> Callable[[Contender], Contender]:
         """Adds a function that sets up in a fresh process, untimed, and returns the timed work.
 
-        Name a variant `library-variant`: the chart colours by library.
+        Name a variant `library-variant`, since tffs's own contenders are told by their names.
         """
 
         def register(set_up: Contender) -> Contender:

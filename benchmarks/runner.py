@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.row import Row
 from benchmarks.rows import load_row
 from benchmarks.samples import Sample
-from benchmarks.targets import Verdict
+from benchmarks.targets import Verdict, Within
 from benchmarks.units import format_seconds
 from benchmarks.venue import Venue
 
@@ -24,6 +24,9 @@ _REPEATED_BELOW_SECONDS = 20
 
 # A row with a close call gets this many times the runs.
 _CLOSE_CALL_FACTOR = 3
+
+# A change may take this many times the time of the checkout that it is compared with.
+_BASELINE_FACTOR = 1.1
 
 
 class ContenderError(Exception):
@@ -41,12 +44,27 @@ class RowResult:
 
 
 def run_row(
-    name: str, contenders: Sequence[str], venue: Venue, repeats: int, *, extend: bool = True
+    name: str,
+    contenders: Sequence[str],
+    venue: Venue,
+    repeats: int,
+    *,
+    extend: bool = True,
+    baseline: Path | None = None,
 ) -> RowResult:
-    """Round n has seed n for every contender. `extend` gives a close call more rounds."""
+    """Round n has seed n for every contender. `extend` gives a close call more rounds.
+
+    With `baseline`, each of tffs's contenders also runs in that checkout, as `name@baseline`.
+    """
     row = load_row(name)
     row.prepare(venue)
-    samples: dict[str, list[Sample]] = {contender: [] for contender in contenders}
+    targets = list(row.targets_on(venue.link_name))
+    samples: dict[str, list[Sample]] = {}
+    for contender in contenders:
+        samples[contender] = []
+        if baseline and contender.startswith("tffs") and "@" not in contender:
+            samples[f"{contender}@baseline"] = []
+            targets.append(Within(_BASELINE_FACTOR, [f"{contender}@baseline"], contender))
     failures = {}
 
     def run_round(seed: int, rounds: int) -> None:
@@ -54,7 +72,7 @@ def run_row(
             if any(sample.seconds > _REPEATED_BELOW_SECONDS for sample in samples[contender]):
                 continue
             try:
-                samples[contender].append(_run_once(name, contender, venue, seed))
+                samples[contender].append(_run_once(name, contender, venue, seed, baseline))
                 outcome = format_seconds(samples[contender][-1].seconds / row.operations)
             except ContenderError as error:
                 del samples[contender]
@@ -65,7 +83,7 @@ def run_row(
             )
 
     def judge() -> list[Verdict]:
-        return [target.judge(samples, venue) for target in row.targets_on(venue.link_name)]
+        return [target.judge(samples, venue) for target in targets]
 
     # Taking turns spreads any drift in the machine's speed over all contenders.
     for repeat in range(1, repeats + 1):
@@ -79,15 +97,19 @@ def run_row(
     return RowResult(name, venue.link_name, row, samples, failures, judge())
 
 
-def _run_once(row_name: str, contender: str, venue: Venue, seed: int) -> Sample:
+def _run_once(
+    row_name: str, contender: str, venue: Venue, seed: int, baseline: Path | None
+) -> Sample:
     contender, _, variant = contender.partition("@")
     sample_file = venue.scratch / "sample.json"
     sample_file.unlink(missing_ok=True)
     venue.empty_trash()
     environment = dict(os.environ)
+    checkout = baseline if baseline and variant == "baseline" else _CHECKOUT
+    environment["PYTHONPATH"] = os.pathsep.join([str(checkout), str(checkout / "plugins")])
     if variant == "unhedged":
         environment["TFFS_HEDGE"] = "false"
-    elif variant:
+    elif variant not in ("", "baseline"):
         venue = replace(venue, link_name=variant)
     if venue.endpoint:
         environment["AWS_ENDPOINT_URL"] = venue.endpoint
@@ -98,7 +120,7 @@ def _run_once(row_name: str, contender: str, venue: Venue, seed: int) -> Sample:
             [sys.executable, "-m", "benchmarks.worker"],
             input=pickle.dumps((row_name, contender, venue, seed, sample_file)),
             stderr=subprocess.PIPE,
-            cwd=_CHECKOUT,
+            cwd=checkout,
             env=environment,
             timeout=_TIMEOUT_SECONDS,
         )

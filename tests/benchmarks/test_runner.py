@@ -24,7 +24,20 @@ def test_every_contender_meets_the_same_seeds(monkeypatch):
     monkeypatch.setattr(
         runner,
         "_run_once",
-        lambda _, name, venue, seed: runs.append((name, seed)) or Sample(1, 0, 0, 0),
+        lambda _, name, venue, seed, baseline: runs.append((name, seed)) or Sample(1, 0, 0, 0),
     )
     runner.run_row("row", ["a", "b"], SimpleNamespace(link_name="rough"), 2)
     assert runs == [("a", 1), ("b", 1), ("a", 2), ("b", 2)]
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(1.05, "met"), (1.2, "MISSED")])
+def test_tffs_takes_turns_with_a_baseline_and_is_judged_by_it(
+    monkeypatch, tmp_path, seconds, status
+):
+    times = {"tffs": seconds, "tffs@baseline": 1, "peer": 1}
+    monkeypatch.setattr(runner, "load_row", lambda name: Row("A row", id, id, []))
+    monkeypatch.setattr(runner, "_run_once", lambda _, name, *where: Sample(times[name], 0, 0, 0))
+    venue = SimpleNamespace(link_name="distant")
+    result = runner.run_row("row", ["tffs", "peer"], venue, 1, baseline=tmp_path)
+    assert list(result.samples) == list(times)
+    assert [verdict.status for verdict in result.verdicts] == [status]
