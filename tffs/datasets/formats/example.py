@@ -1,17 +1,27 @@
 """`tf.train.Example` and `tf.train.SequenceExample`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tffs.formats.protobuf import BYTES, FIXED32, VARINT, fields, read_varint
+from tffs.formats.errors import Damaged
+from tffs.formats.messages import Schema
 
-# The fields of a Feature.
-_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
-
-# Below this many bytes, a loop decodes varints faster than NumPy can get started.
-_FEW_BYTES = 48
+# An Example is a SequenceExample with no feature lists. TensorFlow's two maps are declared as the
+# repeated entries that they are stored as, which keeps the features in order.
+_SCHEMA = Schema(
+    Example={1: "Features features", 2: "FeatureLists feature_lists"},
+    Features={1: "repeated NamedFeature entries"},
+    NamedFeature={1: "string name", 2: "Feature feature"},
+    FeatureLists={1: "repeated NamedFeatureList entries"},
+    NamedFeatureList={1: "string name", 2: "FeatureList feature_list"},
+    FeatureList={1: "repeated Feature steps"},
+    Feature={1: "oneof Strings strings", 2: "oneof Floats floats", 3: "oneof Integers integers"},
+    Strings={1: "repeated bytes values"},
+    Floats={1: "repeated float values"},
+    Integers={1: "repeated int64 values"},
+)
 
 
 def parse_example(record: bytes) -> dict[str, Any]:
@@ -21,108 +31,42 @@ def parse_example(record: bytes) -> dict[str, Any]:
     list is a list of those, one for each step, and is named "feature_lists/NAME" if the context
     has its name too. Raises ValueError if the record is neither message.
     """
-    view = memoryview(record).cast("B")
-    features: dict[str, Any] = {}
-    sequences: dict[str, Any] = {}
+    data = memoryview(record).cast("B")
     try:
-        parts = [(number, part) for number in (1, 2) for part in _messages(view, number)]
-        if view and not parts:
-            raise ValueError("It has no features")
-        for number, part in parts:
-            for name, value in _entries(part):
-                if number == 1:
-                    features[name] = _feature(value)
-                else:
-                    sequences[name] = [_feature(step) for step in _messages(value, 1)]
-    except ValueError as error:
-        raise ValueError(f"The record is not a tf.train.Example: {error}") from None
+        example = _SCHEMA.parse("Example", data)
+        if data and not example.ListFields():
+            raise Damaged("It has no features")
+    except Damaged as damage:
+        raise ValueError(f"The record is not a tf.train.Example: {damage}") from None
+    features = {entry.name: _values(entry.feature) for entry in example.features.entries}
+    sequences = {entry.name: entry.feature_list.steps for entry in example.feature_lists.entries}
     for name, steps in sequences.items():
-        features[f"feature_lists/{name}" if name in features else name] = steps
+        features[f"feature_lists/{name}" if name in features else name] = list(map(_values, steps))
     return features
 
 
 def encode_example(features: Mapping[str, Any]) -> bytes:
     """An Example of bytes, text, integers and floats, each alone or in a list or an array."""
-    entries = []
+    example = _SCHEMA.new("Example")
+    example.features.SetInParent()
     for name, value in features.items():
         if not isinstance(name, str):
             raise TypeError(f"A feature's name must be a str, not {name!r}")
-        entries.append(_field(1, _field(1, name.encode()) + _field(2, _encode(name, value))))
-    return _field(1, b"".join(entries))
+        example.features.entries.add(name=name, feature=_feature(name, value))
+    return bytes(example.SerializeToString())
 
 
-def _messages(message: memoryview, wanted: int) -> Iterator[memoryview]:
-    for number, wire_type, value in fields(message):
-        if number == wanted:
-            if wire_type != BYTES:
-                raise ValueError(f"Field {number} has the wrong type")
-            yield value
+def _values(feature: Any) -> Any:
+    kind = feature.WhichOneof("kind")
+    if kind == "floats":
+        return _unpack_floats(feature.floats)
+    if kind == "integers":
+        return np.array(feature.integers.values, np.int64)
+    return list(feature.strings.values)
 
 
-def _entries(mapping: memoryview) -> Iterator[tuple[str, memoryview]]:
-    for entry in _messages(mapping, 1):
-        name, value = "", entry[:0]
-        for number, wire_type, item in fields(entry):
-            if number <= 2 and wire_type != BYTES:
-                raise ValueError(f"Field {number} has the wrong type")
-            if number == 1:
-                name = str(item, "utf-8")
-            elif number == 2:
-                value = item
-        yield name, value
-
-
-def _feature(feature: memoryview) -> Any:
-    kind = _BYTES_LIST
-    lists: list[memoryview] = []
-    for number, wire_type, value in fields(feature):
-        if number <= _INT64_LIST:
-            if wire_type != BYTES:
-                raise ValueError(f"Field {number} has the wrong type")
-            if number != kind:  # The last kind wins, and lists of one kind add up.
-                kind, lists = number, []
-            lists.append(value)
-    if kind == _BYTES_LIST:
-        return [bytes(item) for values in lists for item in _messages(values, 1)]
-    packed = b"".join(run for values in lists for run in _runs(values, kind))
-    return np.frombuffer(packed, "<f4").astype(np.float32) if kind == _FLOAT_LIST else _ints(packed)
-
-
-def _runs(values: memoryview, kind: int) -> Iterator[bytes | memoryview]:
-    """A list's numbers in packed form, however they were stored."""
-    for number, wire_type, value in fields(values):
-        if number != 1:
-            continue
-        if wire_type == BYTES:
-            if len(value) % 4 if kind == _FLOAT_LIST else value and value[-1] > 0x7F:
-                raise ValueError("A list ends inside a number")
-            yield value
-        elif (kind, wire_type) == (_FLOAT_LIST, FIXED32):
-            yield value.to_bytes(4, "little")
-        elif (kind, wire_type) == (_INT64_LIST, VARINT):
-            yield _varint(value)
-        else:
-            raise ValueError("A list holds a number of the wrong type")
-
-
-def _ints(packed: bytes) -> Any:
-    if len(packed) < _FEW_BYTES:
-        numbers, position = [], 0
-        while position < len(packed):
-            number, position = read_varint(packed, position)
-            numbers.append(number)
-        return np.array(numbers, np.uint64).view(np.int64)
-    data = np.frombuffer(packed, np.uint8)
-    lengths = np.diff(ends := np.flatnonzero(data < 0x80) + 1, prepend=0)
-    if lengths.max() > 10:
-        raise ValueError("A number is longer than 10 bytes")
-    starts = ends - lengths
-    shifts = 7 * (np.arange(len(data)) - np.repeat(starts, lengths))
-    groups = (data & 0x7F).astype(np.uint64) << shifts.astype(np.uint64)
-    return np.add.reduceat(groups, starts).view(np.int64)
-
-
-def _encode(name: str, value: Any) -> bytes:
+def _feature(name: str, value: Any) -> dict[str, Any]:
+    """The fields of the Feature that holds `value`."""
     strings = str | bytes | bytearray | memoryview
     if isinstance(value, np.ndarray) and value.dtype.kind in "SUO":
         value = value.ravel().tolist()
@@ -130,33 +74,34 @@ def _encode(name: str, value: Any) -> bytes:
     if isinstance(items, list | tuple) and any(isinstance(item, strings) for item in items):
         if not all(isinstance(item, strings) for item in items):
             raise TypeError(f"The feature {name!r} mixes strings with other values")
-        encoded = (item.encode() if isinstance(item, str) else bytes(item) for item in items)
-        return _field(_BYTES_LIST, b"".join(_field(1, item) for item in encoded))
+        encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in items]
+        return {"strings": {"values": encoded}}
     if isinstance(items, list | tuple) and not items:
-        return b""  # A Feature of no kind, which fits any schema.
+        return {}  # A Feature of no kind, which fits any schema.
     array = np.asarray(value).ravel()
     # Asked of the items too, because NumPy turns a mix of large and negative integers into floats.
     is_integer = array.dtype.kind in "biu" or (
         isinstance(items, list | tuple) and all(isinstance(item, int) for item in items)
     )
     if is_integer:
-        numbers = array.tolist() if array.dtype.kind in "biu" else items
+        numbers = list(map(int, array.tolist() if array.dtype.kind in "biu" else items))
         if not all(-(1 << 63) <= number < 1 << 63 for number in numbers):
             raise ValueError(f"The feature {name!r} has an integer that does not fit in int64")
-        return _field(_INT64_LIST, _field(1, b"".join(_varint(n % (1 << 64)) for n in numbers)))
+        return {"integers": {"values": numbers}}
     if array.dtype.kind == "f":
-        return _field(_FLOAT_LIST, _field(1, array.astype("<f4").tobytes()))
+        return {"floats": _pack_floats(array)}
     raise TypeError(f"The feature {name!r} must hold bytes, str, int64 or float, not {value!r:.80}")
 
 
-def _field(number: int, data: bytes) -> bytes:
-    return _varint(number << 3 | BYTES) + _varint(len(data)) + data
+def _unpack_floats(floats: Any) -> Any:
+    """Reads the bytes that end the serialized list. Item by item is up to 100 times slower."""
+    floats.DiscardUnknownFields()
+    data, count = floats.SerializeToString(), len(floats.values)
+    return np.frombuffer(data, "<f4", count, len(data) - 4 * count).astype(np.float32)
 
 
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
+def _pack_floats(array: Any) -> Any:
+    """Packed floats are stored just as one string of their bytes is."""
+    as_string = _SCHEMA.new("Strings")
+    as_string.values.append(array.astype("<f4").tobytes())
+    return _SCHEMA.parse("Floats", as_string.SerializeToString())
