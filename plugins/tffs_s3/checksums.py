@@ -1,56 +1,54 @@
-"""The checksums of an upload's part, computed while other threads run."""
+"""The checksums that go with a request's body, and the one that an ETag may be."""
 
 import base64
-import ctypes
-import functools
 import hashlib
+import re
 from collections.abc import Sequence
-from typing import Any
 
-import google_crc32c
+from tffs.plugin import FileChecksum, Stat, hold_forks
 
-# Less takes under 40 microseconds, and getting the GIL back can take far longer.
-_WORTH_RELEASING_GIL = 256 << 10
+_MIB = 1 << 20
 
-# Indexing gives private copies, whose argument types no other library can change.
-_get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
-_release_buffer = ctypes.pythonapi["PyBuffer_Release"]
+# A smaller piece takes under 40 µs, and getting the GIL back can take 5 ms.
+_RELEASE_GIL_FROM = 256 << 10
+
+# An MD5, or the MD5 of the parts' MD5s and their number. Some gateways give every object zeros.
+_MD5_ETAG = re.compile(r"(?!0{32})([0-9a-f]{32})(?:-([1-9][0-9]{0,4}))?")
+
+# Of tffs, boto3 and aws; rclone; MinIO's clients; s5cmd and s3fs; and copies inside S3 by tffs.
+_USUAL_PART_SIZES = [size * _MIB for size in (8, 5, 16, 50, 128)]
 
 
-def crc32c(pieces: Sequence[memoryview]) -> str:
-    """In base64, as S3's headers have it."""
-    checksum = functools.reduce(_extend, pieces, 0)
+def crc32c_header(pieces: Sequence[memoryview]) -> str:
+    with hold_forks():
+        from crc32c import crc32c  # Slow to import, and only multipart uploads need it.
+
+    checksum = 0
+    for piece in pieces:
+        checksum = crc32c(piece, checksum, len(piece) >= _RELEASE_GIL_FROM)
     return base64.b64encode(checksum.to_bytes(4, "big")).decode()
 
 
-def md5(pieces: Sequence[memoryview]) -> str:
+def md5_header(pieces: Sequence[bytes | memoryview]) -> str:
     digest = hashlib.md5(usedforsecurity=False)
     for piece in pieces:
         digest.update(piece)
     return base64.b64encode(digest.digest()).decode()
 
 
-def _extend(checksum: int, piece: memoryview) -> int:
-    """google-crc32c releases the GIL only for a MiB or more of `bytes`, so call its C function."""
-    extend = _c_function() if len(piece) >= _WORTH_RELEASING_GIL else None
-    if extend is None:
-        return int(google_crc32c.extend(checksum, piece))
-    # `from_buffer` refuses read-only memory. A Py_buffer is 11 words or fewer, the address first.
-    buffer = (ctypes.c_void_p * 11)()
-    try:
-        _get_buffer(ctypes.py_object(piece), buffer, 0)
-        return int(extend(checksum, buffer[0], piece.nbytes))
-    finally:
-        _release_buffer(buffer)
-
-
-@functools.cache
-def _c_function() -> Any:
-    """None where the package was built without its C library, or hides that library's symbols."""
-    try:
-        extend = ctypes.CDLL(google_crc32c.extend.__self__.__file__).crc32c_extend
-    except (AttributeError, OSError):
+def checksum_in_etag(stat: Stat) -> FileChecksum | None:
+    """An encrypted object's ETag looks like an MD5 too, but matches no other bytes."""
+    match = _MD5_ETAG.fullmatch(stat.version)
+    if match is None:
         return None
-    extend.argtypes = ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t
-    extend.restype = ctypes.c_uint32
-    return extend
+    part_sizes = _likely_part_sizes(stat.size, int(match[2])) if match[2] else None
+    return FileChecksum("md5", match[1], part_sizes)
+
+
+def _likely_part_sizes(size: int, count: int) -> tuple[int, ...]:
+    """An ETag gives the number of its parts, but not their size."""
+    if count == 1:
+        return (size,)
+    least = -(-size // (count * _MIB)) * _MIB
+    guesses = dict.fromkeys([*_USUAL_PART_SIZES, least or _MIB])
+    return tuple(guess for guess in guesses if -(-size // guess) == count)

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import hashlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from tffs.plugin import hold_forks
 from tffs_s3.attributes import CREATING_OPERATIONS, NEW_OBJECT, checked
+from tffs_s3.checksums import md5_header
 
 SMALLEST_PART = 5 << 20
 LARGEST_PART = 5 << 30
@@ -107,10 +107,9 @@ def _read_extra_args(values: Mapping[str, Any]) -> dict[str, Any]:
     key = arguments.get("SSECustomerKey")
     if isinstance(key, str | bytes):
         raw = key.encode() if isinstance(key, str) else key
-        digest = hashlib.md5(raw, usedforsecurity=False).digest()
         arguments.setdefault("SSECustomerAlgorithm", "AES256")
         arguments["SSECustomerKey"] = base64.b64encode(raw).decode()
-        arguments["SSECustomerKeyMD5"] = base64.b64encode(digest).decode()
+        arguments["SSECustomerKeyMD5"] = md5_header([raw])
     return checked(arguments, NEW_OBJECT + _CUSTOMER_KEY + _EVERY_REQUEST, "S3 extra_args")
 
 

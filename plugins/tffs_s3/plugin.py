@@ -11,6 +11,7 @@ from tffs.plugin import (
     DIRECTORY,
     Condition,
     Download,
+    FileChecksum,
     Page,
     Plugin,
     SentRead,
@@ -22,6 +23,7 @@ from tffs.plugin import (
 from tffs_s3.addresses import Address, is_directory_bucket, parse
 from tffs_s3.attributes import listed_attributes
 from tffs_s3.buckets import list_buckets
+from tffs_s3.checksums import checksum_in_etag
 from tffs_s3.client import Client
 from tffs_s3.copies import S3Append, S3Copy
 from tffs_s3.downloads import head, start_download, stat_from_head
@@ -51,6 +53,9 @@ class S3Plugin(Plugin):
 
     def describe(self, path: str) -> Mapping[str, str]:
         return self._client.describe(parse(path))
+
+    def checksum(self, stat: Stat) -> FileChecksum | None:
+        return checksum_in_etag(stat)
 
     def close(self) -> None:
         self._client.close()

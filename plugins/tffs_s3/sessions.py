@@ -1,8 +1,6 @@
 """One boto3 session: its clients, and what it says about reaching a bucket."""
 
-import base64
 import contextlib
-import hashlib
 import logging
 import os
 import re
@@ -22,6 +20,7 @@ from tffs.errors import UnsupportedError
 from tffs.plugin import current_attempt, hold_forks, path_error
 from tffs_s3 import lean, native, sdk, sdk_connections
 from tffs_s3.addresses import Address, is_ordinary_bucket
+from tffs_s3.checksums import md5_header
 from tffs_s3.connections import ConnectionPool, Response
 from tffs_s3.credentials import CredentialSource, hide
 from tffs_s3.mocks import mocked_store
@@ -336,6 +335,5 @@ def _adjust_headers(request: Any, operation_name: str, **_: object) -> None:
     # Waiting for "100 Continue" costs a round trip, or a second where a store never says it.
     del request.headers["Expect"]
     if operation_name == "DeleteObjects" and "Content-MD5" not in request.headers:
-        # botocore now sends a CRC32 instead, which older stores do not accept.
-        digest = hashlib.md5(request.body, usedforsecurity=False).digest()
-        request.headers["Content-MD5"] = base64.b64encode(digest).decode()
+        # botocore sends only a CRC32, which older stores do not accept.
+        request.headers["Content-MD5"] = md5_header([request.body])

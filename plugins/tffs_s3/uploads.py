@@ -21,7 +21,7 @@ from tffs_s3.attributes import (
     checked,
     inherited_headers,
 )
-from tffs_s3.checksums import crc32c, md5
+from tffs_s3.checksums import crc32c_header, md5_header
 from tffs_s3.client import Client
 from tffs_s3.downloads import head, stat_from_head
 from tffs_s3.mocks import mock_ended
@@ -94,7 +94,7 @@ class S3Upload(Upload):
             part: dict[str, Any] = {"PartNumber": index + 1}
             upload_id = self._begin()
             if self._uses_crc:
-                part["ChecksumCRC32C"] = crc32c(pieces)
+                part["ChecksumCRC32C"] = crc32c_header(pieces)
             self._tries.append(index)
             reply = self._call("UploadPart", UploadId=upload_id, Body=pieces, **part)
             self._parts[index] = ({**part, "ETag": self._etag(reply)}, sum(map(len, pieces)))
@@ -332,7 +332,7 @@ class S3Upload(Upload):
                     raise
             self._client.lacks.add(_SIGNED_BODIES)
         if "Body" in parameters and "ChecksumCRC32C" not in parameters:
-            parameters["ContentMD5"] = md5(parameters["Body"])
+            parameters["ContentMD5"] = md5_header(parameters["Body"])
         return self._client.call(operation, self._address, **parameters)
 
     def _outlived_mock(self) -> bool:

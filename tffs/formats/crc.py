@@ -1,53 +1,24 @@
-"""CRC32C, and the masked form in which TensorFlow stores it."""
+"""CRC32C, and the masked form in which TensorFlow stores it.
 
-import ctypes
-import functools
-import logging
-from typing import Any
+The `crc32c` package lets its caller decide when to release the GIL. Libraries that always release
+it took 5 ms for a 110 KB record beside a busy thread, where keeping it took 14 µs.
+"""
 
-import google_crc32c
+from crc32c import crc32c as _crc32c
 
-# Less takes a few microseconds, and getting the interpreter's lock back can take longer.
-_WORTH_UNLOCKING = 128 << 10
-
-if google_crc32c.implementation != "c":
-    logging.getLogger("tffs").warning(
-        "google-crc32c has fallen back to pure Python, so checksums of TFRecords, checkpoints and "
-        "uploads are very slow. Install one of its binary wheels, or build its C extension."
-    )
+# Several threads check a tensor's chunks at once, whereas one thread reads a file's records.
+_RELEASE_GIL_FOR_CHUNKS = 128 << 10
+_RELEASE_GIL_FOR_RECORDS = 1 << 20
 
 
-def crc32c(data: Any, running: int = 0) -> int:
-    """The CRC of any contiguous bytes-like object, continued from `running`."""
-    return int(google_crc32c.extend(running, data))
-
-
-def crc32c_in_parallel(view: memoryview, running: int = 0) -> int:
-    """`crc32c` of a flat, writable view, while other threads run.
-
-    google-crc32c keeps the interpreter's lock for all but `bytes`, so its C function is called.
-    """
-    extend = _native_extend()
-    if extend is None or len(view) < _WORTH_UNLOCKING:
-        return crc32c(view, running)
-    return int(extend(running, ctypes.byref(ctypes.c_char.from_buffer(view)), len(view)))
-
-
-@functools.cache
-def _native_extend() -> Any:
-    """None where the package was built without the C library, or hides its symbols."""
-    try:
-        extend = ctypes.CDLL(google_crc32c._crc32c.__file__).crc32c_extend
-    except (AttributeError, OSError):
-        return None
-    extend.argtypes = ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t
-    extend.restype = ctypes.c_uint32
-    return extend
+def crc32c(data: bytes | memoryview, running: int = 0) -> int:
+    """The CRC of `data`, continued from `running`."""
+    return _crc32c(data, running, len(data) >= _RELEASE_GIL_FOR_CHUNKS)
 
 
 def mask(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFF_FFFF
 
 
-def masked_crc32c(data: Any) -> int:
-    return mask(google_crc32c.extend(0, data))  # One call fewer counts for small records.
+def masked_crc32c(data: bytes | memoryview) -> int:
+    return mask(_crc32c(data, 0, len(data) >= _RELEASE_GIL_FOR_RECORDS))

@@ -7,13 +7,14 @@ from tffs.plugin.attempts import current_attempt, transient
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory
 from tffs.plugin.registry import register, schemes
 from tffs.plugin.transfers import Condition, Download, SentRead, Upload
-from tffs.plugin.values import DIRECTORY, Page, Stat
+from tffs.plugin.values import DIRECTORY, FileChecksum, Page, Stat
 
 __all__ = [
     "CONTRACT_VERSION",
     "DIRECTORY",
     "Condition",
     "Download",
+    "FileChecksum",
     "Page",
     "Plugin",
     "SentRead",

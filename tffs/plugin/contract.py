@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin.transfers import Condition, Download, SentRead, Upload
-from tffs.plugin.values import Page, Stat
+from tffs.plugin.values import FileChecksum, Page, Stat
 
 CONTRACT_VERSION = 1
 
@@ -118,6 +118,14 @@ class Plugin(ABC):
     def is_link(self, path: str) -> bool:
         """Whether `path` is a symbolic link, which walks and deletes must not follow."""
         return False
+
+    def checksum(self, stat: Stat) -> FileChecksum | None:
+        """The checksum that one of this plugin's stats carries, if any. Makes no request.
+
+        `sync` skips a file whose checksum matches, so different bytes must never share one. A
+        checksum that matches nothing, as an encrypted object's may, only costs a copy.
+        """
+        return None
 
     def describe(self, path: str) -> Mapping[str, str]:
         """How `path` is reached, by heading, for `tffs doctor` to show. Holds no secret."""

@@ -29,6 +29,19 @@ DIRECTORY = Stat(size=0, mtime_ns=0, is_dir=True, version="")
 
 
 @dataclass(frozen=True, slots=True)
+class FileChecksum:
+    """A hash of a file's bytes. `algorithm` is a name in `hashlib`, and `digest` is in hex.
+
+    With `part_sizes`, the file was cut into parts of one of those sizes, and `digest` is the hash
+    of the parts' hashes, joined. Each size that tffs tries costs a pass over a local file.
+    """
+
+    algorithm: str
+    digest: str
+    part_sizes: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Page:
     """Part of a listing: (name, stat) pairs, and the token of the next page or None at the end."""
 

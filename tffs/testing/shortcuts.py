@@ -4,6 +4,7 @@ Each must do its whole job, or raise UnsupportedError and change nothing.
 """
 
 import contextlib
+import hashlib
 import os
 import select
 from collections.abc import Callable
@@ -31,6 +32,11 @@ class ShortcutCases(Fixtures):
         assert plugin.real_path(before[1]) == before[1] != plugin.real_path(_ground / "g")
         assert not plugin.is_link(_ground / "f")
         assert not plugin.is_link(_ground / "absent")
+
+    def test_different_bytes_never_share_a_checksum(self, _ground: Ground) -> None:
+        _ground.fill({"f": b"one", "g": b"two"})
+        one, two = (_ground.plugin.checksum(_ground.stat(name)) for name in "fg")
+        assert one is None or (one != two and one.algorithm in hashlib.algorithms_available)
 
     def test_a_sent_read_brings_the_start_of_the_file(self, _ground: Ground) -> None:
         stat = _ground.put("f", b"012345")

@@ -17,7 +17,7 @@ from tffs.core.read import Snapshot
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats.arrays import Array, Layout, Read, Undecodable, dtype_named
-from tffs.formats.crc import crc32c_in_parallel
+from tffs.formats.crc import crc32c
 from tffs.formats.errors import Refused, errors_with_path
 from tffs.formats.urls import base_name
 
@@ -89,7 +89,7 @@ def open_bundle(
         dtype = dtype_named(record.dtype)
         layout = Layout.packed(dtype, record.shape, record.offset, swapped=index.swapped)
         check = partial(tensor_bundle.check_crc, name, record.crc)
-        return Stored(region, layout, Checksum(crc32c_in_parallel, check))
+        return Stored(region, layout, Checksum(crc32c, check))
 
     entries = {name: entry(name, record) for name, record in wanted.items()}
     archive = Archive(file.path, entries, left_out=[])

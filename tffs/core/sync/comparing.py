@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-import re
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from stat import S_ISLNK
 from typing import NamedTuple
 
@@ -13,16 +13,10 @@ from tffs.core.read import Snapshots
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Location
 from tffs.errors import FileChangedError
-from tffs.plugin import Stat
+from tffs.plugin import FileChecksum, Stat
 
 _MIB = 1 << 20
 _SECOND = 10**9
-
-# An MD5, or the MD5 of the parts' MD5s and their number.
-_ETAG = re.compile(r"[0-9a-f]{32}(?:-[1-9][0-9]{0,4})?")
-
-# Of tffs, boto3 and aws; rclone; MinIO's clients; s5cmd and s3fs; and copies inside S3 by tffs.
-_USUAL_PART_SIZES = [size * _MIB for size in (8, 5, 16, 50, 128)]
 
 
 class File(NamedTuple):
@@ -39,8 +33,12 @@ class File(NamedTuple):
 
     @property
     def has_stamp(self) -> bool:
-        """Some S3 gateways give every object an ETag of zeros."""
+        """False for a version of zeros too, which some gateways give to every file."""
         return bool(self.stat.version) and not self.stat.version.startswith("0" * 32)
+
+    @property
+    def checksum(self) -> FileChecksum | None:
+        return self.location.store.plugin.checksum(self.stat)
 
     @property
     def has_coarse_times(self) -> bool:
@@ -73,57 +71,44 @@ def wait_for_clock_tick(files: Iterable[File]) -> None:
     time.sleep(max(map(rest_of_tick, files), default=0))
 
 
-def have_same_etag(one: File, other: File) -> bool:
-    return _etag(one) is not None and _etag(one) == _etag(other)
+def have_same_stored_checksum(one: File, other: File) -> bool:
+    """Whether the files' stores give them equal checksums. Reads nothing."""
+    return (checksum := one.checksum) is not None and checksum == other.checksum
 
 
 def have_same_checksum(tasks: TaskGroup, snapshots: Snapshots, one: File, other: File) -> bool:
-    """Reads only files on a disk. False if that cannot tell, as with an encrypted object's ETag."""
+    """Hashes only files on a disk. False if that cannot show that the two are equal."""
     local, other = (one, other) if _is_on_disk(one.location) else (other, one)
     if not _is_on_disk(local.location):
         return False
     size = local.stat.size
 
-    def md5(file: File, start: int = 0, length: int = size) -> bytes:
-        digest, end = hashlib.md5(usedforsecurity=False), min(start + length, size)
+    def digest(algorithm: str, file: File, start: int = 0, length: int = size) -> bytes:
+        hasher, end = hashlib.new(algorithm, usedforsecurity=False), min(start + length, size)
         buffer = memoryview(bytearray(min(_MIB, size)))
         with snapshots.pin(file.location, stat=file.stat) as snapshot:
             for offset in range(start, end, _MIB):
                 tasks.check()
                 piece = buffer[: end - offset]
                 snapshot.read_into([(offset, piece)], bulk=True)
-                digest.update(piece)
-        return digest.digest()
+                hasher.update(piece)
+        return hasher.digest()
 
-    def md5_of_parts(part_size: int) -> str:
-        starts = range(0, size, part_size)
-        parts = tasks.map(lambda start: md5(local, start, part_size), starts, ahead=os.cpu_count())
-        return hashlib.md5(b"".join(parts), usedforsecurity=False).hexdigest()
+    def digest_of_parts(algorithm: str, part_size: int) -> str:
+        part = partial(digest, algorithm, local, length=part_size)
+        parts = tasks.map(part, range(0, size, part_size), ahead=os.cpu_count())
+        return hashlib.new(algorithm, b"".join(parts), usedforsecurity=False).hexdigest()
 
     try:
         if _is_on_disk(other.location):
-            return md5(local) == md5(other)
-        checksum, _, count = (_etag(other) or "").partition("-")
-        if count:
-            return checksum in map(md5_of_parts, _likely_part_sizes(size, int(count)))
-        return bool(checksum) and checksum == md5(local).hex()
+            return digest("md5", local) == digest("md5", other)
+        if (stored := other.checksum) is None:
+            return False
+        if stored.part_sizes is None:
+            return stored.digest == digest(stored.algorithm, local).hex()
+        return stored.digest in map(partial(digest_of_parts, stored.algorithm), stored.part_sizes)
     except (FileChangedError, FileNotFoundError, PermissionError):
         return False  # The copy takes the new version, or reports the error.
-
-
-def _likely_part_sizes(size: int, count: int) -> list[int]:
-    """An ETag does not give the size of its parts. Each guess costs a pass over the file."""
-    if count == 1:
-        return [size]
-    least = -(-size // (count * _MIB)) * _MIB
-    guesses = dict.fromkeys([*_USUAL_PART_SIZES, least])
-    return [guess for guess in guesses if -(-size // guess) == count]
-
-
-def _etag(file: File) -> str | None:
-    """Other stores' versions say nothing about the bytes, and two files may share one."""
-    is_etag = file.location.store.scheme == "s3" and _ETAG.fullmatch(file.stat.version)
-    return file.stat.version if is_etag and file.has_stamp else None
 
 
 def _is_on_disk(location: Location) -> bool:

@@ -181,7 +181,7 @@ def _differing(
     current, doubtful = set(), []
     for name, file, _, old in copies:
         if old is not None and old.stat.version and old.stat.size == file.stat.size:
-            if record.has(name, file, old) or comparing.have_same_etag(file, old):
+            if record.has(name, file, old) or comparing.have_same_stored_checksum(file, old):
                 current.add(name)
             else:
                 doubtful.append((name, file, old))
