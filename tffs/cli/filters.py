@@ -13,7 +13,6 @@ from tffs.cli.output import complain, print_lines, shown
 from tffs.core import Components, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Location
-from tffs.plugin import Stat
 
 dry_run_option = click.option(
     "--dry-run", "--dryrun", is_flag=True, help="Print what would be done, and change nothing."
@@ -62,7 +61,7 @@ def own_name(path: str) -> str:
 def selects_operand(select: tree.Filter, path: str) -> bool:
     """A file or link that is named by itself is tested by the last part of its path."""
     is_selected = select(name := own_name(path))
-    if not (is_selected or select.excludes(name)) and _is_link_to_directory(path):
+    if not (is_selected or select.excludes(name)) and is_link_to_directory(path):
         complain(f"warning: {path}: Left out, as a filter does not look behind a link")
     return is_selected
 
@@ -83,21 +82,19 @@ def files_below(
     if select.excludes(""):  # Then it excludes everything.
         return []
     entries = tree.descendants(tasks, top, follow_links=follow_links, skip=select.excludes_all_in)
-
-    def is_file(name: str, stat: Stat) -> bool:
-        if not stat.is_dir or follow_links or select.excludes_all_in(name):
-            return not stat.is_dir
-        return top.store.plugin.is_link(top.child(name).path)
-
-    return sorted(
-        ((name, stat) for name, stat in entries if is_file(name, stat) and select(name)),
-        key=lambda entry: entry[0],
-    )
+    files = []
+    for name, stat in sorted(entries, key=lambda entry: entry[0]):
+        may_be_link = stat.is_dir and not (follow_links or select.excludes_all_in(name))
+        if may_be_link and tree.is_link(top.child(name)):
+            stat = tree.LINK
+        if not stat.is_dir and select(name):
+            files.append((name, stat))
+    return files
 
 
 def print_action(verb: str, *paths: str, dry_run: bool = True) -> None:
     print_lines([f"{'(dry run) ' if dry_run else ''}{verb}: {' -> '.join(map(shown, paths))}"])
 
 
-def _is_link_to_directory(path: str) -> bool:
+def is_link_to_directory(path: str) -> bool:
     return os.path.islink(path.rstrip("/")) and os.path.isdir(path)

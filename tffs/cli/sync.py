@@ -32,7 +32,7 @@ def sync(src: str, dst: str, delete: bool, select: tree.Filter, dry_run: bool, q
         with progress_bar(lambda: result.bytes_copied, quiet=quiet) as progress:
             result = run_sync(core.tasks, core.copier, plan, progress)
     if dry_run or not quiet:
-        for copy in plan.copies:
-            print_action("copy", copy.source.location.path, copy.target.path, dry_run=dry_run)
+        for place, pair in plan.pairs.items():
+            print_action("copy", pair.source.location.path, place.path, dry_run=dry_run)
         for path in result.deleted:
             print_action("delete", path, dry_run=dry_run)

@@ -1,8 +1,10 @@
-"""`cp` and `mv`."""
+"""`cp` and `mv`: the rules that give each source its new name. The core does the rest."""
 
+import contextlib
 import errno
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import IO, NamedTuple
 
 import click
@@ -14,6 +16,7 @@ from tffs.cli.filters import (
     files_below,
     filter_inside,
     filter_options,
+    is_link_to_directory,
     own_name,
     print_action,
     selects_operand,
@@ -21,7 +24,6 @@ from tffs.cli.filters import (
 from tffs.cli.operands import (
     expand,
     is_directory,
-    open_core,
     open_filesystem,
     refuse_special_directory,
     store_options,
@@ -44,23 +46,8 @@ _force_option = click.option(
 )
 
 
-class _Job(NamedTuple):
-    source: Location
-    stat: Stat | None  # None for a link that leads nowhere.
-    target: Location
-    overwrite: bool
-
-    @property
-    def is_tree(self) -> bool:
-        return self.stat is not None and self.stat.is_dir
-
-    @property
-    def is_link(self) -> bool:
-        return self.source.store.plugin.is_link(self.source.path)
-
-
 class _Operand(NamedTuple):
-    job: _Job
+    transfer: tree.FileTransfer  # Of a file, or of a whole directory.
     select: tree.Filter
     is_contents: bool  # It stands for what is in a directory, so its own name does not count.
 
@@ -89,51 +76,25 @@ def cp(
     tffs cp -r data s3://bucket/data       a directory; into DST if that exists
     tffs cp -r s3://bucket/data/ out       with a slash: its contents, merged into DST
     tar c data | tffs cp - s3://bucket/t   - is standard input or output
+
+    With a filter it works file by file, and makes no empty directories.
     """
     sources, destination = _split(paths)
     if _STANDARD_STREAM in paths and (dry_run or not select.selects_all):
         raise click.UsageError("--include, --exclude and --dry-run cannot be used with -.")
-    fs, failures = open_filesystem(), Failures()
-    core = components_of(fs)
+    fs = open_filesystem()
     if destination == _STANDARD_STREAM:
         _print_files(fs, sources, quiet=quiet or sys.stdout.isatty())
-        return
-    if _STANDARD_STREAM in sources:
+    elif _STANDARD_STREAM in sources:
         if len(sources) > 1:
             raise click.UsageError("Standard input must be the only source.")
+        core = components_of(fs)
         with progress_bar(lambda: None, quiet=quiet or sys.stdin.isatty()) as progress:
             target = core.locate(destination)
             _store(fs, core.tasks, sys.stdin.buffer, target, no_clobber, progress)
-        return
-
-    def copy(tasks: TaskGroup, job: _Job, progress: Progress) -> None:
-        source, stat, target, overwrite = job
-        if stat is not None and _is_stream(source, stat):
-            with fs.open(source.path, "rb") as stream:
-                _store(fs, tasks, stream, target, not overwrite, progress)
-        elif stat is not None and not stat.is_dir and overwrite:
-            # Asking about each target first would triple the requests for small files.
-            core.copier.copy_file(tasks, source, stat, target, Condition(), progress)
-        else:
-            core.copier.copy(
-                tasks, source, target, overwrite=overwrite, merge=True, progress=progress
-            )
-
-    jobs = []
-    for operand in _plan(
-        core, sources, destination, select, failures, overwrite=not no_clobber, is_move=False
-    ):
-        with failures.reported():
-            job = operand.job
-            if (job.stat or job.source.stat()).is_dir and not recursive:
-                raise path_error(IsADirectoryError, job.source.path, "Is a directory (use -r)")
-            jobs += _selected(core.tasks, operand, dry_run=dry_run, is_move=False)
-    if not (select.selects_all or no_clobber):  # Of two files for one name, the last wins.
-        jobs = list({job.target: job for job in jobs}.values())
-    if dry_run:
-        _print_jobs(jobs, "copy", failures)
     else:
-        _run(core, [jobs], copy, failures, quiet=quiet)
+        command = _Command(fs, "copy", recursive=recursive, no_clobber=no_clobber, dry_run=dry_run)
+        command.run(sources, destination, select, quiet=quiet)
 
 
 @click.command()
@@ -156,32 +117,17 @@ def mv(
 ) -> None:
     """Move files or directories, between any two backends.
 
-    They go into DST if it is a directory. A source is deleted only once its copy is whole.
+    They go into DST if it is a directory. A source is deleted only once its copy is whole. With a
+    filter it works file by file, so it merges, and neither makes nor removes empty directories.
     """
     sources, destination = _split(paths)
     if _STANDARD_STREAM in paths:
         raise click.UsageError("Only cp takes - for standard input or output.")
     for source in sources:
         refuse_special_directory(source, "move")
-    core, failures = open_core(), Failures()
-
-    def move(tasks: TaskGroup, job: _Job, progress: Progress) -> None:
-        core.copier.rename(
-            tasks, job.source, job.target, overwrite=job.overwrite, progress=progress
-        )
-
-    jobs = []
-    for operand in _plan(
-        core, sources, destination, select, failures, overwrite=not no_clobber, is_move=True
-    ):
-        with failures.reported():
-            jobs += _selected(core.tasks, operand, dry_run=dry_run, is_move=True)
-    if dry_run:
-        _print_jobs(jobs, "move", failures)
-    else:
-        # Links go first, while what they lead to is still there.
-        rounds = [job for job in jobs if job.is_link], [job for job in jobs if not job.is_link]
-        _run(core, rounds, move, failures, quiet=quiet)
+    fs = open_filesystem()
+    command = _Command(fs, "move", recursive=True, no_clobber=no_clobber, dry_run=dry_run)
+    command.run(sources, destination, select, quiet=quiet)
 
 
 def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
@@ -190,147 +136,165 @@ def _split(paths: Sequence[str]) -> tuple[Sequence[str], str]:
     return paths[:-1], paths[-1]
 
 
-def _plan(
-    core: Components,
-    operands: Sequence[str],
-    destination: str,
-    select: tree.Filter,
-    failures: Failures,
-    *,
-    overwrite: bool,
-    is_move: bool,
-) -> list[_Operand]:
-    """The exact new name of each source."""
-    paths: dict[str, tree.Filter] = {}
-    for operand in operands:
-        with failures.reported():
-            paths |= expand_filtered(core, operand, select)
-    top = core.locate(destination)
-    is_many = len(operands) > 1 or list(paths) not in ([], list(operands))
-    top_is_directory = is_directory(top)
-    if is_many and not (top_is_directory or destination.endswith("/")):
-        cause = "Several sources need a directory that exists, or a name that ends in '/'"
-        raise path_error(NotADirectoryError, destination, cause)
+class _Command:
+    """One `cp` or `mv`. An operand or file that fails is reported, and the others go on."""
 
-    def look_at(path: str) -> _Operand | None:
-        with failures.reported():
-            source = core.locate(path)
-            is_link = source.store.plugin.is_link(source.path)
-            stat = source.find() if is_link else source.stat()
-            name = own_name(source.path)
-            is_contents = name in ("", ".", "..") or (
-                not is_move and path.endswith("/") and path in operands
+    def __init__(
+        self, fs: FileSystem, verb: str, *, recursive: bool, no_clobber: bool, dry_run: bool
+    ) -> None:
+        self._fs, self._core = fs, components_of(fs)
+        self._verb, self._is_move = verb, verb == "move"
+        self._recursive, self._overwrite, self._dry_run = recursive, not no_clobber, dry_run
+        self._failures = Failures()
+
+    def run(
+        self, sources: Sequence[str], destination: str, select: tree.Filter, *, quiet: bool
+    ) -> None:
+        transfers: list[tree.FileTransfer] = []
+        for operand in self._operands(sources, destination, select):
+            with self._failures.reported():
+                transfers += self._selected(operand)
+        if self._overwrite and not (self._is_move or select.selects_all):
+            # Of two files for one name, the last wins.
+            transfers = list({each.target: each for each in transfers}.values())
+        if self._dry_run:
+            for each in transfers:
+                with self._failures.reported():
+                    _refuse_clobbering(each)
+                    print_action(self._verb, each.source.path, each.target.path)
+        else:
+            with progress_bar(lambda: _total_size(self._core, transfers), quiet=quiet) as progress:
+                self._transfer(transfers, progress)
+        self._failures.exit_if_any()
+
+    def _operands(
+        self, sources: Sequence[str], destination: str, select: tree.Filter
+    ) -> list[_Operand]:
+        """Expand the patterns, and give each source its exact new name."""
+        core, failures = self._core, self._failures
+        paths: dict[str, tree.Filter] = {}
+        for pattern in sources:
+            with failures.reported():
+                paths |= expand_filtered(core, pattern, select)
+        top = core.locate(destination)
+        is_many = len(sources) > 1 or list(paths) not in ([], list(sources))
+        top_is_directory = is_directory(top)
+        takes_files = top_is_directory or destination.endswith("/")
+        if is_many and not takes_files:
+            cause = "Several sources need a directory that exists, or a name that ends in '/'"
+            raise path_error(NotADirectoryError, destination, cause)
+        condition = Condition(must_be_absent=not self._overwrite)
+
+        def look_at(path: str) -> _Operand | None:
+            with failures.reported():
+                source = core.locate(path)
+                moves_link = self._is_move and tree.is_link(source)
+                stat = (source.find() or tree.LINK) if moves_link else source.stat()
+                name = own_name(source.path)
+                has_slash = not self._is_move and path.endswith("/") and path in sources
+                is_contents = has_slash or name in ("", ".", "..")
+                takes_directory = (top_is_directory or is_many) and not is_contents
+                into = takes_directory if stat.is_dir else takes_files
+                target = top.child(name) if into else top
+                if tree.is_same(source, target):
+                    raise tree.pair_error("They are the same", source, target)
+                if stat.is_dir and not self._recursive:
+                    raise path_error(IsADirectoryError, source.path, "Is a directory (use -r)")
+                transfer = tree.FileTransfer(source, stat, target, condition)
+                return _Operand(transfer, paths[path], is_contents)
+            return None
+
+        operands, taken = [], set()
+        for operand in filter(None, core.tasks.map(look_at, paths)):
+            source, _, target, *_ = operand.transfer
+            with failures.reported():
+                if target != top and target in taken:
+                    cause = "Another source has the same name"
+                    raise OSError(errno.EEXIST, cause, source.path, None, target.path)
+                taken.add(target)
+                operands.append(operand)
+        return operands
+
+    def _selected(self, operand: _Operand) -> Sequence[tree.FileTransfer]:
+        """With a filter or in a dry run, a directory becomes one transfer for each of its files."""
+        transfer, select, is_contents = operand
+        source, stat, target, *_ = transfer
+        if select.selects_all and not self._dry_run:
+            return [transfer]
+        transfers: Sequence[tree.FileTransfer]
+        if self._is_whole_tree(transfer):
+            # With a filter, files are added one by one, so only they must not exist.
+            overwrite = self._overwrite or not select.selects_all
+            merge = not (self._is_move and select.selects_all)
+            tree.check_target(source, stat, target, overwrite=overwrite, merge=merge)
+            inside = select if is_contents else filter_inside(select, source.path)
+            files = files_below(self._core.tasks, source, inside, follow_links=not self._is_move)
+            plan = tree.plan_tree(
+                source, files, target, overwrite=self._overwrite, move=self._is_move
             )
-            if stat is not None and stat.is_dir:
-                into = (top_is_directory or is_many) and not is_contents
-            else:
-                into = top_is_directory or destination.endswith("/")
-            target = top.child(name) if into else top
-            if _identity(source) == _identity(target):
-                raise OSError(errno.EINVAL, "They are the same", source.path, None, target.path)
-            return _Operand(_Job(source, stat, target, overwrite), paths[path], is_contents)
-        return None
+            transfers = plan.transfers
+        else:
+            transfers = [transfer] if selects_operand(select, source.path) else []
+        if not select.selects_all and source.store is not target.store:
+            # Another store can hold no link, so `mv` would copy all that is behind it, unfiltered.
+            for each in transfers:
+                if not each.stat.version and is_link_to_directory(each.source.path):
+                    cause = "A filter cannot move a link to a directory to another store"
+                    raise path_error(
+                        UnsupportedError, each.source.path, f"{cause}. Exclude the link"
+                    )
+        return transfers
 
-    planned = []
-    taken = set()
-    for each in filter(None, core.tasks.map(look_at, paths)):
-        with failures.reported():
-            job = each.job
-            if job.target != top and job.target in taken:
-                cause = "Another source has the same name"
-                raise OSError(errno.EEXIST, cause, job.source.path, None, job.target.path)
-            taken.add(job.target)
-            planned.append(each)
-    return planned
+    def _transfer(self, transfers: list[tree.FileTransfer], progress: Progress) -> None:
+        """Files go in parallel. Then whole trees go one by one, as each is parallel inside."""
+        tasks, copier = self._core.tasks, self._core.copier
 
+        @contextlib.contextmanager
+        def watch(_: tree.FileTransfer) -> Iterator[Progress]:
+            with self._failures.reported():
+                yield progress
 
-def _selected(tasks: TaskGroup, operand: _Operand, *, dry_run: bool, is_move: bool) -> list[_Job]:
-    """With a filter or in a dry run, a directory's job becomes one for each of its files."""
-    job, select, is_contents = operand
-    source, stat, target, overwrite = job
-    if select.selects_all and not dry_run:
-        return [job]
-    if stat is None or not stat.is_dir or (is_move and job.is_link):
-        return _refusing_linked_trees([job] if selects_operand(select, source.path) else [], select)
-    if select.selects_all:
-        tree.check_target(source, stat, target, overwrite=overwrite, merge=not is_move)
-    else:  # Files are added one by one, so it is they that must not exist.
-        tree.check_target(source, stat, target, overwrite=True, merge=True)
-    inside = select if is_contents else filter_inside(select, source.path)
-    files = files_below(tasks, source, inside, follow_links=not is_move)
-    if not (is_move and source.store.plugin.real_directories):  # There, links move as they are.
-        tree.check_entries(source, files, target)
-    if source.store is target.store:
-        tree.refuse_overlap(source, target, files)
-    on_disk = target.store.plugin.real_directories
-    ambiguous = tree.ambiguous_names([name for name, _ in files] if on_disk else [])
-    jobs = [
-        _Job(source.child(name), each, target.child(name), overwrite and name not in ambiguous)
-        for name, each in files
-    ]
-    return _refusing_linked_trees(jobs, select)
+        files = [each for each in transfers if not self._is_whole_tree(each)]
+        plan = tree.TransferPlan(files, move=self._is_move)
+        tree.run_plan(tasks, copier, plan, watch=watch, copy_file=self._copy_file)
+        send = tree.rename if self._is_move else partial(tree.copy, merge=True)
+        for source, _, target, *_ in filter(self._is_whole_tree, transfers):
+            with self._failures.reported():
+                send(tasks, copier, source, target, overwrite=self._overwrite, progress=progress)
+
+    def _copy_file(self, tasks: TaskGroup, transfer: tree.FileTransfer, progress: Progress) -> Stat:
+        source, stat, target, condition, _ = transfer
+        if _is_stream(source, stat):
+            with self._fs.open(source.path, "rb") as stream:
+                _store(self._fs, tasks, stream, target, condition.must_be_absent, progress)
+            return stat
+        _refuse_clobbering(transfer)
+        return self._core.copier.copy_file(tasks, transfer, progress)[0]
+
+    def _is_whole_tree(self, transfer: tree.FileTransfer) -> bool:
+        return transfer.stat.is_dir and not (self._is_move and tree.is_link(transfer.source))
 
 
-def _refusing_linked_trees(jobs: list[_Job], select: tree.Filter) -> list[_Job]:
-    """Another store can hold no link, so `mv` would copy all that is behind it, unfiltered."""
-    for job in jobs:
-        if job.is_tree and job.source.store is not job.target.store and not select.selects_all:
-            cause = "A filter cannot move a link to a directory to another store. Exclude the link"
-            raise path_error(UnsupportedError, job.source.path, cause)
-    return jobs
+def _refuse_clobbering(transfer: tree.FileTransfer) -> None:
+    """Ask about a target only for -n. Asking about all would triple the requests of small files."""
+    if transfer.condition.must_be_absent:
+        tree.check_target(transfer.source, transfer.stat, transfer.target, overwrite=False)
 
 
-def _print_jobs(jobs: Sequence[_Job], verb: str, failures: Failures) -> None:
-    for source, _, target, overwrite in jobs:
-        with failures.reported():
-            if not overwrite and target.find() is not None:
-                raise path_error(FileExistsError, target.path)
-            print_action(verb, source.path, target.path)
-    failures.exit_if_any()
+def _total_size(core: Components, transfers: list[tree.FileTransfer]) -> int | None:
+    stats = [each.stat for each in transfers if not each.stat.is_dir]
+    try:
+        for top in (each.source for each in transfers if each.stat.is_dir):
+            stats += (stat for _, stat in tree.descendants(core.tasks, top, follow_links=True))
+    except OSError:
+        return None  # The transfer itself reports it.
+    return sum(stat.size for stat in stats)
 
 
 def _is_stream(source: Location, stat: Stat) -> bool:
     """A pipe, such as the shell's <(command), or a file of the kernel's. It has no true size."""
-    is_local_file = source.store.is_local and not stat.is_dir
-    return is_local_file and (not stat.version or source.path.startswith(("/proc/", "/sys/")))
-
-
-def _identity(location: Location) -> tuple[str, str]:
-    store, path = location.name
-    return store, path.removesuffix("/")
-
-
-def _run(
-    core: Components,
-    rounds: Sequence[Sequence[_Job]],
-    work: Callable[[TaskGroup, _Job, Progress], None],
-    failures: Failures,
-    *,
-    quiet: bool,
-) -> None:
-    def size_of(job: _Job) -> int:
-        if job.is_tree:
-            entries = tree.descendants(core.tasks, job.source, follow_links=True)
-            return sum(stat.size for _, stat in entries)
-        return job.stat.size if job.stat else 0
-
-    def total() -> int | None:
-        try:
-            return sum(size_of(job) for jobs in rounds for job in jobs)
-        except OSError:
-            return None  # The work itself reports it.
-
-    def attempt(tasks: TaskGroup, job: _Job) -> None:
-        with failures.reported():
-            work(tasks, job, progress)
-
-    with progress_bar(total, quiet=quiet) as progress:
-        for jobs in rounds:
-            files = ((job, size_of(job)) for job in jobs if not job.is_tree)
-            core.copier.run_by_size(core.tasks, attempt, files)
-            for job in (job for job in jobs if job.is_tree):
-                attempt(core.tasks, job)
-    failures.exit_if_any()
+    is_kernel_file = source.path.startswith(("/proc/", "/sys/"))
+    return source.store.is_local and (is_kernel_file or not stat.version)
 
 
 def _print_files(fs: FileSystem, operands: Sequence[str], *, quiet: bool) -> None:

@@ -229,13 +229,14 @@ class FileSystem:
 
         `overwrite` lets a file replace a file, and a tree an empty directory. Trees never merge.
         """
-        locate = self._core.locate
-        self._core.copier.copy(self._core.tasks, locate(src), locate(dst), overwrite=overwrite)
+        core = self._core
+        tree.copy(core.tasks, core.copier, core.locate(src), core.locate(dst), overwrite=overwrite)
 
     def rename(self, src: PathLike, dst: PathLike, *, overwrite: bool = False) -> None:
         """Move a file or tree, as `copy` would. A source goes only once its copy is whole."""
-        locate = self._core.locate
-        self._core.copier.rename(self._core.tasks, locate(src), locate(dst), overwrite=overwrite)
+        core = self._core
+        source, target = core.locate(src), core.locate(dst)
+        tree.rename(core.tasks, core.copier, source, target, overwrite=overwrite)
 
     def sync(
         self,

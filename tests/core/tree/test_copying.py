@@ -10,8 +10,8 @@ from tests.support.filesystems import noise
 from tests.support.markers import FULL_MARKERS, check_a_full_marker_is_kept
 from tests.support.places import Place
 from tffs import FileChangedError, UnsupportedError
-from tffs.core import components_of
-from tffs.core.tree import copying
+from tffs.core import components_of, tree
+from tffs.core.tree import copier
 from tffs.plugin import path_error
 
 TREE = {"f": b"one", "empty": b"", "deep/er/g": b"two", ".hidden": b"three"}
@@ -23,7 +23,7 @@ def inside(directory, files):
 
 def copy_with(fs, source, target, **arguments):
     core = components_of(fs)
-    core.copier.copy(core.tasks, core.locate(source), core.locate(target), **arguments)
+    tree.copy(core.tasks, core.copier, core.locate(source), core.locate(target), **arguments)
 
 
 def test_a_tree_survives_a_trip_through_every_backend(local, memory, s3):
@@ -107,7 +107,7 @@ def test_a_copy_inside_s3_moves_no_bytes_through_us_and_is_never_stale(s3, bucke
 
 
 def test_a_large_file_streams_between_stores_and_reports_progress(local, objects, monkeypatch):
-    monkeypatch.setattr(copying, "_COPY_BYTES", 1_500_000)
+    monkeypatch.setattr(copier, "_COPY_BYTES", 1_500_000)
     data = noise(7_000_001)
     local.fill({"a": data})
     here = local / "a"
@@ -236,7 +236,7 @@ def test_a_merge_replaces_files_but_never_its_own_source(place):
     place.fill({"a/f": b"new", "a/a/f": b"inner", "b/f": b"old", "b/g": b"kept"})
     copy_with(place.fs, place / "a", place / "b", overwrite=True, merge=True)
     assert place.files("b") == {"f": b"new", "a/f": b"inner", "g": b"kept"}
-    with pytest.raises(OSError, match="its own files"):
+    with pytest.raises(OSError, match="its own source"):
         copy_with(place.fs, place / "a", place.root, overwrite=True, merge=True)
     assert place.files("a") == {"f": b"new", "a/f": b"inner"}
 

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import posixpath
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,18 +13,19 @@ from tffs.core.folders import weights
 from tffs.core.read import Snapshots, read_bytes
 from tffs.core.runtime import TaskGroup, log
 from tffs.core.store import Locate, Location
-from tffs.errors import FileChangedError, path_error
-from tffs.plugin import Condition, Stat
+from tffs.errors import path_error
+from tffs.plugin import Stat
 
 
 @contextlib.contextmanager
 def staged(
     tasks: TaskGroup, snapshots: Snapshots, copier: tree.Copier, locate: Locate, target: Location
 ) -> Iterator[str]:
+    """Indexes and manifests are uploaded last, in the stages that `weights.upload_order` gives."""
     target.refuse_if_read_only()
     if target.store.is_local:  # The block may change the working directory.
         target = locate(Path(target.path).absolute())
-    with contextlib.suppress(PermissionError):  # One may be allowed only to write.
+    with contextlib.suppress(PermissionError):  # The user may be allowed only to write.
         if (stat := target.find(fresh=True)) and not stat.is_dir:
             raise path_error(NotADirectoryError, target.path)
     local, process = tempfile.mkdtemp(prefix="tffs-staged-"), os.getpid()
@@ -46,31 +45,19 @@ def staged(
 def _upload(
     tasks: TaskGroup, snapshots: Snapshots, copier: tree.Copier, source: Location, target: Location
 ) -> None:
-    def upload(group: TaskGroup, name: str) -> None:
-        stat, to = files[name], target.child(name)
-        files[name], _ = copier.copy_file(group, source.child(name), stat, to, Condition())
-
     entries = tree.descendants(tasks, source, follow_links=True)
-    tree.check_entries(source, entries, target)
-    files = {name: stat for name, stat in entries if not stat.is_dir}
-    by_folder = defaultdict(list)
-    for name, _ in entries:
-        folder, base = posixpath.split(name)
-        by_folder[folder].append(base)
-    # Before the upload, which may overwrite the index that names the old shards.
+    plan = tree.plan_tree(source, entries, target)
+    order = weights.upload_order([name for name, stat in entries if not stat.is_dir])
+    stages = {source.child(name): stage for stage, names in enumerate(order) for name in names}
+    transfers = [each._replace(stage=stages.get(each.source, 0)) for each in plan.transfers]
+    # Find the old weights first, because the upload may overwrite the index that names them.
     old = {
-        folder: _superseded(snapshots, source.child(folder), target.child(folder), names)
-        for folder, names in by_folder.items()
+        folder: _superseded(snapshots, source.child(folder), target.child(folder), list(dict(new)))
+        for folder, new in tree.by_directory(entries).items()
     }
-    for name, stat in entries:
-        if stat.is_dir and name not in by_folder:
-            target.store.make_directory(target.child(name + "/").path)
-    for names in weights.upload_order(files):
-        copier.run_by_size(tasks, upload, ((name, files[name].size) for name in names))
-    for name, stat in tree.descendants(tasks, source, follow_links=True):
-        if not stat.is_dir and (name not in files or files[name].version != stat.version):
-            cause = "The file was written during the upload. Finish writing it inside the block"
-            raise path_error(FileChangedError, source.child(name).path, cause)
+    copied = tree.run_plan(tasks, copier, tree.TransferPlan(transfers)).copied
+    cause = "The file was written during the upload. Finish writing it inside the block"
+    tree.require_copied(source, tree.descendants(tasks, source, follow_links=True), copied, cause)
     for folder, stats in old.items():
         _remove_unchanged(tasks, target.child(folder), stats)
 

@@ -1,4 +1,4 @@
-"""Copying what differs between two trees. Loaded on first use, unlike the other packages."""
+"""`sync`: compares two trees, and has the tree runner copy what differs. Loaded on first use."""
 
-from tffs.core.sync.planning import Plan, plan_sync
-from tffs.core.sync.running import SyncResult, dry_run_result, run_sync
+from tffs.core.sync.plan import plan_sync
+from tffs.core.sync.run import SyncResult, dry_run_result, run_sync

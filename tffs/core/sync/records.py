@@ -17,17 +17,18 @@ from tffs.core.settings import user_cache_dir
 from tffs.core.store import Location
 from tffs.core.sync.comparing import File
 
-# What a killed process forgets at most.
+# A killed process loses the entries of at most this long.
 _SAVE_SECONDS = 10
 
+# Each save deletes the records that have not been used for this long.
 _KEPT_UNUSED_SECONDS = 90 * 24 * 3600
 
 
-class Record:
-    """One JSON file for each two trees, whichever is the source. Threads may share it."""
+class SyncRecord:
+    """One JSON file for a pair of trees, whichever is the source. Threads may share it."""
 
     def __init__(self, source: Location, target: Location, names: Container[str]) -> None:
-        """Entries for other `names` than these are dropped."""
+        """Load the entries for `names`, and drop all others."""
         tops = [(store, path.removesuffix("/")) for store, path in (source.name, target.name)]
         self._is_reversed = tops != sorted(tops)
         self._directory = os.path.join(user_cache_dir(), "sync")

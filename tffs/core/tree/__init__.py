@@ -1,17 +1,23 @@
-"""Work on many names: listings, patterns, directories, copies and renames."""
+"""Work on many names: listings, patterns, directories, and the copying and moving of trees.
+
+A front end decides what goes where, and says so in a `plan`. `checks` refuses what would lose data,
+the `runner` carries the plan out, and the `copier` moves the bytes of each file.
+"""
 
 from tffs.core.tree.checks import (
-    ambiguous_names,
     check_entries,
+    check_overlap,
     check_target,
+    disk_spelling,
+    is_inside,
+    is_same,
+    pair_error,
     refuse_bytes_in_markers,
-    refuse_overlap,
     refuse_special_file,
 )
-from tffs.core.tree.copying import Copier
+from tffs.core.tree.copier import Copier
 from tffs.core.tree.directories import (
     make_directory,
-    remove_directories,
     remove_directory,
     remove_file,
     remove_files,
@@ -21,6 +27,7 @@ from tffs.core.tree.directories import (
 from tffs.core.tree.filters import Filter, Patterns
 from tffs.core.tree.globbing import glob, has_magic, iter_glob
 from tffs.core.tree.listing import (
+    LINK,
     REQUESTS_PER_PAGE,
     FlatListing,
     by_directory,
@@ -28,6 +35,10 @@ from tffs.core.tree.listing import (
     children,
     descendants,
     find_many,
+    is_link,
     list_directory,
+    parents,
     walk,
 )
+from tffs.core.tree.plan import FileTransfer, TransferPlan, check_plan, confusable_names, plan_tree
+from tffs.core.tree.runner import copy, rename, require_copied, run_plan

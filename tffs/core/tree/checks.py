@@ -1,8 +1,7 @@
-"""What is refused before a copy or rename changes anything."""
+"""What a copy, move or sync refuses before it changes anything."""
 
 import errno
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 
 from tffs.core.store import Entry, Location
 from tffs.core.tree import listing
@@ -10,34 +9,50 @@ from tffs.core.write import check_file_target
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat, as_directory
 
+# A key that ends in "/" counts as a directory, so no copy would have the bytes in it.
 _FULL_MARKER = "The folder marker holds bytes, which cannot be copied"
 
 
+def pair_error(cause: str, source: Location, target: Location) -> OSError:
+    """An error that names both paths, as those of `os.rename` do."""
+    return OSError(errno.EINVAL, cause, source.path, None, target.path)
+
+
+def is_same(one: Location, other: Location) -> bool:
+    """Whether two paths are spellings of one name."""
+    if one.store is not other.store:
+        return False
+    (one_store, one_path), (other_store, other_path) = one.name, other.name
+    return one_store == other_store and one_path.removesuffix("/") == other_path.removesuffix("/")
+
+
+def is_inside(inner: Location, outer: Location) -> bool:
+    """Whether `inner` is the directory `outer`, or lies below it."""
+    if inner.store is not outer.store:
+        return False
+    return as_directory(inner.name[1]).startswith(as_directory(outer.name[1]))
+
+
 def check_target(
-    source: Location,
-    stat: Stat,
-    target: Location,
-    *,
-    overwrite: bool,
-    merge: bool = False,
+    source: Location, stat: Stat, target: Location, *, overwrite: bool, merge: bool = False
 ) -> bool:
-    """Raise if `source` may not go to `target`. Returns False if it is there already."""
-    (source_store, source_path), (target_store, target_path) = source.name, target.name
-    if source.store is target.store and source_store == target_store:
-        if source_path.removesuffix("/") == target_path.removesuffix("/"):
-            if overwrite:
-                return False
-            raise path_error(FileExistsError, target.path)
-        if stat.is_dir and target_path.startswith(as_directory(source_path)):
-            cause = "Cannot copy or move a directory into itself"
-            raise OSError(errno.EINVAL, cause, source.path, None, target.path)
+    """Ask what is at `target`, and raise if `source` may not go there.
+
+    Returns False if there is nothing to do, because the target is the source.
+    """
+    if is_same(source, target):
+        if overwrite:
+            return False
+        raise path_error(FileExistsError, target.path)
     if not stat.is_dir:
         check_file_target(target)
+    elif is_inside(target, source):
+        raise pair_error("Cannot copy or move a directory into itself", source, target)
     try:
         existing = target.find(fresh=True)
-    except PermissionError:
+    except PermissionError:  # S3 says this of a missing key, to a user who may not list it.
         if not stat.is_dir:
-            return True  # Missing, to one who may not list. The write's own condition decides.
+            return True  # The write's own condition decides.
         existing = target.child("").find()
     if existing is None:
         return True
@@ -46,24 +61,80 @@ def check_target(
     if existing.is_dir != stat.is_dir:
         raise path_error(IsADirectoryError if existing.is_dir else NotADirectoryError, target.path)
     if existing.is_dir and not merge and next(listing.children(target), None) is not None:
-        raise path_error(
-            FileExistsError, target.path, "The directory is not empty: trees never merge"
-        )
+        cause = "The directory is not empty: trees never merge"
+        raise path_error(FileExistsError, target.path, cause)
     return True
 
 
-def check_entries(source: Location, entries: list[Entry], target: Location) -> None:
-    """Raise if anything that is listed in `source` cannot be copied to `target`. No requests."""
+def check_entries(source: Location, entries: Sequence[Entry], target: Location) -> None:
+    """Raise, with no request, if anything listed in `source` cannot be copied to `target`."""
     _refuse_bytes_in_listed_markers(source, entries)
     if target.store.plugin.real_directories:
-        check_names_fit_a_disk(source, entries)
+        check_disk_names(source, entries)
     for name, stat in entries:
         if not (stat.is_dir or stat.version):
             refuse_special_file(source.child(name), stat)
 
 
+def check_disk_names(top: Location, entries: Iterable[Entry]) -> None:
+    """Raise for keys that on a disk would lead outside their directory, or clash with another."""
+    files: dict[str, str] = {}
+    spellings = []
+    for name, stat in entries:
+        spelling = disk_spelling(name)
+        if "/../" in f"/{spelling}/" or "\0" in name:
+            cause = "The name would lead outside the target directory"
+            raise path_error(UnsupportedError, top.child(name).path, cause)
+        if not stat.is_dir and files.setdefault(spelling, name) != name:
+            cause = f"On a disk, the name is the same as {files[spelling]!r}"
+            raise path_error(UnsupportedError, top.child(name).path, cause)
+        spellings.append(spelling + "/." * stat.is_dir)
+    directories = listing.parents(spellings)
+    for spelling, name in files.items():
+        if spelling + "/" in directories or name.rpartition("/")[2] in ("", "."):
+            cause = "On a disk, one name cannot be both a file and a directory"
+            raise path_error(UnsupportedError, top.child(name).path, cause)
+
+
+def disk_spelling(name: str) -> str:
+    """On a disk, the keys `a//b` and `./a/b` are both `a/b`."""
+    return "/".join([part for part in name.split("/") if part not in ("", ".")])
+
+
+def check_overlap(sources: Iterable[Location], lost: Sequence[Location]) -> None:
+    """Raise if a file that will be replaced or deleted is also a source.
+
+    Merging `d/a` into `d` would put `d/a/a/f` over `d/a/f`, which has yet to be copied.
+    """
+    # Looking first saves resolving every link for the usual copy, whose targets are new.
+    lost = [place for place in lost if not place.store.is_local or place.find()]
+    by_name = {source.name: source for source in sources} if lost else {}
+    for place in lost:
+        if source := by_name.get(place.name):
+            raise pair_error("This would replace or delete a file of its own source", source, place)
+
+
+def check_moves(pairs: Sequence[tuple[Location, Location]]) -> None:
+    """Raise unless each (source, target) has a target that no other pair uses."""
+    names = [source.name for source, _ in pairs]
+    taken = set(names)
+    for (source, target), name in zip(pairs, names, strict=True):
+        if (new_name := target.name) != name:
+            if new_name in taken or target.path.startswith(as_directory(source.path)):
+                cause = "The target is inside the source, or is needed for another file"
+                raise pair_error(cause, source, target)
+            taken.add(new_name)
+
+
+def refuse_special_file(source: Location, stat: Stat) -> None:
+    """Raise for what is no regular file. Opening a pipe could wait for a writer for ever."""
+    if source.store.plugin.real_directories and not stat.version:
+        cause = "Cannot copy a pipe, socket or device, or a link that leads nowhere"
+        raise path_error(UnsupportedError, source.path, cause)
+
+
 def refuse_bytes_in_markers(top: Location, entries: Iterable[Entry] = ()) -> None:
-    """A key that ends in "/" counts as a directory, so no copy would have the bytes in it."""
+    """Raise if a listed folder marker holds bytes, or that of `top`, which takes a request."""
     _refuse_bytes_in_listed_markers(top, entries)
     if listing.marker_size(top):
         raise path_error(UnsupportedError, as_directory(top.path), _FULL_MARKER)
@@ -73,47 +144,3 @@ def _refuse_bytes_in_listed_markers(top: Location, entries: Iterable[Entry]) -> 
     for name, stat in entries:
         if stat.is_dir and stat.size and not top.store.plugin.real_directories:
             raise path_error(UnsupportedError, top.child(name + "/").path, _FULL_MARKER)
-
-
-def ambiguous_names(names: Collection[str]) -> set[str]:
-    """Those that differ from another only by case or Unicode form, as some disks do not."""
-    import unicodedata  # Too slow an import for every read.
-
-    folded = {name: unicodedata.normalize("NFD", name).casefold() for name in names}
-    counts = Counter(folded.values())
-    return {name for name in names if counts[folded[name]] > 1}
-
-
-def refuse_overlap(source: Location, target: Location, files: list[Entry]) -> None:
-    """Merging `d/a` into `d` would put `d/a/a/f` over `d/a/f`, which is itself to be copied."""
-    inside = as_directory(source.name[1])
-    for name, _ in files:
-        if target.child(name).name[1].startswith(inside):
-            cause = "Cannot copy a directory over its own files"
-            raise OSError(errno.EINVAL, cause, source.path, None, target.path)
-
-
-def refuse_special_file(source: Location, stat: Stat) -> None:
-    """Opening a pipe would wait for a writer, perhaps for ever."""
-    if source.store.plugin.real_directories and not stat.version:
-        cause = "Cannot copy a pipe, socket or device, or a link that leads nowhere"
-        raise path_error(UnsupportedError, source.path, cause)
-
-
-def check_names_fit_a_disk(source: Location, entries: list[Entry]) -> None:
-    """Refuse, before anything is written, keys that would leave the target or overwrite another."""
-    files: dict[tuple[str, ...], str] = {}
-    needed_as_directories: set[tuple[str, ...]] = set()
-    for name, stat in entries:
-        parts = tuple(part for part in name.split("/") if part not in ("", "."))
-        if ".." in parts or "\0" in name:
-            cause = "The name would lead outside the target directory"
-            raise path_error(UnsupportedError, source.child(name).path, cause)
-        needed_as_directories.update(parts[:end] for end in range(len(parts) + stat.is_dir))
-        if not stat.is_dir and files.setdefault(parts, name) != name:
-            cause = f"On a disk, the name is the same as {files[parts]!r}"
-            raise path_error(UnsupportedError, source.child(name).path, cause)
-    for parts, name in files.items():
-        if parts in needed_as_directories or name.rpartition("/")[2] == ".":
-            cause = "On a disk, one name cannot be both a file and a directory"
-            raise path_error(UnsupportedError, source.child(name).path, cause)

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tffs.core.runtime import Progress, TaskGroup, no_progress
 from tffs.core.store import Entry, Location, Store
@@ -45,20 +45,18 @@ def make_directory(location: Location, *, parents: bool, exist_ok: bool) -> None
 
 def remove_file(location: Location) -> None:
     location.refuse_if_read_only()
-    store, path = location
-    if not store.plugin.is_link(path) and location.stat(fresh=True).is_dir:
-        raise path_error(IsADirectoryError, path)
-    store.delete(path)
+    if not listing.is_link(location) and location.stat(fresh=True).is_dir:
+        raise path_error(IsADirectoryError, location.path)
+    location.store.delete(location.path)
 
 
 def remove_directory(location: Location) -> None:
     location.refuse_if_read_only()
-    store, path = location
     _refuse_link(location)
     if next(listing.children(location), None) is not None:
-        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), location.path)
     listing.require_directory(location)
-    store.remove_directory(path)
+    location.store.remove_directory(location.path)
 
 
 def remove_tree(tasks: TaskGroup, location: Location) -> None:
@@ -73,73 +71,64 @@ def remove_tree(tasks: TaskGroup, location: Location) -> None:
 def remove_listed(
     tasks: TaskGroup, top: Location, entries: Sequence[Entry], progress: Progress = no_progress
 ) -> None:
-    """Remove a directory and the listed things in it, and nothing that has come since.
-
-    `progress` hears the number of files in each batch that a remote store has deleted.
-    """
-    store = top.store
-    files, directories = [], []
+    """Remove a directory and its listed entries, but nothing that has appeared since."""
+    paths = []
     for name, stat in entries:
-        path = top.child(name).path
-        if stat.is_dir and not store.plugin.is_link(path):
-            directories.append(path + "/")
-        else:
-            files.append(path)
+        place = top.child(name)
+        paths.append(place.path + "/" if stat.is_dir and not listing.is_link(place) else place.path)
     try:
-        remove_files(tasks, top, files, progress)
-        remove_directories(tasks, top, directories)
-        _remove_if_there(store.remove_directory, top.path)
+        remove_files(tasks, top, paths, progress)
+        with contextlib.suppress(FileNotFoundError):
+            top.store.remove_directory(top.path)
     finally:
-        store.invalidate_tree(top.path)
+        top.store.invalidate_tree(top.path)
 
 
 def remove_files(
     tasks: TaskGroup, top: Location, paths: Sequence[str], progress: Progress = no_progress
 ) -> None:
-    """Delete files of `top`'s store in batches."""
+    """Delete files of `top`'s store in batches, and pass over those that are missing.
+
+    Paths that end in "/" are directories that this leaves empty, and they go last. `progress` hears
+    the number of files in each batch that a remote store has deleted.
+    """
     top.refuse_if_read_only()
-    _remove_in_batches(tasks, top.store, top.store.delete, paths, progress)
-
-
-def remove_directories(tasks: TaskGroup, top: Location, paths: Sequence[str]) -> None:
-    """Remove directories of `top`'s store that hold only each other. Each path ends in "/"."""
     store = top.store
+    _remove_in_batches(tasks, store, [path for path in paths if not path.endswith("/")], progress)
+    directories = [path for path in paths if path.endswith("/")]
     if store.plugin.real_directories:
-        for path in sorted(paths, reverse=True):  # Children go before their parents.
-            _remove_if_there(store.remove_directory, path)
+        for path in sorted(directories, reverse=True):  # Children go before their parents.
+            _remove_if_there(store, path)
     else:
-        _remove_in_batches(tasks, store, store.remove_directory, paths, no_progress)
+        _remove_in_batches(tasks, store, directories, no_progress)
 
 
 def _remove_in_batches(
-    tasks: TaskGroup,
-    store: Store,
-    remove_one: Callable[[str], None],
-    paths: Sequence[str],
-    progress: Progress,
+    tasks: TaskGroup, store: Store, paths: Sequence[str], progress: Progress
 ) -> None:
     def remove_batch(group: TaskGroup, start: int) -> None:
         batch = paths[start : start + _DELETE_BATCH]
         try:
             store.delete_many(batch)
         except UnsupportedError:
-            group.run_all(lambda _, path: _remove_if_there(remove_one, path), batch)
+            group.run_all(lambda _, path: _remove_if_there(store, path), batch)
         progress(len(batch))
 
     if store.is_local:  # Threads only slow a local disk.
         for path in paths:
-            _remove_if_there(remove_one, path)
+            _remove_if_there(store, path)
     else:
         tasks.run_all(remove_batch, range(0, len(paths), _DELETE_BATCH), at_once=_BATCHES_AT_ONCE)
 
 
-def _remove_if_there(remove: Callable[[str], None], path: str) -> None:
+def _remove_if_there(store: Store, path: str) -> None:
+    remove = store.remove_directory if path.endswith("/") else store.delete
     with contextlib.suppress(FileNotFoundError):
         remove(path)
 
 
 def _refuse_link(location: Location) -> None:
-    if location.store.plugin.is_link(location.path):
+    if listing.is_link(location):
         raise path_error(NotADirectoryError, location.path, "Is a symbolic link")
 
 

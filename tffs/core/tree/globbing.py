@@ -244,8 +244,8 @@ def _named(location: Location, spelling: str) -> list[Entry]:
     except OSError as error:
         if not _is_passed_over(location, error):
             raise
-    if not spelling.endswith("/") and location.store.plugin.is_link(location.path):
-        return [(spelling, Stat(0, 0, is_dir=False, version=""))]
+    if not spelling.endswith("/") and listing.is_link(location):
+        return [(spelling, listing.LINK)]
     return []
 
 

@@ -15,6 +15,9 @@ from tffs.plugin import DIRECTORY, Stat, as_directory
 Item = TypeVar("Item")
 Step = tuple[str, list[str], list[str]]
 
+# The stat of a symbolic link that is not followed, or that leads nowhere.
+LINK = Stat(0, 0, is_dir=False, version="")
+
 # A page of a flat listing costs about as much as this many small requests.
 REQUESTS_PER_PAGE = 16
 _FEWEST_PAGES = 3
@@ -46,6 +49,11 @@ def by_name(entries: Iterable[Entry]) -> dict[str, Stat]:
             found[name] = stat
     found.pop("", None)  # What `d//x` makes of `d`. Joined to `d`, the name would lead back to it.
     return dict(sorted(found.items()))
+
+
+def is_link(location: Location) -> bool:
+    """Whether the path is a symbolic link. This makes no request."""
+    return location.store.plugin.is_link(location.path)
 
 
 def require_directory(location: Location) -> None:
@@ -236,6 +244,15 @@ def _shown(top: str, inside: str) -> str:
         return top
     path = join(top, inside)
     return path if path.endswith("//") else path[:-1]
+
+
+def parents(names: Iterable[str]) -> set[str]:
+    """The directories above relative names, each with a last slash: `a/` and `a/b/` for `a/b/c`."""
+    found: set[str] = set()
+    for name in names:
+        while (name := name[: name.rfind("/", 0, -1) + 1]) and name not in found:
+            found.add(name)
+    return found
 
 
 def by_directory(flat: Iterable[Entry]) -> dict[str, list[Entry]]:

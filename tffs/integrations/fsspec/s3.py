@@ -8,6 +8,7 @@ from typing import Any
 import fsspec
 
 from tffs.cache.names import Name
+from tffs.core import tree
 from tffs.core.runtime import log, no_progress
 from tffs.core.store import Location
 from tffs.errors import UnsupportedError, path_error
@@ -122,7 +123,9 @@ class TffsS3FileSystem(S3Names):
         merged |= {name: value for name, value in changes.items() if value is not None}
         attributes = self._attributes(path, {**(copy_kwargs or {}), "Metadata": merged})
         condition = Condition(version=stat.version, attributes=attributes)
-        core.copier.copy_file(core.tasks, location, stat, location, condition, no_progress)
+        core.copier.copy_file(
+            core.tasks, tree.FileTransfer(location, stat, location, condition), no_progress
+        )
 
     def get_tags(self, path: Any) -> dict[str, str]:
         tags = self._call("stat", path, "GetObjectTagging").get("TagSet", ())

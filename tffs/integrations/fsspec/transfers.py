@@ -126,15 +126,19 @@ class Transfers(Contents):
             into = stringify_path(path2).endswith("/") or self._is_directory(target)
             if source.store.plugin.is_link(source.path):
                 name = source.path.rpartition("/")[2]
-                core.copier.rename(
-                    core.tasks, source, target.child(name) if into else target, overwrite=True
+                tree.rename(
+                    core.tasks,
+                    core.copier,
+                    source,
+                    target.child(name) if into else target,
+                    overwrite=True,
                 )
                 return
             if self._is_directory(source):
                 if not recursive:
                     raise path_error(IsADirectoryError, source.path, "Needs recursive=True")
                 if maxdepth is None and not into:
-                    core.copier.rename(core.tasks, source, target, overwrite=False)
+                    tree.rename(core.tasks, core.copier, source, target, overwrite=False)
                     for name, _ in made_folders.below(source, None):
                         made_folders.add(target.child(name))
                     made_folders.forget(source)
@@ -184,7 +188,7 @@ class Transfers(Contents):
                 emptied.append(source)
             else:
                 location = self._locate(target)
-                core.copier.rename(tasks, source, location, overwrite=True, progress=progress)
+                tree.rename(tasks, core.copier, source, location, overwrite=True, progress=progress)
                 made_folders.note_written(location)
 
         chosen = set(moving)
@@ -256,7 +260,9 @@ class Transfers(Contents):
         if stat.is_dir:
             os.makedirs(target.path, exist_ok=True)
         else:
-            self._core.copier.copy_file(tasks, source, stat, target, Condition(), progress)
+            self._core.copier.copy_file(
+                tasks, tree.FileTransfer(source, stat, target, Condition()), progress
+            )
 
     def _upload(
         self,
@@ -290,7 +296,9 @@ class Transfers(Contents):
         elif source.name == target.name and not condition.attributes:
             condition.check(target.path, stat)
         else:
-            self._core.copier.copy_file(tasks, source, stat, target, condition, progress)
+            self._core.copier.copy_file(
+                tasks, tree.FileTransfer(source, stat, target, condition), progress
+            )
             made_folders.note_written(target)
 
     def _make_directory(self, path: Any, *, parents: bool = True, exist_ok: bool = True) -> None:
