@@ -103,7 +103,8 @@ class FileSystem:
         """Open a file as built-in `open` does, in mode r, w, x or a, as text or with b.
 
         A reader sees one version of the file. A writer publishes all or nothing, on `close()` or a
-        clean exit from `with`; its `discard()` leaves the target as it was.
+        clean exit from `with`; its `discard()` leaves the target as it was. A writer cannot seek,
+        and after a failed `write()` its `close()` raises too.
         """
         return open_file(self._core, path, mode, encoding, errors, newline)
 
@@ -181,7 +182,8 @@ class FileSystem:
     ) -> Iterator[tuple[str, list[str], list[str]]]:
         """Yield (directory, subdirectories, files) as `os.walk` does, sorted.
 
-        With no `onerror`, a remote store's errors other than "missing" are raised.
+        With no `onerror`, a remote store's errors other than "missing" are raised. On S3 the whole
+        tree is listed at once, so pruning saves no request.
         """
         return tree.walk(
             self._core.locate,
@@ -203,7 +205,7 @@ class FileSystem:
     # Changing names.
 
     def mkdir(self, path: PathLike) -> None:
-        """Make a directory whose parent exists."""
+        """Make a directory whose parent exists. On S3, two racing calls may both succeed."""
         location = self._core.locate(path)
         tree.make_directory(location, parents=False, exist_ok=False)
 
@@ -270,6 +272,9 @@ class FileSystem:
 
         Processes share it, and it never changes. It stays until each that asked for it has ended or
         called `release_path`. `include` picks among a folder's files. A local path is itself.
+
+        One `release_path` undoes any number of calls, and a forked child holds what its parent did.
+        A `..` in a key becomes `%2E%2E`. Other reads of `path` do not use the copy.
         """
         core, select = self._core, tree.Filter(include)
         return core.local_copies().cached_path(core.tasks, core.locate(path), select)

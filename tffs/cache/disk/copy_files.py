@@ -1,7 +1,8 @@
-"""Where local copies lie in the disk tier's folder. docs/stored-formats.md describes it.
+"""Where local copies lie in the disk tier's folder.
 
 Each version of a file is kept once, in `files`. A copy is a folder of hard links to those, so
-copies that have a file in common share its download, its disk space and its memory.
+copies that have a file in common share its download, its disk space and its memory. A file
+is also in `unsynced/<boot id>` until it is on the disk, so that it is not believed after a crash.
 """
 
 import contextlib

@@ -1,7 +1,12 @@
-"""The files that hold blocks, eight neighbours to an entry. docs/stored-formats.md describes them.
+"""The files that hold blocks, eight neighbours to an entry.
 
 A block is written in place, and believed only if its identity and checksum are right. So a missing,
 torn, damaged or foreign one is a miss, and reading needs no lock.
+
+Block `i` of a file is in slot `i % 8` of its entry, whose modification time is its last use. A slot
+takes whole pages, and an empty one is a hole. It holds, with integers little-endian:
+
+    "TFFSBLK" | u8 version | u64 offset | u64 length | u32 n | n bytes of identity | u64 XXH3 | data
 """
 
 import contextlib

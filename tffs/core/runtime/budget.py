@@ -1,4 +1,4 @@
-"""Every limit on one FileSystem's memory and parallel work. docs/semantics.md lists them."""
+"""Every limit on one FileSystem's memory and parallel work."""
 
 import os
 
