@@ -1,4 +1,4 @@
-"""Runs the code of docs/guides, each block on a machine of its own, and checks what it did.
+"""Runs the code of docs/guides.md, each block on a machine of its own, and checks what it did.
 
 A machine is a forked child with empty folders, so the heavy libraries are imported only once.
 `python -m tests.interop.guides_job FOLDER` needs an empty `my-bucket`.
@@ -19,10 +19,13 @@ import transformers
 import xxhash
 
 import tffs
-from tests.support.examples import ROOT, examples
+from tests.support.examples import guides
 from tests.support.waiting import Child
 
 BUCKET = "s3://my-bucket"
+TRAINER = "Fine-tune with Trainer"
+LIGHTNING = "Train with Lightning"
+SERVING = "Serve one model from several processes"
 
 
 def on_new_machine(work, *arguments):
@@ -41,7 +44,7 @@ def on_new_machine(work, *arguments):
 
 def run_block(guide, number):
     """Returns the block's variables."""
-    Path("block.py").write_text(examples(ROOT / f"docs/guides/{guide}.md", heavy=True)[number])
+    Path("block.py").write_text(guides()[guide][number])
     return runpy.run_path("block.py", run_name="__main__")
 
 
@@ -76,7 +79,7 @@ def fine_tune(last_step):
 
     transformers.Trainer.training_step = watched
     try:
-        return steps, before_third, digest(run_block("trainer", 1)["model"].parameters())
+        return steps, before_third, digest(run_block(TRAINER, 1)["model"].parameters())
     except Preempted:
         return steps, before_third, None
 
@@ -90,7 +93,7 @@ def load_pretrained(name):
 
 
 def trainer():
-    on_new_machine(run_only, "trainer", 0)
+    on_new_machine(run_only, TRAINER, 0)
     first_steps, saved, _ = on_new_machine(fine_tune, 2)
     later_steps, resumed, trained = on_new_machine(fine_tune, None)
     assert (first_steps, later_steps) == ([1, 2], [3, 4])
@@ -107,7 +110,7 @@ def fit(last_epoch):
 
     lightning.LightningModule.on_train_epoch_start = stop
     try:
-        return run_block("lightning", 0)["trainer"].model.layer.weight.tolist()
+        return run_block(LIGHTNING, 0)["trainer"].model.layer.weight.tolist()
     except Preempted:
         return None
     finally:
@@ -115,7 +118,7 @@ def fit(last_epoch):
 
 
 def read_results():
-    found = run_block("lightning", 1)
+    found = run_block(LIGHTNING, 1)
     steps = []
     for path in tffs.glob(f"{found['RUN']}/logs/version_*/metrics.csv"):
         with tffs.open(path) as file:
@@ -135,11 +138,11 @@ def with_lightning():
 
 def publish():
     requests = torch.arange(8.0)[:, None].expand(8, 256)
-    return run_block("serving", 0)["model"](requests).tolist()
+    return run_block(SERVING, 0)["model"](requests).tolist()
 
 
 def serve():
-    found = run_block("serving", 1)
+    found = run_block(SERVING, 1)
     weight = found["load_model"]()[0].weight
     assert tffs.metrics()["bytes_fetched"] == 0  # The workers have fetched it.
     [file] = [

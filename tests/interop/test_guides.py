@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.minio import Minio
 from tests.support.buckets import Server
-from tests.support.examples import GUIDES, ROOT
+from tests.support.examples import ROOT, guides
 
 
 @pytest.mark.timeout(600)  # It takes a minute of CPU, on cores that other tests share.
@@ -24,4 +24,4 @@ def test_every_guide_does_what_it_says(tmp_path):
             text=True,
         )
     assert ended.returncode == 0, ended.stderr
-    assert ended.stdout.count("Passed:") == len(GUIDES)
+    assert ended.stdout.count("Passed:") == len(guides())

@@ -7,14 +7,20 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))  # tests/interop/guides_job.py runs these.
+GUIDES = ROOT / "docs/guides.md"  # tests/interop/guides_job.py runs its examples.
+PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").glob("*.md")} - {GUIDES})]
 
 
 def examples(page, *, heavy):
     """A page's examples. One whose first line is `# Needs torch`, or the like, is heavy."""
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    blocks = _python_blocks(page.read_text())
     return [block for block in blocks if heavy or not block.startswith("# Needs ")]
+
+
+def guides():
+    """The examples of each guide, by its heading."""
+    sections = GUIDES.read_text().split("\n## ")[1:]
+    return {section.partition("\n")[0]: _python_blocks(section) for section in sections}
 
 
 def run_examples(page, server, directory, *, heavy):
@@ -27,6 +33,10 @@ def run_examples(page, server, directory, *, heavy):
         [sys.executable, script], cwd=directory, env=environment, capture_output=True, text=True
     )
     assert ended.returncode == 0, f"{page.name}:\n{ended.stderr}"
+
+
+def _python_blocks(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def _empty_bucket(client):
