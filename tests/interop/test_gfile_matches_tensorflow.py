@@ -1,6 +1,6 @@
 """The same random calls on two local trees, through tf.io.gfile and through tffs.gfile.
 
-A call that would meet a difference listed in docs/migrating.md is not made. Each of those has a
+A call that would meet a known difference from TensorFlow is not made. Each of those has a
 test of its own under tests/gfile.
 """
 

@@ -313,7 +313,7 @@ class FileSystem:
             store.invalidate_tree(top)
 
     def metrics(self) -> dict[str, int]:
-        """Totals for this process since the FileSystem was made. See docs/settings.md."""
+        """Totals for this process since the FileSystem was made. See docs/caches.md."""
         core = self._core
         return {
             **core.metrics.as_dict(),

@@ -1,4 +1,4 @@
-"""Stands in for `tf.io.gfile`, on every store of tffs. See docs/migrating.md."""
+"""Stands in for `tf.io.gfile`, on every store of tffs. See docs/fsspec.md."""
 
 from tffs.gfile.errors import (
     AbortedError,

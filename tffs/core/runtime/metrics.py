@@ -1,4 +1,4 @@
-"""Running totals of what a FileSystem has done in this process. docs/settings.md explains them."""
+"""Running totals of what a FileSystem has done in this process. docs/caches.md explains them."""
 
 import threading
 import time
