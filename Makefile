@@ -7,7 +7,7 @@ install = $(if $(UV),$(UV) pip install -q --python $1,$1/bin/pip install -q --no
 PARALLEL = -n 3 --dist worksteal
 # The tests' Python, with the packages in a target's own folder first.
 OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
-S3_TESTS = tests/plugins/s3/test_copies.py tests/plugins/s3/test_mock_aws.py
+S3_TESTS = tests/plugins/s3/operations/test_copies.py tests/plugins/s3/session/test_mock_aws.py
 
 .PHONY: demo test lint floors crt azurite interop stress bench
 

@@ -9,7 +9,7 @@ from tests.support.buckets import Server, moto_server
 from tests.support.filesystems import Clock, new_filesystem
 from tests.support.spy import Spy
 from tffs.core import default
-from tffs_s3 import sockets
+from tffs_s3.http import sockets
 
 for _name in [name for name in os.environ if name.startswith(("AWS_", "TFFS_"))]:
     del os.environ[_name]

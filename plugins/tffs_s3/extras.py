@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from tffs.plugin import path_error
-from tffs_s3.addresses import parse
-from tffs_s3.attributes import user_metadata
-from tffs_s3.client import Client
-from tffs_s3.downloads import head
-from tffs_s3.replies import Refusal, refusals_as_errors
+from tffs_s3.operations.downloads import head
+from tffs_s3.protocol.addresses import parse
+from tffs_s3.protocol.attributes import user_metadata
+from tffs_s3.protocol.replies import Refusal, refusals_as_errors
+from tffs_s3.session.client import Client
 
 _LONGEST_SIGNATURE = 7 * 24 * 3600
 
-# S3 refuses the first as a bucket's location, and the others are no places.
+# S3 refuses us-east-1 as a bucket's location, and the other two are not real regions.
 _DEFAULT_REGIONS = ("us-east-1", "aws-global", "auto")
 
 

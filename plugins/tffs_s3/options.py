@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tffs.plugin import hold_forks
-from tffs_s3.attributes import CREATING_OPERATIONS, NEW_OBJECT, checked
-from tffs_s3.checksums import md5_header
+from tffs_s3.protocol.attributes import CREATING_OPERATIONS, NEW_OBJECT, checked
+from tffs_s3.protocol.checksums import md5_header
 
 SMALLEST_PART = 5 << 20
 LARGEST_PART = 5 << 30

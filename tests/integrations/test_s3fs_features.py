@@ -9,10 +9,10 @@ from fsspec.utils import tokenize
 
 import tffs
 from tests.support.s3fs_features import S3fsFeatures, connect
-from tffs_s3 import lean
-from tffs_s3.client import Client
-from tffs_s3.replies import Refusal
-from tffs_s3.sessions import Session
+from tffs_s3.protocol.replies import Refusal
+from tffs_s3.session.client import Client
+from tffs_s3.session.sessions import Session
+from tffs_s3.transport import lean
 
 
 class TestOnMoto(S3fsFeatures):

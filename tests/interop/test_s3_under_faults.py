@@ -74,7 +74,7 @@ def test_a_customer_key_encrypts(minio_tls, make_fs, transport):
 
 
 def test_a_copy_in_parts_is_whole(bucket, plain_proxy, connect, monkeypatch):
-    monkeypatch.setattr("tffs_s3.copies._COPY_PART", 5 << 20)
+    monkeypatch.setattr("tffs_s3.operations.copies._COPY_PART", 5 << 20)
     connect(plain_proxy).copy(bucket.put("a b+é", LARGE), f"{bucket.url}/g")
     assert bucket.get("g") == LARGE
     assert (len(plain_proxy.seen("UploadPartCopy")), plain_proxy.seen("GetObject")) == (3, [])

@@ -11,7 +11,7 @@ from tests.support.markers import FULL_MARKERS, check_a_full_marker_is_kept
 from tests.support.programs import output_of
 from tests.support.wire import PATIENT
 from tffs import FileChangedError
-from tffs_s3 import copies
+from tffs_s3.operations import copies
 
 PART = 5 << 20
 

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 import tffs
-from tffs_s3 import copies
+from tffs_s3.operations import copies
 
 PART = 5 << 20
 DESCRIPTION = {

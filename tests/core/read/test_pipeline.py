@@ -14,8 +14,8 @@ from tffs.core import components_of
 from tffs.core.read import pipeline
 from tffs.core.read.pipeline import Pipeline
 from tffs.core.store import RetryPolicy, polling
-from tffs_s3 import connections
-from tffs_s3.sent_reads import SentGet
+from tffs_s3.http import connections
+from tffs_s3.operations.downloads import SentGet
 
 __all__ = ["plain_proxy", "proxy"]
 

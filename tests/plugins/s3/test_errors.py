@@ -77,7 +77,7 @@ def test_the_rest_of_a_write_that_was_given_up_is_never_delivered(make_fs, trans
     def look_up(host, port, timeout):  # With no deadline, which a busy machine could miss.
         return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
-    monkeypatch.setattr("tffs_s3.sockets._look_up", look_up)
+    monkeypatch.setattr("tffs_s3.http.sockets._look_up", look_up)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"

@@ -11,7 +11,7 @@ from tests.support.hostile import HostileProxy
 from tests.support.wire import raises_naming
 from tffs._interpreter import forks
 from tffs.core.store import RetryPolicy
-from tffs_s3 import sockets
+from tffs_s3.http import sockets
 
 
 def assert_forks_are_let_through():

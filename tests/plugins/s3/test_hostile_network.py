@@ -244,7 +244,7 @@ def test_blanks_while_an_upload_is_completed_are_no_stall(
             clock.tick(200)
         exchange.write(document)
 
-    monkeypatch.setattr("tffs_s3.sockets.time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr("tffs_s3.http.sockets.time", SimpleNamespace(monotonic=clock))
     proxy.script(work_for_800_seconds, on="CompleteMultipartUpload")
     fs = connect(proxy)
     fs.write_bytes(f"{bucket.url}/f", TWO_PARTS)

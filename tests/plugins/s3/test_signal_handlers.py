@@ -14,9 +14,11 @@ TWO_PARTS = bytes((5 << 20) + 1)
 
 def test_a_signal_during_the_imports_of_a_first_use(bucket):
     source = """
+        names = "tffs.core.store", "tffs_s3.session.client", "botocore.client", "s3transfer"
+
         class Interrupter:
             def find_spec(self, name, *_):
-                if name in ("tffs.core.store", "tffs_s3.client", "botocore.client", "s3transfer"):
+                if name in names:
                     signal.raise_signal(signal.SIGTERM)
 
         def save(*_):

@@ -11,7 +11,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["tffs_s3", "email._parseaddr"]):
-    from tffs_s3 import S3Plugin, connections, lean
+    from tffs_s3 import S3Plugin
+    from tffs_s3.http import connections
+    from tffs_s3.transport import lean
 
 from tffs.plugin import Condition
 

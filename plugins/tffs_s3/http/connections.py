@@ -1,0 +1,362 @@
+"""Pooled HTTP/1.1 connections whose reply bodies are received straight into a caller's memory."""
+
+import contextlib
+import copy
+import ssl
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import httptools
+
+from tffs.plugin import current_attempt
+from tffs_s3.http.headers import parse_size
+from tffs_s3.http.native import NativeSocket, NativeTLSSocket
+from tffs_s3.http.sockets import BUSY_STORE_SECONDS, StallDetector, connect, shut_down
+
+Connection = ssl.SSLSocket | NativeSocket
+
+_LARGEST_HEAD = 256 << 10
+_LARGEST_DOCUMENT = 64 << 20
+_HEAD_READ = 64 << 10
+_LARGEST_RECEIVE = 1 << 20
+
+# A slow body is handed over this often, so that the core can tell it from a stalled one.
+_PROGRESS_SECONDS = 0.5
+
+# S3 closes a connection that has been idle for about 20 s, and a NAT may drop one silently.
+_LONGEST_IDLE_SECONDS = 15.0
+
+# After a large body is sent, the store still has to take it in and store it.
+SLOWEST_INGEST = 2 << 20
+
+
+class ConnectionPool:
+    """The connections to one host. Threads share it through atomic deque operations alone."""
+
+    def __init__(
+        self, host: str, port: int, tls: ssl.SSLContext | None, *, fast_tls: bool = False
+    ) -> None:
+        self._idle: deque[tuple[Connection, float]] = deque()
+        self._address = (host, port)
+        self._tls = tls
+        self._fast_tls = fast_tls
+        self.uses_tls = tls is not None
+        self.can_poll = tls is None or fast_tls
+        self._closed = False
+
+    def exchange(
+        self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects_body: bool
+    ) -> "Response":
+        """Send a request, and return once the reply's headers are in."""
+        connection = self._take_idle()
+        if connection is not None:
+            response = Response(self, connection)
+            try:
+                return response.start(head, body, timeout, expects_body)
+            except (ConnectionError, ssl.SSLError):
+                if response.has_begun:
+                    raise
+                # The store closed it while it was idle, which is no failure of the request.
+        return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
+
+    def send_on_idle(self, head: bytes, timeout: float) -> "Response | None":
+        """Send a request whose reply will be polled for. None if no connection is ready."""
+        connection = self._take_idle()
+        if isinstance(connection, NativeSocket):
+            return Response(self, connection).send_only(head, timeout)
+        if connection is not None:
+            self.give_back(connection)
+        return None
+
+    def give_back(self, connection: Connection) -> None:
+        if self._closed:
+            connection.close()
+        else:
+            self._idle.append((connection, time.monotonic()))
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while True:
+                self._idle.pop()[0].close()
+
+    def __del__(self) -> None:
+        while self._idle:
+            self._idle.pop()[0].close()
+
+    def _take_idle(self) -> Connection | None:
+        try:
+            while True:
+                connection, since = self._idle.pop()
+                if time.monotonic() - since < _LONGEST_IDLE_SECONDS:
+                    return connection
+                connection.close()
+        except IndexError:
+            return None
+
+    def _connect(self, timeout: float) -> Connection:
+        host, port = self._address
+        connection = connect(host, port, timeout)
+        if self._tls is None:
+            return NativeSocket(connection)
+        with connection:  # Wrapping takes the descriptor over, unless it fails first.
+            secured = self._tls.wrap_socket(connection, server_hostname=host)
+        if self._fast_tls:
+            with contextlib.suppress(NotImplementedError):  # Another library has patched `ssl`.
+                return NativeTLSSocket(secured)
+        return secured
+
+
+class _ParserEvents:
+    """Collects the headers and body bytes that httptools reports."""
+
+    def __init__(self) -> None:
+        self.body = bytearray()
+        self.complete = False
+        self._fields: dict[bytes, bytes] = {}
+        self.on_header = self._fields.__setitem__  # Saves a Python call for each header.
+
+    def headers(self) -> dict[str, str]:
+        names = b"\n".join(self._fields).decode("latin-1").lower().split("\n")
+        values = b"\n".join(map(bytes.rstrip, self._fields.values())).decode("latin-1")
+        return dict(zip(names, values.split("\n"), strict=True))
+
+    def on_body(self, data: bytes) -> None:
+        if not self.complete:
+            self.body += data
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+class Response:
+    """One exchange. Closing it returns the connection to the pool if the reply was read whole."""
+
+    status: int
+    headers: dict[str, str]
+    _stalls: StallDetector
+    _arrived: bytearray
+
+    def __init__(self, pool: ConnectionPool, connection: Connection) -> None:
+        self._pool = pool
+        self._connection = connection
+        self._closed = False
+        self._reusable = False
+        self._interrupted = False
+        self._early = memoryview(b"")  # Body bytes that arrived with the headers.
+        self._left: int | None = None  # None for a body of unstated length.
+        self._chunks: tuple[httptools.HttpResponseParser, _ParserEvents] | None = None
+        self._failure: OSError | None = None
+        self.has_begun = False
+
+    def start(
+        self, head: bytes, body: Sequence[memoryview], timeout: float, expects_body: bool
+    ) -> "Response":
+        self._stalls = StallDetector(timeout)
+        try:
+            current_attempt().on_interrupt(self.interrupt)
+            sent_whole = self._send(head, body, timeout)
+            self._receive_head(timeout + sum(map(len, body)) / SLOWEST_INGEST, expects_body)
+            self._reusable &= sent_whole
+        except BaseException:
+            self._reusable = False
+            self.close()
+            raise
+        return self
+
+    def send_only(self, head: bytes, timeout: float) -> "Response":
+        """In place of `start`, for a reply that `poll` takes."""
+        self._arrived, self._stalls = bytearray(), StallDetector(timeout)
+        try:
+            self._send(head, (), timeout)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def poll(self, most: int) -> bytes | None:
+        """The body once it is all here, if it states a length of at most `most`. Never waits."""
+        connection, data = self._connection, self._arrived
+        assert isinstance(connection, NativeSocket)
+        limit, before = most + _LARGEST_HEAD, len(data)
+        connection.append_arrived(data, limit)
+        self._stalls.note(len(data) - before or 1, limit)  # TLS hides a part of a record.
+        if self._left is None:
+            if (end := data.find(b"\r\n\r\n") + 4) < 4 and len(data) <= _LARGEST_HEAD:
+                return None
+            self._parse_head(bytes(data[:end]))
+            del data[:end]
+            length = parse_size(self.headers.get("content-length", ""))
+            if length is None or length > most or "transfer-encoding" in self.headers:
+                raise ConnectionError("the reply's length is missing or too great")
+            self._left = length
+        if len(data) < self._left:
+            return None
+        if len(data) > self._left or self.status < 200:
+            self._reusable = False
+            raise ConnectionError("a second reply follows the first")
+        self._left = 0
+        return bytes(data)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        if self._chunks is not None:
+            return self._read_chunked(buffer, *self._chunks)
+        left = self._left
+        if left is not None and left < len(buffer):
+            buffer = buffer[:left]
+        if self._early:
+            count = min(len(self._early), len(buffer))
+            buffer[:count] = self._early[:count]
+            self._early = self._early[count:]
+        elif buffer:
+            count = self._receive(buffer[:_LARGEST_RECEIVE])
+        else:
+            count = 0
+        if left is not None:
+            self._left = left - count
+        return count
+
+    def allow_keepalive_blanks(self) -> None:
+        """Take a trickle for a sign that the store is at work, and not for a stall."""
+        self._stalls = StallDetector(BUSY_STORE_SECONDS)
+
+    def read_all(self) -> bytes:
+        """Read a document, such as an error or a listing, and close."""
+        with contextlib.closing(self):
+            document = bytearray()
+            buffer = memoryview(bytearray(0 if self._left == 0 else _HEAD_READ))
+            while count := self.readinto(buffer):
+                document += buffer[:count]
+                if len(document) > _LARGEST_DOCUMENT:
+                    raise ConnectionError("the reply is too long")
+            if self._left:
+                raise ConnectionError("the reply ended early")
+            return bytes(document)
+
+    def interrupt(self) -> None:
+        # Flag first and check second; `close` does the opposite, so a pooled socket is never shut.
+        self._interrupted = True
+        if not self._closed:
+            _shut_down(self._connection)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._reusable and self._left == 0 and not self._early and not self._interrupted:
+            self._pool.give_back(self._connection)
+        else:
+            _shut_down(self._connection)  # A forked child's copy would keep it open.
+            self._connection.close()
+
+    def _receive(self, buffer: memoryview) -> int:
+        """Fill `buffer`, or stop early if that is slow. A loop here costs less than in the core."""
+        if self._failure is not None:
+            raise copy.copy(self._failure)  # The original would keep `buffer` alive.
+        receive, note = self._connection.recv_into, self._stalls.note
+        done, size, deadline = 0, len(buffer), time.monotonic() + _PROGRESS_SECONDS
+        try:
+            while done < size and (count := receive(buffer[done:])):
+                note(count, size - done)
+                done += count
+                if done < size and time.monotonic() > deadline:
+                    break
+        except OSError as error:
+            if not done:
+                raise
+            self._failure = error.with_traceback(None)  # Raised by the next call.
+        return done
+
+    def _send(self, head: bytes, body: Sequence[memoryview], timeout: float) -> bool:
+        connection = self._connection
+        if connection.gettimeout() != timeout:
+            connection.settimeout(timeout)
+        if not body or sum(map(len, body)) <= _HEAD_READ:
+            connection.sendall(b"".join([head, *body]))
+            return True
+        connection.sendall(head)
+        try:
+            for piece in body:
+                while piece:  # `sendall` would put one timeout on the whole body.
+                    piece = piece[connection.send(piece[: 1 << 20]) :]
+        except (ConnectionError, ssl.SSLError):
+            return False  # The store may have refused early, and said why.
+        return True
+
+    def _receive_head(self, timeout: float, expects_body: bool) -> None:
+        connection = self._connection
+        if connection.gettimeout() != timeout:
+            connection.settimeout(timeout)
+        data, start = b"", 0
+        while True:
+            while (end := data.find(b"\r\n\r\n", start) + 4) < 4:
+                more = connection.recv(_HEAD_READ)
+                if not more:
+                    raise ConnectionError("the store closed the connection without answering")
+                self.has_begun = True
+                data += more
+                if len(data) > _LARGEST_HEAD:
+                    raise ConnectionError("the reply's headers are too long")
+                self._stalls.note(len(more), _HEAD_READ)
+            parser, parsed = self._parse_head(data[start:end])
+            if self.status >= 200:
+                break
+            start = end  # Interim replies count towards the limit on headers.
+        headers = self.headers
+        self._early = memoryview(data)[end:]
+        if not expects_body or self.status in (204, 304):
+            self._left = 0
+        elif "chunked" in headers.get("transfer-encoding", "").lower():
+            self._chunks = (parser, parsed)
+            _feed(parser, data[end:])
+            self._early = memoryview(b"")
+        elif "content-length" in headers:
+            self._left = parse_size(headers["content-length"])
+            if self._left is None:
+                raise ConnectionError("the reply's length is not a number")
+
+    def _parse_head(self, head: bytes) -> tuple[httptools.HttpResponseParser, _ParserEvents]:
+        parsed = _ParserEvents()
+        parser = httptools.HttpResponseParser(parsed)
+        _feed(parser, head)
+        self.status, self.headers = parser.get_status_code(), parsed.headers()
+        self._reusable = _may_reuse(parser, self.headers)
+        return parser, parsed
+
+    def _read_chunked(
+        self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _ParserEvents
+    ) -> int:
+        while not parsed.body and not parsed.complete:
+            data = self._connection.recv(_HEAD_READ)
+            if not data:
+                raise ConnectionError("the reply ended early")
+            _feed(parser, data)
+            self._stalls.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
+        count = min(len(buffer), len(parsed.body))
+        buffer[:count] = parsed.body[:count]
+        del parsed.body[:count]
+        if parsed.complete and not parsed.body:
+            self._left = 0
+        return count
+
+
+def _may_reuse(parser: httptools.HttpResponseParser, headers: Mapping[str, str]) -> bool:
+    is_closing = "close" in headers.get("connection", "").lower()
+    return parser.get_http_version() == "1.1" and not is_closing
+
+
+def _shut_down(connection: Connection) -> None:
+    shut_down(connection.inner if isinstance(connection, NativeSocket) else connection)
+
+
+def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
+    try:
+        parser.feed_data(data)
+    except httptools.HttpParserCallbackError as error:
+        raise error.__context__ or error from None  # Such as Ctrl-C.
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+        raise ConnectionError(f"the reply is not valid HTTP ({error})") from None

@@ -1,0 +1,1 @@
+"""S3's own terms, as plain values and functions that make no request."""

@@ -1,0 +1,1 @@
+"""Chooses the credentials, region and transport of each request."""
