@@ -28,19 +28,19 @@ def open_dataset(venue: Venue) -> Any:
 def prepare(venue: Venue) -> None:
     import numpy
 
-    from tffs.datasets.formats.sample_index import SPAN, Contents
+    from tffs.datasets.formats.sample_index import SPAN, FileSummary
 
-    def scan(files: Any, shard: int, progress: Any) -> tuple[Contents, Any]:
+    def scan(files: Any, shard: int, progress: Any) -> tuple[FileSummary, Any]:
         spans = numpy.empty(PER_SHARD, SPAN)
         spans["size"] = size = SAMPLE_BYTES + shard
         spans["offset"] = numpy.arange(PER_SHARD) * size
-        return Contents("lines", "ranges", [PER_SHARD], [], []), spans
+        return FileSummary("lines", "ranges", [PER_SHARD], [], []), spans
 
     for shard in range(SHARDS):
         (path := venue.scratch / f"{shard:02}.txt").touch()
         os.truncate(path, PER_SHARD * (SAMPLE_BYTES + shard))
     with (
-        patch("tffs.datasets.index_store.scan", scan),
+        patch("tffs.datasets.index.store.scan", scan),
         patch("tempfile.tempdir", str(venue.scratch)),
     ):
         open_dataset(venue)

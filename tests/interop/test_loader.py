@@ -17,11 +17,12 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import tffs
-from tests.datasets.test_loader_resuming import SAVED, digest_of_rest
+from tests.datasets.loader.test_resuming import SAVED, digest_of_rest
 from tests.support.filesystems import noise
 from tests.support.shards import tar_of, tfrecord_of
-from tffs.datasets import IndexedDataset, Loader, TokenDataset, ordering, planning
+from tffs.datasets import IndexedDataset, Loader, TokenDataset
 from tffs.datasets.formats import parquet
+from tffs.datasets.order import plan, windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -134,8 +135,8 @@ ROWS = [
 def test_parquet_rows_are_dicts_in_any_order(spy, monkeypatch, is_small):
     if not is_small:
         monkeypatch.setattr(parquet, "_SMALL_COLUMN", 0)
-        monkeypatch.setattr(planning, "WINDOW", 400_000)
-        monkeypatch.setattr(ordering, "_LARGEST_RUN", 40_000)
+        monkeypatch.setattr(plan, "WINDOW", 400_000)
+        monkeypatch.setattr(windows, "_LARGEST_RUN", 40_000)
     size = 0
     for name, rows in [("a.parquet", ROWS[:250]), ("b.parquet", []), ("c", ROWS[250:])]:
         spy.put(name, data := parquet_of(rows, row_group_size=100))

@@ -7,7 +7,7 @@ from tffs.datasets.formats import tfrecord
 
 
 def tfrecord_of(payloads):
-    return b"".join(payload.join(tfrecord.frame(payload)) for payload in payloads)
+    return b"".join(map(tfrecord.frame, payloads))
 
 
 def tar_of(members, format=tarfile.GNU_FORMAT, **arguments):

@@ -130,7 +130,7 @@ def _open_existing(directory: str | None, size: int | None) -> "DiskCache":
 
 def _files(core: Components, pattern: str) -> dict[str, int]:
     """The size of each file."""
-    from tffs.datasets.finding import find_files  # Too slow an import for every command.
+    from tffs.datasets.files.finder import find_files  # Too slow an import for every command.
 
     location = core.locate(pattern)
     if location.store.is_local:

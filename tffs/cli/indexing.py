@@ -16,8 +16,8 @@ from tffs.cli.progress import progress_bar, quiet_option
 def index(paths: tuple[str, ...], index_dir: str | None, as_json: bool, quiet: bool) -> None:
     """Index tar, TFRecord, text or Parquet files ahead of time, for IndexedDataset."""
     # These import NumPy, which would slow the start of every command.
-    from tffs.datasets.index_store import IndexStore
-    from tffs.datasets.pinned import PinnedFiles
+    from tffs.datasets.files.pinned import PinnedFiles
+    from tffs.datasets.index.store import IndexStore
 
     files = PinnedFiles(paths, open_filesystem())
     store = IndexStore(files, index_dir, must_store=True)
@@ -26,8 +26,8 @@ def index(paths: tuple[str, ...], index_dir: str | None, as_json: bool, quiet: b
         store.build(missing, progress)
     count, samples = len(files.paths), 0
     for file, path in enumerate(files.paths):
-        samples += sum(store.contents(file).segments)
-        for cause in store.contents(file).warnings:
+        samples += sum(store.summary(file).segments)
+        for cause in store.summary(file).warnings:
             complain(f"warning: {cause}: {path!r}")
     directory = store.directory.path
     if as_json:

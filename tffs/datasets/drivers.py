@@ -14,7 +14,7 @@ from tffs.datasets.pytorch import distributed_rank
 _LIGHTNING = ["lightning", "pytorch_lightning"]
 
 
-class Driver(NamedTuple):
+class DriverFacts(NamedTuple):
     counts_epochs: bool = False
     """A loader of Accelerate's is starting, and sets the epoch from its own count."""
 
@@ -36,50 +36,52 @@ class Driver(NamedTuple):
     reads_ahead: str = ""
     """If the driver fetches batches before it uses them, how to stop it."""
 
-    def or_else(self, other: "Driver") -> "Driver":
-        """With `other`'s facts where this one has none."""
-        facts = zip(self, other, Driver(), strict=True)
-        return Driver._make(theirs if own == unknown else own for own, theirs, unknown in facts)
+    def or_else(self, other: "DriverFacts") -> "DriverFacts":
+        """These facts, filled in from `other` where they are unknown."""
+        facts = zip(self, other, DriverFacts(), strict=True)
+        return DriverFacts._make(
+            theirs if own == unknown else own for own, theirs, unknown in facts
+        )
 
 
-def current_driver() -> Driver:
-    driver = Driver()
+def current_driver() -> DriverFacts:
+    driver = DriverFacts()
     for look in (_accelerate, _stateful_loader, _lightning, _trainer):
         with contextlib.suppress(AttributeError):  # Another version may lack what is read here.
             driver = driver.or_else(look())
     return driver
 
 
-def _accelerate() -> Driver:
+def _accelerate() -> DriverFacts:
     loader = _self(["accelerate"], "DataLoader")
     is_distributed = (distributed_rank() or (0, 1))[1] > 1
     dispatches = is_distributed and bool(_find(["accelerate"], "DataLoaderDispatcher."))
     reads_ahead = dispatches or not getattr(loader, "use_stateful_dataloader", True)
     fix = "Give Accelerate use_stateful_dataloader=True, dispatch_batches=False"
-    return Driver(
+    return DriverFacts(
         counts_epochs=bool(_find(["accelerate"], f"{type(loader).__name__}.__iter__")),
         splits_again=dispatches or bool(_find(["accelerate"], "IterableDatasetShard.")),
         reads_ahead=fix if reads_ahead else "",
     )
 
 
-def _stateful_loader() -> Driver:
+def _stateful_loader() -> DriverFacts:
     loader = _self(["torchdata"], "StatefulDataLoader.")
     if loader is None or not loader.next_iter_state:
-        return Driver()
-    return Driver(resumes_midway=not loader.next_iter_state.get("_iterator_finished"))
+        return DriverFacts()
+    return DriverFacts(resumes_midway=not loader.next_iter_state.get("_iterator_finished"))
 
 
-def _lightning() -> Driver:
+def _lightning() -> DriverFacts:
     loop = _self(_LIGHTNING, "_FitLoop.")
     if loop is None or _find(_LIGHTNING, "_EvaluationLoop."):
-        return Driver()
+        return DriverFacts()
     # On a resume, the iteration begins before Lightning has corrected `current_epoch`.
     epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     if epochs.started == epochs.processed:
-        return Driver(fit_epoch=epochs.processed)
+        return DriverFacts(fit_epoch=epochs.processed)
     if batches.is_last_batch and batches.total.completed < batches.total.processed:
-        return Driver(fit_epoch=epochs.processed + 1)
+        return DriverFacts(fit_epoch=epochs.processed + 1)
     is_midway = batches.current.ready > 0 and not batches.is_last_batch
     reads_ahead = ""
     if fetcher := _self(_LIGHTNING, "_PrefetchDataFetcher."):
@@ -87,7 +89,7 @@ def _lightning() -> Driver:
             len(fetcher.combined_loader.flattened[0])
         except TypeError:
             reads_ahead = "For Lightning, give the dataset a __len__, or save at an epoch's end"
-    return Driver(fit_epoch=epochs.processed, fit_is_midway=is_midway, reads_ahead=reads_ahead)
+    return DriverFacts(fit_epoch=epochs.processed, fit_is_midway=is_midway, reads_ahead=reads_ahead)
 
 
 def recount_lightning(batches: int, left: int) -> None:
@@ -106,11 +108,11 @@ def recount_lightning(batches: int, left: int) -> None:
                 setattr(counts, name, getattr(counts, name) + change)
 
 
-def _trainer() -> Driver:
+def _trainer() -> DriverFacts:
     trainer = _self(["transformers"], "Trainer.train")
     if trainer is None or _find(["transformers"], "Trainer.evaluat"):
-        return Driver()
-    return Driver(trainer_step=trainer.state.global_step)
+        return DriverFacts()
+    return DriverFacts(trainer_step=trainer.state.global_step)
 
 
 def is_single_use_worker() -> bool:

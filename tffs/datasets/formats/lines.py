@@ -25,15 +25,18 @@ _MARKS = {
 }
 
 
-def read_lines(chunks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
+def read_lines(
+    chunks: Iterable[bytes], encoding: str | None, *, skip_blank: bool = False
+) -> Iterator[str]:
     """Lines end at LF, CRLF or CR. With no `encoding`, a byte order mark or else UTF-8 applies."""
-    return chain.from_iterable(
+    found = chain.from_iterable(
         parse_maybe_compressed(chunks, lambda plain: _split(_decode(plain, encoding)))
     )
+    return filter(str.strip, found) if skip_blank else found
 
 
 def is_json_lines(name: str) -> bool:
-    """Blank lines are no samples in a file of such a name."""
+    """Whether the name is that of JSON Lines, where blank lines are not samples."""
     return bool(_JSON_LINES.search(name))
 
 

@@ -17,7 +17,7 @@ MAGIC = b"PAR1"
 _STEP = 1 << 20
 _MOST_ROWS_IN_STEP = 1024
 
-# In one row group. pyarrow would ask for them one after another, and hold about as much.
+# Columns up to this size in a row group are fetched in parallel. pyarrow would ask in turn.
 _SMALL_COLUMN = 2 * _STEP
 
 
@@ -31,7 +31,7 @@ def read_footer(read: Read, size: int) -> Any:
     if not tail.endswith(MAGIC) or start < len(MAGIC):
         raise DamagedAt("The Parquet footer is missing: the file is cut short", max(size - 8, 0))
     data = io.BytesIO(MAGIC + read(start, size - 8 - start) + tail)
-    with _blaming_pyarrow("The Parquet footer is damaged", start, []):
+    with _pyarrow_errors("The Parquet footer is damaged", start, []):
         footer = parquet.read_metadata(data)
     if start == len(MAGIC) and footer.num_rows:  # The `_metadata` that Dask and Spark can write.
         raise Refused("The file only describes other Parquet files. Use a pattern like *.parquet")
@@ -68,11 +68,11 @@ def read_rows(
     read: Read, size: int, footer: Any, group: int, columns: Sequence[str] | None, first: int
 ) -> Iterator[dict[str, Any]]:
     """A row group's rows from the `first` on. Only a little of it is in memory at a time."""
-    row_group, file = footer.row_group(group), _File(read, size)
+    row_group, file = footer.row_group(group), _ParquetInput(read, size)
     step = _STEP * row_group.num_rows // max(row_group.total_byte_size, 1)
     step = min(max(step, 1), _MOST_ROWS_IN_STEP)
     offset = _start_of(row_group.column(0))
-    with _blaming_pyarrow(f"Row group {group} is damaged", offset, file.failures):
+    with _pyarrow_errors(f"Row group {group} is damaged", offset, file.failures):
         reader = _pyarrow().parquet.ParquetFile(
             file,
             metadata=footer,
@@ -91,7 +91,7 @@ def _start_of(chunk: Any) -> int:
     return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
-class _File(io.RawIOBase):
+class _ParquetInput(io.RawIOBase):
     def __init__(self, read: Read, size: int) -> None:
         self.failures: list[Exception] = []
         self._read, self._size, self._position = read, size, 0
@@ -114,8 +114,8 @@ class _File(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _blaming_pyarrow(cause: str, offset: int, failures: list[Exception]) -> Iterator[None]:
-    """pyarrow reports damage as OSError too, so a read that failed is told by `failures`."""
+def _pyarrow_errors(cause: str, offset: int, failures: list[Exception]) -> Iterator[None]:
+    """Translates pyarrow's errors. Its damage is OSError too, so `failures` has failed reads."""
     try:
         yield
     except (OSError, ValueError, OverflowError, NotImplementedError) as error:

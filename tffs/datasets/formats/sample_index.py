@@ -23,8 +23,8 @@ Identity = tuple[str, int, str]
 """The path, size and version of the file that was indexed."""
 
 
-class Contents(NamedTuple):
-    """What is known of a file, but for its spans."""
+class FileSummary(NamedTuple):
+    """All that an index says of its file, apart from the spans."""
 
     kind: str
     """ "tar", "tfrecord", "lines" or "parquet"."""
@@ -44,8 +44,8 @@ class Contents(NamedTuple):
     warnings: list[str]
 
 
-def encode(identity: Identity, contents: Contents, spans: Spans) -> bytes:
-    header = {"version": VERSION, "file": identity, **contents._asdict()}
+def encode(identity: Identity, summary: FileSummary, spans: Spans) -> bytes:
+    header = {"version": VERSION, "file": identity, **summary._asdict()}
     # Most gaps are zero, so they compress far better than offsets.
     gaps = spans["offset"].copy()
     gaps[1:] -= spans["offset"][:-1] + spans["size"][:-1]
@@ -53,7 +53,7 @@ def encode(identity: Identity, contents: Contents, spans: Spans) -> bytes:
     return gzip.compress(data, compresslevel=1, mtime=0)
 
 
-def check(data: bytes, identity: Identity) -> Contents:
+def check(data: bytes, identity: Identity) -> FileSummary:
     """Raises Damaged unless this is the whole index of that very file. Takes little memory."""
     try:
         with gzip.open(io.BytesIO(data)) as file:
@@ -62,16 +62,16 @@ def check(data: bytes, identity: Identity) -> Contents:
                 length += len(chunk)
         if (header["version"], *header["file"]) != (VERSION, *identity):
             raise ValueError("it is of another version")
-        contents = Contents(*(header[name] for name in Contents._fields))
-        if length != sum(contents.segments) * SPAN.itemsize:
+        summary = FileSummary(*(header[name] for name in FileSummary._fields))
+        if length != sum(summary.segments) * SPAN.itemsize:
             raise ValueError("its length is wrong")
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
         raise Damaged(f"The index cannot be used: {error}") from None
-    return contents
+    return summary
 
 
 def decode_spans(data: bytes) -> Spans:
-    """Of an index that has passed `check`."""
+    """The spans of an index that has passed `check`."""
     body = gzip.decompress(data).partition(b"\n")[2]
     count = len(body) // SPAN.itemsize
     spans = numpy.empty(count, SPAN)

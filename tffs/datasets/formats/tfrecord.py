@@ -18,12 +18,12 @@ def read_records(chunks: Iterable[bytes]) -> Iterator[bytes]:
     return parse_maybe_compressed(chunks, _records, is_plain=starts_a_record, may_be_zlib=True)
 
 
-def frame(payload: bytes) -> tuple[bytes, bytes]:
-    """What goes before and after a payload."""
+def frame(payload: bytes) -> bytes:
+    """The record that holds a payload."""
     if len(payload) > MAX_SAMPLE:
         raise ValueError(f"The record has {len(payload)} bytes, over the limit of {MAX_SAMPLE}")
     header = _HEADER.pack(len(payload), masked_crc32c(len(payload).to_bytes(8, "little")))
-    return header, masked_crc32c(payload).to_bytes(_CRC_SIZE, "little")
+    return b"".join((header, payload, masked_crc32c(payload).to_bytes(_CRC_SIZE, "little")))
 
 
 def locate_records(chunks: Iterable[bytes]) -> Iterator[tuple[int, int]]:

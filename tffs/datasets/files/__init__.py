@@ -1,0 +1,1 @@
+"""A dataset's files: found from a pattern, pinned at one version each, and read."""

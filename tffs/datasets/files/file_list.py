@@ -1,0 +1,53 @@
+"""A list of files that stays small with millions of them, and which forked workers never copy."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+FileRow = tuple[str, int, str]
+"""A file's path, size and version."""
+
+
+class PackedStrings(Sequence[str]):
+    """Strings in one buffer. Reading one changes no reference count, and so copies no page."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._ends = array("q", [0])
+
+    def append(self, string: str) -> None:
+        self._data += string.encode(errors="surrogatepass")
+        self._ends.append(len(self._data))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> str:
+        if index < 0:
+            index = range(len(self))[index]
+        return self._data[self._ends[index] : self._ends[index + 1]].decode(errors="surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return (self._data[a:b].decode(errors="surrogatepass") for a, b in pairwise(self._ends))
+
+
+class FileList:
+    def __init__(self, rows: Iterable[FileRow]) -> None:
+        self.paths, self.sizes, self.versions = PackedStrings(), array("q"), PackedStrings()
+        for path, size, version in rows:
+            self.paths.append(path)
+            self.sizes.append(size)
+            self.versions.append(version)
+
+    def __iter__(self) -> Iterator[FileRow]:
+        return zip(self.paths, self.sizes, self.versions, strict=True)
+
+    def sorted(self) -> "FileList":
+        """The files sorted by path, with each path once."""
+        if all(before < after for before, after in pairwise(self.paths)):  # As S3 lists them.
+            return self
+        path_of = self.paths.__getitem__
+        groups = groupby(sorted(range(len(self.paths)), key=path_of), path_of)
+        firsts = ((path, next(indices)) for path, indices in groups)
+        return FileList((path, self.sizes[index], self.versions[index]) for path, index in firsts)

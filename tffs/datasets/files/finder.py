@@ -1,0 +1,160 @@
+"""From a pattern or a list of paths to the files that they name."""
+
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+
+from tffs.core import Components, tree
+from tffs.core.store import Location, PathLike, Store, as_text
+from tffs.datasets.files.file_list import FileList, FileRow
+from tffs.datasets.files.patterns import expand_braces
+from tffs.errors import UnsupportedError, path_error
+from tffs.plugin import Stat
+
+Paths = PathLike | Iterable[PathLike]
+
+# WebDataset joins patterns with `::`. Inside brackets, that is part of an IPv6 address.
+_SEPARATOR = re.compile(r"::(?![^\[\]]*\])")
+
+_WILDCARD = re.compile(r"[*?[]")
+
+# From this many named files in one directory, a listing is cheaper than asking for each.
+_WORTH_LISTING = 16
+
+# The listing is given up once it has brought this many entries for each file that is wanted.
+_MOST_ENTRIES_PER_FILE = 20
+
+
+def find_files(
+    core: Components, paths: Paths, *, remember: bool = False, keep_order: bool = False
+) -> FileList:
+    """The files as the store has them now, sorted, each once. No match is an error.
+
+    `remember` leaves their stats in the stat cache, where they take several times the room.
+    With `keep_order`, only the matches of a pattern are sorted, and not the entries of a list.
+    """
+    finder = _Finder(core, (lambda store: store) if remember else cache(Store.without_stat_cache))
+    if isinstance(paths, str | bytes | os.PathLike):
+        return finder.match(as_text(paths)).sorted()
+    names = [as_text(path) for path in paths]
+    if not names:
+        raise ValueError("A dataset needs at least one file, but the list of paths is empty")
+    if not keep_order:
+        return FileList(row for _, rows in finder.match_list(names) for row in rows).sorted()
+    matches = dict(finder.match_list(names))
+    return FileList(dict.fromkeys(row for name in names for row in sorted(matches[name])))
+
+
+class _Finder:
+    def __init__(self, core: Components, view_of: Callable[[Store], Store]) -> None:
+        self._core = core
+        self._view_of = view_of
+
+    def match_list(self, names: list[str]) -> Iterator[tuple[str, Iterable[FileRow]]]:
+        for name, stat in self._look_up(names):
+            if stat is None and _is_pattern(name):
+                yield name, self.match(name)
+            else:
+                yield name, [_require_file(name, stat)]
+
+    def match(self, pattern: str) -> FileList:
+        """The files of a pattern. If it names none, it is tried as the name of one file."""
+        parts = _SEPARATOR.split(pattern)
+        if len(parts) > 1 and self._colons_are_in_names(pattern):
+            parts = [pattern]
+        try:
+            return FileList(row for part in parts for row in self._match_part(part))
+        except FileNotFoundError:
+            itself = self._stat(pattern) if parts == [pattern] and _is_pattern(pattern) else None
+            if itself is None:
+                raise
+            return FileList([_require_file(pattern, itself)])
+
+    def _look_up(self, paths: Sequence[str]) -> Iterator[tuple[str, Stat | None]]:
+        """Each path's stat. They are asked for in growing batches, so a missing file costs few."""
+        directories = defaultdict(set)
+        for path in paths:
+            directory, slash, name = path.rpartition("/")
+            directories[directory + slash].add(name)
+        crowded = [item for item in directories.items() if len(item[1]) >= _WORTH_LISTING]
+        listed: dict[str, Stat] = {}
+        for some in self._core.tasks.map(lambda item: self._list_some(*item), crowded):
+            listed.update(some)
+        yield from listed.items()
+        rest = [path for path in dict.fromkeys(paths) if path not in listed]
+        start, count = 0, len(rest) if len(paths) < _WORTH_LISTING else 1
+        while batch := rest[start : start + count]:
+            stats = self._core.tasks.map(self._stat, batch)
+            yield from zip(batch, stats, strict=True)
+            start, count = start + count, 4 * count
+
+    def _locate(self, path: PathLike) -> Location:
+        store, inner = self._core.locate(path)
+        return Location(self._view_of(store), inner)
+
+    def _stat(self, path: str) -> Stat | None:
+        return self._locate(path).find(fresh=True)
+
+    def _colons_are_in_names(self, pattern: str) -> bool:
+        """Whether `::` belongs to the names of files here, rather than joining two patterns."""
+        try:
+            first, _ = next(expand_braces(pattern))
+            return bool(self._stat(pattern) or any(self._glob([first])))
+        except (OSError, ValueError):  # Two joined patterns may be too long a name, or be denied.
+            return False
+
+    def _match_part(self, pattern: str) -> Iterator[FileRow]:
+        """Of the alternatives that follow a wildcard, as in `*.{tar,tgz}`, only one need match."""
+        names, alternatives = [], defaultdict(list)
+        for name, members in expand_braces(pattern):
+            if tree.has_magic(name):
+                alternatives[_WILDCARD.split(name)[0], members].append(name)
+            else:
+                names.append(name)
+        for name, stat in self._look_up(names):
+            yield _require_file(name, stat)
+        for files in self._core.tasks.map(self._require_match, alternatives.values()):
+            yield from files
+
+    def _require_match(self, patterns: list[str]) -> FileList:
+        files = FileList(self._glob(patterns))
+        if not files.paths:
+            raise path_error(FileNotFoundError, patterns[0], "No file matches the pattern")
+        return files
+
+    def _glob(self, patterns: list[str]) -> Iterator[FileRow]:
+        for pattern in patterns:
+            for path, stat in tree.iter_glob(self._core.tasks, self._locate, pattern):
+                if not stat.is_dir:
+                    yield path, stat.size, stat.version
+
+    def _list_some(self, directory: str, names: set[str]) -> dict[str, Stat]:
+        """Those of the named files that a short listing shows."""
+        prefix = os.path.commonprefix(list(names))  # noqa: RUF071 (of names, by character)
+        entries = tree.children(self._locate(directory or "."), prefix)
+        found = {}
+        try:
+            for name, stat in itertools.islice(entries, _MOST_ENTRIES_PER_FILE * len(names)):
+                if name in names and stat.version:
+                    found[directory + name] = stat
+                    if len(found) == len(names):
+                        break
+        except (FileNotFoundError, NotADirectoryError, PermissionError, UnsupportedError):
+            pass  # Files can be readable where listing is not. Each is now asked for by name.
+        return found
+
+
+def _is_pattern(name: str) -> bool:
+    return tree.has_magic(name) or "{" in name or bool(_SEPARATOR.search(name))
+
+
+def _require_file(path: str, stat: Stat | None) -> FileRow:
+    if stat is None:
+        raise path_error(FileNotFoundError, path)
+    if stat.is_dir:
+        pattern = f"{path.removesuffix('/')}/*"
+        raise path_error(IsADirectoryError, path, f"Is a directory. For its files, use {pattern!r}")
+    return path, stat.size, stat.version

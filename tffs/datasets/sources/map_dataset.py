@@ -1,0 +1,71 @@
+"""The base of the map-style datasets, which have a length and an item for each index."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from tffs.datasets.order.plan import EpochPlan, Stretch
+from tffs.datasets.sources.prefetch import fetch_epoch
+from tffs.datasets.sources.source import Draw, RawSample, SampleSource
+
+
+class MapDataset:
+    _source: SampleSource
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __repr__(self) -> str:
+        first = self._source.files.paths[0]
+        return f"<{type(self).__name__} of {len(self)} samples, from {first!r}>"
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read([self._number_of(index)])[0].decode()
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """A batch, fetched in parallel. A DataLoader calls this by itself."""
+        if _overrides_getitem(self):
+            return [self[index] for index in indices]
+        return [sample.decode() for sample in self._read(list(map(self._number_of, indices)))]
+
+    def __iter__(self) -> Iterator[Any]:
+        """In order, and fetched ahead."""
+        if _overrides_getitem(self) or not len(self):
+            yield from map(self.__getitem__, range(len(self)))
+            return
+        draws = self._draws()
+        sizes = [(source.sizes, samples) for source, samples in draws]
+        with fetch_epoch(draws, EpochPlan(sizes, None, 0, [Stretch(1, 0)]), 0) as samples:
+            yield from map(RawSample.decode, islice(samples, len(self)))
+
+    def _draws(self) -> list[Draw]:
+        return [Draw(self._source, len(self._source))]
+
+    def _read(self, numbers: list[int]) -> list[RawSample]:
+        return self._source.read(numbers)
+
+    def _number_of(self, index: int) -> int:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"Index {index} is outside a dataset of {len(self)} samples")
+        return operator.index(index) % len(self)
+
+
+def draws_of(dataset: object) -> list[Draw]:
+    """What an epoch of a dataset is made of. Refuses one whose samples cannot be fetched so."""
+    if not isinstance(dataset, MapDataset):
+        raise TypeError(
+            "Expected an IndexedDataset, TokenDataset, FileDataset or Mixture, not "
+            f"{type(dataset).__name__}. IndexedDataset reads the files of the streaming datasets"
+        )
+    if _overrides_getitem(dataset):
+        raise TypeError(
+            f"Samples are fetched in runs, so {type(dataset).__name__}.__getitem__ would not be "
+            "called. Pass its work to the Loader as transform="
+        )
+    return dataset._draws()
+
+
+def _overrides_getitem(dataset: MapDataset) -> bool:
+    """Whether a user's subclass changes the samples."""
+    return type(dataset).__getitem__ is not MapDataset.__getitem__

@@ -1,0 +1,83 @@
+"""Several datasets as one, in fixed proportions."""
+
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+from tffs.datasets.checks import at_least
+from tffs.datasets.order.plan import turn
+from tffs.datasets.sources.map_dataset import MapDataset, draws_of
+from tffs.datasets.sources.source import Draw, RawSample
+
+
+class Mixture(MapDataset):
+    """The datasets take even turns. One is repeated only when all of it has been used."""
+
+    def __init__(
+        self,
+        datasets: Iterable[MapDataset],
+        *,
+        weights: Iterable[float],
+        length: int | None = None,
+    ) -> None:
+        """Reads nothing.
+
+        Args:
+            datasets: Any that a Loader takes.
+            weights: Each dataset's share of the samples. They need not add up to 1.
+            length: The samples in an epoch (None: as many as the datasets with a weight hold).
+        """
+        if isinstance(datasets, MapDataset):
+            raise TypeError(f"Expected a list of datasets, not the single {datasets!r}")
+        parts, shares = list(map(draws_of, datasets)), list(map(float, weights))
+        sizes = [sum(samples for _, samples in draws) for draws in parts]
+        if len(shares) != len(parts):
+            raise ValueError(f"There are {len(parts)} datasets, but {len(shares)} weights")
+        if not all(0 <= share < math.inf for share in shares) or not any(shares):
+            raise ValueError(f"weights must be 0 or more, and not all 0: {shares}")
+        if length is None:
+            length = sum(size for size, share in zip(sizes, shares, strict=True) if share)
+        self._mixed: list[Draw] = []
+        self._length = at_least(1, length, "length")
+        for number, count in enumerate(_apportion(self._length, shares)):
+            if not shares[number]:
+                continue
+            if not sizes[number]:
+                raise ValueError(f"Dataset {number} of the mixture has a weight, but no samples")
+            sources, own = zip(*parts[number], strict=True)
+            counts = _apportion(count, own)
+            if not all(counts):
+                raise ValueError(
+                    f"The weight of dataset {number} gives none of {length} samples to "
+                    f"{sources[counts.index(0)].files.paths[0]!r}. Raise it, or length"
+                )
+            self._mixed += map(Draw, sources, counts)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<Mixture of {' + '.join(str(samples) for _, samples in self._mixed)} samples>"
+
+    def _draws(self) -> list[Draw]:
+        return self._mixed
+
+    def _read(self, numbers: list[int]) -> list[RawSample]:
+        counts = [samples for _, samples in self._mixed]
+        turns = [turn(number, counts) for number in numbers]
+        found = [
+            iter(source.read(nth % len(source) for draw, nth in turns if draw == own))
+            for own, (source, _) in enumerate(self._mixed)
+        ]
+        return [next(found[draw]) for draw, _ in turns]
+
+
+def _apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that add up to `total`. Those with the largest remainders are rounded up."""
+    whole = sum(map(Fraction, weights))
+    exact = [total * Fraction(weight) / whole for weight in weights]
+    counts = list(map(math.floor, exact))
+    by_remainder = sorted(range(len(counts)), key=lambda n: counts[n] - exact[n])
+    for number in by_remainder[: total - sum(counts)]:
+        counts[number] += 1
+    return counts

@@ -1,0 +1,105 @@
+"""Fetches one rank's samples in the order of an epoch's plan, a window ahead of their use."""
+
+import contextlib
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy
+
+from tffs.core.runtime import LookAhead, Task, new_memory
+from tffs.datasets.order.plan import EpochPlan
+from tffs.datasets.order.windows import SampleWindow
+from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
+
+# The limit for small runs. It keeps every connection busy, and the first batch prompt.
+_MOST_RUNS_AHEAD = 512
+
+
+@contextlib.contextmanager
+def fetch_epoch(draws: Sequence[Draw], plan: EpochPlan, rank: int) -> Iterator[Iterator[RawSample]]:
+    """The rank's remaining samples. Leaving the block stops the fetching."""
+    with contextlib.ExitStack() as stack:
+        streams = [
+            _prefetch(source, plan.windows(draw, rank), plan.window_size(draw))
+            for draw, (source, _) in enumerate(draws)
+        ]
+        for stream in streams:
+            stack.callback(stream.close)
+        yield streams[0] if len(streams) == 1 else (next(streams[n]) for n in plan.turns(rank))
+
+
+def _prefetch(
+    source: SampleSource, windows: Iterator[SampleWindow], ahead: int
+) -> Generator[RawSample, None, None]:
+    """The windows' samples. About `ahead` bytes are fetched beyond the runs that are in use."""
+    # For each window that has been planned, which of its runs has each sample, and where.
+    places: deque[list[list[int]]] = deque()
+    last_fetches: dict[int, Task[Any]] = {}  # Of each sequential segment that is being fetched.
+    slabs = _Slabs(ahead // 16)
+
+    def runs() -> Iterator[Run]:
+        for window in windows:
+            found, where = _by_run(source, window)
+            places.append(where)
+            yield from found
+
+    def fetch_after(before: Task[Any] | None, run: Run, memory: memoryview) -> list[RawSample]:
+        if before is not None:
+            with contextlib.suppress(Exception):  # The error is raised where that run is used.
+                before.result()
+        return source.fetch(run, memory, tasks)
+
+    def submit(run: Run) -> Task[list[RawSample]]:
+        for segment in [segment for segment, task in last_fetches.items() if task.done]:
+            del last_fetches[segment]
+        memory = slabs.allocate(source.memory_needed(run))
+        task = tasks.pool.submit(partial(fetch_after, last_fetches.get(run.segment), run, memory))
+        if source.is_sequential[run.segment]:  # A run out of order would read it from its start.
+            last_fetches[run.segment] = task
+        return task
+
+    def cost(run: Run) -> int:
+        return max(run.size, ahead // _MOST_RUNS_AHEAD, 1)
+
+    try:
+        with (
+            source.files.core.tasks.child() as tasks,
+            LookAhead(tasks, submit, runs(), ahead, cost=cost) as fetched,
+        ):
+            fetched.fill()
+            while places:
+                held: list[list[Any]] = []
+                for run, place in zip(*places.popleft(), strict=True):
+                    if run == len(held):
+                        held.append(next(fetched))
+                        fetched.fill()
+                    sample, held[run][place] = held[run][place], None
+                    yield sample
+    finally:
+        source.release()
+
+
+def _by_run(source: SampleSource, window: SampleWindow) -> tuple[list[Run], list[list[int]]]:
+    """The window's runs in the order of their first use, and each sample's run and place in it."""
+    _, first_use, run = numpy.unique(window.run, return_index=True, return_inverse=True)
+    run = numpy.argsort(numpy.argsort(first_use))[run]
+    order = numpy.lexsort((window.number, run))
+    starts = run[order].searchsorted(numpy.arange(len(first_use)))
+    place = numpy.argsort(order) - starts[run]
+    return source.split_runs(window.number[order], starts), [run.tolist(), place.tolist()]
+
+
+class _Slabs:
+    """Runs that are fetched together are freed together, so they can share huge pages."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._free = memoryview(bytearray())
+
+    def allocate(self, size: int) -> memoryview:
+        if size > len(self._free):
+            self._free = new_memory(max(size, self._size))
+        memory, self._free = self._free[:size], self._free[size:]
+        return memory

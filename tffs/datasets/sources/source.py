@@ -1,0 +1,144 @@
+"""What a Loader needs of a dataset: the sizes of its samples, and a way to fetch many at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+import numpy
+
+from tffs.core.runtime import TaskGroup, new_memory
+from tffs.datasets.files.pinned import PinnedFiles
+from tffs.datasets.order.windows import Integers, SampleSizes
+from tffs.errors import CorruptFileError, path_error
+from tffs.formats.errors import Damaged, DamagedAt
+
+# A run is one request. Only a huge sample is fetched in parallel parts.
+_REQUEST_SIZE = 8 << 20
+
+
+class RawSample(NamedTuple):
+    """A sample that was fetched. It is decoded only where it is used, which may be a worker."""
+
+    data: Any
+    parse: Callable[[Any], Any] | None
+    """None if `data` is already the sample, or is the Damaged error that was met in its place."""
+    path: str
+    offset: int
+    unit: Literal["stored", "inflated", "number"] = "stored"
+    """What `offset` counts: the file's bytes, its decompressed bytes, or its samples."""
+
+    def decode(self) -> Any:
+        if isinstance(self.data, Damaged):
+            raise path_error(CorruptFileError, self.path, str(self.data))
+        try:
+            return self.data if self.parse is None else self.parse(self.data)
+        except DamagedAt as damage:
+            raise self.error(damage.cause, damage.offset) from None
+
+    def error(self, cause: str, within: int = 0) -> CorruptFileError:
+        """An error that says where this sample lies."""
+        if self.unit == "number":
+            return path_error(CorruptFileError, self.path, f"{cause} (at sample {self.offset})")
+        damage = DamagedAt(cause, self.offset + within, inflated=self.unit == "inflated")
+        return path_error(CorruptFileError, self.path, str(damage))
+
+
+class Run(NamedTuple):
+    """Samples of one segment, in ascending order, that are fetched together."""
+
+    segment: int
+    numbers: Integers
+    size: int
+
+
+class SampleSource(ABC):
+    """Samples are numbered through segments, which are the files or their Parquet row groups."""
+
+    is_one_share = False
+    """Whether the dataset was already split among the ranks."""
+
+    def __init__(
+        self, files: PinnedFiles, counts: Any, fingerprint: str, is_sequential: Any = False
+    ) -> None:
+        """`counts` and `is_sequential` are for each segment. A state holds the `fingerprint`."""
+        self.files = files
+        self.fingerprint = fingerprint
+        self.bounds: Integers = numpy.append(0, numpy.cumsum(counts, dtype=numpy.int64))
+        self.is_sequential = numpy.broadcast_to(is_sequential, len(counts))
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def sizes(self) -> SampleSizes:
+        return SampleSizes(self.bounds, self.is_sequential, self.bytes_between)
+
+    @abstractmethod
+    def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
+        """The bytes of these ranges of samples. Each is within a segment, and none is empty."""
+
+    @abstractmethod
+    def fetch(self, run: Run, memory: memoryview, tasks: TaskGroup) -> list[RawSample]:
+        """`memory` has `run.size` bytes, unless the segment is sequential and so needs none."""
+
+    def release(self) -> None:  # noqa: B027
+        """Close what was kept open for later fetches."""
+
+    def split_runs(self, numbers: Integers, starts: Integers) -> list[Run]:
+        """The samples, cut into runs that begin at these places."""
+        segments = self.bounds.searchsorted(numbers[starts], "right") - 1
+        sizes = numpy.add.reduceat(self.bytes_between(numbers, numbers + 1), starts)
+        edges = pairwise([*starts.tolist(), len(numbers)])
+        return [
+            Run(segment, numbers[a:b], size)
+            for segment, (a, b), size in zip(segments.tolist(), edges, sizes.tolist(), strict=True)
+        ]
+
+    def memory_needed(self, run: Run) -> int:
+        return 0 if self.is_sequential[run.segment] else run.size
+
+    def read(self, numbers: Iterable[int]) -> list[RawSample]:
+        """Any samples. Neighbours share a request, and the requests are made in parallel."""
+        wanted, places = numpy.unique(numpy.fromiter(numbers, numpy.int64), return_inverse=True)
+        if not len(wanted):
+            return []
+        segments = self.bounds.searchsorted(wanted, "right") - 1
+        is_apart = (wanted[1:] > wanted[:-1] + 1) & ~self.is_sequential[segments[1:]]
+        is_start = numpy.append(True, is_apart | (segments[1:] > segments[:-1]))
+
+        def fetch(run: Run) -> list[RawSample]:
+            return self.fetch(run, new_memory(self.memory_needed(run)), tasks)
+
+        with self.files.core.tasks.child() as tasks:
+            runs = self.split_runs(wanted, is_start.nonzero()[0])
+            found = [sample for some in tasks.map(fetch, runs) for sample in some]
+        return [found[place] for place in places]
+
+    def _fetch_ranges(
+        self,
+        file: int,
+        spans: Iterable[tuple[int, int]],
+        parse: Callable[[Any], Any],
+        memory: memoryview,
+        tasks: TaskGroup,
+    ) -> list[RawSample]:
+        """For samples that are each an (offset, size) of a file. It bypasses the memory tier."""
+        path, samples, used = self.files.paths[file], [], 0
+        ranges: list[list[int]] = []  # An offset in the file, and a start and end in memory.
+        for offset, size in spans:
+            if not ranges or offset - ranges[-1][0] != used - ranges[-1][1]:
+                ranges.append([offset, used, used])
+            samples.append(RawSample(memory[used : used + size], parse, path, offset))
+            ranges[-1][2] = used = used + size
+        pieces = [(offset, memory[start:end]) for offset, start, end in ranges]
+        with self.files.open(file, tasks) as snapshot:
+            snapshot.read_into(pieces, bulk=True, request_size=_REQUEST_SIZE)
+        return samples
+
+
+class Draw(NamedTuple):
+    """A source, and how many of its samples an epoch has. Only a Mixture has several draws."""
+
+    source: SampleSource
+    samples: int

@@ -1,0 +1,95 @@
+"""The map-style dataset of whole files."""
+
+import hashlib
+import operator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy
+
+from tffs.core import FileSystem
+from tffs.core.runtime import TaskGroup
+from tffs.datasets.checks import check_rank
+from tffs.datasets.files.finder import Paths
+from tffs.datasets.files.pinned import PinnedFiles
+from tffs.datasets.order.seeds import shuffled
+from tffs.datasets.order.windows import Integers
+from tffs.datasets.sources.map_dataset import MapDataset
+from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
+
+
+class FileDataset(MapDataset):
+    """Maps an index to `(path, bytes)`. A Loader or a sampler shuffles and splits it."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        fs: FileSystem | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        """List the files, sorted, and pin each at its present version.
+
+        For use with no sampler, `shuffle` puts the files in one fixed order that `seed` decides,
+        and `rank` and `world_size` keep one share. `torch.distributed` is never asked, since a
+        DistributedSampler would then split the share again.
+        """
+        rank, world_size = check_rank(rank, world_size) or (0, 1)
+        self._files = PinnedFiles(paths, fs)
+        order: Sequence[int] = range(len(self._files.paths))
+        if shuffle:
+            order = array("q", shuffled(order, operator.index(seed)))
+        self._order = order[rank::world_size]
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """A batch, fetched in parallel. A DataLoader calls this by itself."""
+        return list(self._files.core.tasks.map(self.__getitem__, indices))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<FileDataset of {len(self)} files, from {self._files.paths[0]!r}>"
+
+    def _draws(self) -> list[Draw]:
+        return [Draw(_WholeFileSource(self._files, self._order), len(self._order))]
+
+    def _read(self, numbers: list[int]) -> list[RawSample]:
+        return [self._read_file(self._order[number]) for number in numbers]
+
+    def _read_file(self, file: int) -> RawSample:
+        """Reads through the memory tier, so that a DataLoader's next epoch can hit in it."""
+        path = self._files.paths[file]
+        with self._files.open(file) as snapshot:
+            return RawSample((path, snapshot.read(0, snapshot.stat.size)), None, path, 0)
+
+
+class _WholeFileSource(SampleSource):
+    """Each file is a segment of one sample."""
+
+    def __init__(self, files: PinnedFiles, order: Sequence[int]) -> None:
+        self._order = numpy.array(order, "<i8")
+        self._sizes: Integers = numpy.array(files.sizes)[self._order]
+        self.is_one_share = len(order) < len(files.paths)
+        fingerprint = f"{files.fingerprint} {hashlib.sha256(self._order.data).hexdigest()}"
+        super().__init__(files, numpy.ones_like(self._order), fingerprint)
+
+    def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
+        return self._sizes[starts]
+
+    def fetch(self, run: Run, memory: memoryview, tasks: TaskGroup) -> list[RawSample]:
+        file = int(self._order[run.segment])
+        parse = partial(_with_path, self.files.paths[file])
+        return self._fetch_ranges(file, [(0, run.size)], parse, memory, tasks)
+
+
+def _with_path(path: str, data: bytes | memoryview) -> tuple[str, bytes]:
+    return path, bytes(data)

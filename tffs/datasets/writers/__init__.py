@@ -1,0 +1,1 @@
+"""Writers of tar shards and TFRecord files."""
