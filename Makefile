@@ -30,7 +30,7 @@ floors: .venv-floors/.installed
 		tests/cache/disk tests/checkpoints/test_safetensors.py tests/checkpoints/test_slices.py \
 		tests/checkpoints/test_tensorflow_files.py tests/cli/test_transfers.py tests/formats \
 		tests/datasets/formats \
-		tests/integrations/test_fsspec_suite.py tests/plugins/tffs_fsspec/test_backends.py
+		tests/integrations/test_fsspec_suite.py tests/plugins/tffs_fsspec/test_generic.py
 
 # botocore signs and checksums in another way when awscrt is installed.
 crt: .venv-crt/.installed

@@ -20,7 +20,10 @@ _RENAME_NOREPLACE = 1
 
 
 def publish(source: str, target: str, condition: Condition) -> None:
-    """Rename `source` to `target` if `condition` holds."""
+    """Rename `source` to `target` if `condition` holds.
+
+    A condition on the version takes a lock, and so is atomic only against other such writers.
+    """
     if condition == Condition():
         os.replace(source, target)
     elif condition.version is not None or not (
@@ -36,7 +39,7 @@ def publish(source: str, target: str, condition: Condition) -> None:
 
 
 def _rename_if_absent(source: str, target: str) -> bool:
-    """False for any failure: the slower ways then succeed, or find the cause."""
+    """Returns False for any failure, since the slower ways then succeed or find the cause."""
     if _renameat2 is None or "\0" in source + target:
         return False
     old, new = os.fsencode(source), os.fsencode(target)

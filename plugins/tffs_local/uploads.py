@@ -51,7 +51,11 @@ class DirectUpload(Upload):
 
 
 class AtomicUpload(DirectUpload):
-    """Writes a temporary file beside the target, syncs it, and renames it into place."""
+    """Writes a temporary file beside the target, syncs it, and renames it into place.
+
+    The file keeps its mode, owner and ACL. Other hard links keep the old content, and a
+    bind-mounted file cannot be replaced. Without O_TMPFILE, a killed writer leaves `.tffs-*.tmp`.
+    """
 
     def __init__(
         self, path: str, condition: Condition, existing: os.stat_result | None, mode: int

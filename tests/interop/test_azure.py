@@ -23,7 +23,7 @@ from tests.support.hostile import HostileProxy
 from tests.support.other_clouds import check_checkpoints
 from tests.support.programs import output_of
 from tffs.testing import ConformanceSuite
-from tffs_fsspec import azure_blobs, objects
+from tffs_fsspec.cloud import azure, backend
 
 BLOCK = 64 << 10
 SMALL, LARGE = b"small", noise(3 * BLOCK + 5)
@@ -60,7 +60,7 @@ def proxy(endpoint):
 
 @pytest.fixture
 def fs(make_fs, proxy, monkeypatch):
-    monkeypatch.setattr(azure_blobs, "_FIRST_BLOCK_BYTES", BLOCK)
+    monkeypatch.setattr(azure, "_FIRST_BLOCK_BYTES", BLOCK)
     return make_fs(options=options_for(proxy.endpoint), memory_cache_size=0, stat_ttl=0)
 
 
@@ -240,7 +240,7 @@ def test_a_delete_whose_reply_is_lost_succeeds(fs, url, proxy):
 
 
 def test_a_listing_has_many_pages(fs, url, monkeypatch):
-    monkeypatch.setattr(objects, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(backend, "_PAGE_SIZE", 2)
     names = ["a", "b/c", "b/d", "e", "f"]
     for name in names:
         fs.write_bytes(f"{url}/{name}", b"")

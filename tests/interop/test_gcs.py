@@ -16,7 +16,7 @@ from tests.support.buckets import free_port
 from tests.support.filesystems import noise
 from tests.support.hostile import HostileProxy
 from tests.support.other_clouds import check_checkpoints
-from tffs_fsspec import gcs
+from tffs_fsspec.cloud import gcs
 
 CHUNK = 256 << 10
 LARGE = noise(2 * CHUNK + 5)

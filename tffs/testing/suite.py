@@ -12,4 +12,6 @@ class ConformanceSuite(ContractCases, ShortcutCases, FileCases, NameCases):
 
     The cases call the plugin directly, and then through a FileSystem with and without caches.
     Nothing is skipped: an optional operation must work, or raise UnsupportedError and do nothing.
+    The suite writes its own files, so it cannot test a read-only plugin, and it leaves them behind.
+    It provokes no network faults, and no long listings.
     """

@@ -18,8 +18,8 @@ Result = TypeVar("Result")
 class Race(Generic[Result]):
     """The first try runs in the caller's thread, and each repeat in a thread of its own.
 
-    A read races only as far as its reply's headers, so no loser ever has the caller's memory. The
-    losers of a write do, and have ended before `run` returns. A repeat's failure is ignored.
+    A read races only until its reply's headers, so no loser writes to the caller's memory. A
+    write's losers read that memory, so `run` waits for them. A repeat's failure is ignored.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Race(Generic[Result]):
         attempt = self._new_try()
         task = Task(partial(self._repeat, attempt))
         self._repeats.append((attempt, task))
-        with contextlib.suppress(RuntimeError):  # Out of threads. The pool's may all be busy too.
+        with contextlib.suppress(RuntimeError):  # No thread can be started, so no repeat runs.
             _thread.start_new_thread(self._run_on_own_connection, (task,))
 
     def _run_on_own_connection(self, task: Task[None]) -> None:

@@ -29,7 +29,7 @@ class Location(NamedTuple):
         return self.store.name_of(self.path)
 
     def stat(self, *, fresh: bool = False) -> Stat:
-        """As it was at most `stat_ttl` ago, or if `fresh`, as it is now."""
+        """A stat that is at most `stat_ttl` old, or with `fresh`, straight from the store."""
         return self.store.stat(self.path, fresh=fresh)
 
     def find(self, *, fresh: bool = False) -> Stat | None:

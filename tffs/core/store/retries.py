@@ -100,7 +100,7 @@ class Outages:
 
     def waits_for(self, path: str, backoff: Backoff, error: OSError) -> bool:
         """Whether an operation that has used up its tries goes on. Warns once for each outage."""
-        is_credentials = isinstance(error, PermissionError)  # Those that have expired stay so.
+        is_credentials = isinstance(error, PermissionError)  # Waiting does not renew them.
         if is_credentials or _server_of(path) not in self._servers:
             return False
         if backoff.elapsed >= self._retry_time:

@@ -75,7 +75,7 @@ class Store:
 
     def without_stat_cache(self) -> "Store":
         """A view for one call's reading, whose stats are all fresh, and none of them kept."""
-        _ = self.plugin  # Made now, so that the view shares it.
+        _ = self.plugin  # Make the plugin first, so that the view shares it.
         view = copy.copy(self)
         view._stats = StatCache(0, time.monotonic)
         return view
@@ -95,7 +95,7 @@ class Store:
         return self._stats.lookup_or_compute(name, ask, self.requests.metrics.waiting_for)
 
     def last_stat(self, name: Name) -> Stat | None:
-        """A hint, which may be out of date."""
+        """The last stat that was cached, as a hint. It may be out of date."""
         return self._stats.peek(name)
 
     def request_stat(self, path: str) -> Stat:

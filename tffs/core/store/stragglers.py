@@ -45,21 +45,21 @@ class HedgePolicy(NamedTuple):
 
 
 class _Sample:
-    """One request so far. A body has one however long it takes, so a slow one has no more say."""
+    """One request's time and bytes so far. A body counts once, however many steps it takes."""
 
     concurrency = 0
     seconds = 0.0
     size = 0
 
 
-class _Usual:
+class _Baseline:
     """Recent requests, and the limit above which one is late: in seconds, or seconds a byte."""
 
     def __init__(self, first_limit: float) -> None:
         self.samples: deque[_Sample] = deque(maxlen=_SAMPLES)
         self.count = 0
         self.limit = first_limit
-        self.slack = first_limit  # A lower limit, for a transfer to add to its own.
+        self.slack = first_limit  # The time allowed for a transfer's first byte.
 
     def update(self, policy: HedgePolicy, running: int, least: float = 0.0) -> None:
         if not (samples := self.samples.copy()):
@@ -75,12 +75,15 @@ class _Usual:
             self.limit = max(median * policy.median_factor, tail * policy.tail_factor, least)
 
 
-class _Bucket:
+class _BucketBaselines:
     """What is usual for one bucket or host, which may be farther away than the store's others."""
 
     def __init__(self, policy: HedgePolicy) -> None:
-        self.seconds = {"reply": _Usual(policy.first_wait), "list": _Usual(math.inf)}
-        self.seconds_per_byte = {"body": _Usual(_FIRST_SECONDS_PER_BYTE), "write": _Usual(math.inf)}
+        self.seconds = {"reply": _Baseline(policy.first_wait), "list": _Baseline(math.inf)}
+        self.seconds_per_byte = {
+            "body": _Baseline(_FIRST_SECONDS_PER_BYTE),
+            "write": _Baseline(math.inf),
+        }
 
 
 class Watchdog:
@@ -93,14 +96,16 @@ class Watchdog:
         self.budget = policy.burst
         self._throttle = throttle
         self._metrics = metrics
-        self._buckets: dict[str, _Bucket] = {}
+        self._buckets: dict[str, _BucketBaselines] = {}
         self._looked_at = policy.clock()
         self._after_fork()
         repair_after_fork(self)
 
-    def bucket_of(self, path: str) -> _Bucket:
+    def bucket_of(self, path: str) -> _BucketBaselines:
         name = path.partition("://")[2].partition("/")[0]
-        return self._buckets.get(name) or self._buckets.setdefault(name, _Bucket(self.policy))
+        return self._buckets.get(name) or self._buckets.setdefault(
+            name, _BucketBaselines(self.policy)
+        )
 
     def add(self, watch: "Watch") -> None:
         self.watches[watch] = None
@@ -128,15 +133,15 @@ class Watchdog:
             self._is_running = True
 
     def _look(self, overslept: float) -> float:
-        """Repeat what is late. Returns the greatest lateness."""
+        """Repeat the late requests. Returns the greatest lateness."""
         policy, now = self.policy, self.policy.clock()
         earned, self._looked_at = (now - self._looked_at) * policy.per_second, now
         self.budget = min(self.budget + earned, policy.burst)
         watches = list(self.watches)
-        for usual in {watch.seconds for watch in watches}:
-            usual.update(policy, len(watches), policy.shortest_wait)
-        for usual in {watch.seconds_per_byte for watch in watches}:
-            usual.update(policy, len(watches))
+        for baseline in {watch.seconds for watch in watches}:
+            baseline.update(policy, len(watches), policy.shortest_wait)
+        for baseline in {watch.seconds_per_byte for watch in watches}:
+            baseline.update(policy, len(watches))
         if overslept > policy.tick:  # This process was held up, which is not the store's doing.
             for watch in watches:
                 watch.started += overslept
@@ -146,7 +151,8 @@ class Watchdog:
         ratios = {watch: watch.lateness(now) for watch in watches}
         late = [(watch, ratio) for watch, ratio in ratios.items() if ratio > 1]
         for watch, ratio in late:
-            # Many that are late together have to be later still, unless more have overtaken them.
+            # Many late requests suggest a slow link, so raise the threshold, unless even more
+            # requests have overtaken this one.
             if len(late) <= max(2 * ratio, watch.overtaken_by / 2) and self.budget >= 1:
                 self.budget -= 1
                 self._metrics.hedges += 1
@@ -171,7 +177,7 @@ class Watch:
         self.seconds = bucket.seconds["list" if phase == "list" else "reply"]
         self.seconds_per_byte = bucket.seconds_per_byte["write" if phase == "write" else "body"]
         self.started = self._step_started = self._behind = 0.0
-        self._usual = self.seconds if phase in ("reply", "list") else self.seconds_per_byte
+        self._baseline = self.seconds if phase in ("reply", "list") else self.seconds_per_byte
         self._count_before = 0
         self._watchdog = watchdog
         self._request = request
@@ -186,7 +192,7 @@ class Watch:
         self._step_started = watchdog.policy.clock()
         self._size, self.started = size, self._step_started - self._behind
         if not self._behind:
-            self._count_before = self._usual.count
+            self._count_before = self._baseline.count
         watchdog.add(self)
 
     def succeeded(self, size: int) -> None:
@@ -202,8 +208,8 @@ class Watch:
         sample.seconds, sample.size = sample.seconds + seconds, sample.size + size
         if not sample.concurrency and (not size or sample.size >= _LEAST_SAMPLED_BYTES):
             sample.concurrency = len(watchdog.watches) or 1
-            self._usual.samples.append(sample)
-            self._usual.count += 1
+            self._baseline.samples.append(sample)
+            self._baseline.count += 1
 
     def stop(self) -> None:
         self._watchdog.watches.pop(self, None)
@@ -215,7 +221,7 @@ class Watch:
     @property
     def overtaken_by(self) -> int:
         """How many requests of this phase have made headway since this step fell behind."""
-        return self._usual.count - self._count_before
+        return self._baseline.count - self._count_before
 
     def lateness(self, now: float) -> float:
         """The time that this step has taken, as a multiple of the time that it is allowed."""

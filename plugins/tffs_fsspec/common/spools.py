@@ -7,19 +7,21 @@ import os
 import tempfile
 import threading
 import weakref
-from typing import IO, Protocol
+from functools import partial
+from typing import Protocol
 
 from cachetools import LRUCache
 
 from tffs.plugin import Download, Stat, path_error, transient
-from tffs_fsspec.waiting import POLL_SECONDS, Patience, Pieces
+from tffs_fsspec.common.downloads import PieceDownload
+from tffs_fsspec.common.waiter import POLL_SECONDS, Waiter
 
 _KEPT_FILES = 8
 _PIECE_BYTES = 1 << 20
 
 
-class Source(Protocol):
-    def receive(self, patience: Patience) -> bytes:
+class SpoolSource(Protocol):
+    def receive(self, waiter: Waiter) -> bytes:
         """The next bytes, or none at the end."""
 
     def close(self) -> None: ...
@@ -28,44 +30,50 @@ class Source(Protocol):
 class Spool:
     """Takes no more from its source than its readers have asked for. Threads may share it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SpoolSource | None) -> None:
         self.size = 0
         self.usable = True
         self._source = source
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the spool)
         self._lock = threading.Lock()
-        weakref.finalize(self, _release, source, self._file).atexit = False
+        weakref.finalize(self, self._file.close).atexit = False
+        if source is not None:
+            weakref.finalize(self, source.close).atexit = False
 
-    def fill(self, patience: Patience) -> int:
+    def fill(self, waiter: Waiter) -> int:
         """Take all that the source has, and return the size."""
-        while self._grow(patience):
+        while self._grow(waiter):
             pass
         return self.size
 
-    def read(self, offset: int, length: int, patience: Patience) -> bytes:
+    def read(self, offset: int, end: int, waiter: Waiter) -> bytes:
         while self.size <= offset:
-            patience.check()
+            waiter.check()
             if self._lock.acquire(timeout=POLL_SECONDS):
                 try:
-                    if self.size <= offset and not self._grow(patience):
+                    if self.size <= offset and not self._grow(waiter):
                         self.usable = False
                         return b""
                 finally:
                     self._lock.release()
-        return os.pread(self._file.fileno(), min(length, self.size - offset), offset)
+        length = min(end - offset, self.size - offset, _PIECE_BYTES)
+        return os.pread(self._file.fileno(), length, offset)
 
-    def _grow(self, patience: Patience) -> bool:
+    def download(self, stat: Stat, offset: int, length: int, waiter: Waiter) -> Download:
+        return PieceDownload(stat, offset, length, waiter, partial(self.read, waiter=waiter))
+
+    def _grow(self, waiter: Waiter) -> bool:
         if not self.usable:
-            raise transient(path_error(ConnectionError, patience.path, "The download broke off"))
+            raise transient(path_error(ConnectionError, waiter.path, "The download broke off"))
         try:
-            piece = self._source.receive(patience)
-            self._store(memoryview(piece), patience.path)
+            piece = self._source.receive(waiter) if self._source else b""
+            self.append(memoryview(piece), waiter.path)
         except BaseException:
             self.usable = False  # A piece may be lost, which would leave a gap.
             raise
         return bool(piece)
 
-    def _store(self, piece: memoryview, path: str) -> None:
+    def append(self, piece: memoryview, path: str) -> None:
         while piece:
             try:
                 count = os.pwrite(self._file.fileno(), piece, self.size)
@@ -75,7 +83,7 @@ class Spool:
             self.size, piece = self.size + count, piece[count:]
 
 
-class Spools:
+class SpoolCache:
     """The latest spools, by path and version. One that drops out lives on for its readers."""
 
     def __init__(self) -> None:
@@ -90,32 +98,20 @@ class Spools:
                 found = self._spools[path, stat.version] = (stat, spool)
         return found[1]
 
-    def read(
-        self, version: str | None, offset: int, length: int, patience: Patience
+    def add_bytes(self, path: str, stat: Stat, data: bytes) -> Spool:
+        spool = Spool(None)
+        spool.append(memoryview(data), path)
+        return self.add(path, stat, spool)
+
+    def download(
+        self, version: str | None, offset: int, length: int, waiter: Waiter
     ) -> Download | None:
         with self._lock:
-            found = self._spools.get((patience.path, version))
+            found = self._spools.get((waiter.path, version))
         if found is None or not found[1].usable:
             return None
-        return SpoolDownload(*found, offset, length, patience)
+        return found[1].download(found[0], offset, length, waiter)
 
     def clear(self) -> None:
         with self._lock:
             self._spools.clear()
-
-
-class SpoolDownload(Pieces):
-    def __init__(
-        self, stat: Stat, spool: Spool, offset: int, length: int, patience: Patience
-    ) -> None:
-        super().__init__(stat, offset, length, patience)
-        self._spool = spool
-
-    def _next_piece(self) -> bytes:
-        length = min(self._end - self._position, _PIECE_BYTES)
-        return self._spool.read(self._position, length, self._patience)
-
-
-def _release(source: Source, file: IO[bytes]) -> None:
-    source.close()
-    file.close()

@@ -14,7 +14,8 @@ from fsspec.asyn import AsyncFileSystem
 import tffs
 from tests.support.filesystems import noise
 from tffs.core.store import RetryPolicy
-from tffs_fsspec import FsspecPlugin, checks
+from tffs_fsspec import FsspecPlugin
+from tffs_fsspec.generic import checks
 
 DATA = noise(50_000)
 fsspec_registry = importlib.import_module("fsspec.registry")

@@ -24,10 +24,12 @@ def file_stat(size: int, mtime_ns: int, mark: object, expected: str | None = Non
     return Stat(size, mtime_ns, is_dir=False, version=version)
 
 
-def size_of(version: str) -> int:
-    """The size of the file that has a version from `file_stat`. For any other text, 0."""
-    size = version.removeprefix(_UNKNOWN).partition(":")[0]
-    return int(size) if size.isdecimal() else 0
+def stat_in_version(version: str | None, offset: int) -> Stat | None:
+    """The stat that a version from `file_stat` implies, if that file reaches past `offset`."""
+    size = (version or "").removeprefix(_UNKNOWN).partition(":")[0]
+    if version and size.isdecimal() and offset < int(size):
+        return Stat(int(size), 0, is_dir=False, version=version)
+    return None
 
 
 def mark_of(version: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from tffs_fsspec.waiting import Patience
+from tffs_fsspec.common.waiter import Waiter
 
 Result = TypeVar("Result")
 
@@ -25,9 +25,9 @@ class SharedChecks:
         key: Hashable,
         read: Callable[[], Result],
         check: Callable[[], bool],
-        patience: Patience,
+        waiter: Waiter,
     ) -> Result | None:
-        """The result of `read`, or None if a `check` that began after it had ended says no."""
+        """Run `read`, and then a `check` that begins after it. None if that check says False."""
         with self._changed:
             self._running[key] += 1
         try:
@@ -36,16 +36,16 @@ class SharedChecks:
             with self._changed:
                 self._running -= Counter([key])
                 self._changed.notify_all()
-        return result if self._check(key, check, patience) else None
+        return result if self._check(key, check, waiter) else None
 
-    def _check(self, key: Hashable, check: Callable[[], bool], patience: Patience) -> bool:
+    def _check(self, key: Hashable, check: Callable[[], bool], waiter: Waiter) -> bool:
         with self._changed:
             if is_first := key not in self._next:
                 self._next[key] = Future()
                 self._next[key].set_running_or_notify_cancel()
             shared = self._next[key]
         if not is_first:
-            verdict = patience.result_of(shared)
+            verdict = waiter.result_of(shared)
             return check() if verdict is None else verdict
         verdict = None
         try:

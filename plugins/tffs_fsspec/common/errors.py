@@ -1,4 +1,4 @@
-"""From whatever a backend raises to the errors of the plugin contract."""
+"""Turns a library's exception, or an HTTP status, into an error of the plugin contract."""
 
 import socket
 import ssl
@@ -22,7 +22,7 @@ def status_error(path: str, status: int, reason: str) -> OSError:
 
 
 def as_plugin_error(path: str, error: Exception) -> OSError:
-    """Backends report many failures as a missing file, so the causes of `error` count too."""
+    """Filesystems report many failures as a missing file, so the causes of `error` count too."""
     for link in causes_of(error):
         status = _status_of(link)
         cause = str(link) or type(link).__name__

@@ -1,5 +1,9 @@
-"""http:// and https://. Only GET is used, since signed URLs and many servers refuse HEAD."""
+"""http:// and https://. Only GET is used, since signed URLs and many servers refuse HEAD.
 
+No Content-Encoding is undone. Mirrors that give one file different ETags look like a changing file.
+"""
+
+import io
 import re
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -7,61 +11,63 @@ from typing import Any
 
 from tffs.errors import UnsupportedError
 from tffs.plugin import Download, Page, Stat, current_attempt, path_error
-from tffs_fsspec.failures import status_error
-from tffs_fsspec.session import Reply, Session
-from tffs_fsspec.spools import Spool, SpoolDownload, Spools
-from tffs_fsspec.versions import file_stat
-from tffs_fsspec.waiting import Patience, Pieces
+from tffs_fsspec.common.downloads import PieceDownload
+from tffs_fsspec.common.errors import status_error
+from tffs_fsspec.common.spools import Spool, SpoolCache
+from tffs_fsspec.common.versions import file_stat
+from tffs_fsspec.common.waiter import Waiter
+from tffs_fsspec.web.session import WebReply, WebSession
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+)")
 
 
-class Web:
-    def __init__(self, backend: Any, options: Mapping[str, Any]) -> None:
-        self._session = Session(backend, options)
-        self._spools = Spools()
+class WebBackend:
+    def __init__(self, filesystem_class: Any, options: Mapping[str, Any]) -> None:
+        self._session = WebSession(filesystem_class, options)
+        self._spools = SpoolCache()
 
     def stat(self, path: str) -> Stat:
-        download = self._start(0, 1, None, Patience(path), only_stat=True)
-        download.close()
-        return download.stat
+        return self._stat(None, Waiter(path, timeout_factor=1))
 
     def read(self, path: str, offset: int, length: int, version: str | None) -> Download:
-        patience = Patience(path)
-        spooled = self._spools.read(version, offset, length, patience)
-        return spooled or self._start(offset, length, version, patience)
+        waiter = Waiter(path, timeout_factor=1)
+        spooled = self._spools.download(version, offset, length, waiter)
+        return spooled or self._start(offset, length, version, waiter)
 
-    def children(self, path: str) -> Page:
+    def list(self, path: str, prefix: str, token: str | None) -> Page:
         raise path_error(UnsupportedError, path, "HTTP has no listings; name each file")
 
     def close(self) -> None:
         self._spools.clear()
         self._session.close()
 
+    def _stat(self, expected: str | None, waiter: Waiter) -> Stat:
+        download = self._start(0, 1, expected, waiter, only_stat=True)
+        download.close()
+        return download.stat
+
     def _start(
         self,
         offset: int,
         length: int,
         version: str | None,
-        patience: Patience,
+        waiter: Waiter,
         *,
         only_stat: bool = False,
     ) -> Download:
-        path = patience.path
-        reply = self._get(patience, Range=f"bytes={offset}-{offset + max(length, 1) - 1}")
+        path = waiter.path
+        reply = self._get(waiter, Range=f"bytes={offset}-{offset + max(length, 1) - 1}")
         if reply.status == 416 and offset:
             # Past the end. Such a reply need not describe the file.
             reply.close()
-            first = self._start(0, 1, version, patience, only_stat=True)
-            first.close()
-            return Pieces(first.stat, offset, 0, patience)
+            return Download(self._stat(version, waiter), io.BytesIO())
         if reply.status != 200:
             served = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
             if reply.status == 206 and served and int(served[1]) == offset:
                 stat = _describe(reply, int(served[3]), version)
-                return _Body(reply, stat, offset, length, patience)
+                return _body(reply, stat, offset, length, waiter)
             reply.close()  # An empty file, or a range that is not the one asked for.
-            reply = self._get(patience)
+            reply = self._get(waiter)
             if reply.status != 200:
                 reply.close()
                 raise status_error(path, reply.status, reply.reason)
@@ -70,37 +76,29 @@ class Web:
         if declared.isdigit():
             stat = _describe(reply, int(declared), version)
             if only_stat or (offset == 0 and length >= stat.size):
-                return _Body(reply, stat, 0, length, patience)
+                return _body(reply, stat, 0, length, waiter)
             spool = Spool(reply)
         else:
             spool = Spool(reply)
-            stat = _describe(reply, spool.fill(patience), version)
-        return SpoolDownload(stat, self._spools.add(path, stat, spool), offset, length, patience)
+            stat = _describe(reply, spool.fill(waiter), version)
+        return self._spools.add(path, stat, spool).download(stat, offset, length, waiter)
 
-    def _get(self, patience: Patience, **headers: str) -> Reply:
+    def _get(self, waiter: Waiter, **headers: str) -> WebReply:
         current_attempt().requests += 1
-        reply = self._session.get({"Accept-Encoding": "identity", **headers}, patience)
+        reply = self._session.get({"Accept-Encoding": "identity", **headers}, waiter)
         if reply.status not in (200, 206, 416):
             reply.close()
-            raise status_error(patience.path, reply.status, reply.reason)
+            raise status_error(waiter.path, reply.status, reply.reason)
         return reply
 
 
-class _Body(Pieces):
-    def __init__(
-        self, reply: Reply, stat: Stat, offset: int, length: int, patience: Patience
-    ) -> None:
-        super().__init__(stat, offset, length, patience)
-        self._reply = reply
-
-    def close(self) -> None:
-        self._reply.close()
-
-    def _next_piece(self) -> bytes:
-        return self._reply.receive(self._patience)
+def _body(reply: WebReply, stat: Stat, offset: int, length: int, waiter: Waiter) -> Download:
+    return PieceDownload(
+        stat, offset, length, waiter, lambda *_: reply.receive(waiter), reply.close
+    )
 
 
-def _describe(reply: Reply, size: int, expected: str | None) -> Stat:
+def _describe(reply: WebReply, size: int, expected: str | None) -> Stat:
     modified = reply.headers.get("Last-Modified")
     try:
         moment = parsedate_tz(modified)

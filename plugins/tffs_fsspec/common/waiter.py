@@ -1,4 +1,4 @@
-"""Waits for work in another thread, with a deadline and a way out."""
+"""Waits for work in another thread, with a deadline, and can be interrupted."""
 
 import concurrent.futures
 import contextlib
@@ -7,19 +7,22 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
-from tffs.plugin import Download, Stat, current_attempt, path_error, transient
+from tffs.plugin import current_attempt, path_error, transient
 
 Result = TypeVar("Result")
 
 POLL_SECONDS = 0.05
 
+# A library shows no progress inside a call, so a call gets longer than a silent socket would.
+_LIBRARY_CALL_FACTOR = 4
 
-class Patience:
-    """How long one operation waits on a silent store, unless it is interrupted first."""
 
-    def __init__(self, path: str, factor: float = 1.0) -> None:
+class Waiter:
+    """Does the waiting of one operation on `path`, until a timeout or until `interrupted`."""
+
+    def __init__(self, path: str, timeout_factor: float = _LIBRARY_CALL_FACTOR) -> None:
         self.path = path
-        self.seconds = current_attempt().timeout * factor
+        self.seconds = current_attempt().timeout * timeout_factor
         self.interrupted = False
 
     def check(self) -> None:
@@ -52,31 +55,3 @@ class Patience:
         if future.cancelled():
             raise path_error(ConnectionError, self.path, "The FileSystem was closed")
         return future.result()
-
-
-class Pieces(Download):
-    """A download whose bytes come from `_next_piece`, which returns nothing at the end."""
-
-    def __init__(self, stat: Stat, offset: int, length: int, patience: Patience) -> None:
-        self.stat = stat
-        self._position = offset
-        self._end = min(offset + length, stat.size)
-        self._patience = patience
-        self._piece = memoryview(b"")
-
-    def readinto(self, buffer: memoryview) -> int:
-        if not self._piece and self._position < self._end:
-            self._piece = memoryview(self._next_piece())[: self._end - self._position]
-            self._position += len(self._piece)
-        count = min(len(buffer), len(self._piece))
-        buffer[:count], self._piece = self._piece[:count], self._piece[count:]
-        return count
-
-    def interrupt(self) -> None:
-        self._patience.interrupted = True
-
-    def close(self) -> None:
-        self._piece = memoryview(b"")
-
-    def _next_piece(self) -> bytes:
-        raise NotImplementedError

@@ -1,4 +1,8 @@
-"""Azure Blob Storage, through the SDK client that adlfs sets up."""
+"""Azure Blob Storage, through the SDK client that adlfs sets up.
+
+The first writer to finish a blob voids the blocks that another has staged for it. The code for a
+hierarchical namespace has not run against one.
+"""
 
 import contextlib
 import errno
@@ -13,9 +17,16 @@ from azure.storage.blob.aio import BlobPrefix
 
 from tffs.errors import FileChangedError
 from tffs.plugin import DIRECTORY, Condition, Page, Stat, path_error, transient
-from tffs_fsspec.clients import MARK, Address, Client, Parts, network_error, object_stat
-from tffs_fsspec.failures import status_error
-from tffs_fsspec.versions import mark_of
+from tffs_fsspec.cloud.client import (
+    MARK,
+    CloudClient,
+    ObjectAddress,
+    PartUploader,
+    network_error,
+    object_stat,
+)
+from tffs_fsspec.common.errors import status_error
+from tffs_fsspec.common.versions import mark_of
 
 # How a blob says that it is a directory: Azure's own way, and that of old versions of adlfs.
 _FOLDER_KEYS = ("hdi_isfolder", "is_directory")
@@ -31,12 +42,12 @@ _FIRST_BLOCK_BYTES = 8 << 20
 _BLOCKS_OF_ONE_SIZE = 10_000
 
 
-class _Blocks(Parts):
+class _BlockUploader(PartUploader):
     """A block's id holds the upload's mark, so two writers of one blob cannot mix their blocks."""
 
     parallel = True
 
-    def __init__(self, address: Address, condition: Condition, mark: str) -> None:
+    def __init__(self, address: ObjectAddress, condition: Condition, mark: str) -> None:
         _check_name(address)
         super().__init__(address, condition, mark)
         self._sizes: dict[int, int] = {}
@@ -70,8 +81,8 @@ class _Blocks(Parts):
         return f"{self._mark[:27]}{index:05}"  # All ids of a blob have one length, here adlfs's.
 
 
-class AzureClient(Client):
-    parts = _Blocks
+class AzureClient(CloudClient):
+    uploader_class = _BlockUploader
 
     def __init__(self, fs: Any, options: Mapping[str, Any]) -> None:
         self._service = fs.service_client
@@ -79,7 +90,7 @@ class AzureClient(Client):
         timeouts = {name: options[name] for name in _TIMEOUT_OPTIONS if options.get(name)}
         self.arguments: dict[str, Any] = {**timeouts, "retry_total": 0}  # The core retries.
 
-    def blob(self, address: Address) -> Any:
+    def blob(self, address: ObjectAddress) -> Any:
         return self._service.get_blob_client(address.bucket, address.key)
 
     async def open(self) -> None:
@@ -90,11 +101,11 @@ class AzureClient(Client):
         if self._own_credential is not None:
             await self._own_credential.close()
 
-    async def head(self, address: Address) -> tuple[Stat, str | None]:
+    async def head(self, address: ObjectAddress) -> tuple[Stat, str | None]:
         blob = await self.blob(address).get_blob_properties(**self.arguments)
         return _describe(blob), blob.metadata.get(MARK)
 
-    async def get(self, address: Address, start: int, end: int, version: str) -> bytes:
+    async def get(self, address: ObjectAddress, start: int, end: int, version: str) -> bytes:
         download = await self.blob(address).download_blob(
             start, end - start, **_AS_STORED, **_if_match(version), **self.arguments
         )
@@ -103,7 +114,9 @@ class AzureClient(Client):
     async def buckets(self) -> Sequence[str]:
         return [each.name async for each in self._service.list_containers(**self.arguments)]
 
-    async def list(self, start: Address, token: str | None, *, flat: bool, limit: int) -> Page:
+    async def list(
+        self, start: ObjectAddress, token: str | None, *, flat: bool, limit: int
+    ) -> Page:
         container = self._service.get_container_client(start.bucket)
         listing = container.list_blobs if flat else container.walk_blobs
         pages = listing(start.key, ["metadata"], results_per_page=limit, **self.arguments)
@@ -111,11 +124,11 @@ class AzureClient(Client):
         entries = [(blob.name, _describe(blob)) async for blob in await anext(pages)]
         return Page(entries, pages.continuation_token)
 
-    async def delete(self, address: Address) -> None:
+    async def delete(self, address: ObjectAddress) -> None:
         _check_name(address)
         await self.blob(address).delete_blob(**self.arguments)
 
-    async def make_directory(self, address: Address) -> None:
+    async def make_directory(self, address: ObjectAddress) -> None:
         """With a hierarchical namespace, this blob becomes a real directory."""
         _check_name(address)
         try:
@@ -125,7 +138,7 @@ class AzureClient(Client):
             if not (await self.head(address))[0].is_dir:
                 raise path_error(FileExistsError, address.url) from None
 
-    async def remove_directory(self, address: Address) -> None:
+    async def remove_directory(self, address: ObjectAddress) -> None:
         marker = address._replace(key=address.key + "/")  # As tools made for S3 write it.
         if marker.key in dict((await self.list(marker, None, flat=True, limit=1)).entries):
             await self.delete(marker)
@@ -138,7 +151,7 @@ class AzureClient(Client):
                 for key in sorted([address.key, *below], reverse=True):
                     await self._delete_if_empty(address._replace(key=key))
 
-    async def _delete_if_empty(self, directory: Address) -> bool:
+    async def _delete_if_empty(self, directory: ObjectAddress) -> bool:
         try:
             await self.delete(directory)
         except HttpResponseError as error:
@@ -182,7 +195,7 @@ def _if_match(version: str) -> dict[str, Any]:
     return {"etag": f'"{mark_of(version)}"', "match_condition": MatchConditions.IfNotModified}
 
 
-def _check_name(address: Address) -> None:
+def _check_name(address: ObjectAddress) -> None:
     if "\\" in address.key or {".", ".."} & set(address.key.split("/")):
         cause = "Azure takes a name with a backslash, or a part that is . or .., for another name"
         raise OSError(errno.EINVAL, cause, address.url)

@@ -1,4 +1,8 @@
-"""Google Cloud Storage's JSON API, through the requests that gcsfs signs and sends."""
+"""Google Cloud Storage's JSON API, through the requests that gcsfs signs and sends.
+
+This relies on gcsfs's undocumented `_call`, which makes its own retries inside each of tffs's
+tries. Zonal buckets, and names that end in `#` and digits, cannot be written.
+"""
 
 import contextlib
 import json
@@ -10,19 +14,26 @@ from urllib.parse import quote
 
 from tffs.errors import FileChangedError
 from tffs.plugin import DIRECTORY, Condition, Page, Stat, path_error, transient
-from tffs_fsspec.clients import MARK, Address, Client, Parts, network_error, object_stat
-from tffs_fsspec.versions import mark_of
+from tffs_fsspec.cloud.client import (
+    MARK,
+    CloudClient,
+    ObjectAddress,
+    PartUploader,
+    network_error,
+    object_stat,
+)
+from tffs_fsspec.common.versions import mark_of
 
 # Every chunk but the last must be a multiple of 256 KiB.
 _CHUNK_BYTES = 16 << 20
 
 
-class _Chunks(Parts):
+class _ResumableUploader(PartUploader):
     """A resumable upload. GCS publishes it when a request states the size, and has every byte."""
 
     parallel = False
 
-    def __init__(self, address: Address, condition: Condition, mark: str) -> None:
+    def __init__(self, address: ObjectAddress, condition: Condition, mark: str) -> None:
         super().__init__(address, condition, mark)
         self._session: str | None = None
         self._stored = 0
@@ -86,8 +97,8 @@ class _Chunks(Parts):
         return str(headers["Location"])
 
 
-class GcsClient(Client):
-    parts = _Chunks
+class GcsClient(CloudClient):
+    uploader_class = _ResumableUploader
 
     def __init__(self, fs: Any, options: Mapping[str, Any]) -> None:
         self.fs = fs
@@ -98,11 +109,11 @@ class GcsClient(Client):
     async def close(self) -> None:
         await self.fs.session.close()
 
-    async def head(self, address: Address) -> tuple[Stat, str | None]:
+    async def head(self, address: ObjectAddress) -> tuple[Stat, str | None]:
         item = await self.fs._call("GET", "b/{}/o/{}", address.bucket, address.key, json_out=True)
         return _describe(item), (item.get("metadata") or {}).get(MARK)
 
-    async def get(self, address: Address, start: int, end: int, version: str) -> bytes:
+    async def get(self, address: ObjectAddress, start: int, end: int, version: str) -> bytes:
         """gcsfs reads some buckets by gRPC, with no condition, so the version is checked after."""
         try:
             data = await self.fs._cat_file(f"{address.bucket}/{address.key}", start=start, end=end)
@@ -112,14 +123,16 @@ class GcsClient(Client):
         await self._require(address, version)
         return bytes(data)
 
-    async def _require(self, address: Address, version: str) -> None:
+    async def _require(self, address: ObjectAddress, version: str) -> None:
         Condition(version=version).check(address.url, (await self.head(address))[0])
 
     async def buckets(self) -> Sequence[str]:
         self.fs.invalidate_cache()
         return [name.strip("/") for name in await self.fs._ls("", detail=False)]
 
-    async def list(self, start: Address, token: str | None, *, flat: bool, limit: int) -> Page:
+    async def list(
+        self, start: ObjectAddress, token: str | None, *, flat: bool, limit: int
+    ) -> Page:
         page = await self.fs._call(
             "GET",
             "b/{}/o",
@@ -134,13 +147,13 @@ class GcsClient(Client):
         entries += [(item["name"], _describe(item)) for item in page.get("items", ())]
         return Page(entries, page.get("nextPageToken"))
 
-    async def delete(self, address: Address) -> None:
+    async def delete(self, address: ObjectAddress) -> None:
         await self.fs._call("DELETE", "b/{}/o/{}", address.bucket, address.key)
 
-    async def make_directory(self, address: Address) -> None:
-        await _Chunks(_marker(address), Condition(), "").publish(self, b"")
+    async def make_directory(self, address: ObjectAddress) -> None:
+        await _ResumableUploader(_marker(address), Condition(), "").publish(self, b"")
 
-    async def remove_directory(self, address: Address) -> None:
+    async def remove_directory(self, address: ObjectAddress) -> None:
         with contextlib.suppress(FileNotFoundError):
             await self.delete(_marker(address))
 
@@ -154,7 +167,7 @@ class GcsClient(Client):
         return network_error(path, error)
 
 
-def _marker(directory: Address) -> Address:
+def _marker(directory: ObjectAddress) -> ObjectAddress:
     return directory._replace(key=directory.key + "/")
 
 

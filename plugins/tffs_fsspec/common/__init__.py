@@ -1,0 +1,1 @@
+"""What the backends share: waits, downloads, versions and errors."""

@@ -1,0 +1,1 @@
+"""Reads from any fsspec filesystem, through its `info`, `ls` and `cat_file`."""
