@@ -79,7 +79,10 @@ class S3Append(_UploadFromObject):
     def __init__(self, client: Client, address: Address, stat: Stat) -> None:
         if stat.size < SMALLEST_PART:
             raise path_error(UnsupportedError, address.url)
-        unchanged = Condition(version=stat.version, attributes=stat.attributes)
+        # A stat that comes straight from the store names the old version, and may have gaps.
+        given = (stat.attributes or {}).items()
+        attributes = {name: it for name, it in given if it is not None and name != "VersionId"}
+        unchanged = Condition(version=stat.version, attributes=attributes)
         super().__init__(client, address, stat, address, unchanged)
         wanted = min(stat.size // client.options.part_size, _MOST_OLD_PARTS)
         count = max(wanted, -(-stat.size // LARGEST_PART))
