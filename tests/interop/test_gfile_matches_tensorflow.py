@@ -1,7 +1,22 @@
 """The same random calls on two local trees, through tf.io.gfile and through tffs.gfile.
 
-A call that would meet a known difference from TensorFlow is not made. Each of those has a
-test of its own under tests/gfile.
+A call that would meet a known difference is not made. These are all of them, as tffs behaves, and
+each has a test of its own under tests/gfile:
+
+- An exception in `with`, or a file that is never closed, discards what was not flushed.
+- A `GFile` of a missing file fails at once. Use after `close()` is a FailedPreconditionError.
+- A write, copy or rename into a missing directory creates it. A write in mode `r+` adds to the end.
+- `read(n)` of text reads on to the end of a character. `read(None)` and `readline(n)` work.
+- `readline` turns only `\\r\\n` into `\\n`, only in text mode, and raises I/O errors.
+- A write-only file is not `seekable()`.
+- `copy(p, p, overwrite=True)` leaves the file alone. A `copy` of a directory leaves nothing.
+- `mkdir` where a file is raises AlreadyExistsError.
+- `isdir`, `listdir` and `walk` raise for an unknown scheme or a failing store.
+- `walk` of a missing directory calls `onerror`, and ends. Listings are sorted.
+- `stat` has the store's precision, and a directory's size is 0.
+- `//`, `.`, `..` and a final `/` in a path are left to the system, and are literal in a key.
+- A call with two faults may report the other one.
+- Someone else's change shows within `stat_ttl`, and an open reader raises AbortedError.
 """
 
 import inspect

@@ -20,19 +20,21 @@ dry_run_option = click.option(
 
 
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command one argument, `select`, for both options."""
+    """Add both options, which reach the command as one argument, `select`."""
 
     @click.option(
         "--include",
         multiple=True,
         metavar="PATTERN",
-        help="Only files that match, such as '*.json' or 'logs/'. May be repeated.",
+        help="Only files that match, such as '*.json' or 'logs/'. A file that you name is tested "
+        "by the last part of its path. May be repeated.",
     )
     @click.option(
         "--exclude",
         multiple=True,
         metavar="PATTERN",
-        help="Not files or directories that match, even if included. May be repeated.",
+        help="Not files or directories that match, even if included. It may start with the name "
+        "of a directory that you name. May be repeated.",
     )
     @functools.wraps(command)
     def with_filter(include: Sequence[str], exclude: Sequence[str], **arguments: Any) -> None:
@@ -59,7 +61,7 @@ def own_name(path: str) -> str:
 
 
 def selects_operand(select: tree.Filter, path: str) -> bool:
-    """A file or link that is named by itself is tested by the last part of its path."""
+    """A file or link operand is tested by the last part of its path."""
     is_selected = select(name := own_name(path))
     if not (is_selected or select.excludes(name)) and is_link_to_directory(path):
         complain(f"warning: {path}: Left out, as a filter does not look behind a link")
@@ -67,7 +69,7 @@ def selects_operand(select: tree.Filter, path: str) -> bool:
 
 
 def filter_inside(select: tree.Filter, path: str) -> tree.Filter:
-    """For a directory that is named by itself: `rm -r * --exclude best` must spare `best`."""
+    """The filter for a directory operand's contents. `rm -r * --exclude best` spares `best`."""
     name = own_name(path)
     inside = select if name in ("", ".", "..") else select.inside(name)
     if inside.excludes("") and not select.excludes(""):

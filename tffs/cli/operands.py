@@ -78,6 +78,7 @@ def expand(core: Components, operand: str) -> list[str]:
 
 
 def refuse_special_directory(operand: str, verb: str) -> None:
+    """As coreutils do, refuse the local directories `.`, `..` and `/`."""
     path = from_fsspec_url(operand).removeprefix("file://")
     if "://" not in path and (
         path.rstrip("/").rpartition("/")[2] in (".", "..")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 
 import click
 
@@ -39,7 +40,7 @@ def rm(
     dry_run: bool,
     quiet: bool,
 ) -> None:
-    """Delete files or directories. With a filter, only files are deleted."""
+    """Delete files or directories. With a filter, only files are deleted, and no directory."""
     for operand in paths:
         refuse_special_directory(operand, "delete")
     core, failures = open_core(), Failures()
@@ -53,17 +54,16 @@ def rm(
     def remove(_: TaskGroup, path: str) -> None:
         with failures.reported(), contextlib.suppress(*ignored):
             location, is_selected = core.locate(path), selects_operand(targets[path], path)
-            try:
-                if is_selected and not dry_run:
-                    tree.remove_file(location)
-                elif not location.store.plugin.is_link(location.path) and location.stat().is_dir:
-                    raise IsADirectoryError
-                elif is_selected:
-                    print_action("delete", location.path)
-            except IsADirectoryError:
+            deletes = is_selected and not dry_run
+            if not tree.is_link(location) and location.stat(fresh=deletes).is_dir:
                 if not recursive:
-                    raise path_error(IsADirectoryError, path, "Is a directory (use -r)") from None
+                    raise path_error(IsADirectoryError, path, "Is a directory (use -r)")
                 trees.append(path)
+            elif deletes:
+                location.refuse_if_read_only()
+                location.store.delete(location.path)
+            elif is_selected:
+                print_action("delete", location.path)
         progress(1)
 
     with progress_bar(
@@ -71,7 +71,8 @@ def rm(
     ) as progress:
         core.tasks.run_all(remove, targets, at_once=1 if dry_run else None)
     for path in sorted(trees):
-        with failures.reported(), contextlib.suppress(FileNotFoundError):  # Inside an earlier one.
+        # A tree is missing if it lay inside an earlier one.
+        with failures.reported(), contextlib.suppress(FileNotFoundError):
             top = core.locate(path)
             if select.selects_all and not dry_run:
                 _remove_tree(core.tasks, top, quiet=quiet)
@@ -82,13 +83,13 @@ def rm(
                 for file in files:
                     print_action("delete", file)
             else:
-                with progress_bar(files.__len__, quiet=quiet, unit="file") as progress:
+                with progress_bar(partial(len, files), quiet=quiet, unit="file") as progress:
                     tree.remove_files(core.tasks, top, files, progress)
     failures.exit_if_any()
 
 
 def _remove_tree(tasks: TaskGroup, top: Location, *, quiet: bool) -> None:
-    if top.store.plugin.real_directories:
+    if top.store.plugin.real_directories:  # A disk is quick, and gets no bar.
         tree.remove_tree(tasks, top)
         return
     entries = tree.descendants(tasks, top)

@@ -77,7 +77,8 @@ def cp(
     tffs cp -r s3://bucket/data/ out       with a slash: its contents, merged into DST
     tar c data | tffs cp - s3://bucket/t   - is standard input or output
 
-    With a filter it works file by file, and makes no empty directories.
+    With a filter it works file by file, and makes no empty directories. An operand that holds *
+    is a pattern, and only there are ? and [ wildcards too.
     """
     sources, destination = _split(paths)
     if _STANDARD_STREAM in paths and (dry_run or not select.selects_all):

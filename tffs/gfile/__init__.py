@@ -1,4 +1,8 @@
-"""Stands in for `tf.io.gfile`, on every store of tffs. See docs/fsspec.md."""
+"""Stands in for `tf.io.gfile`, on every store of tffs. See docs/fsspec.md.
+
+Unlike TensorFlow's, a `GFile` of a missing file fails at once, mode `r+` adds to the file and does
+not empty it, and use after `close()` raises FailedPreconditionError.
+"""
 
 from tffs.gfile.errors import (
     AbortedError,

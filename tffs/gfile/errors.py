@@ -1,4 +1,4 @@
-"""TensorFlow's error classes, and the step from the core's errors to them."""
+"""TensorFlow's error classes, and the translation of tffs's errors into them."""
 
 import errno
 import functools
@@ -177,6 +177,7 @@ def _build(kind: type[OpError], also: type[Exception], arguments: tuple[Any, ...
 
 @functools.cache
 def _combined(kind: type[OpError], also: type[Exception], theirs: type[Exception]) -> type[OpError]:
+    """A subclass of `kind` that is also a built-in error and TensorFlow's, and that pickles."""
     more = [base for base in (also, theirs) if not issubclass(kind, base)]
     if not more:
         return kind
@@ -185,6 +186,6 @@ def _combined(kind: type[OpError], also: type[Exception], theirs: type[Exception
         return _build, (kind, also, OSError.__reduce__(error)[1]), vars(error)
 
     members: dict[str, Any] = {"__module__": __name__, "__reduce__": reduce}
-    if theirs is not Exception:  # Its own properties read what only its constructor sets.
+    if theirs is not Exception:  # TensorFlow's properties need its constructor, which is not run.
         members |= {"op": None, "node_def": None, "experimental_payloads": property(lambda _: {})}
     return type(kind.__name__, (kind, *more), members)

@@ -17,8 +17,8 @@ from tffs.gfile.errors import (
     new_error,
     translating,
 )
-from tffs.gfile.output import Output
 from tffs.gfile.paths import Path
+from tffs.gfile.writer import FlushableWriter
 
 _MODES = ("r", "w", "a", "r+", "w+", "a+")
 _Decoder = codecs.getincrementaldecoder("utf-8")
@@ -43,14 +43,15 @@ class GFile:
         self._is_binary = "b" in mode
         self._can_read = kind == "r" or "+" in kind
         self._reader: Any = None
-        self._output: Output | None = None
+        self._writer: FlushableWriter | None = None
         self._resume_at = 0
         self._closed = False
         with translating:
             if kind[0] == "r":
                 self._reader = self._fs.open(self._path, "rb")
             if kind != "r":
-                self._output = Output(self._fs, self._path, append=kind[0] != "w", now=kind != "r+")
+                append, open_now = kind[0] != "w", kind != "r+"
+                self._writer = FlushableWriter(self._fs, self._path, append=append, now=open_now)
 
     @property
     def name(self) -> Path:
@@ -123,8 +124,8 @@ class GFile:
 
     def size(self) -> int:
         """The file's size now, with all that this object has written."""
-        if self._output is not None and self._output.is_started and not self._closed:
-            return self._output.size
+        if self._writer is not None and self._writer.is_started and not self._closed:
+            return self._writer.size
         core = components_of(self._fs)
         with translating:
             return core.locate(self._path).stat(fresh=True).size
@@ -135,16 +136,16 @@ class GFile:
     def write(self, file_content: Any) -> None:
         """Add text or bytes to the end, whatever the mode."""
         self._check_open()
-        if self._output is None:
+        if self._writer is None:
             raise new_error(PermissionDeniedError, self._path, "The file is not open for writing")
         with translating:
-            self._output.write(as_bytes(file_content))
+            self._writer.write(as_bytes(file_content))
 
     def flush(self) -> None:
         """Publish all that was written so far. On an object store, this rewrites the file."""
-        if self._output is not None and not self._closed:
+        if self._writer is not None and not self._closed:
             with translating:
-                self._output.publish()
+                self._writer.publish()
                 self._drop_reader()
 
     def close(self) -> None:
@@ -152,8 +153,8 @@ class GFile:
             self._closed = True
             with translating:
                 self._drop_reader()
-                if self._output is not None:
-                    self._output.close()
+                if self._writer is not None:
+                    self._writer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -164,23 +165,24 @@ class GFile:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or self._output is None:
+        if error is None or self._writer is None:
             self.close()
         else:
             self._closed = True
             self._drop_reader()
-            self._output.abandon(error)
+            self._writer.abandon(error)
 
     def __repr__(self) -> str:
         return f"<GFile {self._path!r}, mode {self._mode!r}>"
 
     def _input(self) -> Any:
+        """The reader. In a `+` mode it is opened again after each flush, to see the new bytes."""
         if self._reader is None:
             self._check_open()
-            if not self._can_read or self._output is None:
+            if not self._can_read or self._writer is None:
                 cause = "The file is not open for reading"
                 raise new_error(PermissionDeniedError, self._path, cause)
-            self._reader = self._output.open_published()
+            self._reader = self._writer.open_published()
             self._reader.seek(self._resume_at)
         return self._reader
 

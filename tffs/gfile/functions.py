@@ -138,7 +138,7 @@ def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
 
 
 def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
-    """Move a file or tree. Raises AlreadyExistsError if `dst` exists, unless `overwrite` is."""
+    """Move a file or tree. Raises AlreadyExistsError if `dst` exists, without `overwrite`."""
     source, target = os.fsdecode(src), os.fsdecode(dst)
     _transfer(lambda: _fs().rename(source, target, overwrite=overwrite), target, overwrite)
 
@@ -209,6 +209,7 @@ def _as_listing_error(error: OSError) -> OpError:
 
 
 def _transfer(operation: Callable[[], None], target: str, overwrite: bool) -> None:
+    """Run a copy or rename, and raise the error that TensorFlow would."""
     with translating:
         try:
             operation()

@@ -10,17 +10,10 @@ from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Location
 from tffs.core.sync import checks, comparing
 from tffs.core.sync.comparing import File
+from tffs.core.sync.match import FilePair, TreeMatch, match_trees
 from tffs.core.sync.records import SyncRecord
 from tffs.errors import path_error
-from tffs.plugin import DIRECTORY, Condition, Stat, as_directory
-
-Deletions = list[tuple[Location, Stat]]
-
-
-class FilePair(NamedTuple):
-    name: str  # In the source, and in the record.
-    source: File
-    old: File | None  # What the target holds.
+from tffs.plugin import Condition, Stat, as_directory
 
 
 class SyncPlan(NamedTuple):
@@ -54,9 +47,21 @@ def plan_sync(
     )
     holds = partial(checks.holds_by_listing, {source: entries, target: existing})
     checks.refuse_nesting(source, target, holds, delete=delete)
-    if entries or (stat := source.stat(fresh=True)).is_dir:
-        return _plan_tree(tasks, snapshots, source, entries, target, existing, select, delete)
-    return _plan_file(tasks, snapshots, source, stat, target, select)
+    if not entries and not (stat := source.stat(fresh=True)).is_dir:
+        return _plan_file(tasks, snapshots, source, stat, target, select)
+
+    selected = select.entries(entries)
+    tree.check_entries(source, selected, target)
+    if delete:
+        checks.refuse_doubtful_source(source, entries, selected, select)
+    if not existing and (top := target.find(fresh=True)) is not None and not top.is_dir:
+        raise path_error(NotADirectoryError, target.path)
+    match = match_trees(source, entries, selected, target, existing, select if delete else None)
+    record = SyncRecord(source, target, {name for name, _ in entries})
+    pairs = _differing(tasks, snapshots, match.pairs, record)
+    if pairs and select(""):  # This takes a request, which a sync with nothing to do is spared.
+        tree.refuse_bytes_in_markers(source)
+    return SyncPlan(_changes(source, entries, target, match, pairs), pairs, record)
 
 
 def _list(
@@ -93,106 +98,32 @@ def _plan_file(
     return SyncPlan(tree.TransferPlan(transfers), pairs, record)
 
 
-def _plan_tree(
-    tasks: TaskGroup,
-    snapshots: Snapshots,
+def _changes(
     source: Location,
     entries: list[Entry],
     target: Location,
-    existing: list[Entry],
-    select: tree.Filter,
-    delete: bool,
-) -> SyncPlan:
-    """Here names are spelled as in the target, and a directory's ends in "/"."""
-    selected = select.entries(entries)
-    tree.check_entries(source, selected, target)
-    if delete:
-        checks.refuse_doubtful_source(source, entries, selected, select)
-    if not existing and (top := target.find(fresh=True)) is not None and not top.is_dir:
-        raise path_error(NotADirectoryError, target.path)
-
-    on_disk = target.store.plugin.real_directories
-
-    def spelled(name: str, stat: Stat) -> str:
-        return (tree.disk_spelling(name) if on_disk else name) + "/" * stat.is_dir
-
-    in_source = {spelled(*entry) for entry in entries}
-    occupied = tree.parents(in_source)  # A directory is not empty just because of the filter.
-    wanted = {name: entry for entry in selected if (name := spelled(*entry)) not in occupied}
-    # A link to a directory counts as a file, so that nothing is written or deleted behind it.
-    present = {
-        name + "/" if stat.is_dir and not tree.is_link(target.child(name)) else name: stat
-        for name, stat in existing
-    }
-    needed = tree.parents(wanted) | wanted.keys()
-    kept = occupied | in_source if delete else needed
-    first, last = _deletions(target, present, needed, kept, select if delete else None)
-
-    pairs, transfers = {}, []
-    present_directories = tree.parents(present) | present.keys()
-    for spelling, (name, stat) in sorted(wanted.items()):
-        place = target.child(spelling)
-        if not stat.is_dir:
-            old = present.get(spelling)
-            old_file = comparing.describe(place, old, follow_link=False) if old else None
-            pairs[place] = FilePair(name, comparing.describe(source.child(name), stat), old_file)
-        elif spelling not in present_directories:
-            transfers.append(tree.FileTransfer(source.child(name), stat, place))
-    if on_disk and not (entries or existing):
-        transfers.append(tree.FileTransfer(source, DIRECTORY, target.child("")))
-    record = SyncRecord(source, target, {name for name, _ in entries})
-    pairs = _differing(tasks, snapshots, pairs, record)
-
-    # What follows costs a request, or a call for each file. A sync with nothing to do skips it.
-    if pairs and select(""):
-        tree.refuse_bytes_in_markers(source)
-    only_new = set(map(target.child, tree.confusable_names(target, wanted) if pairs else ()))
-    lost = [place for place, _ in first + last]
-    for place, (_, file, old_file) in pairs.items():
-        condition = Condition(must_be_absent=place in only_new)
-        transfers.append(tree.FileTransfer(file.location, file.stat, place, condition))
-        if old_file is not None:
-            lost.append(place)
-            if on_disk and not old_file.stat.version:  # A write would go through a link or pipe.
-                first.append((place, old_file.stat))
+    match: TreeMatch,
+    pairs: dict[Location, FilePair],
+) -> tree.TransferPlan:
+    """The checked plan that copies `pairs`, and makes and deletes what `match` says."""
+    only_new = set(map(target.child, tree.confusable_names(target, match.names) if pairs else ()))
+    transfers = [
+        tree.FileTransfer(file.location, file.stat, place, Condition(place in only_new))
+        for place, (_, file, _) in pairs.items()
+    ]
+    replaced = [(place, pair.old.stat) for place, pair in pairs.items() if pair.old is not None]
     if source.store is target.store:
+        lost = [place for place, _ in replaced + match.in_the_way + match.extra]
         sources = (source.child(name) for name, _ in entries)
         tree.check_overlap(sources, [place for place in lost if not tree.is_link(place)])
-    changes = tree.TransferPlan(transfers, delete_first=first, delete_last=last)
-    return SyncPlan(changes, pairs, record)
-
-
-def _deletions(
-    target: Location,
-    present: dict[str, Stat],
-    needed: set[str],
-    kept: set[str],
-    select: tree.Filter | None,
-) -> tuple[Deletions, Deletions]:
-    """The selected names that are `present` and not `kept`: those in the way, and the rest.
-
-    A name is in the way if the other kind, file or directory, is `needed` there. It is an error if
-    such a name must stay. With no `select`, all must stay.
-    """
-    others = {name: stat for name, stat in present.items() if name not in kept}
-    spared = {
-        name
-        for name, stat in others.items()
-        if not (select and select(name) and select(as_directory(name) if stat.is_dir else name))
-    }
-    spared |= tree.parents(spared)
-    in_the_way: Deletions = []
-    extra: Deletions = []
-    for name, stat in sorted(others.items()):
-        leaving = {name, *tree.parents([name])} - kept
-        is_in_the_way = not needed.isdisjoint(map(_other_kind, leaving))
-        if name not in spared:
-            (in_the_way if is_in_the_way else extra).append((target.child(name), stat))
-        elif is_in_the_way:
-            remedy = "the filters spare it" if select else "delete is not set"
-            cause = f"It is in the way of a file or directory of the source, and {remedy}"
-            raise path_error(FileExistsError, target.child(name).path, cause)
-    return in_the_way, extra
+    # A link or pipe in the target is deleted first, or the copy would be written through it.
+    on_disk = target.store.plugin.real_directories
+    links = [(place, stat) for place, stat in replaced if on_disk and not stat.version]
+    return tree.TransferPlan(
+        (*match.new_directories, *transfers),
+        delete_first=(*links, *match.in_the_way),
+        delete_last=tuple(match.extra),
+    )
 
 
 def _differing(
@@ -217,7 +148,3 @@ def _differing(
     comparing.wait_for_clock_tick(to_read + [old for _, _, old in doubtful])
     tasks.run_all(compare, doubtful, at_once=os.cpu_count())
     return {target: pair for target, pair in pairs.items() if pair.name not in equal}
-
-
-def _other_kind(name: str) -> str:
-    return name[:-1] if name.endswith("/") else name + "/"

@@ -67,7 +67,11 @@ def check_target(
 
 
 def check_entries(source: Location, entries: Sequence[Entry], target: Location) -> None:
-    """Raise, with no request, if anything listed in `source` cannot be copied to `target`."""
+    """Raise, with no request, if anything listed in `source` cannot be copied to `target`.
+
+    That is a `dir/` key with bytes, a broken link, a pipe or a device, and if the target is a disk,
+    `..` in a name, `p` beside `p/f`, or `d//x` beside `d/x`.
+    """
     _refuse_bytes_in_listed_markers(source, entries)
     if target.store.plugin.real_directories:
         check_disk_names(source, entries)

@@ -26,7 +26,7 @@ class Filter:
         self._included = ["*"] if include is None else _as_list(include, "include")
         self._excluded = excluded
         self._include = _compile(self._included)
-        # Whoever excludes `.git` means all that is in it.
+        # To exclude `.git` is to exclude all that is in it.
         directories = [pattern.removesuffix("/") + "/" for pattern in excluded]
         self._exclude = _compile(excluded + directories)
         self._exclude_tree = _compile(directories + [p for p in excluded if p.endswith("*")])
@@ -38,7 +38,7 @@ class Filter:
         return bool(self._exclude.match(name))
 
     def inside(self, directory: str) -> "Filter":
-        """For the files in a directory of that name: in `best`, `best/a` excludes `a` too."""
+        """The filter for what is in `directory`. In `best`, excluding `best/a` excludes `a`."""
         rests = [
             form.partition("/")[2] or "*"
             for pattern in self._excluded
@@ -49,7 +49,7 @@ class Filter:
         return Filter(self._included, self._excluded + rests) if rests else self
 
     def refuse_excludes_with_path(self, directory: str) -> None:
-        """In `runs`, `runs/best` would spare nothing, though it is surely meant for `best`."""
+        """Patterns are relative, so in `runs`, excluding `runs/best` would not spare `best`."""
         start = as_directory(directory.removeprefix("./"))
         for pattern in self._excluded if start != "/" else ():
             if as_directory(pattern.removeprefix("./")).startswith(start):
@@ -63,7 +63,7 @@ class Filter:
         return [(name, stat) for name, stat in entries if self(name + "/" * stat.is_dir)]
 
     def excludes_all_in(self, directory: str) -> bool:
-        """Whether a directory need not be listed."""
+        """Whether all in a directory is excluded, so that it need not be listed."""
         return bool(self._exclude_tree.match(directory + "/"))
 
 
@@ -82,7 +82,7 @@ def _compile(patterns: list[str]) -> re.Pattern[str]:
 
 
 def _plain_forms(pattern: str) -> list[str]:
-    """For `fnmatch`: `logs/` is all in it, `./a` and `/a` are `a`, and `**/` may be nothing."""
+    """Rewrite for `fnmatch`: `logs/` is `logs/*`, `./a` is `a`, and `**/` is `*/` or nothing."""
     if pattern.endswith("/"):
         pattern += "*"
     if top := _TOP.match(pattern):

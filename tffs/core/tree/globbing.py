@@ -18,7 +18,7 @@ _MAGIC = re.compile(r"[*?[]")
 # The web has no listings, so in its URLs `?` starts a query and `[` an IPv6 address.
 _WEB_URL = re.compile(r"https?://|tffs://https?[:/]", re.IGNORECASE)
 
-# Before listing more directories than this one by one, try whether a few flat pages hold them all.
+# If `**` must search more directories than this, first try whether a few flat pages hold them all.
 _MANY_BEFORE_DEEP = 2
 
 
@@ -37,14 +37,8 @@ def glob(
     include_hidden: bool = False,
 ) -> dict[str, Stat]:
     """The matching paths, spelled as the pattern is and sorted, with their stats."""
-    found: dict[str, Stat] = {}
-    for path, stat in iter_glob(
-        tasks, locate, pattern, recursive=recursive, include_hidden=include_hidden
-    ):
-        if path not in found or not stat.is_dir:
-            found[path] = stat
-    found.pop("", None)
-    return dict(sorted(found.items()))
+    found = iter_glob(tasks, locate, pattern, recursive=recursive, include_hidden=include_hidden)
+    return listing.by_name(found)
 
 
 def iter_glob(
@@ -74,7 +68,7 @@ def iter_glob(
 
 
 class _Matcher:
-    """Matches one part of the pattern at a time, from listings that are kept or asked for.
+    """Matches one part of the pattern at a time, and keeps the listings that it may need again.
 
     Directories are spelled as in the pattern: "" for the working directory, or with a last slash.
     """
@@ -138,7 +132,7 @@ class _Matcher:
             if is_deep and part == "**":
                 found = list(self._each(self._below, directories))
                 if is_last:
-                    # The directory with no name that `d//x` implies is searched, but not named.
+                    # `d//x` implies a directory with no name. Search it, but do not return it.
                     named = [entry for entry in found if not entry[0].endswith("/")]
                     return chain(named, self._each(self._itself, directories))
                 inner = (path + "/" for path, _ in found if path + "/" in self._listed)
@@ -152,6 +146,7 @@ class _Matcher:
     def _each(
         self, look: Callable[[str], Iterable[Entry]], directories: list[str]
     ) -> Iterator[Entry]:
+        """Look in each directory, in parallel if that takes requests."""
         if len(directories) == 1 or all(map(self._is_known, directories)):
             return chain.from_iterable(map(look, directories))
         return chain.from_iterable(
@@ -159,6 +154,7 @@ class _Matcher:
         )
 
     def _level(self, part: str, directory: str) -> Iterable[Entry]:
+        """The children of a directory that match one part of the pattern."""
         if not has_magic(part) and self._store.plugin.real_directories:
             return _named(self._locate(directory + part), directory + part)
         entries: Iterable[Entry]
@@ -191,6 +187,7 @@ class _Matcher:
                         routes[path + "/"] = (*route, real)
 
     def _itself(self, directory: str) -> list[Entry]:
+        """A last `**` also matches the directory in which it starts, if that exists."""
         if self._listed.get(directory):
             return [(directory, DIRECTORY)]
         if self._is_in_whole_tree(directory[:-1]):
@@ -225,7 +222,7 @@ class _Matcher:
 @lru_cache(maxsize=256)
 def _name_test(part: str, include_hidden: bool) -> Callable[[str], object]:
     not_hidden = "" if include_hidden or part.startswith(".") else r"(?!\.)"
-    not_empty = "" if part in ("", "**") else r"(?!\Z)"  # As the middle name of `d//x` is.
+    not_empty = "" if part in ("", "**") else r"(?!\Z)"  # The middle name of `d//x` is empty.
     return re.compile(not_hidden + not_empty + fnmatch.translate(part)).match
 
 
@@ -250,7 +247,7 @@ def _named(location: Location, spelling: str) -> list[Entry]:
 
 
 def _is_passed_over(location: Location, error: OSError) -> bool:
-    """On a disk, `glob.glob` passes over such as lost+found. A store's refusal is an error."""
+    """On a disk, skip unreadable directories, as `glob.glob` does. A store's refusal is raised."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return True
     unreadable = isinstance(error, PermissionError) or error.errno == errno.ELOOP

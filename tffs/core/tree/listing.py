@@ -32,10 +32,7 @@ def children(directory: Location, prefix: str = "") -> Iterator[Entry]:
 
 
 def list_directory(directory: Location) -> dict[str, Stat]:
-    """A directory's children, sorted. A file wins over a directory of the same name.
-
-    The children of `s3://` are the buckets.
-    """
+    """A directory's children, as `by_name` gives them. The children of `s3://` are the buckets."""
     entries = [entry for page in directory.store.list(directory.path) for entry in page]
     if not entries and not directory.path.endswith("://"):  # An account may have no buckets.
         require_directory(directory)
@@ -43,11 +40,12 @@ def list_directory(directory: Location) -> dict[str, Stat]:
 
 
 def by_name(entries: Iterable[Entry]) -> dict[str, Stat]:
+    """The entries, sorted. A file wins over a directory of the same name."""
     found: dict[str, Stat] = {}
     for name, stat in entries:
         if name not in found or not stat.is_dir:
             found[name] = stat
-    found.pop("", None)  # What `d//x` makes of `d`. Joined to `d`, the name would lead back to it.
+    found.pop("", None)  # `d//x` gives `d` a child with no name, which would lead back to `d`.
     return dict(sorted(found.items()))
 
 
@@ -57,6 +55,7 @@ def is_link(location: Location) -> bool:
 
 
 def require_directory(location: Location) -> None:
+    """On an object store, an empty listing does not say whether the directory exists."""
     if Location(location.store, as_directory(location.path)).find() is None:
         bare = Location(location.store, location.path.removesuffix("/"))
         missing = bare.find(fresh=True) is None
@@ -82,7 +81,10 @@ class FlatListing:
         self._pages_read = 0.0
 
     def read_instead_of(self, requests: int) -> bool:
-        """Returns `is_complete`. A try that fails at most doubles the work, and can be resumed."""
+        """Read pages until they have cost as much as `requests`, and return `is_complete`.
+
+        So a try that fails at most doubles the work. A later call goes on from there.
+        """
         try:
             while self._pages_read <= max(requests // REQUESTS_PER_PAGE, _FEWEST_PAGES):
                 self.entries += next(self._pages)
@@ -126,7 +128,7 @@ def descendants(
 ) -> list[Entry]:
     """Every file below a directory, and at least its empty directories, by relative name.
 
-    What is inside a directory may be left out if `skip(name)`.
+    A store that lists one directory at a time does not enter those for which `skip(name)` holds.
     """
     found = flat_listing(directory, prefix)
     if found is not None:
@@ -188,8 +190,8 @@ def walk(
     onerror: Callable[[OSError], object] | None,
     followlinks: bool,
 ) -> Iterator[Step]:
+    """`os.walk`, from one flat listing where the store has those."""
     root = locate(top)
-    is_link = root.store.plugin.is_link
 
     def report(error: OSError) -> None:
         # A store that cannot be reached must not pass for an empty one.
@@ -226,7 +228,7 @@ def walk(
         except OSError as error:
             report(error)
             continue
-        # The directory with no name that `d//x` implies is walked, but not named.
+        # `d//x` implies a directory with no name. Walk it, but do not show it.
         unnamed = [""] if "" in directories else []
         step = (_shown(top, inside), directories := directories[len(unnamed) :], files)
         if topdown:
@@ -234,7 +236,7 @@ def walk(
         else:
             pending.append(step)
         for name in reversed(unnamed + directories):
-            if followlinks or not is_link(join(root.path, inside + name)):
+            if followlinks or not is_link(root.child(inside + name)):
                 pending.append(f"{inside}{name}/")
 
 

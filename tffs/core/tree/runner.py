@@ -49,6 +49,7 @@ def run_plan(
     copied: dict[Location, Stat] = {}
     succeeded: list[FileTransfer] = []
     emptied: list[Location] = []
+    deleted: list[Location] = []
 
     def run_one(group: TaskGroup, transfer: FileTransfer) -> None:
         source, stat, target, condition, _ = transfer
@@ -68,17 +69,22 @@ def run_plan(
                 copied[source], _ = copier.copy_file(group, transfer, report)
             succeeded.append(transfer)
 
+    def delete(places: list[Location]) -> None:
+        if places:
+            directories.remove_files(tasks, places[0], [place.path for place in places])
+            deleted.extend(places)
+
     stages = defaultdict(list)
     for transfer in plan.transfers:
         # Links move first, while what they lead to is still there.
         is_early = plan.move and is_link(transfer.source)
         stages[transfer.stage, not is_early].append((transfer, transfer.stat.size))
-    deleted = _delete(tasks, [place for place, _ in plan.delete_first])
+    delete([place for place, _ in plan.delete_first])
     for stage in sorted(stages):
         copier.run_by_size(tasks, run_one, stages[stage], at_once)
     _remove_emptied(tasks, emptied)
     if len(succeeded) == len(plan.transfers):
-        deleted += _delete(tasks, [p for p, stat in plan.delete_last if not _is_rewritten(p, stat)])
+        delete([place for place, stat in plan.delete_last if not _is_rewritten(place, stat)])
     return TransferResult(copied, deleted)
 
 
@@ -92,7 +98,11 @@ def copy(
     merge: bool = False,
     progress: Progress = no_progress,
 ) -> None:
-    """Copy a file or tree. With `overwrite` and `merge`, a tree replaces files in a directory."""
+    """Copy a file or tree. With `overwrite` and `merge`, a tree replaces files in a directory.
+
+    Links are followed, and a copy onto itself does nothing. Between disks a file gets its source's
+    mode, but not its times or owner. `checks.check_entries` says which trees are refused.
+    """
     target.refuse_if_read_only()
     stat = source.stat(fresh=True)
     if not checks.check_target(source, stat, target, overwrite=overwrite, merge=merge):
@@ -192,12 +202,6 @@ def _remove_emptied(tasks: TaskGroup, moved: Sequence[Location]) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                 raise
-
-
-def _delete(tasks: TaskGroup, places: list[Location]) -> list[Location]:
-    if places:
-        directories.remove_files(tasks, places[0], [place.path for place in places])
-    return places
 
 
 def _is_rewritten(place: Location, listed: Stat) -> bool:

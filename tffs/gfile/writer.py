@@ -8,8 +8,8 @@ from tffs.core import FileSystem, components_of
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 
 
-class Output:
-    """Each `publish` closes a writer of the core's, and later bytes are appended with another.
+class FlushableWriter:
+    """Each `publish` closes one of the core's writers, and the next write opens another to append.
 
     A local file is appended to in place, so its appending writer stays open to the end.
     """
