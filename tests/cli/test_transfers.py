@@ -103,6 +103,13 @@ def test_mv_keeps_a_source_whose_name_is_taken_by_another(run, top):
     assert {"new/a": b"1", "old/a": b"old"}.items() <= contents(top).items()
 
 
+def test_mv_takes_a_link_and_not_the_directory_that_it_leads_to(run):
+    tffs.write_bytes("real/f", b"")
+    os.symlink("real", "link")
+    run("mv", "link", "moved")
+    assert (sorted(os.listdir()), os.readlink("moved")) == (["moved", "real"], "real")
+
+
 def test_rm(run, top):
     run("rm", "-f", *inside(top, "missing nothing* old/k*"))
     run("rm", "-r", *inside(top, "src/ src/sub"))

@@ -256,10 +256,11 @@ class _Command:
                 yield progress
 
         files = [each for each in transfers if not self._is_whole_tree(each)]
+        trees = [each for each in transfers if self._is_whole_tree(each)]
         plan = tree.TransferPlan(files, move=self._is_move)
         tree.run_plan(tasks, copier, plan, watch=watch, copy_file=self._copy_file)
         send = tree.rename if self._is_move else partial(tree.copy, merge=True)
-        for source, _, target, *_ in filter(self._is_whole_tree, transfers):
+        for source, _, target, *_ in trees:
             with self._failures.reported():
                 send(tasks, copier, source, target, overwrite=self._overwrite, progress=progress)
 
