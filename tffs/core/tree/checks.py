@@ -1,8 +1,10 @@
 """What a copy, move or sync refuses before it changes anything."""
 
 import errno
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
+from tffs.cache.names import Name
 from tffs.core.store import Entry, Location
 from tffs.core.tree import listing
 from tffs.core.write import check_file_target
@@ -110,24 +112,39 @@ def check_overlap(sources: Iterable[Location], lost: Sequence[Location]) -> None
 
     Merging `d/a` into `d` would put `d/a/a/f` over `d/a/f`, which has yet to be copied.
     """
-    # Looking first saves resolving every link for the usual copy, whose targets are new.
-    lost = [place for place in lost if not place.store.is_local or place.find()]
-    by_name = {source.name: source for source in sources} if lost else {}
+    name_of = _name_resolver()
+    by_name = {name_of(source): source for source in sources} if lost else {}
     for place in lost:
-        if source := by_name.get(place.name):
+        if source := by_name.get(name_of(place)):
             raise pair_error("This would replace or delete a file of its own source", source, place)
 
 
 def check_moves(pairs: Sequence[tuple[Location, Location]]) -> None:
     """Raise unless each (source, target) has a target that no other pair uses."""
-    names = [source.name for source, _ in pairs]
+    name_of = _name_resolver()
+    names = [name_of(source) for source, _ in pairs]
     taken = set(names)
     for (source, target), name in zip(pairs, names, strict=True):
-        if (new_name := target.name) != name:
+        if (new_name := name_of(target)) != name:
             if new_name in taken or target.path.startswith(as_directory(source.path)):
                 cause = "The target is inside the source, or is needed for another file"
                 raise pair_error(cause, source, target)
             taken.add(new_name)
+
+
+def _name_resolver() -> Callable[[Location], Name]:
+    """`Location.name`, with each directory resolved once. Without that, a merge takes 20% more."""
+    name_of_directory = functools.cache(lambda store, path: store.name_of(path))
+
+    def name_of(place: Location) -> Name:
+        above, slash, last = place.path.rpartition("/")
+        is_plain = place.store.plugin.real_directories and slash and last not in ("", ".", "..")
+        if not is_plain or listing.is_link(place):
+            return place.name
+        store_id, directory = name_of_directory(place.store, above + "/")
+        return store_id, as_directory(directory) + last
+
+    return name_of
 
 
 def refuse_special_file(source: Location, stat: Stat) -> None:
