@@ -12,7 +12,7 @@ import tffs
 from tests.support.checkpoint_contents import MATRIX, stored_state
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
 from tffs.checkpoints.formats.native import checksums
-from tffs.checkpoints.tensors import checked_region as checked
+from tffs.checkpoints.tensors import checked_region
 
 BIG = random_array("f4", (1024, 1000))
 
@@ -64,7 +64,7 @@ def test_every_reader_names_the_damaged_tensor(tmp_path, spy, read):
     "index", [numpy.s_[100:700], numpy.s_[5, 7:9], numpy.s_[::300], numpy.s_[:, 10:20], ...]
 )
 def test_a_slice_is_right_wherever_it_cuts_the_chunks(spy, monkeypatch, scratch, index):
-    monkeypatch.setattr(checked, "_SCRATCH_BYTES", scratch)
+    monkeypatch.setattr(checked_region, "_SCRATCH_BYTES", scratch)
     tffs.save_checkpoint(f"{spy.url}/m", {"before": MATRIX, "big": BIG})
     assert_same(tffs.open_tensors(f"{spy.url}/m").slice("big")[index], BIG[index])
 

@@ -4,9 +4,9 @@ import numpy
 import pytest
 
 from tffs.checkpoints.tensors import entries
-from tffs.checkpoints.tensors.batch import Batch, Region
-from tffs.checkpoints.tensors.chunked import Chunked, Deferred
-from tffs.checkpoints.tensors.entries import Stored, TensorInfo, as_index
+from tffs.checkpoints.tensors.batch import ReadBatch, Region
+from tffs.checkpoints.tensors.chunked import ChunkedTensor, DeferredChunk
+from tffs.checkpoints.tensors.entries import StoredTensor, TensorInfo, as_index
 from tffs.core import components_of
 from tffs.formats.arrays import Layout
 
@@ -32,15 +32,15 @@ def test_a_part_opens_only_the_chunks_that_it_crosses(spy, monkeypatch, copy_byt
         values = WHOLE[as_index(place)]
         location = core.locate(spy.put(str(number), values.tobytes()))
         layout = Layout.packed(values.dtype, values.shape)
-        return place, Deferred(
+        return place, DeferredChunk(
             entries.describe(layout),
             lambda: opened.setdefault(number, core.snapshots.pin(location)),
-            lambda: Stored(Region(opened[number]), layout),
+            lambda: StoredTensor(Region(opened[number]), layout),
         )
 
     chunks = list(itertools.starmap(chunk, enumerate(PLACES)))
-    batch = Batch(core.tasks)
-    tensor = Chunked(TensorInfo("int32", WHOLE.shape, WHOLE.nbytes), lambda _: chunks)
+    batch = ReadBatch(core.tasks)
+    tensor = ChunkedTensor(TensorInfo("int32", WHOLE.shape, WHOLE.nbytes), lambda _: chunks)
     finish = tensor.plan_part(batch, box)
     batch.run()
     numpy.testing.assert_array_equal(finish(), WHOLE[as_index(box)], strict=True)

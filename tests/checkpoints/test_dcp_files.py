@@ -11,7 +11,7 @@ import tffs
 from tests.support.checkpoint_contents import counting
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
 from tffs.checkpoints.formats.torch import dcp
-from tffs.checkpoints.readers.dcp_items import Window
+from tffs.checkpoints.tensors.snapshots import FileWindow
 from tffs.cli.app import program
 from tffs.core import components_of
 
@@ -42,7 +42,7 @@ def test_it_loads_flat_nested_and_in_slices(spy, caplog):
 def test_an_item_fills_pieces_from_what_it_holds_and_from_its_file(spy, make_fs):
     core = components_of(make_fs())
     with core.snapshots.pin(core.locate(spy.put("data", bytes(range(100)))), []) as file:
-        window = Window(file, 10, 20)
+        window = FileWindow(file, 10, 20)
         window.held = [(0, memoryview(b"held"))]
         pieces = [(offset, memoryview(bytearray(3))) for offset in (1, 2, 18)]
         assert window.read_into(pieces) == 8

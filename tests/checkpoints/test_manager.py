@@ -13,7 +13,7 @@ from tests.support.checkpoint_contents import stored_state
 from tests.support.object_store import objects
 from tests.support.programs import program
 from tests.support.tensors import FIXTURES, assert_same
-from tffs.checkpoints.manager import step_saver as step_saves
+from tffs.checkpoints.manager import step_saver
 
 __all__ = ["objects"]
 
@@ -146,12 +146,12 @@ def test_exit_waits_for_a_save_and_reports_a_failed_one(tmp_path):
     (tmp_path / "file").touch()
     script = """
 import sys, threading, numpy, tffs
-from tffs.checkpoints.manager import step_saver as step_saves
-write_file = step_saves.write_file
+from tffs.checkpoints.save import state_file
+write_file = state_file.write_file
 def after_main_thread(*arguments):
     threading.main_thread().join()
     write_file(*arguments)
-step_saves.write_file = after_main_thread
+state_file.write_file = after_main_thread
 for name in "run", "file/run":
     tffs.CheckpointManager(f"{sys.argv[1]}/{name}").save(5, numpy.ones(1 << 21), wait=False)
 """
@@ -268,7 +268,7 @@ def test_a_second_saving_process_is_named_and_breaks_no_step(objects, caplog, mo
 
     def save_elsewhere(manager):
         with monkeypatch.context() as patch:
-            patch.setattr(step_saves, "_unfinished", set())
+            patch.setattr(step_saver, "_unfinished", set())
             pickle.loads(pickle.dumps(manager)).save(step, state_of(step))
         ran.append(manager)
 

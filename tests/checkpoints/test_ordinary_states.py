@@ -14,8 +14,9 @@ import pytest
 import tffs
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import assert_same
-from tffs.checkpoints.formats.native import state_json as state_tree
-from tffs.checkpoints.state.user_classes import rebuild
+from tffs.checkpoints.formats.native import state_json
+from tffs.checkpoints.restore.user_classes import restore_classes
+from tffs.checkpoints.state.walk import walk
 
 Moments = namedtuple("Moments", "count mean")
 Phase = enum.Enum("Phase", {"TRAIN": "train", "TEST": "test"})
@@ -52,7 +53,7 @@ def test_pythons_own_types_come_back(tmp_path, value):
 
 def test_equal_sets_are_written_alike():
     assert list({0, 8}) != list({8, 0})
-    assert state_tree.encode({0, 8}, None, 0, [], []) == state_tree.encode({8, 0}, None, 0, [], [])
+    assert walk({0, 8}, state_json.encode) == walk({8, 0}, state_json.encode)
 
 
 def test_a_users_classes_come_back_as_plain_data(tmp_path):
@@ -115,7 +116,7 @@ def test_a_template_gives_the_classes_back_and_stays_as_it_was(tmp_path):
         }
 
     state, template = make(Phase.TEST, Level.HIGH, "more"), make(Phase.TRAIN, Level.LOW)
-    rebuilt = rebuild(template, round_trip(tmp_path, state))
+    rebuilt = restore_classes(template, round_trip(tmp_path, state))
     assert_same(rebuilt, state)
     assert rebuilt["counts"].default_factory is numpy.float32
     assert template == make(Phase.TRAIN, Level.LOW)
@@ -132,7 +133,7 @@ def test_a_template_gives_the_classes_back_and_stays_as_it_was(tmp_path):
 )
 def test_data_that_does_not_fit_the_template_names_its_place(template, loaded, cause):
     with pytest.raises(ValueError, match=re.escape(f"state['a'][0] as a {cause}")):
-        rebuild({"a": [template]}, {"a": [loaded]})
+        restore_classes({"a": [template]}, {"a": [loaded]})
 
 
 def test_a_missing_jax_is_named(monkeypatch):

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tffs.checkpoints.distributed.merge import Held
-from tffs.checkpoints.distributed.save_plan import Need, Offer, plan_reads, plan_save, spread
+from tffs.checkpoints.distributed.merge import RankTensorInfo
+from tffs.checkpoints.distributed.read_plan import ReadRequest, plan_reads
+from tffs.checkpoints.distributed.save_plan import RankState, plan_save, spread
 from tffs.checkpoints.formats.native import rank_index
 from tffs.checkpoints.formats.native.sharding import (
     from_placements,
@@ -54,7 +55,9 @@ def test_items_are_spread_evenly_in_runs(sizes, count):
 
 @given(st.lists(st.sets(st.integers(0, 6)), min_size=1, max_size=9))
 def test_shared_bytes_are_read_once_and_reach_all_who_need_them(wanted):
-    transfers = plan_reads([[Need(key, 10, key % 2 or None) for key in keys] for keys in wanted])
+    transfers = plan_reads(
+        [[ReadRequest(key, 10, key % 2 or None) for key in keys] for keys in wanted]
+    )
     for key in range(7):
         takers = {rank for rank, keys in enumerate(wanted) if key in keys}
         parts = {r: each for r, own in enumerate(transfers) for each in own if each.key == key}
@@ -71,14 +74,21 @@ def test_shared_bytes_are_read_once_and_reach_all_who_need_them(wanted):
 def test_1024_ranks_and_1000_tensors_make_a_small_index():
     # Sharded over all ranks, over each 8 of them, and not at all.
     kinds = [(((0, 1024),), 0), (((0, 8),), 1), ((), None)]
-    held = {f"t{i}": Held("float32", (2048 + i, 8), *kinds[i % 3], f"t{i}", 0) for i in range(1000)}
+    held = {
+        f"t{i}": RankTensorInfo("float32", (2048 + i, 8), *kinds[i % 3], f"t{i}", 0)
+        for i in range(1000)
+    }
     nodes = [each for name in held for each in (name, {"tensor": name, "as": "torch"})]
-    shared = json.dumps([{"dict": [*nodes, "rng", {"per_rank": 0}]}, held])
-    plan = plan_save([Offer(shared, [rank, rank % 8], [0, 0], [rank], {}) for rank in range(1024)])
+    shared = json.dumps([{"dict": [*nodes, "rng", {"per_rank": [0]}]}, held])
+    plan = plan_save(
+        [RankState(shared, [rank, rank % 8], [0, 0], [rank], {}) for rank in range(1024)]
+    )
     counts = Counter(name for writes in plan.writes for name in writes)
     assert counts == {name: shard_count(each.splits) for name, each in held.items()}
     assert max(map(len, plan.writes)) < 345
-    data = rank_index.build(rank_index.Index("f", 1024, plan.tensors, {"tffs.state": plan.state}))
+    data = rank_index.build(
+        rank_index.RankIndex("f", 1024, plan.tensors, {"tffs.state": plan.state})
+    )
     assert len(data) < 200_000 and rank_index.parse(data).tensors == plan.tensors
     last = plan.tensors["t999"]
     assert len(list(shards_near(last.shape, last.splits, whole_box(last.shape)))) == 1016

@@ -13,8 +13,7 @@ from tests.support.checkpoint_contents import MATRIX
 from tests.support.object_store import objects
 from tests.support.ranks import on_ranks, rows, shard
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints.save import group_save as group_saves
-from tffs.checkpoints.save import state_file as packing
+from tffs.checkpoints.save import state_file
 
 __all__ = ["objects"]
 
@@ -330,7 +329,7 @@ def test_a_background_save_commits_the_state_as_it_was(spy):
 
 @pytest.mark.parametrize("failing", [0, 2])
 def test_training_waits_for_no_other_ranks_copy_but_hears_of_its_failure(spy, monkeypatch, failing):
-    training, copied = threading.Barrier(3), packing.Packed.copied
+    training, copied = threading.Barrier(3), state_file.StateFile.copied
 
     def copy(packed, host):
         if "fails" in packed.tensors:
@@ -346,7 +345,7 @@ def test_training_waits_for_no_other_ranks_copy_but_hears_of_its_failure(spy, mo
             manager.wait()
         manager.save(2, GRID)
 
-    monkeypatch.setattr(packing.Packed, "copied", copy)
+    monkeypatch.setattr(state_file.StateFile, "copied", copy)
     on_ranks(3, work)
     assert [name[:6] for name in tffs.listdir(spy.url)] == ["step-2"] * 3
 
@@ -417,13 +416,13 @@ def test_saving_again_deletes_the_old_files_but_not_a_copys(tmp_path):
 
 
 def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path, monkeypatch):
-    write_file = group_saves.write_file
+    write_file = state_file.write_file
 
     def write_only_first(uploads, location, *more):
         if "rank-00000" in location.path:
             write_file(uploads, location, *more)
 
-    monkeypatch.setattr(group_saves, "write_file", write_only_first)
+    monkeypatch.setattr(state_file, "write_file", write_only_first)
     errors = save_step(2, tmp_path, 1, lambda group: GRID, may_fail=True)
     assert all("cannot see the file of rank 1" in str(each) for each in errors)
     assert os.listdir(tmp_path) == []

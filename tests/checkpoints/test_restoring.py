@@ -8,8 +8,8 @@ import pytest
 import tffs
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
-from tffs.checkpoints.restore import fill as filling
-from tffs.checkpoints.save import state_file as packing
+from tffs.checkpoints.restore import fill
+from tffs.checkpoints.save import state_file
 
 BIG = random_array("f4", (1000, 1000))
 STATE = {
@@ -54,7 +54,7 @@ def test_an_unknown_key_is_named(path):
 
 
 def test_into_fills_any_memory_layout_in_place(path, monkeypatch, caplog):
-    monkeypatch.setattr(filling, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(fill, "_GROUP_BYTES", 1)
     model = zeros() | {"a.w": numpy.zeros(MATRIX.shape, ">f4")}
     into = {"model": model, "optimizer": {0: [numpy.zeros_like(BIG).T]}, "step": 0}
     state = tffs.load_checkpoint(path, into=into)
@@ -134,8 +134,8 @@ def test_other_formats_take_keys_and_into(name, key):
 
 
 def test_background_saves_copy_into_the_same_memory(spy, monkeypatch):
-    sizes, allocate = [], packing.allocate
-    monkeypatch.setattr(packing, "allocate", lambda size: sizes.append(size) or allocate(size))
+    sizes, allocate = [], state_file.allocate
+    monkeypatch.setattr(state_file, "allocate", lambda size: sizes.append(size) or allocate(size))
     with tffs.CheckpointManager(spy.url) as manager:
         for step, count in enumerate([1000, 1000, 10, 2000]):
             manager.save(step, [numpy.full(count, step), MATRIX.T], wait=False)

@@ -14,7 +14,7 @@ from tests.support import checkpoint_contents as contents
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, assert_same, random_array
 from tffs.checkpoints.api import save as writing
-from tffs.checkpoints.frameworks import live_tensor as outgoing
+from tffs.checkpoints.frameworks import live_tensor
 
 MIB = 1 << 20
 
@@ -29,7 +29,7 @@ def peak_of(work):
 
 
 def test_the_reference_reader_opens_what_was_saved(bucket, make_fs, monkeypatch):
-    monkeypatch.setattr(outgoing, "_COPY_BYTES", 20)
+    monkeypatch.setattr(live_tensor, "_COPY_BYTES", 20)
     tensors = {name: view(MATRIX) for name, view in contents.VIEWS.items()}
     tensors |= {"odd": numpy.ones(3, "u1"), "é": MATRIX[::-2], "big": random_array("i8", 3 * MIB)}
     fs = make_fs(options=bucket.options())
@@ -42,7 +42,7 @@ def test_the_reference_reader_opens_what_was_saved(bucket, make_fs, monkeypatch)
 
 
 def test_saving_makes_no_second_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(outgoing, "_COPY_BYTES", MIB)
+    monkeypatch.setattr(live_tensor, "_COPY_BYTES", MIB)
     whole = numpy.ones((4096, 4096), "u1")
     tffs.save_tensors(tmp_path / "m", {})
     assert peak_of(lambda: tffs.save_tensors(tmp_path / "m", {"a": whole, "b": whole.T})) < 4 * MIB

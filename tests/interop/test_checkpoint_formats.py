@@ -23,8 +23,8 @@ import tffs
 from tests.support import checkpoint_contents as contents
 from tests.support.tensors import assert_same, fetched, random_array
 from tffs.checkpoints.formats.safetensors import CODES
-from tffs.checkpoints.frameworks import destination as frameworks
-from tffs.checkpoints.frameworks.device_copy import Staging
+from tffs.checkpoints.frameworks import destination
+from tffs.checkpoints.frameworks.device_copy import DeviceCopier
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)
 TORCH_DTYPES = [*contents.TORCH_DTYPES, "float32"]
@@ -206,8 +206,8 @@ def test_a_torch_file_without_checksums_loads(tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_torch_tensors_use_the_memory_that_was_read_into(tmp_path, monkeypatch, dtype):
     tffs.save_tensors(tmp_path / "m", {"w": random_tensor(dtype, (9,))})
-    read, seen = frameworks.read_entries, []
-    monkeypatch.setattr(frameworks, "read_entries", lambda *args: seen.extend(read(*args)) or seen)
+    read, seen = destination.read_entries, []
+    monkeypatch.setattr(destination, "read_entries", lambda *args: seen.extend(read(*args)) or seen)
     loaded = tffs.load_tensors(tmp_path / "m", framework="torch", device="cpu")
     assert loaded["w"].data_ptr() == seen[0].ctypes.data
 
@@ -306,7 +306,7 @@ def test_a_device_that_is_not_there_is_an_error(spy, device):
 
 
 def test_tensors_move_to_the_device_group_by_group(tmp_path, monkeypatch):
-    monkeypatch.setattr(frameworks, "_GROUP_BYTES", 100)
+    monkeypatch.setattr(destination, "_GROUP_BYTES", 100)
     state = {f"t{i}": torch.ones(i, 10) for i in range(6)}
     tffs.save_checkpoint(tmp_path / "m", state)
     tffs.save_tensors(tmp_path / "flat", state)
@@ -350,7 +350,7 @@ class FakeCuda:
 
 def test_a_pinned_buffer_is_not_reused_before_its_copy_is_done():
     cuda = FakeCuda()
-    staging = Staging(cuda, cuda, buffer_bytes=16)
+    staging = DeviceCopier(cuda, cuda, buffer_bytes=16)
     tensors = [random_tensor("float32", (5, 7)).T, random_tensor("bfloat16", ()), torch.arange(9)]
     moved = [staging.move(tensor) for tensor in tensors]
     staging.finish()

@@ -53,7 +53,8 @@ def message(**fields):
 
 def record(shape, offset, size, *, dtype=1, data=b"", **more):
     dimensions = message(f2=[message(f1=length) for length in shape])
-    return message(f1=dtype, f2=dimensions, f4=offset, f5=size, f6=masked_crc32c(data), **more)
+    crc = varint(6 << 3 | 5) + masked_crc32c(data).to_bytes(4, "little")  # A fixed32.
+    return message(f1=dtype, f2=dimensions, f4=offset, f5=size, **more) + crc
 
 
 def block(pairs):

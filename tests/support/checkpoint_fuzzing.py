@@ -17,7 +17,7 @@ from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, members_of, zip_of
 from tffs.checkpoints.formats.native import checksums
 from tffs.checkpoints.formats.tensorflow import sorted_table
-from tffs.checkpoints.formats.torch.torch_save import Tensor, Unpickler
+from tffs.checkpoints.formats.torch.torch_save import StorageView, TorchUnpickler
 from tffs.formats.errors import Damaged
 
 FOLDER = "memory://fuzzed"
@@ -79,13 +79,13 @@ def exercise_rank_index(data):
 
 def exercise_pickle(data):
     """Most mutations fail to parse, and building a zip around each would take most of the time."""
-    found = []
-    unpickler = Unpickler(lambda value: found.append(value) or value)
+    unpickler = TorchUnpickler()
     try:
         unpickler.load(io.BytesIO(data))
     except Damaged:
         return
-    if sum(item.layout.nbytes for item in found if isinstance(item, Tensor)) > SLOW_BYTES:
+    views = [each for each in unpickler.tensors if isinstance(each, StorageView)]
+    if sum(view.layout.nbytes for view in views) > SLOW_BYTES:
         return  # `exercise` sees only the tensors that have names, but loads them all.
     storages = {f"m/data/{key}": bytes(480) for key in unpickler.storage_sizes if key in KEYS}
     exercise(zip_of({"m/data.pkl": data, **storages}))

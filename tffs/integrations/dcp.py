@@ -15,12 +15,13 @@ from torch.distributed.checkpoint import filesystem as stock
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from tffs.checkpoints.formats.torch import dcp
-from tffs.checkpoints.frameworks.destination import in_groups
-from tffs.checkpoints.readers.checkpoint import Files
-from tffs.checkpoints.readers.dcp import DTYPES, chunk_info, open_data
-from tffs.checkpoints.readers.dcp_items import Source, fetch_ends
-from tffs.checkpoints.save.weight_files import cleaning_up
-from tffs.checkpoints.tensors.batch import Batch
+from tffs.checkpoints.frameworks.torch_internals import dcp_file_prefix, dcp_metadata_path
+from tffs.checkpoints.readers.dcp import DTYPES, open_data
+from tffs.checkpoints.readers.dcp_items import ItemReader, fetch_ends
+from tffs.checkpoints.readers.files import Access, OpenFiles
+from tffs.checkpoints.save.upload import cleaning_up
+from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
+from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core import FileSystem, components_of, filesystem_or_default, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike, join
@@ -34,7 +35,7 @@ _GROUP_BYTES = 256 << 20
 
 
 class _Streams:
-    """What the methods that we inherit ask of their `fs`."""
+    """The `fs` that the methods inherited from torch's classes use."""
 
     def __init__(self, fs: FileSystem) -> None:
         self._fs = fs
@@ -51,7 +52,10 @@ class _Streams:
 
 
 class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
-    """For `dcp.save` and `dcp.async_save`. An old checkpoint stays whole until the new one is."""
+    """For `dcp.save` and `dcp.async_save`. An old checkpoint stays whole until the new one is.
+
+    With `use_collectives=False` each rank replaces its own part, so a failed save can leave a mix.
+    """
 
     def __init__(self, path: PathLike, *, fs: FileSystem | None = None) -> None:
         super().__init__(".", sync_files=False)
@@ -71,12 +75,12 @@ class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
         ranks = range(len(plans)) if self.use_collectives else [self.rank]
         ours = "__" if self.use_collectives else f"__{self.rank}_"
         data = [name for name in names if name.startswith(ours) and name.endswith(dcp.SUFFIX)]
-        # Metadata of the other kind would name the files that go.
+        # Metadata from a save with the other `use_collectives` would name deleted files.
         is_other = dcp.RANK_METADATA.fullmatch if self.use_collectives else dcp.METADATA.__eq__
         self._replaced = [*filter(is_other, names), *data]
         infix = f"{secrets.token_hex(4)}_" if data else ""
         return [
-            dataclasses.replace(plan, storage_data=stock._StoragePrefix(f"__{rank}_{infix}"))
+            dataclasses.replace(plan, storage_data=dcp_file_prefix(f"__{rank}_{infix}"))
             for rank, plan in zip(ranks, plans, strict=True)
         ]
 
@@ -85,7 +89,7 @@ class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
         metadata.version = stock.CURRENT_DCP_VERSION
         metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
         metadata.storage_meta = self.storage_meta()
-        path = self._get_metadata_path(None if self.use_collectives else self.rank)
+        path = dcp_metadata_path(self, None if self.use_collectives else self.rank)
         self._tffs.write_bytes(path, pickle.dumps(metadata))
         core = components_of(self._tffs)
         folder = core.locate(self.path)
@@ -114,7 +118,7 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
         with self._opened(plan.items) as (tasks, sources):
             fetch_ends(tasks, sources.values())
             values = [each for each in plan.items if each.type == LoadItemType.BYTE_IO]
-            data = tasks.map(Source.data, [sources[each.storage_index] for each in values])
+            data = tasks.map(ItemReader.data, [sources[each.storage_index] for each in values])
             for request, value in zip(values, data, strict=True):
                 planner.load_bytes(request, io.BytesIO(value))
             targets = (
@@ -123,7 +127,7 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
                 if each.type != LoadItemType.BYTE_IO
             )
             for group in in_groups(targets, lambda pair: pair[1].nbytes, _GROUP_BYTES):
-                self._fill(Batch(tasks), sources, group)
+                self._fill(ReadBatch(tasks), sources, group)
                 for request, target in group:
                     planner.commit_tensor(request, target)
         done = torch.futures.Future()
@@ -135,20 +139,25 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
         return True
 
     @contextlib.contextmanager
-    def _opened(self, requests: list[Any]) -> Iterator[tuple[TaskGroup, dict[Any, Source]]]:
+    def _opened(self, requests: list[Any]) -> Iterator[tuple[TaskGroup, dict[Any, ItemReader]]]:
         core = components_of(self._tffs)
-        index = core.locate(self._get_metadata_path())
+        index = core.locate(dcp_metadata_path(self))
         with errors_with_path(index.path):
             indexes = (each.storage_index for each in requests)
             items = {each: dcp.item_of(vars(self.storage_data[each])) for each in indexes}
         for name in {item.file for item in items.values()}:
             self._tffs.invalidate(join(self.path, name))  # torch's writer uses its names again.
-        files = Files(core.snapshots, core.tasks, None, None, may_guess=False)
+        files = OpenFiles(core, Access.PARTS)
         with contextlib.closing(files), files.tasks as tasks:
             data = open_data(files, index, items.values())
-            yield tasks, {at: Source(tasks, at.fqn, data[it.file], it) for at, it in items.items()}
+            yield (
+                tasks,
+                {at: ItemReader(tasks, at.fqn, data[it.file], it) for at, it in items.items()},
+            )
 
-    def _fill(self, batch: Batch, sources: dict[Any, Source], group: list[tuple[Any, Any]]) -> None:
+    def _fill(
+        self, batch: ReadBatch, sources: dict[Any, ItemReader], group: list[tuple[Any, Any]]
+    ) -> None:
         copies = []
         for request, target in (pair for pair in group if pair[1].numel()):
             index, source = request.storage_index, sources[request.storage_index]
@@ -167,7 +176,7 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
             sizes = next(each for each in here if each.numel())  # An empty one may start there too.
             starts = zip(request.storage_offsets, request.lengths, strict=True)
             box = tuple(range(start, start + length) for start, length in starts)
-            entry = source.as_chunk(chunk_info(name, tuple(sizes)))
+            entry = source.as_chunk(TensorInfo.of(name, tuple(sizes)))
             entry.plan_copy(batch, box, _as_array(host, dtype_named(name)))
             copies.append((target, host))
         batch.run()

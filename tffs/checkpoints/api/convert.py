@@ -1,34 +1,34 @@
 """An open checkpoint with its tensors chosen, renamed and cast, as `tffs convert` writes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy
 
 from tffs.checkpoints.api.lazy_tensors import Tensors
-from tffs.checkpoints.readers.checkpoint import Archive
-from tffs.checkpoints.tensors.batch import Batch
-from tffs.checkpoints.tensors.entries import Entry, TensorInfo, describe
+from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.tensors.batch import ReadBatch
+from tffs.checkpoints.tensors.entries import Entry, TensorInfo
 from tffs.checkpoints.tensors.strided import Finish
 from tffs.core.runtime import log
-from tffs.formats.arrays import Array, Layout, dtype_named
+from tffs.formats.arrays import Array, dtype_named
 
 # Narrower floats are quantized, and mean little without their scales.
 _CAST = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True, slots=True)
-class _Cast(Entry):
+class _CastTensor(Entry):
     name: str
     source: Entry
     dtype: str
 
     @property
     def info(self) -> TensorInfo:
-        return describe(Layout.packed(dtype_named(self.dtype), self.source.info.shape))
+        return TensorInfo.of(self.dtype, self.source.info.shape)
 
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         read = self.source.plan(batch)
 
         def finish() -> Array:
@@ -56,20 +56,19 @@ def converted(
     dtype: str | None,
 ) -> Tensors:
     """A view that reads through `tensors`. The patterns match the names as they are there."""
-    source = tensors._archive
+    source = tensors._checkpoint
     names = _chosen(source, include, exclude)
     found = source.look_up(names)
     entries: dict[str, Entry] = {}
     for new_name, name in _renamed(source, names, prefixes).items():
         entry, info = found[name], found[name].info
         must_cast = info.dtype in _CAST and info.dtype != dtype and not info.problem
-        entries[new_name] = _Cast(name, entry, dtype) if dtype and must_cast else entry
-    archive = Archive(source.path, entries, source.metadata, left_out=source.left_out)
-    archive.is_from_torch, archive.load_state = source.is_from_torch, source.load_state
-    return Tensors(archive, tensors._files, tensors._destination)
+        entries[new_name] = _CastTensor(name, entry, dtype) if dtype and must_cast else entry
+    checkpoint = replace(source, entries=entries, names=entries.keys(), read_headers=None)
+    return Tensors(checkpoint, tensors._files, tensors._destination)
 
 
-def _chosen(source: Archive, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
+def _chosen(source: Checkpoint, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
     def matching(pattern: str) -> set[str]:
         return {name for name in source.names if fnmatchcase(name, pattern)}
 
@@ -87,7 +86,7 @@ def _chosen(source: Archive, include: Sequence[str], exclude: Sequence[str]) -> 
     return [name for name in source.names if name in chosen]
 
 
-def _renamed(source: Archive, names: list[str], prefixes: Sequence[str]) -> dict[str, str]:
+def _renamed(source: Checkpoint, names: list[str], prefixes: Sequence[str]) -> dict[str, str]:
     """The old name of each new one."""
     new_names = names
     for prefix in prefixes:
@@ -101,7 +100,7 @@ def _renamed(source: Archive, names: list[str], prefixes: Sequence[str]) -> dict
     return old_names
 
 
-def _no_tensor(source: Archive, what: str) -> ValueError:
+def _no_tensor(source: Checkpoint, what: str) -> ValueError:
     return ValueError(f"No tensor of {source.path} {what}")
 
 

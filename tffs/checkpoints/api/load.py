@@ -1,23 +1,22 @@
-"""The public readers."""
+"""`load_tensors`, `open_tensors` and `load_checkpoint`."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 from tffs.checkpoints.api.lazy_tensors import Tensors
 from tffs.checkpoints.distributed.process_groups import ranks_of
-from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.frameworks.destination import Destination, Wanted
+from tffs.checkpoints.frameworks.destination import Destination
+from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.readers.checkpoint import Archive, Files, LeftOut, Load
-from tffs.checkpoints.readers.dispatch import with_archive
+from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.mapped_files import MappedFiles
-from tffs.checkpoints.restore.fill import Fresh, fill_and_load
+from tffs.checkpoints.readers.opening import use_checkpoint
+from tffs.checkpoints.restore.fill import read_tensors
 from tffs.checkpoints.restore.state import restore_state
 from tffs.checkpoints.tensors.entries import Entry
-from tffs.core import Components, FileSystem, components_of
-from tffs.core.runtime import TaskGroup
-from tffs.core.store import Location, PathLike
+from tffs.core import FileSystem, components_of
+from tffs.core.store import PathLike
 
 
 def load_tensors(
@@ -34,17 +33,25 @@ def load_tensors(
     """Load all tensors, or those named in `keys`, as a flat dict of writable arrays.
 
     `path` is a safetensors, torch.save, .npy or .npz file, a sharded model's index or folder, a
-    TensorFlow checkpoint's prefix or folder, or a folder of torch.distributed.checkpoint. Nested
-    names are joined with ".", and an unnamed array is "".
-    A value that cannot be decoded is left out with a warning, unless `keys` names it.
+    TensorFlow checkpoint's prefix or folder, or a folder of torch.distributed.checkpoint. A folder
+    means the first that it holds of model.safetensors, pytorch_model.bin (each or its index),
+    `checkpoint`, `.metadata` and `variables/`, or else its only checkpoint. A sharded variant is
+    named as in "model.fp16.safetensors". Over https, name the index or prefix: every file is
+    asked for with the same query.
+
+    Nested names are joined with ".", a repeated name gets "#2", and an unnamed array is "".
+    TensorFlow's strings are object arrays of bytes. A value that cannot be decoded is left out
+    with a warning, unless `keys` names it.
 
     Args:
-        framework: "numpy", "torch" or "jax".
+        framework: "numpy", "torch" or "jax". A value that it has no dtype for stays a NumPy
+            array, as 64-bit numbers do for JAX without `jax_enable_x64`.
         device: Where torch tensors go. One that is not there is an error.
         mmap: Map the files that `cached_path` gives, copy-on-write, so that the processes of a
-            machine hold one copy in memory. They are not evicted while an array is alive.
+            machine hold one copy in memory. They are not evicted while an array is alive. Whole
+            files are downloaded even with `keys`, and `progress` does not follow that.
         group: A torch.distributed group, all of whose ranks make this call. Each tensor is
-            fetched by one of them, and passed to the others.
+            fetched by one of them, and passed to the others through host memory.
         progress: True shows a bar. A function is called with each number of bytes done.
     """
     core, ranks = components_of(fs), ranks_of(group)
@@ -52,40 +59,38 @@ def load_tensors(
     with ranks.call(f"loading the tensors of {location.path!r}"):
         names, destination = checked_keys(keys), Destination(framework or "numpy", device)
 
-        def use(archive: Archive, files: Files) -> dict[str, Any]:
-            entries = _flat_entries(archive, names)
+        def load(checkpoint: Checkpoint, files: OpenFiles) -> tuple[dict[str, Any], list[LeftOut]]:
+            entries, skipped = checkpoint.readable_entries(names)
+            path = checkpoint.path
             if isinstance(files, MappedFiles):
-                return _map(files, archive.path, entries, destination, progress)
-            fresh: Fresh = {name: (entry, "numpy") for name, entry in entries.items()}
-            loaded = fill_and_load(files.tasks, archive, ranks, {}, fresh, destination, progress)
-            return {name: loaded[entry] for name, entry in entries.items()}
+                loaded = _map(files, path, entries, destination, progress)
+            else:
+                new = {name: (entry, "numpy") for name, entry in entries.items()}
+                loaded = read_tensors(files.tasks, path, ranks, {}, new, destination, progress)
+            left_out = [*checkpoint.left_out, *skipped] if names is None else []
+            return {name: loaded[entry] for name, entry in entries.items()}, left_out
 
-        return with_archive(
-            core,
-            location,
-            use,
-            names=names,
-            may_guess=not progress and ranks.size == 1,
-            mapped=mmap,
-            float4=destination.takes_float4,
-            ranks=ranks,
-        )
+        may_guess = not progress and ranks.size == 1
+        access = Access.MAPPED if mmap else Access.GUESSING if may_guess else Access.PLAIN
+        return use_checkpoint(core, location, load, access, names, destination.takes_float4, ranks)
 
 
 def open_tensors(
     path: PathLike, *, framework: str = "numpy", device: Any = None, fs: FileSystem | None = None
 ) -> Tensors:
-    """Open what `load_tensors` takes as a mapping that reads each tensor when it is asked for."""
+    """Open what `load_tensors` takes as a mapping that reads each tensor when it is asked for.
+
+    It stays on the version that it opened, and raises FileChangedError once that is gone.
+    """
     destination = Destination(framework or "numpy", device)
     core = components_of(fs)
 
-    def use(archive: Archive, files: Files) -> Tensors:
-        archive.leave_out_unlisted()
-        return Tensors(archive, files, destination)
+    def keep(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Tensors, list[LeftOut]]:
+        left_out = [*checkpoint.left_out, *checkpoint.unlisted_left_out()]
+        return Tensors(checkpoint, files, destination), left_out
 
-    return with_archive(
-        core, core.locate(path), use, keep_open=True, float4=destination.takes_float4
-    )
+    location = core.locate(path)
+    return use_checkpoint(core, location, keep, Access.LAZY, float4=destination.takes_float4)
 
 
 def load_checkpoint(
@@ -102,10 +107,13 @@ def load_checkpoint(
     """Load the nested state that `save_checkpoint` or `torch.save` wrote. No code from it runs.
 
     With no `framework`, each tensor is of the kind that was saved, or a NumPy array if torch is not
-    installed. A format with no nesting gives the dict of `load_tensors`.
+    installed. A format with no nesting gives the dict of `load_tensors`. A pickled object of an
+    unknown class becomes a placeholder with `name`, `args`, `state`, `items` and `elements`. In a
+    torch.distributed.checkpoint, the keys of dicts are strings unless `into` has them.
 
     Args:
-        keys: The parts to load, by their top-level or dotted names. The rest is not read.
+        keys: The parts to load, by their top-level or dotted names. The rest is not read. A list
+            keeps its length, with None for the rest.
         into: A state whose tensors are filled in place, and are those of the result. Their names,
             shapes and dtypes are checked before any is changed.
         group: A torch.distributed group, all of whose ranks make this call. `into` may then hold
@@ -115,32 +123,7 @@ def load_checkpoint(
     location = core.locate(path)
     with ranks.call(f"loading {location.path!r}"):
         names, destination = checked_keys(keys), Destination(framework, device)
-        return read_state(core, ranks, location, names, into, destination, progress)
-
-
-def read_state(
-    core: Components,
-    ranks: Ranks,
-    location: Location,
-    names: Sequence[str] | None,
-    into: Any,
-    destination: Destination,
-    progress: ProgressOption,
-) -> Any:
-    is_plain = names is None and into is None and not ranks.is_group
-
-    def use(archive: Archive, files: Files) -> Any:
-        load_state = archive.load_state or partial(
-            _load_flat, _flat_entries(archive, None), destination.flat_kind
-        )
-        if is_plain:
-            return load_state(partial(_load, files.tasks, archive, destination, progress))
-        return restore_state(
-            files.tasks, archive, load_state, ranks, names, into, destination, progress
-        )
-
-    may_guess, float4 = is_plain and not progress, destination.takes_float4
-    return with_archive(core, location, use, may_guess=may_guess, float4=float4, ranks=ranks)
+        return restore_state(core, ranks, location, names, into, destination, progress)
 
 
 def checked_keys(keys: Iterable[str] | None) -> list[str] | None:
@@ -149,44 +132,15 @@ def checked_keys(keys: Iterable[str] | None) -> list[str] | None:
     return None if keys is None else list(keys)
 
 
-def _flat_entries(archive: Archive, names: Sequence[str] | None) -> dict[str, Entry]:
-    archive.check_names(names or ())
-    archive.leave_out_unlisted()
-    entries = {}
-    for name, entry in archive.look_up(archive.names if names is None else names).items():
-        if names is None and (problem := entry.info.problem):
-            archive.left_out.append(LeftOut(f"{name!r:.200}", archive.path, problem))
-        else:
-            entries[name] = archive.readable(name, entry)
-    return entries
-
-
 def _map(
     files: MappedFiles,
     path: str,
     entries: dict[str, Entry],
     destination: Destination,
     progress: ProgressOption,
-) -> dict[str, Any]:
+) -> dict[Entry, Any]:
     distinct = list(dict.fromkeys(entries.values()))
     total = sum(entry.info.nbytes for entry in distinct) if progress else 0
     with reporting(progress, path, total):
         values = destination.deliver((view, "numpy") for view in files.views(distinct, path))
-    mapped = dict(zip(distinct, values, strict=True))
-    return {name: mapped[entry] for name, entry in entries.items()}
-
-
-def _load_flat(entries: dict[str, Entry], saved_as: str, load: Load) -> dict[str, Any]:
-    return dict(zip(entries, load([(each, saved_as) for each in entries.values()]), strict=True))
-
-
-def _load(
-    tasks: TaskGroup,
-    archive: Archive,
-    destination: Destination,
-    progress: ProgressOption,
-    wanted: Wanted,
-) -> list[Any]:
-    total = sum(entry.info.nbytes for entry in dict(wanted)) if progress else 0
-    with reporting(progress, archive.path, total) as report:
-        return destination.load(tasks, wanted, report)
+    return dict(zip(distinct, values, strict=True))

@@ -1,25 +1,26 @@
-"""The public writers. Everything is checked before the first byte is written."""
+"""`save_tensors` and `save_checkpoint`. Everything is checked before the first byte is written."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tffs.checkpoints.api.lazy_tensors import Tensors
 from tffs.checkpoints.distributed.process_groups import ranks_of
 from tffs.checkpoints.formats import safetensors
-from tffs.checkpoints.formats.native import checksums
-from tffs.checkpoints.formats.native import state_json as state_tree
-from tffs.checkpoints.frameworks.destination import in_groups
-from tffs.checkpoints.frameworks.live_tensor import Outgoing
+from tffs.checkpoints.formats.native import checksums, state_json
+from tffs.checkpoints.frameworks.destination import Destination
+from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption, reporting
+from tffs.checkpoints.save.collect import TORCH_METADATA
 from tffs.checkpoints.save.group_save import prepare_save
-from tffs.checkpoints.save.state_file import TORCH_METADATA
-from tffs.checkpoints.save.weight_files import Fetch, contents_of, write_shards, write_whole
+from tffs.checkpoints.save.upload import Fetch, contents_of, write_file
+from tffs.checkpoints.save.weight_files import replacing_model, write_shards
+from tffs.checkpoints.tensors.batch import in_groups
 from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core import FileSystem, components_of, parse_size
 from tffs.core.runtime import log
 from tffs.core.store import PathLike
+from tffs.errors import UnsupportedError, path_error
 
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20
@@ -36,13 +37,14 @@ def save_tensors(
 ) -> None:
     """Save named NumPy arrays or torch tensors as safetensors, all or nothing.
 
-    Given the result of `open_tensors`, it holds only a few tensors at a time, and leaves out with
-    a logged warning what safetensors cannot hold.
+    Tied tensors are written once for each name. Strings and complex128 are a TypeError. Given the
+    result of `open_tensors`, it leaves those out with a warning, and holds a few tensors at a time.
 
     Args:
         metadata: Text to keep beside the tensors. For torch's, "format" defaults to "pt".
         max_shard_size: Write numbered shards of at most this size (such as "5GB") and an index.
-            `path` is then their folder, or a name in it such as "model.safetensors".
+            `path` is then their folder, or a name in it such as "model.safetensors". No shard is
+            overwritten: a name that is taken gets a random infix. A killed save may leave shards.
         progress: True shows a bar. A function is called with each number of bytes done.
     """
     core = components_of(fs)
@@ -64,7 +66,8 @@ def save_tensors(
     ]
     with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
         if limit is None:
-            write_whole(core, location, files[0], report)
+            with replacing_model(core, location):
+                write_file(core.uploads, location, files[0], report)
         else:
             write_shards(core, location, files, report)
 
@@ -80,21 +83,27 @@ def save_checkpoint(
     """Save nested state as one safetensors file, all or nothing, with checksums and no pickle.
 
     The state may hold tensors, plain values, paths, enums, dataclasses and Python's own containers.
-    Anything else is a TypeError that names its place.
+    Anything else is a TypeError that names its place. A defaultdict keeps only a built-in factory,
+    a dataclass only its fields, and a JAX array no sharding. torch's dtypes, devices and sizes load
+    as text or tuples until torch is imported. If a tensor changes during the save, the state is
+    copied and written again.
 
     Args:
         group: A torch.distributed group, all of whose ranks make this call. Each writes its part
-            to a folder beside `path`, which becomes their index. The state may hold DTensors.
+            to a folder beside `path`, which becomes their index. The state may hold DTensors,
+            but no Partial one, nor a strided shard that is no rectangle. A local path must be
+            one that all ranks share.
     """
     core, ranks = components_of(fs), ranks_of(group)
     location = core.locate(path)
     with ranks.call(f"saving {location.path!r}"):
-        save, packed = prepare_save(ranks, state, repr(location.path))
-        with reporting(progress, location.path, packed.nbytes) as report:
+        save, file = prepare_save(ranks, state, repr(location.path))
+        with reporting(progress, location.path, file.nbytes) as report:
             if save is None:
-                packed.write(core.tasks, partial(write_whole, core, location), report)
+                with replacing_model(core, location):
+                    file.write(core, location, report)
             else:
-                save.replace_file(core, packed, location, report)
+                save.replace_file(core, file, location, report)
 
 
 def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
@@ -105,7 +114,7 @@ def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata must map str to str, not {key!r} to {value!r:.100}")
-    ours = state_tree.METADATA_KEY, checksums.HEADER_KEY, checksums.CHUNKS_KEY
+    ours = state_json.METADATA_KEY, checksums.HEADER_KEY, checksums.CHUNKS_KEY
     return {key: value for key, value in metadata.items() if key not in ours}
 
 
@@ -123,15 +132,15 @@ def _source(tensors: Mapping[str, Any]) -> tuple[dict[str, TensorInfo], Fetch, b
     found = {}
     for name, value in tensors.items():
         _check_name(name)
-        found[name] = _outgoing(name, value)
+        found[name] = _live_tensor(name, value)
     infos = {name: tensor.info for name, tensor in found.items()}
     is_torch = any(tensor.is_torch for tensor in found.values())
     return infos, lambda names: map(found.__getitem__, names), is_torch
 
 
-def _outgoing(name: str, value: Any) -> Outgoing:
+def _live_tensor(name: str, value: Any) -> LiveTensor:
     try:
-        tensor = Outgoing.of(value)
+        tensor = LiveTensor.of(value)
     except TypeError as error:
         raise TypeError(f"Cannot save tensors[{name!r}]: {error}") from None
     if tensor is None:
@@ -143,7 +152,8 @@ def _outgoing(name: str, value: Any) -> Outgoing:
 
 
 def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch, bool]:
-    infos = {}
+    """Like `_source`, but each group of tensors is read only when it is about to be written."""
+    checkpoint, infos = tensors._checkpoint, {}
     for name in tensors:
         _check_name(name)
         info = tensors.info(name)
@@ -152,12 +162,19 @@ def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch, bool]:
             log.warning("Left out %s: %s", f"{name!r:.200}", reason)
         else:
             infos[name] = info
-    if not infos:
-        tensors._refuse_to_save_nothing()
+    # An empty model must not take the place of a good one, unless the source is empty too.
+    if not infos and (checkpoint.names or checkpoint.left_out or checkpoint.build_tree):
+        raise path_error(UnsupportedError, checkpoint.path, "It has no tensor that can be saved")
 
-    def fetch(names: Sequence[str]) -> Iterator[Outgoing]:
+    def read(names: list[str]) -> list[LiveTensor]:
+        tensors._check_open()
+        entries = checkpoint.look_up(names)
+        saved_as = dict.fromkeys(entries.values(), "numpy")
+        arrays = Destination("numpy", None).load(tensors._tasks, saved_as)
+        return [replace(_live_tensor(n, arrays[entries[n]]), is_kept=False) for n in names]
+
+    def fetch(names: Sequence[str]) -> Iterator[LiveTensor]:
         for group in in_groups(names, lambda name: infos[name].nbytes, _GROUP_BYTES):
-            for tensor in map(_outgoing, group, tensors._read_arrays(group)):
-                yield replace(tensor, is_kept=False)
+            yield from read(group)
 
-    return infos, fetch, tensors._is_torch
+    return infos, fetch, checkpoint.is_from_torch or tensors._destination.framework == "torch"

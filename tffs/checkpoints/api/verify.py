@@ -1,14 +1,16 @@
 """Reads all of a checkpoint, to find damage before it is needed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tffs.checkpoints.frameworks.destination import in_groups
+from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.readers.checkpoint import Archive, Files
-from tffs.checkpoints.readers.dispatch import with_archive
-from tffs.checkpoints.tensors.batch import Batch
-from tffs.checkpoints.tensors.entries import Entry, Stored
+from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.readers.files import Access, OpenFiles
+from tffs.checkpoints.readers.opening import use_checkpoint
+from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
+from tffs.checkpoints.tensors.entries import Entry, StoredTensor
 from tffs.core import FileSystem, components_of
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.core.store import PathLike
@@ -35,35 +37,34 @@ def verify(
     """
     core = components_of(fs)
 
-    def use(archive: Archive, files: Files) -> Verified:
-        entries = archive.look_up([*archive.names, *archive.unlisted])
-        readable = {name: entry for name, entry in entries.items() if not entry.info.problem}
+    def use(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Verified, Sequence[LeftOut]]:
+        entries = checkpoint.look_up([*checkpoint.names, *checkpoint.unlisted])
+        readable = {name: entry for name, entry in entries.items() if not entry.problem}
         distinct = {_unit(entry): (entry, name) for name, entry in reversed(readable.items())}
         wanted = list(distinct.values())[::-1]
         total = sum(entry.info.nbytes for entry, _ in wanted)
         groups = in_groups(wanted, lambda item: item[0].info.nbytes, _GROUP_BYTES)
-        with reporting(progress, archive.path, total) as report:
+        with reporting(progress, checkpoint.path, total) as report:
             results = files.tasks.map(partial(_check, files.tasks, report), groups, ahead=2)
             sound = {_unit(entry) for found in results for entry in found}
-        return Verified(
-            [name for name, entry in entries.items() if _unit(entry) in sound],
-            [name for name, entry in entries.items() if _unit(entry) not in sound],
-        )
+        checked = [name for name, entry in entries.items() if _unit(entry) in sound]
+        unchecked = [name for name, entry in entries.items() if _unit(entry) not in sound]
+        return Verified(checked, unchecked), checkpoint.left_out
 
-    return with_archive(core, core.locate(path), use, uncached=True)
+    return use_checkpoint(core, core.locate(path), use, Access.UNCACHED)
 
 
 def _unit(entry: Entry) -> object:
     """Views of one storage are checked by one read of it."""
-    return entry.region if isinstance(entry, Stored) and entry.region.checked_whole else entry
+    return entry.region if isinstance(entry, StoredTensor) and entry.region.checked_whole else entry
 
 
 def _check(
     tasks: TaskGroup, progress: Progress | None, entries: list[tuple[Entry, str]]
 ) -> list[Entry]:
-    """Those that a checksum covers."""
+    """Read the entries, and return those that a checksum covers."""
     try:
-        batch = Batch(tasks, progress)
+        batch = ReadBatch(tasks, progress)
         results = [entry.plan_check(batch) for entry, _ in entries]
         batch.run()
         return [entry for (entry, _), result in zip(entries, results, strict=True) if result()]

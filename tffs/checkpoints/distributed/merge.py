@@ -1,20 +1,22 @@
-"""The union of the states of many ranks, taken on their stored trees."""
+"""The union of the stored trees of many ranks."""
 
 import json
-from collections import defaultdict
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tffs.checkpoints.formats import safetensors
-from tffs.checkpoints.formats.native import state_json as state_tree
-from tffs.checkpoints.formats.torch.tensor_names import unused_name
-from tffs.checkpoints.state.user_classes import place
+from tffs.checkpoints.formats.native import state_json
+from tffs.checkpoints.state.names import UniqueNames
+from tffs.checkpoints.state.per_rank import PerRank
+from tffs.checkpoints.state.references import search
+from tffs.checkpoints.state.stored import TensorRef
+from tffs.checkpoints.state.walk import Keys, Node, children, place, walk, with_children
 
-Keys = tuple[Any, ...]
 
-
-class Held(NamedTuple):
+class RankTensorInfo(NamedTuple):
     """A tensor as a rank describes it. The shape is that of the whole."""
 
     dtype: str
@@ -27,146 +29,112 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Holder:
+class RankSet:
     """Ranks that describe their tensors alike."""
 
     ranks: list[int]
-    held: dict[str, Held]
+    tensors: dict[str, RankTensorInfo]
 
 
-Found = list[tuple[Any, Holder]]
-"""The nodes that the ranks have at one place, the lowest rank's first."""
+Copies = list[tuple[Any, RankSet]]
+"""The values that the ranks have at one place, the lowest rank's first."""
 
 
-@dataclass(slots=True)
-class Merged:
-    tree: Any = None
-    tensors: dict[str, tuple[Keys, list[tuple[Holder, str]]]] = field(default_factory=dict)
-    """For each stored name, its place, and who has it under which name of their own."""
-    aliases: dict[str, str] = field(default_factory=dict)
-    differing: list[str] = field(default_factory=list)
+class MergedState:
+    """Raises ValueError if the ranks' tensors do not fit together.
 
+    In `trees`, a PerRank holds a position in each rank's list of trees in `own`.
+    """
 
-def merge_states(trees: Found, own: Sequence[tuple[list[Any], Holder]]) -> Merged:
-    """In `trees`, a "per_rank" node holds an index into each rank's list of trees in `own`."""
-    merged = Merged()
-    taken: dict[str, None] = {safetensors.METADATA: None}
-    repeats: dict[str, int] = {}
-    stored: dict[tuple[Holder, str], str] = {}
+    def __init__(self, trees: Copies, own: Sequence[tuple[list[Any], RankSet]]) -> None:
+        self.tensors: dict[str, tuple[Keys, list[tuple[RankSet, str]]]] = {}
+        """For each stored name, its place, and who has it under which name of their own."""
+        self.aliases: dict[str, str] = {}
+        self.differing: list[str] = []
+        """The places where ranks hold different values, of which the lowest rank's is kept."""
+        self._own = own
+        self._names = UniqueNames(safetensors.METADATA)
+        self._stored_names: dict[tuple[RankSet, str], str] = {}
+        self.tree = walk(trees, self._visit)
 
-    def merge(found: Found, keys: Keys) -> Any:
-        first = found[0][0]
-        kind = _kind(first)
-        if len(found) > 1 and not _fit_together(found, keys):
-            merged.differing.append(place(keys))
-            return merge(found[:1], keys)
-        if kind == "tensor":
-            return first | {"tensor": store(found, keys)}
-        if kind == "per_rank":
-            values = [None] * len(own)
-            for node, holder in found:
-                for rank in holder.ranks:
-                    tree = own[rank][0][node["per_rank"]]
-                    values[rank] = merge([(tree, own[rank][1])], (*keys, rank))
-            return {"per_rank": values}
-        if kind == "sequence":
-            columns = enumerate(zip(*(_items(node) for node, _ in found), strict=True))
-            holders = [holder for _, holder in found]
-            items = [merge(list(zip(c, holders, strict=True)), (*keys, i)) for i, c in columns]
-            return items if isinstance(first, list) else first | {"tuple": items}
-        return merge_mappings(found, keys) if kind == "mapping" else first
-
-    def merge_mappings(found: Found, keys: Keys) -> Any:
-        key_nodes, children = {}, defaultdict(list)
-        for node, holder in found:
-            flat = node[_mapping_tag(node)]
-            for key_node, child in zip(flat[::2], flat[1::2], strict=True):
-                key = state_tree.decode(key_node, lambda _: None)
-                key_nodes[key] = key_node
-                children[key].append((child, holder))
-        flat = []
-        for key, key_node in key_nodes.items():
-            flat += [key_node, merge(children[key], (*keys, key))]
-        result = found[0][0] | {_mapping_tag(found[0][0]): flat}
-        if metadata := [(node["metadata"], holder) for node, holder in found if "metadata" in node]:
-            result["metadata"] = merge(metadata, (*keys, "_metadata"))
+    def _visit(self, node: Node) -> Any:
+        copies: Copies = node.value
+        if len(copies) > 1 and not _are_alike(copies, node.keys):
+            self.differing.append(place(node.keys))
+            copies = copies[:1]
+        first = copies[0][0]
+        if type(first) is TensorRef:
+            return TensorRef(self._store(copies, node.keys), first.kind, first.requires_grad)
+        if type(first) is PerRank:
+            return self._merge_own_values(node, copies)
+        if not isinstance(first, list | tuple | dict | Namespace):
+            return first
+        below: defaultdict[Any, Copies] = defaultdict(list)
+        for value, rank_set in copies:
+            keys = children(first if isinstance(value, list | tuple) else value)
+            for key, child in zip(keys, children(value).values(), strict=True):
+                below[key].append((child, rank_set))
+        result = with_children(first, {k: node.visit_child(k, each) for k, each in below.items()})
+        metadata = [(v._metadata, ranks) for v, ranks in copies if _has_metadata(v)]
+        if metadata and isinstance(result, OrderedDict):
+            vars(result)["_metadata"] = node.visit_child("_metadata", metadata)
         return result
 
-    def store(found: Found, keys: Keys) -> str:
-        copies = [(holder, node["tensor"]) for node, holder in found]
-        lowest, its_name = copies[0]
-        name = unused_name(its_name, taken, repeats)
-        taken[name] = None
-        first = stored.setdefault((lowest, lowest.held[its_name].tied_to), name)
+    def _merge_own_values(self, node: Node, copies: Copies) -> PerRank:
+        values = [None] * len(self._own)
+        for per_rank, rank_set in copies:
+            for rank in rank_set.ranks:
+                trees, only_it = self._own[rank]
+                tree, _ = state_json.decode(trees[per_rank.values[0]])
+                values[rank] = node.visit_child(rank, [(tree, only_it)])
+        return PerRank._restored(values)
+
+    def _store(self, copies: Copies, keys: Keys) -> str:
+        """Returns the name under which the tensor is stored."""
+        ref, lowest = copies[0]
+        name = self._names.claim(ref.key)
+        first = self._stored_names.setdefault((lowest, lowest.tensors[ref.key].tied_to), name)
         if first == name:
-            merged.tensors[name] = keys, copies
+            self.tensors[name] = keys, [(rank_set, each.key) for each, rank_set in copies]
         else:
-            merged.aliases[name] = first
+            self.aliases[name] = first
         return first
 
-    merged.tree = merge(trees, ())
-    return merged
 
-
-def _fit_together(found: Found, keys: Keys) -> bool:
-    """False if the ranks have different plain values, and a ValueError if tensors do not fit."""
-    outlines = [_outline(*each) for each in found]
-    for each, outline in zip(found, outlines, strict=True):
+def _are_alike(copies: Copies, keys: Keys) -> bool:
+    """False if the ranks' values differ. Raises ValueError if that would lose tensors."""
+    outlines = [_outline(*each) for each in copies]
+    for (_, rank_set), outline in zip(copies, outlines, strict=True):
         if outline != outlines[0]:
-            if any(_has_tensors(node) for node, _ in found):
-                _refuse(keys, (found[0][1], outlines[0]), (each[1], outline))
+            found, _ = search([value for value, _ in copies], (TensorRef, PerRank))
+            # Long `bytes` are stored as a tensor, but count as a plain value.
+            if any(type(each) is PerRank or each.kind != "bytes" for each in found):
+                raise ValueError(
+                    f"The ranks disagree about {place(keys)}: rank {copies[0][1].ranks[0]} has "
+                    f"{outlines[0]:.200}, and rank {rank_set.ranks[0]} has {outline:.200}. "
+                    "To keep each rank's own, wrap it in tffs.PerRank"
+                )
             return False
-    if _kind(found[0][0]) == "tensor":
-        return len({holder.held[node["tensor"]].fingerprint for node, holder in found}) == 1
+    if type(copies[0][0]) is TensorRef:
+        return len({ranks.tensors[ref.key].fingerprint for ref, ranks in copies}) == 1
     return True
 
 
-def _outline(node: Any, holder: Holder) -> str:
-    """What must be the same on every rank that has the node."""
-    match _kind(node):
-        case "tensor":
-            held = holder.held[node["tensor"]]
-            cuts = "".join(f", cut into {count} along axis {axis}" for axis, count in held.splits)
-            return f"a {held.dtype} tensor of shape {list(held.shape)}{cuts}"
-        case "per_rank":
+def _outline(value: Any, rank_set: RankSet) -> str:
+    """What must be the same on every rank that has the value."""
+    match value:
+        case TensorRef():
+            info = rank_set.tensors[value.key]
+            cuts = "".join(f", cut into {count} along axis {axis}" for axis, count in info.splits)
+            return f"a {info.dtype} tensor of shape {list(info.shape)}{cuts}"
+        case PerRank():
             return "a PerRank"
-        case "sequence":
-            return f"a sequence of {len(_items(node))}"
-        case "mapping":
+        case list() | tuple():
+            return f"a sequence of {len(value)}"
+        case dict() | Namespace():
             return "a mapping"
-    return json.dumps(node)
+    return json.dumps(walk(value, state_json.encode))
 
 
-def _refuse(keys: Keys, *sides: tuple[Holder, str]) -> NoReturn:
-    both = ", and ".join(f"rank {holder.ranks[0]} has {what:.200}" for holder, what in sides)
-    raise ValueError(
-        f"The ranks disagree about {place(keys)}: {both}. "
-        "To keep each rank's own, wrap it in tffs.PerRank"
-    )
-
-
-def _kind(node: Any) -> str:
-    if not isinstance(node, dict):
-        return "sequence" if isinstance(node, list) else "value"
-    if "tuple" in node:
-        return "sequence"
-    if _mapping_tag(node):
-        return "mapping"
-    return next((tag for tag in ("tensor", "per_rank") if tag in node), "value")
-
-
-def _mapping_tag(node: dict[str, Any]) -> str:
-    return next((tag for tag in state_tree.MAPPING_TAGS if tag in node), "")
-
-
-def _items(sequence: Any) -> list[Any]:
-    items: list[Any] = sequence if isinstance(sequence, list) else sequence["tuple"]
-    return items
-
-
-def _has_tensors(node: Any) -> bool:
-    """Long `bytes` are stored as a tensor, but count as a plain value."""
-    if _kind(node) in ("tensor", "per_rank"):
-        return bool(node.get("as") != "bytes")
-    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return any(map(_has_tensors, children))
+def _has_metadata(value: Any) -> bool:
+    return isinstance(value, OrderedDict) and hasattr(value, "_metadata")

@@ -8,6 +8,7 @@ from typing import Any
 
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.formats.native.sharding import Splits, from_placements, shard_box
+from tffs.checkpoints.frameworks import torch_internals
 from tffs.formats.arrays import Shape
 
 _shared: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
@@ -29,7 +30,7 @@ class Shard:
 
 
 def ranks_of(group: Any, *, own: bool = False) -> Ranks:
-    """Calls with one group share a link. Whoever talks in the background needs its `own`."""
+    """Calls with one group share a link. A caller that talks in the background needs its `own`."""
     if group is None:
         return Ranks()
     if isinstance(group, Ranks):
@@ -46,7 +47,7 @@ def ranks_of(group: Any, *, own: bool = False) -> Ranks:
 
 
 def shard_of(value: Any) -> Shard | None:
-    """None if the value is no DTensor, and a TypeError if it is one that has no plain shards."""
+    """None if the value is no DTensor. Raises TypeError for one that has no plain shards."""
     if isinstance(value, Shard):
         return value
     module = sys.modules.get("torch.distributed.tensor")
@@ -55,15 +56,13 @@ def shard_of(value: Any) -> Shard | None:
     mesh, shape = value.device_mesh, tuple(value.shape)
     coordinate, cuts = mesh.get_coordinate(), []
     for dimension, placement in enumerate(value.placements):
-        if type(placement).__name__ in ("Shard", "_StridedShard"):
+        if (factor := torch_internals.split_factor(placement)) is not None:
             index = coordinate[dimension] if coordinate else 0
-            factor = getattr(placement, "split_factor", 1)
             cuts.append((placement.dim % len(shape), mesh.size(dimension), index, factor))
         elif not placement.is_replicate():
             raise TypeError(f"its placement {placement!r} has no final values. Redistribute it")
     splits, number = from_placements(cuts)
-    local = value._local_tensor  # `to_local` goes through autograd, which takes 20 times as long.
-    local = local.wait() if hasattr(local, "wait") else local  # For a collective still running.
+    local = torch_internals.local_tensor(value)
     expected = tuple(map(len, shard_box(shape, splits, number)))
     if coordinate is not None and local.shape != expected and (local.numel() or all(expected)):
         raise TypeError(
@@ -88,7 +87,7 @@ class _GlooLink:
         try:
             dist.all_gather_object(tokens, secrets.token_hex(8), group=group)
             store = dist.PrefixStore(f"tffs/{tokens[0]}", group.get_group_store())
-            timeout = group._get_backend(group._device_types[0]).options._timeout
+            timeout = torch_internals.group_timeout(group)
             self._gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
         except RuntimeError as error:
             raise ConnectionError(f"Cannot reach the other ranks: {error}") from error

@@ -17,7 +17,7 @@ Reply = TypeVar("Reply")
 _FIRST_BYTES = 4096
 
 
-class Link(Protocol):
+class RankLink(Protocol):
     """Moves bytes between two ranks, and raises ConnectionError once the other has hung up."""
 
     def send(self, rank: int, data: memoryview) -> None: ...
@@ -28,23 +28,23 @@ class Link(Protocol):
 
 
 class Ranks:
-    """With no `connect`, one process that is by itself."""
+    """This rank's view of its group. `Ranks()` is a single process with no group."""
 
     def __init__(
-        self, rank: int = 0, size: int = 1, connect: Callable[[], Link] | None = None
+        self, rank: int = 0, size: int = 1, connect: Callable[[], RankLink] | None = None
     ) -> None:
         self.rank = rank
         self.size = size
         self.is_group = connect is not None
         self._connect = connect
-        self._link: Link | None = None
+        self._link: RankLink | None = None
         self._busy = threading.Lock()
         self._what = ""
         self._shared: Exception | None = None  # What the last round had every rank raise.
 
     @contextlib.contextmanager
     def call(self, what: str, *, wait: bool = True) -> Iterator[None]:
-        """A whole call, in the user's own thread. `what` must be the same on every rank.
+        """Wrap a public call, in the user's thread. `what` must be the same on every rank.
 
         Without `wait`, an error after its last round reaches the others only in their next one.
         """
@@ -100,8 +100,8 @@ class Ranks:
         self.from_first(lambda: None)
 
     @contextlib.contextmanager
-    def linked(self) -> Iterator[Link]:
-        """For bytes that go from rank to rank. The others cannot be told of an error in between."""
+    def linked(self) -> Iterator[RankLink]:
+        """The link, for sending directly. An error hangs up, as the others cannot be told of it."""
         try:
             if self._link is None:
                 raise ConnectionError("The ranks have lost each other")
@@ -119,7 +119,7 @@ class Ranks:
         self, value: Value, plan: Callable[[list[Value]], Sequence[Reply]], error: Exception | None
     ) -> Reply:
         self._shared = None
-        message = self._what, value, None if error is None else _packed(error, self.rank)
+        message = self._what, value, None if error is None else _pickled_error(error, self.rank)
         with self.linked() as link:
             if self.rank:
                 _send(link, 0, message)
@@ -135,7 +135,7 @@ class Ranks:
                         _check_same([what for what, _, _ in messages])
                         replies = plan([sent for _, sent, _ in messages])
                     except Exception as own:
-                        error, failure = own, _packed(own, 0)
+                        error, failure = own, _pickled_error(own, 0)
                 for rank in range(1, self.size):
                     with contextlib.suppress(ConnectionError):  # The next round tells the rest.
                         _send(link, rank, (replies[rank], failure))
@@ -152,8 +152,8 @@ class Ranks:
             del error  # Its traceback holds this frame.
 
 
-def _receive_all(link: Link, size: int) -> list[Any]:
-    """Hanging up may not tell the rest of a lost rank: forked workers keep the sockets open."""
+def _receive_all(link: RankLink, size: int) -> list[Any]:
+    """If a rank is lost, tell the others. Forked workers can hide a hang-up from them."""
     messages, lost = {}, []
     for rank in range(1, size):
         try:
@@ -174,7 +174,7 @@ def _check_same(whats: list[str]) -> None:
             raise ValueError(f"The ranks disagree: rank 0 is {whats[0]}, and rank {rank} is {what}")
 
 
-def _packed(error: Exception, rank: int) -> tuple[int, bytes]:
+def _pickled_error(error: Exception, rank: int) -> tuple[int, bytes]:
     try:
         pickle.loads(data := pickle.dumps(error))
     except Exception:
@@ -182,7 +182,7 @@ def _packed(error: Exception, rank: int) -> tuple[int, bytes]:
     return rank, data
 
 
-def _send(link: Link, rank: int, message: object) -> None:
+def _send(link: RankLink, rank: int, message: object) -> None:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     framed = bytearray(len(data).to_bytes(8, "little") + data).ljust(_FIRST_BYTES)
     link.send(rank, memoryview(framed)[:_FIRST_BYTES])
@@ -190,7 +190,7 @@ def _send(link: Link, rank: int, message: object) -> None:
         link.send(rank, rest)
 
 
-def _receive(link: Link, rank: int) -> Any:
+def _receive(link: RankLink, rank: int) -> Any:
     link.receive(rank, first := memoryview(bytearray(_FIRST_BYTES)))
     rest = bytearray(max(8 + int.from_bytes(first[:8], "little") - _FIRST_BYTES, 0))
     if rest:

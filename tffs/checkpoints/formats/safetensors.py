@@ -82,6 +82,11 @@ def parse(
     return tensors, metadata
 
 
+def in_file_order(dtypes: Mapping[str, str]) -> list[str]:
+    """The tensors' names, wide elements first, so that each is aligned when the file is mapped."""
+    return sorted(dtypes, key=lambda name: -dtype_named(dtypes[name]).itemsize)
+
+
 def build_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> bytes:
     """All that precedes the data of these (name, dtype, shape), which follows in the same order."""
     header: dict[str, object] = {METADATA: dict(metadata)} if metadata else {}

@@ -8,7 +8,7 @@ from tffs.checkpoints.formats.strict_json import parse_object
 from tffs.formats.errors import Damaged
 
 SUFFIX = ".index.json"
-MAX_SIZE = 100_000_000
+MAX_SIZE = 100_000_000  # As for a safetensors header: about a million tensors.
 
 _SHARD_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -31,19 +31,6 @@ def parse(data: bytes) -> tuple[dict[str, str], dict[str, str]]:
 def build(shards: Mapping[str, str], total_size: int) -> bytes:
     index = {"metadata": {"total_size": total_size}, "weight_map": shards}
     return json.dumps(index, indent=2).encode() + b"\n"
-
-
-def index_names(whole: str) -> list[str]:
-    """What the index is called if the file `whole` is sharded. A variant has a second spelling."""
-    variant = re.fullmatch(r"(.+)\.([^.]+)\.(safetensors|bin)", whole)
-    return [whole + SUFFIX, *([variant.expand(r"\1.\3.index.\2.json")] if variant else [])]
-
-
-def whole_name(index: str) -> str | None:
-    """The reverse of `index_names`, or None if this is no index's name."""
-    if variant := re.fullmatch(r"(.+)\.(safetensors|bin)\.index\.([^.]+)\.json", index):
-        return variant.expand(r"\1.\3.\2")
-    return index.removesuffix(SUFFIX) if index.endswith(SUFFIX) else None
 
 
 def stays_inside(name: str) -> bool:

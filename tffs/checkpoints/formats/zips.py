@@ -16,13 +16,13 @@ MAX_DIRECTORY = 256 << 20  # Over two million members.
 
 _BEST_DEFLATE_RATIO = 1040
 
-# Arrays of zeros do shrink a thousandfold, so only a file that is both large and hollow is a bomb.
+# Arrays of zeros do shrink a thousandfold, so a bomb must be over both of these limits.
 _BOMB_BYTES = 2 << 30
 _BOMB_RATIO = 500
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class ZipMember:
     name: str
     size: int
     stored_size: int
@@ -50,9 +50,9 @@ class Member:
         return int(start)
 
 
-def members(read: Read, size: int) -> tuple[dict[str, Member], range]:
+def members(read: Read, size: int) -> tuple[dict[str, ZipMember], range]:
     """The files in stored order, and the bytes that the zip takes up. Others may surround it."""
-    stream: Any = _Stream(read, size)
+    stream: Any = _ZipSource(read, size)
     try:
         with zipfile.ZipFile(stream) as archive:
             items = sorted(archive.infolist(), key=lambda item: item.header_offset)
@@ -63,7 +63,7 @@ def members(read: Read, size: int) -> tuple[dict[str, Member], range]:
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
         raise Damaged(f"The zip file is truncated, or its directory is damaged: {error}") from None
     limits = [*(item.header_offset for item in items[1:]), directory_offset]
-    found: dict[str, Member] = {}
+    found: dict[str, ZipMember] = {}
     for item, limit in zip(items, limits, strict=False):
         member = _member(item, min(limit, size))
         if not member.name.endswith("/") and found.setdefault(member.name, member) is not member:
@@ -74,7 +74,7 @@ def members(read: Read, size: int) -> tuple[dict[str, Member], range]:
     return found, range(items[0].header_offset if items else directory_offset, end)
 
 
-def _member(item: zipfile.ZipInfo, limit: int) -> Member:
+def _member(item: zipfile.ZipInfo, limit: int) -> ZipMember:
     what = f"Member {item.filename!r:.200}"
     if not 0 <= item.header_offset <= limit - LOCAL_HEADER - item.compress_size:
         raise Damaged(f"{what} overlaps what follows it")
@@ -85,7 +85,7 @@ def _member(item: zipfile.ZipInfo, limit: int) -> Member:
     is_deflated = item.compress_type == zipfile.ZIP_DEFLATED
     if item.file_size > item.compress_size * (_BEST_DEFLATE_RATIO if is_deflated else 1):
         raise Damaged(f"{what} claims {item.file_size} bytes, but stores {item.compress_size}")
-    return Member(
+    return ZipMember(
         item.filename,
         item.file_size,
         item.compress_size,
@@ -104,7 +104,7 @@ class _ReadFailed(Exception):
         self.error = error
 
 
-class _Stream:
+class _ZipSource:
     def __init__(self, read: Read, size: int) -> None:
         self._read = read
         self._size = size

@@ -3,22 +3,18 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy
 
 from tffs._interpreter.forks import hold_forks
 from tffs.checkpoints.formats.safetensors import CODES
-from tffs.checkpoints.frameworks.device_copy import Staging
+from tffs.checkpoints.frameworks.device_copy import DeviceCopier
+from tffs.checkpoints.tensors.batch import in_groups
 from tffs.checkpoints.tensors.entries import Entry, dtype_name, read_entries
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import FLOAT4_PAIRS, Array
-
-Item = TypeVar("Item")
-
-Wanted = Sequence[tuple[Entry, str]]
-"""Entries, each with what it was saved as: "numpy", "torch", "jax" or "bytes"."""
 
 # Tensors bound for an accelerator are read this much at a time, two such groups at once.
 _GROUP_BYTES = 256 << 20
@@ -52,9 +48,10 @@ class Destination:
                 raise ValueError(f"device={device!r} needs framework='torch'")
             self._device = _checked_device(device)
 
-    def load(self, tasks: TaskGroup, wanted: Wanted, progress: Progress | None = None) -> list[Any]:
-        """Read the entries at once. Equal entries give one object."""
-        saved_as = dict(wanted)
+    def load(
+        self, tasks: TaskGroup, saved_as: Mapping[Entry, str], progress: Progress | None = None
+    ) -> dict[Entry, Any]:
+        """Read the entries at once. Each was saved as "numpy", "torch", "jax" or "bytes"."""
         entries = list(saved_as)
         groups = [entries]
         if self._device is not None:
@@ -67,12 +64,12 @@ class Destination:
             )
         )
         values = self.deliver(zip(arrays, saved_as.values(), strict=True))
-        loaded = dict(zip(entries, values, strict=True))
-        return [loaded[entry] for entry, _ in wanted]
+        return dict(zip(entries, values, strict=True))
 
     def deliver(self, arrays: Iterable[tuple[Array, str]]) -> list[Any]:
+        """Convert each (array, what it was saved as), and move it to the device."""
         find = functools.cache(_if_installed)
-        staging = None
+        copier = None
         values = []
         for array, saved_as in arrays:
             value: Any = array
@@ -83,11 +80,11 @@ class Destination:
             elif (self.framework or saved_as) == "torch" and (torch := find("torch")):
                 value = _as_tensor(torch, array)
                 if self._device is not None and value is not array:
-                    staging = staging or Staging(torch, self._device)
-                    value = staging.move(value)
+                    copier = copier or DeviceCopier(torch, self._device)
+                    value = copier.move(value)
             values.append(value)
-        if staging is not None:
-            staging.finish()
+        if copier is not None:
+            copier.finish()
         return values
 
 
@@ -113,23 +110,6 @@ def as_parameter(value: Any, requires_grad: bool) -> Any:
         return value
     can_learn = value.is_floating_point() or value.is_complex()
     return torch.nn.Parameter(value.detach(), requires_grad=requires_grad and can_learn)
-
-
-def in_groups(
-    items: Iterable[Item], size_of: Callable[[Item], int], limit: int
-) -> Iterator[list[Item]]:
-    """Runs of items that add up to at most `limit`. A larger item is alone in its run."""
-    group: list[Item] = []
-    total = 0
-    for item in items:
-        size = size_of(item)
-        if group and total + size > limit:
-            yield group
-            group, total = [], 0
-        group.append(item)
-        total += size
-    if group:
-        yield group
 
 
 def _drain(groups: Iterable[list[Array]]) -> Iterator[Array]:

@@ -5,7 +5,7 @@ from typing import Any
 _BUFFER_BYTES = 32 << 20
 
 
-class Staging:
+class DeviceCopier:
     def __init__(self, torch: Any, device: Any, buffer_bytes: int = _BUFFER_BYTES) -> None:
         self._torch = torch
         self._device = device

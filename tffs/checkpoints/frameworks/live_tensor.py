@@ -1,4 +1,4 @@
-"""NumPy arrays and torch tensors on their way into a file."""
+"""A tensor in the user's program, seen in one way whichever framework it belongs to."""
 
 import sys
 from collections.abc import Hashable, Iterator
@@ -10,6 +10,7 @@ import numpy
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks.destination import is_jax_array, jax_to_numpy
 from tffs.checkpoints.frameworks.device_copy import flat_bytes
+from tffs.checkpoints.frameworks.torch_internals import is_wrapper_subclass
 from tffs.checkpoints.tensors.batch import view_of
 from tffs.checkpoints.tensors.entries import TensorInfo, dtype_name
 from tffs.formats.arrays import MAX_RANK, Array, dtype_named
@@ -19,16 +20,20 @@ _COPY_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Outgoing:
+class LiveTensor:
+    """A NumPy array or torch tensor that is to be saved, or filled by a restore."""
+
     value: Any
     info: TensorInfo
     is_torch: bool
-    source_id: int
-    is_kept: bool = True  # By its owner, until the whole file is written.
+    source_id: int = 0
+    """The id of the user's object, which tells ties where the memory has no address."""
+    is_kept: bool = True
+    """Whether its owner keeps it alive until the whole file is written."""
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
-        """None if the value is no tensor, and a TypeError if it is one that cannot be stored."""
+        """None if the value is no tensor. Raises TypeError for one that cannot be stored."""
         torch, source_id = sys.modules.get("torch"), id(value)
         if is_jax_array(value):
             value = jax_to_numpy(value)
@@ -46,7 +51,7 @@ class Outgoing:
                     "load_checkpoint or a CheckpointManager on every rank, with "
                     "group=torch.distributed.group.WORLD"
                 )
-            if not _has_data(value):
+            if is_wrapper_subclass(value):
                 raise TypeError(f"a {type(value).__name__} has no plain data")
             value, is_torch = value.detach(), True
             dtype = str(value.dtype).removeprefix("torch.")
@@ -69,14 +74,14 @@ class Outgoing:
             return self.info, value.data_ptr(), value.stride(), flags
         return self.info, value.__array_interface__["data"][0], value.strides, value.dtype.isnative
 
-    def snapshot(self, memory: Array) -> "Outgoing":
+    def snapshot(self, memory: Array) -> "LiveTensor":
         """A copy in those bytes of host memory, which later training steps cannot change."""
         done = 0
         for chunk in self.chunks():
             memory[done : done + len(chunk)] = chunk
             done += len(chunk)
         copy = memory.view(dtype_named(self.info.dtype)).reshape(self.info.shape)
-        return Outgoing(copy, self.info, False, self.source_id)
+        return LiveTensor(copy, self.info, is_torch=False)
 
     @property
     def is_writable(self) -> bool:
@@ -87,7 +92,7 @@ class Outgoing:
 
     @property
     def has_lasting_chunks(self) -> bool:
-        """Whether holding on to its chunks costs no memory."""
+        """Whether `chunks` gives the tensor's own memory, so that keeping them costs nothing."""
         return self.is_kept and self._is_ready(self.value)
 
     def chunks(self) -> Iterator[memoryview]:
@@ -125,9 +130,3 @@ class Outgoing:
             return flat_bytes(sys.modules["torch"], plain).numpy()
         native = numpy.ascontiguousarray(value, dtype_named(self.info.dtype))
         return native.reshape(-1).view(numpy.uint8)
-
-
-def _has_data(tensor: Any) -> bool:
-    """False for wrappers such as DTensor, whose data lies in other tensors."""
-    torch = sys.modules["torch"]
-    return bool(type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__)

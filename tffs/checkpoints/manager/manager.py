@@ -4,18 +4,20 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
-from tffs.checkpoints.api.load import checked_keys, read_state
+from tffs.checkpoints.api.load import checked_keys
 from tffs.checkpoints.distributed.process_groups import ranks_of
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import Manifest
+from tffs.checkpoints.formats.native.step_manifest import StepManifest
 from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.manager.background import BackgroundSave
 from tffs.checkpoints.manager.retention import Retention, whole_number
 from tffs.checkpoints.manager.step_files import StepFiles
 from tffs.checkpoints.manager.step_saver import StepSaver
 from tffs.checkpoints.progress import ProgressOption
+from tffs.checkpoints.restore.state import restore_state
 from tffs.checkpoints.save.group_save import prepare_save
 from tffs.checkpoints.save.state_file import HostMemory
 from tffs.core import FileSystem, components_of, filesystem_or_default
@@ -40,10 +42,12 @@ class CheckpointManager:
     Args:
         keep: Keep this many of the highest steps.
         keep_every: Keep each step that is a multiple of this.
-        keep_best: Keep this many steps with the best value of the metric named `monitor`.
+        keep_best: Keep this many steps with the best value of the metric named `monitor`. Of
+            equals the earliest is best, and NaN never is.
         mode: Whether the best is the "min" or the "max".
         group: A torch.distributed group. All of its ranks then call `save`, `wait` and `restore`,
-            and any one of them may call the rest.
+            and any one of them may call the rest. Such a manager does not pickle, and a signal
+            handler may not save during its `wait=True` save.
     """
 
     def __init__(
@@ -83,7 +87,8 @@ class CheckpointManager:
 
         First waits for the save before. If that failed, this step is saved all the same, and then
         the failure is raised. With `wait=False`, returns as soon as the state has been copied.
-        `metrics` maps names to numbers.
+        The copy's memory is reused until the `with` block ends, and the interpreter's exit waits
+        for the save. `metrics` maps names to numbers.
         """
         if (earlier := self._in_flight) is None:
             self._start(step, state, metrics, wait, progress)
@@ -137,7 +142,9 @@ class CheckpointManager:
             names, destination = checked_keys(keys), Destination(framework, device)
 
             def read(location: Location) -> Any:
-                return read_state(self._core, ranks, location, names, into, destination, progress)
+                return restore_state(
+                    self._core, ranks, location, names, into, destination, progress
+                )
 
             def attempt() -> tuple[int, Any]:
                 steps = ranks.from_first(self.steps)
@@ -191,7 +198,8 @@ class CheckpointManager:
     def follow(self, *, timeout: float | None = None) -> Iterator[int]:
         """Yield the steps that exist, lowest first, and then each one that is saved or replaced.
 
-        Ends once it has waited `timeout` seconds for the next (None: never).
+        Polls every 0.1 to 5 s, and skips a step that is pruned before its turn. Ends once it has
+        waited `timeout` seconds for the next (None: never).
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more, not {timeout}")
@@ -209,11 +217,11 @@ class CheckpointManager:
     def __reduce__(self) -> Any:
         if self._ranks.is_group:
             raise TypeError("A CheckpointManager cannot be pickled if it has a group")
-        retention = vars(self._retention).copy()
-        return _unpickle, (self._directory.path, retention.pop("keep"), self._fs, retention)
+        options = {**vars(self._retention), "fs": self._fs}
+        return partial(CheckpointManager, self._directory.path, **options), ()
 
     def _await_save(self) -> None:
-        """Its failure is left for `wait` or the next save to raise."""
+        """Wait for the save in flight. Its failure is left for `wait` or the next save to raise."""
         if (save := self._in_flight) is not None:
             save.wait()
 
@@ -256,14 +264,14 @@ class CheckpointManager:
         with self._ranks.call(f"saving {description}", wait=False):
             step = whole_number(step, "step", 0)
             metrics = step_manifest.checked_metrics(metrics)
-            group, packed = prepare_save(self._ranks, state, description)
+            group, file = prepare_save(self._ranks, state, description)
             if not wait:
-                packed, memory = packed.copied(self._host_memory)
+                file, memory = file.copied(self._host_memory)
 
         def work() -> None:
             with self._ranks.resumed(f"writing {description}"):
                 self._ranks.wait_for_all()  # Here, so that training waits for no other rank's copy.
-                self._saver.save(step, packed, group, metrics, progress)
+                self._saver.save(step, file, group, metrics, progress)
             if memory is not None:
                 self._host_memory.give_back(memory)
 
@@ -276,7 +284,7 @@ class CheckpointManager:
         what = "No checkpoint" if step is None else f"No step {step}"
         return path_error(FileNotFoundError, self._directory.path, f"{what} has been saved")
 
-    def _saved(self, step: int) -> Manifest:
+    def _saved(self, step: int) -> StepManifest:
         step = whole_number(step, "step", 0)
         self._await_save()
         try:
@@ -284,10 +292,3 @@ class CheckpointManager:
         except FileNotFoundError as error:
             self._files.check_store_exists(error)
             raise self._not_saved(step) from None
-
-
-# Released pickles name this function and this module.
-def _unpickle(
-    directory: str, keep: int | None, fs: FileSystem, options: dict[str, Any] | None = None
-) -> CheckpointManager:
-    return CheckpointManager(directory, keep=keep, fs=fs, **(options or {}))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 Metrics = Mapping[int, Mapping[str, float]]
-"""Those of each step."""
+"""The metrics of each step."""
 
 
 class Retention:

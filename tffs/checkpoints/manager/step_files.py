@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import Manifest
+from tffs.checkpoints.formats.native.step_manifest import StepManifest
 from tffs.checkpoints.manager.retention import Metrics
 from tffs.checkpoints.save.group_save import remove_rank_files
-from tffs.checkpoints.save.weight_files import write_small_file
+from tffs.checkpoints.save.upload import write_small_file
 from tffs.core import Components, tree
 from tffs.core.read import read_bytes
 from tffs.core.store import Location
@@ -18,33 +18,33 @@ from tffs.formats.errors import errors_with_path
 from tffs.plugin import Stat
 
 
-class Listing(NamedTuple):
+class StepListing(NamedTuple):
     steps: dict[int, Stat]
     """The manifest of each step that has one."""
     data: defaultdict[int, set[str]]
-    """The data files of any step. The ranks' files count as their index, which may be missing."""
+    """The data files of each step, committed or not. A ranks' folder counts as its index."""
     missing: set[str]
-    """Those indexes that are."""
+    """Rank indexes whose folder exists but whose file does not."""
 
 
 class StepFiles:
     def __init__(self, core: Components, directory: Location) -> None:
         self.directory = directory
         self._core = core
-        self._manifests: dict[int, Manifest] = {}  # As `all_metrics` last read them.
+        self._manifests: dict[int, StepManifest] = {}  # As `all_metrics` last read them.
 
-    def look(self) -> Listing:
+    def look(self) -> StepListing:
         """Like `list`, for a directory that may not exist yet, or that another is saving to."""
         try:
             listing = self.list()
         except FileNotFoundError as error:
             self.check_store_exists(error)
-            return Listing({}, defaultdict(set), set())
+            return StepListing({}, defaultdict(set), set())
         if not listing.steps and self.directory.store.plugin.real_directories:
             return self.list()  # A disk's listing can miss both a new step and the pruned one.
         return listing
 
-    def list(self) -> Listing:
+    def list(self) -> StepListing:
         steps, data, files = {}, defaultdict(set), set()
         for name, stat in tree.children(self.directory, "step-"):
             if stat.is_dir:
@@ -55,7 +55,7 @@ class StepFiles:
             elif match := step_manifest.DATA_NAME.fullmatch(name):
                 data[int(match[1])].add(name)
                 files.add(name)
-        return Listing(steps, data, set().union(*data.values()) - files)
+        return StepListing(steps, data, set().union(*data.values()) - files)
 
     def check_store_exists(self, error: FileNotFoundError) -> None:
         """A mistyped bucket must not pass for a run that has yet to start."""
@@ -66,7 +66,7 @@ class StepFiles:
             raise path_error(OSError, self.directory.path, error.strerror) from error
 
     def has_rank_files(self, name: str, count: int) -> bool:
-        """Whether an index has at least `count`. Other data files need none."""
+        """Whether a rank index has at least `count` ranks' files. True for other data files."""
         if not (folder := step_manifest.folder_of(name)):
             return True
         with contextlib.suppress(FileNotFoundError):
@@ -76,11 +76,11 @@ class StepFiles:
     def manifest(self, step: int) -> Location:
         return self.directory.child(f"step-{step}.tffs.json")
 
-    def write_manifest(self, step: int, manifest: Manifest) -> None:
+    def write_manifest(self, step: int, manifest: StepManifest) -> None:
         data = step_manifest.build(step, manifest)
         write_small_file(self._core.uploads, self.manifest(step), data)
 
-    def read_manifest(self, step: int) -> Manifest:
+    def read_manifest(self, step: int) -> StepManifest:
         location = self.manifest(step)
         location.invalidate()
         data = read_bytes(self._core.snapshots, location, 0, step_manifest.MAX_SIZE)
@@ -88,12 +88,13 @@ class StepFiles:
             return step_manifest.parse(data, step)
 
     def data_in_use(self, step: int) -> str:
+        """The data file that the step's manifest names, or "" if there is no readable one."""
         return manifest.file if (manifest := self._try_manifest(step)) else ""
 
-    def all_metrics(self, listing: Listing) -> Metrics:
+    def all_metrics(self, listing: StepListing) -> Metrics:
         """A manifest is read again only if its step's data has changed."""
 
-        def read(step: int) -> Manifest | None:
+        def read(step: int) -> StepManifest | None:
             known = self._manifests.get(step)
             is_current = known and listing.data.get(step) == {known.file}
             return known if is_current else self._try_manifest(step)
@@ -113,7 +114,7 @@ class StepFiles:
     def _remove(self, files: Iterable[Location]) -> None:
         tree.remove_files(self._core.tasks, self.directory, [file.path for file in files])
 
-    def _try_manifest(self, step: int) -> Manifest | None:
+    def _try_manifest(self, step: int) -> StepManifest | None:
         """None if the step has no manifest that this process can read and understand."""
         with contextlib.suppress(
             FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError

@@ -7,13 +7,13 @@ from functools import partial
 
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import Manifest
+from tffs.checkpoints.formats.native.step_manifest import StepManifest
 from tffs.checkpoints.manager.retention import Retention
-from tffs.checkpoints.manager.step_files import Listing, StepFiles
+from tffs.checkpoints.manager.step_files import StepFiles, StepListing
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.save.group_save import GroupSave
-from tffs.checkpoints.save.state_file import Packed
-from tffs.checkpoints.save.weight_files import cleaning_up, write_file
+from tffs.checkpoints.save.state_file import StateFile
+from tffs.checkpoints.save.upload import cleaning_up
 from tffs.core import Components
 from tffs.core.runtime import log
 from tffs.errors import FileChangedError, UnsupportedError, path_error
@@ -42,14 +42,14 @@ class StepSaver:
     def save(
         self,
         step: int,
-        packed: Packed,
+        file: StateFile,
         group: GroupSave | None,
         metrics: dict[str, float],
         progress: ProgressOption,
     ) -> None:
         token = group.token if group else secrets.token_hex(8)
         name = step_manifest.data_name(step, token, by_ranks=group is not None)
-        write_data = partial(self._write_data, step, name, packed, group, progress)
+        write_data = partial(self._write_data, step, name, file, group, progress)
         if self._ranks.rank:
             write_data()
             return
@@ -70,7 +70,7 @@ class StepSaver:
                         self._files.remove_data([name])
                 raise
             replaced = self._core.tasks.result_of(task)
-            self._files.write_manifest(step, Manifest(name, metrics))
+            self._files.write_manifest(step, StepManifest(name, metrics))
         finally:
             _unfinished.discard(name)
         is_lost = False
@@ -80,7 +80,7 @@ class StepSaver:
             cause = f"Step {step} was pruned while it was being saved. {_ONE_SAVER}"
             raise path_error(FileChangedError, self._path, cause)
 
-    def delete(self, steps: Collection[int], listing: Listing) -> None:
+    def delete(self, steps: Collection[int], listing: StepListing) -> None:
         names = {name for step in steps for name in listing.data[step]}
         self._files.remove_manifests(steps)
         self._files.remove_data(names - _unfinished)
@@ -89,20 +89,20 @@ class StepSaver:
         self,
         step: int,
         name: str,
-        packed: Packed,
+        file: StateFile,
         group: GroupSave | None,
         progress: ProgressOption,
     ) -> None:
         core, child = self._core, self._files.directory.child
-        with reporting(progress, f"step {step}", packed.nbytes) as report:
+        with reporting(progress, f"step {step}", file.nbytes) as report:
             if group is None:
-                packed.write(core.tasks, partial(write_file, core.uploads, child(name)), report)
+                file.write(core, child(name), report)
             else:
-                group.write(core, packed, child(name.removesuffix(".json")), report)
+                group.write(core, file, child(name.removesuffix(".json")), report)
 
     def _prepare(self, step: int, name: str, group: GroupSave | None) -> set[str]:
         """Write a group's index. Returns the data file that this save replaces, if any."""
-        if not self._has_listed:  # What is there before the first save is not a rival's.
+        if not self._has_listed:  # Files from before the first save are no sign of a second saver.
             with contextlib.suppress(FileNotFoundError, PermissionError, UnsupportedError):
                 self._seen.update(*self._files.list().data.values())
             self._has_listed = True
@@ -139,7 +139,7 @@ class StepSaver:
                 highest,
             )
 
-    def _prune(self, saved: int, listing: Listing, unused: set[str]) -> None:
+    def _prune(self, saved: int, listing: StepListing, unused: set[str]) -> None:
         """Other data of step `saved` or above may be a save still under way, so it stays."""
         files, retention, (steps, data, _) = self._files, self._retention, listing
         metrics = files.all_metrics(listing) if retention.keep_best else {}
@@ -154,7 +154,7 @@ class StepSaver:
             )
         to_read = old | {step for step in steps if step < saved and len(data.get(step, ())) > 1}
         in_use = dict(zip(to_read, self._core.tasks.map(files.data_in_use, to_read), strict=True))
-        old = {step for step in old if in_use[step]}  # The others are not ours to judge.
+        old = {step for step in old if in_use[step]}  # Never one whose manifest is unreadable.
         orphans = {
             step: names - {in_use.get(step)}
             for step, names in data.items()
@@ -168,7 +168,10 @@ class StepSaver:
             log.warning("A step of %s was pruned as it was saved. %s", self._path, _ONE_SAVER)
 
     def _remove_if_broken(self, step: int) -> bool:
-        """Unlist a step whose data is gone. Saver and pruner both check last, so one sees it."""
+        """Unlist a step whose data is gone.
+
+        A saver and a pruner both call this after writing, so at least one detects their race.
+        """
         name = self._files.data_in_use(step)
         if not name or (
             self._files.directory.child(name).find(fresh=True) and self._has_rank_files(name)
@@ -178,5 +181,5 @@ class StepSaver:
         return True
 
     def _has_rank_files(self, name: str) -> bool:
-        """Only the saver knows how many there should be. A pruner leaves none."""
+        """Only the saver knows how many to expect. Others look for one, as pruning leaves none."""
         return self._files.has_rank_files(name, self._ranks.size if name == self._last_begun else 1)

@@ -7,11 +7,10 @@ from dataclasses import replace
 
 import numpy
 
-from tffs.checkpoints.frameworks.destination import in_groups
-from tffs.checkpoints.readers.checkpoint import Files
-from tffs.checkpoints.tensors.batch import Batch
+from tffs.checkpoints.readers.files import Access, OpenFiles
+from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
 from tffs.checkpoints.tensors.checked_region import CheckedRegion
-from tffs.checkpoints.tensors.entries import Entry, Stored, read_entries
+from tffs.checkpoints.tensors.entries import Entry, StoredTensor, read_entries
 from tffs.checkpoints.tensors.strided import view_in
 from tffs.core import Components
 from tffs.core.read import LocalSnapshot, Snapshot
@@ -25,7 +24,7 @@ from tffs.plugin import Stat
 _CHECK_BYTES = 32 << 20
 
 
-class _Hold:
+class _CopyHold:
     """Keeps a local copy from being evicted, for as long as it is alive."""
 
     def __init__(self, release: Callable[[], None]) -> None:
@@ -33,17 +32,16 @@ class _Hold:
 
 
 class _Mapping(mmap.mmap):
-    hold: _Hold | None = None
+    hold: _CopyHold | None = None
 
 
-class MappedFiles(Files):
+class MappedFiles(OpenFiles):
     """Opens a remote file's local copy in its place. That is held for as long as it is mapped."""
 
     def __init__(self, core: Components) -> None:
-        super().__init__(core.snapshots, core.tasks, None, None, may_guess=False)
-        self._core = core
+        super().__init__(core, Access.MAPPED)
         self._memory: dict[Snapshot, Array] = {}
-        self._copies: dict[Location, tuple[str, str, _Hold]] = {}  # With its path and version.
+        self._copies: dict[Location, tuple[str, str, _CopyHold]] = {}  # With its path and version.
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
         if location.store.is_local:
@@ -57,8 +55,8 @@ class MappedFiles(Files):
         file.path, file.stat = location.path, replace(file.stat, version=version)
         return file
 
-    def copy_shards(self, index: Location, shards: Sequence[Location]) -> None:
-        """All in one copy, so that a model that cannot fit is refused before any download."""
+    def expect_shards(self, index: Location, shards: Sequence[Location]) -> None:
+        """Copy them all at once, so that a model that cannot fit is refused before any download."""
         if shards and not index.store.is_local:
             stats = {}
             for shard, stat in zip(shards, self.tasks.map(Location.find, shards), strict=True):
@@ -69,11 +67,13 @@ class MappedFiles(Files):
             self._copy(index, stats)
 
     def views(self, entries: Sequence[Entry], path: str) -> list[Array]:
-        """An entry whose bytes are not its elements as they lie is read into memory instead."""
-        stored = [entry for entry in entries if isinstance(entry, Stored) and _lies_plain(entry)]
-        batch = Batch(self.tasks)
+        """An array for each entry. One that cannot be mapped is read into memory instead."""
+        stored = [
+            entry for entry in entries if isinstance(entry, StoredTensor) and _can_be_mapped(entry)
+        ]
+        batch = ReadBatch(self.tasks)
         for entry in stored:
-            batch.want_pieces(entry.region, [])  # Which finds where a zip's member starts.
+            batch.want_pieces(entry.region, [])  # Running this finds where a zip's member starts.
         batch.run()
         checked = [e for e in stored if e.checksum or isinstance(e.region, CheckedRegion)]
         for group in in_groups(checked, lambda entry: entry.layout.nbytes, _CHECK_BYTES):
@@ -96,11 +96,11 @@ class MappedFiles(Files):
 
     def _copy(self, top: Location, stats: dict[Location, Stat]) -> None:
         paths, release = self._core.local_copies().hold_files(self.tasks, top, stats)
-        hold = _Hold(release)
+        hold = _CopyHold(release)
         for (location, stat), path in zip(stats.items(), paths, strict=True):
             self._copies[location] = path, stat.version, hold
 
-    def _map(self, location: Location, path: str, hold: _Hold | None) -> Snapshot:
+    def _map(self, location: Location, path: str, hold: _CopyHold | None) -> Snapshot:
         local = self._core.locate(path)
         file = LocalSnapshot(local, None, self._core.metrics, follow=False, may_stream=False)
         self.opened.append((location, file))
@@ -111,5 +111,5 @@ class MappedFiles(Files):
         return file
 
 
-def _lies_plain(entry: Stored) -> bool:
+def _can_be_mapped(entry: StoredTensor) -> bool:
     return entry.region.is_seekable and not entry.layout.swapped and entry.layout.nbytes > 0

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from tffs.checkpoints.formats.tensorflow import tensor_bundle
-from tffs.checkpoints.formats.tensorflow.tensor_bundle import DTYPES, Record
-from tffs.checkpoints.readers.checkpoint import Archive, Files, bytes_left_out, read_whole, sibling
-from tffs.checkpoints.tensors.batch import Batch, Checksum, Region, allocate
-from tffs.checkpoints.tensors.chunked import Chunked
-from tffs.checkpoints.tensors.entries import Entry, Stored, TensorInfo, Unreadable
+from tffs.checkpoints.formats.tensorflow.tensor_bundle import DTYPES, BundleEntry
+from tffs.checkpoints.locations import sibling
+from tffs.checkpoints.messages import bytes_left_out
+from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.readers.files import OpenFiles, read_whole
+from tffs.checkpoints.tensors.batch import Checksum, ReadBatch, Region, allocate
+from tffs.checkpoints.tensors.chunked import ChunkedTensor
+from tffs.checkpoints.tensors.entries import Entry, StoredTensor, TensorInfo, UnreadableTensor
 from tffs.checkpoints.tensors.strided import Finish
 from tffs.core.read import Snapshot
 from tffs.core.store import Location
@@ -23,9 +26,9 @@ from tffs.formats.urls import base_name
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Strings(Entry):
+class _StringTensor(Entry):
     name: str
-    record: Record
+    record: BundleEntry
     region: Region
     swapped: bool
     has_checksum = True
@@ -34,7 +37,7 @@ class _Strings(Entry):
     def info(self) -> TensorInfo:
         return TensorInfo("string", self.record.shape, self.record.size)
 
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         memory = allocate(self.record.size)
         batch.want(self.region, self.record.offset, memory)
 
@@ -48,8 +51,8 @@ class _Strings(Entry):
 
 
 def open_bundle(
-    files: Files, location: Location, file: Snapshot, read: Read, names: Sequence[str] | None
-) -> Archive:
+    files: OpenFiles, location: Location, file: Snapshot, read: Read, names: Sequence[str] | None
+) -> Checkpoint:
     """With `names`, only their shards are opened, and only they can be looked up."""
     index = tensor_bundle.parse_index(read_whole(file, read, tensor_bundle.MAX_INDEX))
     if not base_name(location.path).endswith(".index"):
@@ -76,30 +79,28 @@ def open_bundle(
 
     shards = files.open_each(location, open_shard, ends)
 
-    def entry(name: str, record: Record) -> Entry:
+    def entry(name: str, record: BundleEntry) -> Entry:
         if problem := _problem(record):
-            return Unreadable(Undecodable(record.dtype, record.shape, record.size, problem))
+            return UnreadableTensor(Undecodable(record.dtype, record.shape, record.size, problem))
         if record.slices:
             chunks = [(box, entry(name, part)) for box, part in record.parts]
             nbytes = sum(part.size for _, part in record.parts)
-            return Chunked(TensorInfo(record.dtype, record.shape, nbytes), lambda _: chunks)
+            return ChunkedTensor(TensorInfo(record.dtype, record.shape, nbytes), lambda _: chunks)
         region = Region(shards[record.shard])
         if record.dtype == "string":
-            return _Strings(name, record, region, index.swapped)
+            return _StringTensor(name, record, region, index.swapped)
         dtype = dtype_named(record.dtype)
         layout = Layout.packed(dtype, record.shape, record.offset, swapped=index.swapped)
         check = partial(tensor_bundle.check_crc, name, record.crc)
-        return Stored(region, layout, Checksum(crc32c, check))
+        return StoredTensor(region, layout, Checksum(crc32c, check))
 
     entries = {name: entry(name, record) for name, record in wanted.items()}
-    archive = Archive(file.path, entries, left_out=[])
-    for number, shard in shards.items():
-        archive.left_out += bytes_left_out(shard.stat.size - used[number], shard.path)
-    archive.names = records.keys()
-    return archive
+    spare = ((shard.stat.size - used[number], shard.path) for number, shard in shards.items())
+    left_out = [each for count, path in spare for each in bytes_left_out(count, path)]
+    return Checkpoint(file.path, entries, records.keys(), left_out)
 
 
-def _problem(record: Record) -> str | None:
+def _problem(record: BundleEntry) -> str | None:
     if record.dtype not in DTYPES and record.dtype != "string":
         return f"only TensorFlow can decode a {record.dtype}"
     covered = sum(math.prod(part.shape) for _, part in record.parts)

@@ -1,131 +1,68 @@
-"""Finds, chooses and replaces parts of a loaded state. No function here changes a state."""
+"""Takes parts out of a stored tree, or puts others in. The tree itself never changes."""
 
-import copy
-import difflib
-from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from tffs.checkpoints.formats.torch.tensor_names import MAX_DEPTH, flatten
+from tffs.checkpoints.messages import similar_names
 from tffs.checkpoints.state.per_rank import PerRank
-from tffs.checkpoints.state.user_classes import fields_of, place, plain_key
-
-Keys = tuple[Any, ...]
+from tffs.checkpoints.state.walk import ABSENT, Keys, Node, children, walk, with_children
 
 
-class Mark(Enum):
-    OWN = auto()
-    """As a key, this rank's value in a PerRank."""
-    ABSENT = auto()
-    """As a value, that nothing is there, or should be."""
-
-    def __repr__(self) -> str:
-        return "PerRank"
-
-
-def children(value: Any) -> Mapping[Any, Any] | None:
-    """None if it is none of the containers that a loaded state has."""
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if isinstance(value, Namespace):
-        return vars(value)
-    return value if isinstance(value, Mapping) else None
-
-
-def leaves(state: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """The place and value of all that a user's state holds."""
-    if len(keys) > MAX_DEPTH:
-        raise ValueError(f"{place(keys[:5])}... holds itself, or is over {MAX_DEPTH} deep")
-    if isinstance(state, PerRank):
-        if len(state.values) == state._world_size:
-            yield from leaves(state.value, (*keys, Mark.OWN))
-    elif (found := children(state) or fields_of(state)) is None:
-        yield keys, state
-    else:
-        for key, child in found.items():
-            yield from leaves(child, (*keys, plain_key(key)))
-
-
-def instances(state: Any, kind: type, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each PerRank, and each `kind` outside them, by name. A pickle's state may hold itself."""
-    for found in flatten(state, (kind, PerRank, Namespace)):
-        for inner, value in found.items():
-            whole = ".".join(filter(None, (name, inner)))
-            if isinstance(value, Namespace):
-                yield from instances(vars(value), kind, whole)
-            else:
-                yield whole, value
-
-
-def is_chosen(keys: Keys, names: Sequence[str] | None) -> bool:
-    dotted = ".".join(map(str, keys)) + "."
-    return names is None or any(dotted.startswith(f"{name}.") for name in names)
-
-
-def choose(state: Any, names: Sequence[str] | None, path: str) -> Any:
-    """The parts whose dotted name is one of `names` or lies below one, nested as they were."""
-    if names is None:
-        return state
-    names = list(map(str, names))
-    used: set[str] = set()
+def select(tree: Any, names: Sequence[str], path: str) -> Any:
+    """`keys=`: the parts whose dotted name is in `names` or below one, nested as they were."""
+    wanted = dict.fromkeys(map(str, names))
+    above_wanted = {prefix for name in wanted for prefix in prefixes(name) if prefix != name}
     seen: list[str] = []
+    used: set[str] = set()
 
-    def visit(value: Any, start: str, wanted: list[str]) -> Any:
+    def visit(node: Node) -> Any:
+        """The context is how the names of the node's children start."""
         kept = {}
-        for key, child in (children(value) or {}).items():
-            seen.append(name := f"{start}{key}")
-            if matching := [each for each in wanted if f"{name}.".startswith(f"{each}.")]:
+        for index, (key, child) in enumerate(children(node.value).items()):
+            spellings = {key, index} if isinstance(node.value, tuple) else [key]  # A field has two.
+            own_names = [f"{start}{each}" for start in node.context for each in spellings]
+            seen.extend(own_names)
+            if matching := {p for name in own_names for p in prefixes(name) if p in wanted}:
                 kept[key] = child
                 used.update(matching)
-            deeper = [each for each in wanted if each.startswith(f"{name}.")]
-            if deeper and (part := visit(child, f"{name}.", deeper)) is not Mark.ABSENT:
+            starts = [f"{name}." for name in own_names if name in above_wanted]
+            if starts and (part := node.visit_child(key, child, starts)) is not ABSENT:
                 kept.setdefault(key, part)
-        return _with_children(value, kept) if kept else Mark.ABSENT
+        return with_children(node.value, kept) if kept else ABSENT
 
-    chosen = visit(state, "", list(names))
-    for name in names:
+    selected = walk(tree, visit, [""])
+    for name in wanted:
         if name not in used:
-            similar = difflib.get_close_matches(name, seen[:2000])
-            hint = f". Similar names: {', '.join(map(repr, similar))}" if similar else ""
-            raise KeyError(f"No {name!r} in {path!r}{hint}")
-    return {} if chosen is Mark.ABSENT else chosen
+            raise KeyError(f"No {name!r} in {path!r}{similar_names(name, seen)}")
+    return {} if selected is ABSENT else selected
 
 
-def replaced(state: Any, changes: Mapping[Keys, Any], template: Any, rank: int) -> Any:
-    """With the values at those places changed, or left out if they become `ABSENT`.
+def prefixes(name: str) -> Iterator[str]:
+    """For "a.b.c": itself, "a.b" and "a"."""
+    dot = "."
+    while dot:
+        yield name
+        name, dot, _ = name.rpartition(".")
 
-    A container that this empties is left out too, unless `template` has it.
+
+def replace_places(tree: Any, changes: Mapping[Keys, Any], needed: Collection[Keys]) -> Any:
+    """The tree with other values at those places. ABSENT leaves a place out.
+
+    A container that this empties is left out too, unless its place is in `needed`.
     """
-    if () in changes:
-        return changes[()]
-    below: dict[Any, dict[Keys, Any]] = {}
-    for keys, value in changes.items():
-        below.setdefault(keys[0], {})[keys[1:]] = value
-    if isinstance(state, PerRank) and Mark.OWN in below:
-        values = list(state.values)
-        values[rank] = replaced(values[rank], below[Mark.OWN], None, rank)
-        return PerRank._restored(values)
-    if not below or not (found := children(state)):
-        return state
-    likes, kept = children(template) or fields_of(template) or {}, {}
-    for key, child in found.items():
-        if key in below:
-            child = replaced(child, below[key], likes.get(key, Mark.ABSENT), rank)
-        if child is not Mark.ABSENT:
-            kept[key] = child
-    return _with_children(state, kept) if kept or template is not Mark.ABSENT else Mark.ABSENT
+    parents = {keys[:length] for keys in changes for length in range(len(keys))}
 
+    def visit(node: Node) -> Any:
+        value = node.value
+        if node.keys not in parents:
+            return changes.get(node.keys, value)
+        if type(value) is PerRank:
+            return PerRank._restored([node.visit_child(*own) for own in enumerate(value.values)])
+        if not (parts := children(value)):
+            return value
+        visited = ((key, node.visit_child(key, part)) for key, part in parts.items())
+        kept = {key: part for key, part in visited if part is not ABSENT}
+        return with_children(value, kept) if kept or node.keys in needed else ABSENT
 
-def _with_children(container: Any, kept: dict[Any, Any]) -> Any:
-    """A sequence keeps its length, with None for what is left out."""
-    if isinstance(container, list | tuple):
-        items = [kept.get(index) for index in range(len(container))]
-        return items if isinstance(container, list) else tuple(items)
-    if isinstance(container, Namespace):
-        return Namespace(**kept)
-    result = copy.copy(container)  # Keeps an OrderedDict's `_metadata`.
-    result.clear()
-    for key, value in kept.items():
-        result[key] = value
-    return result
+    result = walk(tree, visit)
+    return None if result is ABSENT else result

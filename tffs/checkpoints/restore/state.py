@@ -1,188 +1,114 @@
-"""Loads part of a state, into tensors that exist, or together with other ranks.
+"""One restore, from a path to the state. All is checked before any tensor is read or changed."""
 
-The state is built twice, so that this works for every format. The first time, it has a stand-in
-for each tensor, and all is checked against that before any tensor is read or changed.
-"""
-
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-import numpy
-
-from tffs.checkpoints.distributed.process_groups import Shard, shard_of
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.formats.native import state_json as state_tree
-from tffs.checkpoints.formats.native.sharding import shard_box, shard_count
-from tffs.checkpoints.frameworks.destination import Destination, Wanted, is_jax_array
-from tffs.checkpoints.frameworks.live_tensor import Outgoing
+from tffs.checkpoints.frameworks.destination import Destination, as_parameter
+from tffs.checkpoints.messages import LeftOut, first_few
 from tffs.checkpoints.progress import ProgressOption
-from tffs.checkpoints.readers.checkpoint import Archive, Load, listed
-from tffs.checkpoints.restore.fill import Fresh, Target, fill_and_load
-from tffs.checkpoints.restore.selection import (
-    Keys,
-    Mark,
-    children,
-    choose,
-    instances,
-    is_chosen,
-    leaves,
-    replaced,
-)
-from tffs.checkpoints.restore.template import match_fields, match_keys
+from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree
+from tffs.checkpoints.readers.files import Access, OpenFiles
+from tffs.checkpoints.readers.opening import use_checkpoint
+from tffs.checkpoints.restore.fill import read_tensors
+from tffs.checkpoints.restore.matching import Matching
+from tffs.checkpoints.restore.selection import replace_places, select
+from tffs.checkpoints.restore.user_classes import restore_classes
+from tffs.checkpoints.state.names import name_tensors
 from tffs.checkpoints.state.per_rank import PerRank
-from tffs.checkpoints.state.user_classes import place, rebuild
+from tffs.checkpoints.state.references import search, substitute
+from tffs.checkpoints.state.stored import Placeholder, StoredNamedTuple, TensorRef
+from tffs.checkpoints.state.walk import ABSENT
 from tffs.checkpoints.tensors.entries import Entry
-from tffs.core.runtime import TaskGroup, log
-from tffs.formats.errors import errors_with_path
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class _StandIn:
-    number: int
-    entry: Entry
-    saved_as: str
+from tffs.core import Components
+from tffs.core.runtime import log
+from tffs.core.store import Location
 
 
 def restore_state(
-    tasks: TaskGroup,
-    archive: Archive,
-    load_state: Callable[[Load], Any],
+    core: Components,
     ranks: Ranks,
+    location: Location,
     names: Sequence[str] | None,
     into: Any,
     destination: Destination,
     progress: ProgressOption,
 ) -> Any:
-    numbers = itertools.count()
+    fills = into is not None or ranks.is_group
 
-    def stand_ins(wanted: Wanted) -> list[Any]:
-        return [_StandIn(next(numbers), *each) for each in wanted]
+    def restore(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Any, list[LeftOut]]:
+        path = checkpoint.path
+        tree = _tree_of(checkpoint, destination.flat_kind)
+        if names is not None:
+            tree = replace(tree, root=select(tree.root, names, path))
+        root, targets = tree.root, {}
+        if fills:
+            matching = Matching(into, tree, names, ranks, path)
+            root, targets = _with_user_objects(tree, into, matching, ranks), matching.targets
+        found, on_path = search(root, (TensorRef, PerRank, StoredNamedTuple))
+        refs = [each for each in found if type(each) is TensorRef]
+        if refs and into is not None:
+            _warn_of_unfilled(root, tree, path)
+        if fills:  # A rank also loads the values of a PerRank that it fills, to pass them on.
+            refs += search(search(tree.root, (PerRank,))[0], (TensorRef,))[0]
+        entries = ((ref, tree.entries[ref.key]) for ref in refs)
+        new = {ref.key: (entry, ref.kind) for ref, entry in entries if not entry.problem}
+        loaded = read_tensors(files.tasks, path, ranks, targets, new, destination, progress)
+        state = substitute(root, on_path, _replacers(tree, loaded, ranks))
+        return state, [*checkpoint.left_out, *tree.left_out]
 
-    if archive.named_tree is not None:
-        with errors_with_path(archive.path):
-            state_tree.decode(archive.named_tree, lambda _: None)  # Finds any damage.
-        names = match_fields(archive.named_tree, into, names)
+    # Loading from a guess is safe only if nothing shows until the guess is confirmed.
+    access = Access.GUESSING if not fills and names is None and not progress else Access.PLAIN
+    return use_checkpoint(core, location, restore, access, None, destination.takes_float4, ranks)
 
-    def load_matched(load: Load) -> Any:
-        state = load_state(load)
-        return match_keys(state, into) if archive.has_str_keys else state
 
-    reported = len(archive.left_out)
-    outline = choose(load_matched(stand_ins), names, archive.path)
-    del archive.left_out[reported:]  # The second time reports the same.
-    changes, targets = _match(outline, into, names, ranks, archive.path)
-    shared_places = [keys for keys in changes if Mark.OWN not in keys]
-    filled = ranks.decide(shared_places, lambda all_places: set().union(*all_places))
-    changes = dict.fromkeys(filled, Mark.ABSENT) | changes  # Other ranks' tensors are not read.
+def _tree_of(checkpoint: Checkpoint, flat_kind: str) -> Tree:
+    """A format with no nesting gives one dict of all its tensors."""
+    if checkpoint.build_tree is not None:
+        return checkpoint.build_tree()
+    entries, left_out = checkpoint.readable_entries(None)
+    return Tree({name: TensorRef(name, flat_kind) for name in entries}, entries, left_out)
 
-    def arranged(state: Any) -> Any:
-        state = replaced(state, changes, into, ranks.rank)
-        return None if state is Mark.ABSENT else state
 
-    rebuild(into, result := arranged(outline))  # Raises if the data does not fit a class.
-    unplaced, fresh = _left_to_load(outline, result)
-    if unplaced and into is not None:
+def _with_user_objects(tree: Tree, into: Any, matching: Matching, ranks: Ranks) -> Any:
+    """The tree with the tensors and classes of `into`, less what only other ranks fill."""
+    filled_by_any = ranks.decide(matching.shared_places, lambda places: set().union(*places))
+    changes = dict.fromkeys(filled_by_any, ABSENT) | matching.tensors
+    root = replace_places(tree.root, changes, matching.containers)
+    return restore_classes(into, root, has_str_keys=tree.has_str_keys)
+
+
+def _warn_of_unfilled(root: Any, tree: Tree, path: str) -> None:
+    listed, unlisted = name_tensors(root)
+    if names := [
+        f"{name!r:.200}"
+        for name, ref in (listed | unlisted).items()
+        if ref.kind in ("numpy", "torch") and not tree.entries[ref.key].problem
+    ]:
         log.warning(
             "into= has no tensor for %s of %s, so they are returned as new ones. keys= leaves "
             "them unread",
-            listed([f"{name!r:.200}" for name in unplaced]),
-            archive.path,
-        )
-    loaded = fill_and_load(tasks, archive, ranks, targets, fresh, destination, progress)
-    state = load_matched(lambda wanted: [loaded.get(entry) for entry, _ in wanted])
-    state = arranged(choose(state, names, archive.path))
-    for _, each in instances(state, PerRank):
-        each._rank, each._world_size = ranks.rank, ranks.size
-    return rebuild(into, state)
-
-
-def _left_to_load(saved: Any, arranged: Any) -> tuple[list[str], Fresh]:
-    """The names of the tensors that could have been filled, and all that must be loaded.
-
-    That includes this rank's own values, even if it fills them, as it reads them for the others.
-    """
-    left = [each for each in instances(arranged, _StandIn) if isinstance(each[1], _StandIn)]
-    own = [each.values for _, each in instances(saved, PerRank)]
-    fresh = {s.number: (s.entry, s.saved_as) for _, s in (*left, *instances(own, _StandIn))}
-    return [name for name, each in left if each.saved_as in ("numpy", "torch")], fresh
-
-
-def _match(
-    outline: Any, into: Any, names: Sequence[str] | None, ranks: Ranks, path: str
-) -> tuple[dict[Keys, Any], dict[Hashable, Target]]:
-    """The tensors of `into` by their places, and what to fill them with."""
-    changes: dict[Keys, Any] = {}
-    by_memory: dict[Hashable, tuple[Keys, Target]] = {}
-    unfilled = []
-    for keys, value, shard, tensor in _tensors_in(into, names, ranks):
-        if (saved := _saved_at(outline, keys, ranks, path)) is None:
-            unfilled.append(place(keys))
-            continue
-        info = saved.entry.info
-        if (info.dtype, info.shape) != (tensor.info.dtype, shard.shape):
-            raise ValueError(
-                f"Cannot restore {place(keys)}: it is {tensor.info.dtype} of shape "
-                f"{list(shard.shape)}, and {info.dtype} of shape {list(info.shape)} in {path!r}"
-            )
-        changes[keys] = value
-        if shard.number is not None:
-            box = shard_box(shard.shape, shard.splits, shard.number)
-            is_sole = Mark.OWN in keys or shard_count(shard.splits) == ranks.size
-            target = Target(saved.entry, box, tensor, is_sole)
-            first_keys, first = by_memory.setdefault(tensor.identity, (keys, target))
-            if first.entry != target.entry and tensor.info.nbytes:
-                log.warning(
-                    "%s and %s share memory, but not in %s. Both get the values of the first",
-                    place(first_keys),
-                    place(keys),
-                    path,
-                )
-    if unfilled:
-        log.warning(
-            "Did not fill %s: %s was saved at another world size. The returned PerRank has the "
-            "saved ones in .values",
-            listed(unfilled),
+            first_few(names),
             path,
         )
-    return changes, {(keys, target.box): target for keys, target in by_memory.values()}
 
 
-def _tensors_in(
-    into: Any, names: Sequence[str] | None, ranks: Ranks
-) -> Iterator[tuple[Keys, Any, Shard, Outgoing]]:
-    """Those that can be changed. NumPy's scalars and JAX's arrays come back as new ones."""
-    for keys, value in leaves(into):
-        if not is_chosen(keys, names) or isinstance(value, numpy.generic) or is_jax_array(value):
-            continue
-        try:
-            if hasattr(value, "state_dict"):
-                raise TypeError(f"it is a {type(value).__name__}. Pass its state_dict()")
-            shard = shard_of(value) if ranks.is_group else None
-            if (tensor := Outgoing.of(shard.local if shard else value)) is None:
-                continue
-            if not tensor.is_writable:
-                raise TypeError("it is read-only, or its elements share memory")
-        except TypeError as error:
-            raise TypeError(f"Cannot restore {place(keys)}: {error}") from None
-        yield keys, value, shard or Shard(value, tensor.info.shape, (), 0), tensor
+def _replacers(tree: Tree, loaded: dict[Entry, Any], ranks: Ranks) -> dict[type, Any]:
+    """For each type that only a stored tree has, what the user gets in its place."""
 
+    @cache  # The names of a tied Parameter get one object.
+    def parameter(key: Any, requires_grad: bool) -> Any:
+        return as_parameter(loaded[tree.entries[key]], requires_grad)
 
-def _saved_at(outline: Any, keys: Keys, ranks: Ranks, path: str) -> _StandIn | None:
-    """None inside a PerRank of another world size, where no value is this rank's."""
-    saved = outline
-    for key in keys:
-        if key is Mark.OWN and isinstance(saved, PerRank):
-            if len(saved.values) != ranks.size:
-                return None
-            saved = saved.values[ranks.rank]
-        elif isinstance(saved, list | tuple) and type(key) is int and key < len(saved):
-            saved = saved[key]  # With no dict of all its items made for each of them.
-        else:
-            saved = (children(saved) or {}).get(key, Mark.ABSENT)
-    if not isinstance(saved, _StandIn) or saved.saved_as == "bytes":
-        kind = "bytes" if isinstance(saved, _StandIn) else type(saved).__name__
-        has = "nothing" if saved is Mark.ABSENT else f"a {kind}"
-        raise KeyError(f"Cannot restore the tensor {place(keys)}: {path!r} has {has} there")
-    return saved
+    def tensor(ref: TensorRef) -> Any:
+        entry = tree.entries[ref.key]
+        if entry.problem:
+            return Placeholder(f"a tensor that cannot be loaded ({entry.problem})")
+        return loaded[entry] if ref.requires_grad is None else parameter(ref.key, ref.requires_grad)
+
+    def per_rank(stored: PerRank) -> PerRank:
+        return PerRank._restored(stored.values, ranks.rank, ranks.size)
+
+    return {TensorRef: tensor, PerRank: per_rank, StoredNamedTuple: tuple}

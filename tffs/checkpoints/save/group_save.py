@@ -5,25 +5,24 @@ import json
 import re
 import secrets
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import xxhash
 
-from tffs.checkpoints.distributed.merge import Held
+from tffs.checkpoints.distributed.merge import RankTensorInfo
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.distributed.save_plan import Offer, SavePlan, check_replicas, plan_save
+from tffs.checkpoints.distributed.save_plan import RankState, SavePlan, check_replicas, plan_save
 from tffs.checkpoints.formats import shard_index
-from tffs.checkpoints.formats.native import rank_index
-from tffs.checkpoints.formats.native import state_json as state_tree
+from tffs.checkpoints.formats.native import rank_index, state_json
 from tffs.checkpoints.formats.native.sharding import Splits
-from tffs.checkpoints.frameworks.live_tensor import Outgoing
-from tffs.checkpoints.readers.checkpoint import listed, sibling
-from tffs.checkpoints.save.state_file import Collected, Packed, collect, pack_state
-from tffs.checkpoints.save.weight_files import (
+from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.locations import sibling
+from tffs.checkpoints.messages import first_few
+from tffs.checkpoints.save.collect import CollectedState
+from tffs.checkpoints.save.state_file import StateFile, single_file
+from tffs.checkpoints.save.upload import (
     cleaning_up,
     refuse_folder,
-    write_file,
     write_small_file,
 )
 from tffs.core import Components, tree
@@ -50,27 +49,26 @@ class GroupSave:
     metadata: dict[str, str]
 
     def write(
-        self, core: Components, packed: Packed, folder: Location, progress: Progress | None
+        self, core: Components, file: StateFile, folder: Location, progress: Progress | None
     ) -> None:
         """Returns once every rank's file is in the store."""
         ranks = self.ranks
         name = rank_index.file_name(base_name(folder.path), ranks.rank)
-        packed = replace(packed, metadata={rank_index.FILE_KEY: name})
+        file = replace(file, metadata={rank_index.FILE_KEY: name})
         with ranks.together():
-            write = partial(write_file, core.uploads, sibling(folder, name))
-            packed.write(core.tasks, write, progress)
+            file.write(core, sibling(folder, name), progress)
             if folder.store.is_local:
                 ranks.from_first(lambda: _check_shared(folder, ranks.size))
 
     def write_index(self, core: Components, location: Location, folder: Location) -> None:
         assert self.plan is not None
-        metadata = {state_tree.METADATA_KEY: self.plan.state, **self.metadata}
+        metadata = {state_json.METADATA_KEY: self.plan.state, **self.metadata}
         name, tensors = base_name(folder.path), self.plan.tensors
-        index = rank_index.Index(name, self.ranks.size, tensors, metadata)
+        index = rank_index.RankIndex(name, self.ranks.size, tensors, metadata)
         write_small_file(core.uploads, location, rank_index.build(index))
 
     def replace_file(
-        self, core: Components, packed: Packed, location: Location, progress: Progress | None
+        self, core: Components, file: StateFile, location: Location, progress: Progress | None
     ) -> None:
         """Write the files and the index at `location`, and delete the files of its old index."""
         name = base_name(location.path)
@@ -92,7 +90,7 @@ class GroupSave:
 
         self.ranks.from_first(check_path)
         try:
-            self.write(core, packed, folder, progress)
+            self.write(core, file, folder, progress)
         except Exception:
             if not self.ranks.rank:  # Only it knows that no index will be written.
                 with cleaning_up():
@@ -102,21 +100,23 @@ class GroupSave:
         location.invalidate()
 
 
-def prepare_save(ranks: Ranks, state: Any, description: str) -> tuple[GroupSave | None, Packed]:
-    """What this rank is to write, and if it is in a group, how."""
+def prepare_save(ranks: Ranks, state: Any, description: str) -> tuple[GroupSave | None, StateFile]:
+    """The file that this rank is to write, and in a group, what the ranks have agreed on."""
     if not ranks.is_group:
-        return None, pack_state(state)
-    found, plans = collect(state, ranks.rank), []
+        return None, single_file(state)
+    collected, plans = CollectedState(state, ranks.rank), []
 
-    def plan_for_all(offers: list[Offer]) -> list[tuple[Any, ...]]:
-        plans.append(plan := plan_save(offers))
-        token, differing = secrets.token_hex(8), listed(plan.differing)
+    def plan_for_all(states: list[RankState]) -> list[tuple[Any, ...]]:
+        plans.append(plan := plan_save(states))
+        token, differing = secrets.token_hex(8), first_few(plan.differing)
         shared = token, differing, any(plan.compared)
         return [(*own, *shared) for own in zip(plan.writes, plan.compared, strict=True)]
 
-    writes, compared, token, differing, must_compare = ranks.scatter(offer_of(found), plan_for_all)
-    if must_compare:  # They are replicas in data parallelism, but not in pipeline stages.
-        own = {shard: _fingerprint(found.tensors[name]) for name, shard in compared.items()}
+    writes, compared, token, differing, must_compare = ranks.scatter(
+        _rank_state(collected), plan_for_all
+    )
+    if must_compare:  # Two meshes hold replicas in data parallelism, but not in pipeline stages.
+        own = {shard: _fingerprint(collected.tensors[name]) for name, shard in compared.items()}
         ranks.decide(own, check_replicas)
     if differing:
         log.warning(
@@ -125,30 +125,32 @@ def prepare_save(ranks: Ranks, state: Any, description: str) -> tuple[GroupSave 
             differing,
             description,
         )
-    mine = ((writes[name], tensor) for name, tensor in found.tensors.items() if name in writes)
+    mine = ((writes[name], tensor) for name, tensor in collected.tensors.items() if name in writes)
     tensors = {name: tensor for name, tensor in mine if tensor.info.nbytes}
-    return GroupSave(ranks, token, next(iter(plans), None), found.metadata), Packed(tensors, {})
+    return GroupSave(ranks, token, next(iter(plans), None), collected.metadata), StateFile(
+        tensors, {}
+    )
 
 
-def offer_of(found: Collected) -> Offer:
+def _rank_state(collected: CollectedState) -> RankState:
     layouts: dict[tuple[Splits, int | None, int], int] = {}
-    shared: dict[str, Held] = {}
-    own: dict[str, Held] = {}
-    for name, tensor in found.tensors.items():
-        held = Held(tensor.info.dtype, tensor.info.shape, (), None, found.tied_to[name], None)
-        if shard := found.shards.get(name):
+    shared: dict[str, RankTensorInfo] = {}
+    own: dict[str, RankTensorInfo] = {}
+    for name, tensor in collected.tensors.items():
+        info = RankTensorInfo(
+            tensor.info.dtype, tensor.info.shape, (), None, collected.tied_to[name], None
+        )
+        if shard := collected.shards.get(name):
             layout = layouts.setdefault((shard.splits, shard.number, shard.mesh), len(layouts))
-            shared[name] = held._replace(shape=shard.shape, splits=shard.splits, layout=layout)
-        elif name in found.own:
-            own[name] = held
+            shared[name] = info._replace(shape=shard.shape, splits=shard.splits, layout=layout)
+        elif name in collected.own:
+            own[name] = info
         else:
-            shared[name] = held._replace(fingerprint=_fingerprint(tensor))
-    own_trees = []
-    for number, node in enumerate(found.own_nodes):
-        own_trees += node["per_rank"]
-        node["per_rank"] = number
+            shared[name] = info._replace(fingerprint=_fingerprint(tensor))
     numbers, meshes = [number for _, number, _ in layouts], [mesh for _, _, mesh in layouts]
-    return Offer(json.dumps([found.tree, shared]), numbers, meshes, own_trees, own)
+    return RankState(
+        json.dumps([collected.tree, shared]), numbers, meshes, collected.own_trees, own
+    )
 
 
 def remove_rank_files(core: Components, folder: Location) -> None:
@@ -156,13 +158,13 @@ def remove_rank_files(core: Components, folder: Location) -> None:
         tree.remove_tree(core.tasks, folder)
 
 
-def _fingerprint(tensor: Outgoing) -> int:
-    """Tells when the ranks' copies of a tensor are not the same."""
+def _fingerprint(tensor: LiveTensor) -> int:
+    """A hash that shows when the ranks' copies of a tensor differ."""
     if tensor.info.nbytes > _COMPARED_WHOLE_BYTES:
         shape = tensor.info.shape
         each = round(_SAMPLE_ELEMENTS ** (1 / sum(size > 1 for size in shape)))
         sample = tuple(slice(None, None, -(-size // each)) for size in shape)
-        tensor = Outgoing.of(tensor.value[sample]) or tensor
+        tensor = LiveTensor.of(tensor.value[sample]) or tensor
     digest = xxhash.xxh3_64()
     for chunk in tensor.chunks():
         digest.update(chunk)

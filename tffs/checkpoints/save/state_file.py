@@ -1,28 +1,19 @@
-"""From a state to the tree and tensors of a file: what a save does before it writes."""
+"""One file of saved state: its copy for a background save, its checksums and its write."""
 
-import sys
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-import numpy
-
-from tffs.checkpoints.distributed.process_groups import Shard, shard_of
-from tffs.checkpoints.formats import safetensors
-from tffs.checkpoints.formats.native import checksums
-from tffs.checkpoints.formats.native import state_json as state_tree
-from tffs.checkpoints.formats.torch.tensor_names import unused_name
-from tffs.checkpoints.frameworks.destination import is_jax_array
-from tffs.checkpoints.frameworks.live_tensor import Outgoing
-from tffs.checkpoints.readers.checkpoint import listed
-from tffs.checkpoints.save.weight_files import Contents, contents_of
+from tffs.checkpoints.formats.native import checksums, state_json
+from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.save.collect import CollectedState
+from tffs.checkpoints.save.upload import FileContents, contents_of, write_file
 from tffs.checkpoints.tensors.batch import allocate
-from tffs.core.runtime import Progress, Task, TaskGroup, log
+from tffs.core import Components
+from tffs.core.runtime import Progress, Task, TaskGroup
+from tffs.core.store import Location
 from tffs.formats.arrays import Array
-
-# Hugging Face's loaders ask which framework wrote a file.
-TORCH_METADATA = {"format": "pt"}
 
 # A few cores use up the memory's bandwidth. More threads wait together for a busy interpreter.
 _CHECKSUMS_AT_ONCE = 12
@@ -30,27 +21,8 @@ _CHECKSUMS_AT_ONCE = 12
 _CACHE_LINE = 64
 
 
-@dataclass(slots=True)
-class Collected:
-    """A state's tree, whose nodes give each tensor the name of its own place."""
-
-    tree: Any = None
-    tensors: dict[str, Outgoing] = field(default_factory=dict)
-    nodes: dict[str, dict[str, Any]] = field(default_factory=dict)
-    tied_to: dict[str, str] = field(default_factory=dict)
-    """The first name of each tensor."""
-    shards: dict[str, Shard] = field(default_factory=dict)
-    own: set[str] = field(default_factory=set)
-    """The tensors inside a `PerRank`."""
-    own_nodes: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        return TORCH_METADATA if any(tensor.is_torch for tensor in self.tensors.values()) else {}
-
-
 class HostMemory:
-    """Where background saves copy to. It is kept, as new pages cost more than filling them."""
+    """The memory that background saves copy to. It is reused, as new pages are slow to fault in."""
 
     def __init__(self) -> None:
         self._spare: list[Array] = []
@@ -69,10 +41,10 @@ class HostMemory:
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class StateFile:
     """The tensors and metadata of one file of saved state."""
 
-    tensors: Mapping[str, Outgoing]
+    tensors: Mapping[str, LiveTensor]
     metadata: Mapping[str, str]
     is_copy: bool = False
 
@@ -88,13 +60,9 @@ class Packed:
             done += -(-tensor.info.nbytes // _CACHE_LINE) * _CACHE_LINE
         return replace(self, tensors=copies, is_copy=True), memory
 
-    def write(
-        self,
-        tasks: TaskGroup,
-        write: Callable[[Contents, Progress | None], None],
-        progress: Progress | None,
-    ) -> None:
+    def write(self, core: Components, location: Location, progress: Progress | None) -> None:
         """If a tensor changes meanwhile, the file fails its checksums, so a copy replaces it."""
+        tasks, write = core.tasks, partial(write_file, core.uploads, location)
         sums = self._sums_in_place(tasks) | self._other_sums()
         if self.is_copy:
             write(self._contents(sums), progress)
@@ -110,10 +78,10 @@ class Packed:
             else:
                 if self._other_sums() | again.result() == sums:
                     return
-        self.copied(HostMemory())[0].write(tasks, write, None)
+        self.copied(HostMemory())[0].write(core, location, None)
 
-    def _sums_in_place(self, tasks: TaskGroup) -> dict[str, checksums.Sums]:
-        sums: dict[str, checksums.Sums] = {}
+    def _sums_in_place(self, tasks: TaskGroup) -> dict[str, checksums.ChunkSums]:
+        sums: dict[str, checksums.ChunkSums] = {}
 
         def add_sums(tasks: TaskGroup, name: str) -> None:
             sums[name] = _sums_of(self.tensors[name])
@@ -122,12 +90,12 @@ class Packed:
         tasks.run_all(add_sums, names, at_once=_CHECKSUMS_AT_ONCE)
         return sums
 
-    def _other_sums(self) -> dict[str, checksums.Sums]:
-        """For the caller's thread, so that tensors are copied on its own CUDA stream."""
+    def _other_sums(self) -> dict[str, checksums.ChunkSums]:
+        """Those of tensors that need a copy. It is made in this thread, on its CUDA stream."""
         tensors = self.tensors.items()
         return {name: _sums_of(tensor) for name, tensor in tensors if not tensor.has_lasting_chunks}
 
-    def _contents(self, sums: Mapping[str, checksums.Sums]) -> Contents:
+    def _contents(self, sums: Mapping[str, checksums.ChunkSums]) -> FileContents:
         tensors = self.tensors
         metadata = {
             checksums.HEADER_KEY: checksums.UNSEALED,
@@ -139,60 +107,14 @@ class Packed:
         return replace(contents, header=checksums.seal(contents.header))
 
 
-def pack_state(state: Any) -> Packed:
-    """For one process, which saves the whole state."""
-    found = collect(state, None)
-    for name, node in found.nodes.items():
-        node["tensor"] = found.tied_to[name]
-    aliases = {name: first for name, first in found.tied_to.items() if name != first}
-    stored = {name: tensor for name, tensor in found.tensors.items() if name not in aliases}
-    text = state_tree.to_text(found.tree, aliases)
-    return Packed(stored, {state_tree.METADATA_KEY: text, **found.metadata})
+def single_file(state: Any) -> StateFile:
+    """The file of a process that saves the whole state by itself."""
+    collected = CollectedState(state, None)
+    aliases = {name: first for name, first in collected.tied_to.items() if name != first}
+    stored = {name: tensor for name, tensor in collected.tensors.items() if name not in aliases}
+    text = state_json.to_text(collected.tree, aliases)
+    return StateFile(stored, {state_json.METADATA_KEY: text, **collected.metadata})
 
 
-def collect(state: Any, rank: int | None) -> Collected:
-    """`rank` is None if there is no group."""
-    found = Collected()
-    firsts: dict[Hashable, str] = {}
-    taken: dict[str, None] = {safetensors.METADATA: None}
-    repeats: dict[str, int] = {}
-
-    def add_tensor(value: Any, name: str, is_own: bool) -> dict[str, Any] | None:
-        shard = None if rank is None else shard_of(value)
-        if shard and is_own:
-            raise TypeError("a DTensor is one tensor of all ranks, and cannot be in a PerRank")
-        is_bytes = type(value) is bytes
-        local = numpy.frombuffer(value, numpy.uint8) if is_bytes else value
-        if (tensor := Outgoing.of(shard.local if shard else local)) is None:
-            return None
-        name = unused_name(name.encode(errors="replace").decode(), taken, repeats)
-        taken[name] = None
-        found.tensors[name] = tensor
-        identity = is_bytes, is_own, tensor.identity, shard and (shard.shape, shard.splits)
-        found.tied_to[name] = firsts.setdefault(identity, name)
-        if shard:
-            found.shards[name] = shard
-        if is_own:
-            found.own.add(name)
-        found.nodes[name] = {"tensor": name, **_saved_as(value, tensor)}
-        return found.nodes[name]
-
-    left_out: list[str] = []
-    found.tree = state_tree.encode(state, add_tensor, rank or 0, found.own_nodes, left_out)
-    if left_out:
-        log.warning("Did not save %s: only the fields of a dataclass are saved", listed(left_out))
-    return found
-
-
-def _sums_of(tensor: Outgoing) -> checksums.Sums:
+def _sums_of(tensor: LiveTensor) -> checksums.ChunkSums:
     return checksums.sums_of(tensor.chunks(), tensor.info.nbytes)
-
-
-def _saved_as(value: Any, tensor: Outgoing) -> dict[str, Any]:
-    if is_jax_array(value):
-        return {"as": "jax"}
-    if not tensor.is_torch:
-        return {"as": "bytes" if type(value) is bytes else "numpy"}
-    if isinstance(value, sys.modules["torch"].nn.Parameter):
-        return {"as": "parameter", "requires_grad": value.requires_grad}
-    return {"as": "torch"}

@@ -1,114 +1,47 @@
-"""Puts prepared safetensors files in a store: one, or shards and their index."""
+"""Writes a model as one file or as shards, and deletes the files that it replaces."""
 
 import contextlib
-import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
-from tffs.checkpoints.formats import safetensors, shard_index
-from tffs.checkpoints.frameworks.live_tensor import Outgoing
-from tffs.checkpoints.readers.checkpoint import sibling
-from tffs.checkpoints.tensors.entries import TensorInfo
+from tffs.checkpoints.formats import shard_index
+from tffs.checkpoints.locations import sibling
+from tffs.checkpoints.save.upload import (
+    FileContents,
+    cleaning_up,
+    find_if_allowed,
+    refuse_folder,
+    write_file,
+    write_small_file,
+)
 from tffs.core import Components, tree
-from tffs.core.read import Snapshots, read_bytes
-from tffs.core.runtime import Progress, log
+from tffs.core.folders import index_names, replaced_weights
+from tffs.core.read import read_bytes
+from tffs.core.runtime import Progress
 from tffs.core.store import Location
-from tffs.core.write import Uploads
-from tffs.errors import UnsupportedError, path_error
-from tffs.formats.arrays import dtype_named
+from tffs.errors import path_error
 from tffs.formats.errors import Damaged
 from tffs.formats.urls import base_name
-from tffs.plugin import Condition, Stat, as_directory
-
-# Progress is reported this often within one tensor.
-_STEP_BYTES = 64 << 20
 
 _SUFFIX = ".safetensors"
 
-Fetch = Callable[[Sequence[str]], Iterable[Outgoing]]
-
-
-@dataclass(frozen=True, slots=True)
-class Contents:
-    """One safetensors file, ready to be written."""
-
-    header: bytes
-    infos: dict[str, TensorInfo]
-    fetch: Fetch
-    on_sent: Callable[[], object] = lambda: None
-    """Any thread calls it once the store has all the bytes. The file may not be published yet."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(info.nbytes for info in self.infos.values())
-
-
-def contents_of(
-    infos: dict[str, TensorInfo], metadata: Mapping[str, str], fetch: Fetch
-) -> Contents:
-    # Wide elements first, so that every tensor is aligned for readers that map the file.
-    infos = dict(sorted(infos.items(), key=lambda item: -dtype_named(item[1].dtype).itemsize))
-    described = ((name, info.dtype, info.shape) for name, info in infos.items())
-    return Contents(safetensors.build_header(described, metadata), infos, fetch)
-
-
-def write_file(
-    uploads: Uploads,
-    location: Location,
-    contents: Contents,
-    progress: Progress | None = None,
-    *,
-    overwrite: bool = True,
-) -> None:
-    size, sent = len(contents.header) + contents.nbytes, 0
-
-    def count_sent(count: int) -> None:
-        nonlocal sent
-        if (sent := sent + count) == size:  # One step, which the GIL makes atomic.
-            contents.on_sent()
-
-    condition = Condition(must_be_absent=not overwrite)
-    session = uploads.start(location, condition, size, progress=count_sent)
-    with session.aborting_on_error():
-        session.write(memoryview(contents.header), borrow=True)
-        for tensor in contents.fetch(list(contents.infos)):
-            for chunk in tensor.chunks():
-                for start in range(0, len(chunk), _STEP_BYTES):
-                    step = chunk[start : start + _STEP_BYTES]
-                    session.write(step, borrow=True, lasting=tensor.has_lasting_chunks)
-                    if progress is not None:
-                        progress(len(step))
-        session.commit()
-
-
-def write_small_file(uploads: Uploads, location: Location, data: bytes) -> None:
-    uploads.write_bytes(location, memoryview(data), Condition())
-
 
 @contextlib.contextmanager
-def cleaning_up() -> Iterator[None]:
-    """A failure to delete leftovers is worth a warning, but must not hide a save's result."""
-    try:
-        yield
-    except OSError as error:
-        log.warning("Could not delete old checkpoints: %s", error)
-
-
-def write_whole(
-    core: Components, location: Location, contents: Contents, progress: Progress | None
-) -> None:
-    """Write one file, which also replaces a sharded model of its name."""
+def replacing_model(core: Components, location: Location) -> Iterator[None]:
+    """Wrap the write of one whole file, which also replaces a sharded model of its name."""
     name = base_name(location.path)
     if not name.endswith(_SUFFIX):
         refuse_folder(location)
-    write_file(core.uploads, location, contents, progress)
+    yield
     if name.endswith(_SUFFIX):
-        _remove_indexes(core, location, shard_index.index_names(name), location, [name])
+        with cleaning_up():
+            old = replaced_weights(_old_indexes(core, location), [name])
+            if old and find_if_allowed(location):  # Or else a later save has replaced this one.
+                _remove(core, location, old)
 
 
 def write_shards(
-    core: Components, location: Location, files: list[Contents], progress: Progress | None
+    core: Components, location: Location, files: list[FileContents], progress: Progress | None
 ) -> None:
     """The old model stays whole until the new index replaces its own."""
     location.refuse_if_read_only()
@@ -122,22 +55,21 @@ def write_shards(
         f"{name.removesuffix(_SUFFIX)}-00000000-00001-of-00001{_SUFFIX}"
     ):
         raise ValueError(f"An index cannot name shards of {name!r}")
-    index_name, *other_indexes = shard_index.index_names(name)
+    index_name = index_names(name)[0]
     whole, index = sibling(location, name), sibling(location, index_name)
-    names = _write_new_shards(core, whole, files, _shards_in_use(core.snapshots, index), progress)
-    old = _shards_in_use(core.snapshots, index)  # Again, as another save may have ended since.
+    names = _write_new_shards(core, whole, files, _shards_in(core, index), progress)
+    old = _old_indexes(core, whole)  # Read again, as another save may have ended since.
     shard_of = {key: shard for shard, file in zip(names, files, strict=True) for key in file.infos}
     total = sum(file.nbytes for file in files)
     write_small_file(core.uploads, index, shard_index.build(shard_of, total))
     _remove_whole(whole, index)
-    _remove_shards(core, whole, old.difference(names))
-    _remove_indexes(core, whole, other_indexes, index, names)
+    _remove(core, whole, replaced_weights(old, {index_name, *names}))
 
 
 def _write_new_shards(
     core: Components,
     whole: Location,
-    files: list[Contents],
+    files: list[FileContents],
     in_use: set[str],
     progress: Progress | None,
 ) -> list[str]:
@@ -145,7 +77,7 @@ def _write_new_shards(
     stem = base_name(whole.path).removesuffix(_SUFFIX)
     endings = [f"-{n + 1:05d}-of-{len(files):05d}{_SUFFIX}" for n in range(len(files))]
     unique_stem = f"{stem}-{secrets.token_hex(4)}"
-    if any(stem + ending in in_use for ending in endings) or _find(
+    if any(stem + ending in in_use for ending in endings) or find_if_allowed(
         sibling(whole, stem + endings[0])
     ):
         stem = unique_stem
@@ -165,73 +97,46 @@ def _write_new_shards(
             else:
                 names.append(name)
     except BaseException:
-        _remove_shards(core, whole, names)
+        _remove(core, whole, names)
         raise
     return names
 
 
-def refuse_folder(location: Location) -> None:
-    """An object store would put the file beside the folder, and hide the model in it."""
-    location.refuse_if_read_only()
-    store, path = location
-    if not store.plugin.real_directories and _find(Location(store, as_directory(path))):
-        stat = _find(location)
-        if stat is not None and stat.is_dir:
-            raise path_error(IsADirectoryError, path)
-
-
 def _refuse_file(folder: Location) -> None:
-    stat = _find(Location(folder.store, folder.path.removesuffix("/") or "."))
+    stat = find_if_allowed(Location(folder.store, folder.path.removesuffix("/") or "."))
     if stat is not None and not stat.is_dir:
         raise path_error(NotADirectoryError, folder.path)
 
 
 def _remove_whole(whole: Location, index: Location) -> None:
-    """The unsharded file would be found before the new index, so a failure is the save's own."""
+    """The unsharded file would hide the new index, so failing to delete it fails the save."""
     try:
         stat = whole.find(fresh=True)
     except PermissionError:  # It is missing, or may not be read.
         with contextlib.suppress(FileNotFoundError, PermissionError):
             whole.store.delete(whole.path)
         return
-    if stat is not None and not stat.is_dir and _find(index):  # A later save may have won.
+    if (
+        stat is not None and not stat.is_dir and find_if_allowed(index)
+    ):  # A later save may have won.
         with contextlib.suppress(FileNotFoundError):
             whole.store.delete(whole.path)
 
 
-def _remove_indexes(
-    core: Components, whole: Location, indexes: list[str], new: Location, keep: list[str]
-) -> None:
-    """Delete the sharded models that `new` replaces, unless a later save has replaced it."""
-    with cleaning_up():
-        for index in (sibling(whole, name) for name in indexes):
-            shards = _shards_in_use(core.snapshots, index)
-            if shards and shards.isdisjoint(keep) and _find(new):
-                tree.remove_files(core.tasks, index, [index.path])
-                _remove_shards(core, whole, shards)
+def _old_indexes(core: Components, whole: Location) -> dict[str, set[str]]:
+    """Each index of the model `whole` that is in the store, with the shards that it names."""
+    names = index_names(base_name(whole.path))
+    return {name: shards for name in names if (shards := _shards_in(core, sibling(whole, name)))}
 
 
-def _remove_shards(core: Components, whole: Location, names: Iterable[str]) -> None:
-    """Of the files that an index names, only those that are named as shards of `whole` go."""
-    stem = re.escape(base_name(whole.path).removesuffix(_SUFFIX))
-    ours = re.compile(rf"{stem}(-[0-9a-f]{{8}})?-\d{{5,}}-of-\d{{5,}}\{_SUFFIX}")
-    paths = [sibling(whole, name).path for name in names if ours.fullmatch(name)]
-    with cleaning_up():
-        tree.remove_files(core.tasks, whole, paths)
-
-
-# To a caller who may not list, S3 answers that a missing file is forbidden.
-
-
-def _find(location: Location) -> Stat | None:
-    with contextlib.suppress(PermissionError, UnsupportedError):
-        return location.find(fresh=True)
-    return None
-
-
-def _shards_in_use(snapshots: Snapshots, index: Location) -> set[str]:
+def _shards_in(core: Components, index: Location) -> set[str]:
     index.invalidate()
     with contextlib.suppress(FileNotFoundError, PermissionError, Damaged):
-        data = read_bytes(snapshots, index, 0, shard_index.MAX_SIZE)
+        data = read_bytes(core.snapshots, index, 0, shard_index.MAX_SIZE)
         return set(shard_index.parse(data)[0].values())
     return set()
+
+
+def _remove(core: Components, whole: Location, names: Iterable[str]) -> None:
+    with cleaning_up():
+        tree.remove_files(core.tasks, whole, [sibling(whole, name).path for name in names])

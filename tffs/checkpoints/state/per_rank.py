@@ -6,7 +6,8 @@ from typing import Any, Self
 class PerRank:
     """In a state, a value that is kept for each rank, such as that of a random generator.
 
-    Once restored, `values` is every saving rank's, and `value` is this rank's.
+    Once restored, `value` is this rank's. `values` has every saving rank's, with None for a rank
+    that lacked the key.
     """
 
     values: list[Any]
@@ -17,7 +18,7 @@ class PerRank:
 
     @property
     def value(self) -> Any:
-        """A ValueError if another number of ranks saved it."""
+        """This rank's value. Raises ValueError if another number of ranks saved it."""
         if len(self.values) != self._world_size:
             raise ValueError(
                 f"This PerRank was saved at world size {len(self.values)}, and restored at "

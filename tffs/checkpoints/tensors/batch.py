@@ -5,20 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 
-from tffs.checkpoints.readers.snapshots import Reopened
+from tffs.checkpoints.tensors.snapshots import ReopeningSnapshot
 from tffs.core.read import LocalSnapshot, Piece, Snapshot
 from tffs.core.runtime import HUGE_PAGE, Progress, TaskGroup, new_memory
 from tffs.formats.arrays import Array
 from tffs.formats.errors import errors_with_path
 
-# One file's bulk read can fill the pool alone. A few at once hide the slow end of each.
+Item = TypeVar("Item")
+
+# One file's bulk read can fill the pool, but overlapping several hides the slow end of each.
 _FILES_AT_ONCE = 16
 
-# An inflating member holds a few MiB of its own.
+# Bounds memory: a zip member that is being inflated holds a few MiB.
 _FOLLOW_UPS_AT_ONCE = 12
 
 # A local file has no requests to merge. Its large tensors are read on several cores instead, and
@@ -31,7 +33,7 @@ _CHECKSUM_STEP = 2 << 20
 
 @dataclass(frozen=True, slots=True)
 class Checksum:
-    """`extend(data, running)` continues it from `start`, and `check` judges the result."""
+    """A running checksum: `extend(data, running)` from `start` on. `check` raises if it is bad."""
 
     extend: Callable[[memoryview, int], int]
     check: Callable[[int], None]
@@ -50,6 +52,23 @@ def view_of(memory: Array) -> memoryview:
     return memoryview(data)
 
 
+def in_groups(
+    items: Iterable[Item], size_of: Callable[[Item], int], limit: int
+) -> Iterator[list[Item]]:
+    """Runs of items that add up to at most `limit`. A larger item is alone in its run."""
+    group: list[Item] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if group and total + size > limit:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size
+    if group:
+        yield group
+
+
 class Region:
     """A run of bytes in a file, which offsets count from."""
 
@@ -60,23 +79,26 @@ class Region:
         self.file = file
         self.start = start
         self.checked_whole: tuple[int, Checksum | None] | None = None
-        """Its size, if a read of all of it can be checked, and what with, if not by itself."""
+        """If a read of the whole region can be verified: its size, and the checksum to verify.
 
-    def request(self, pieces: list[Piece], batch: "Batch") -> None:
+        The checksum is None for a region that verifies its own reads.
+        """
+
+    def request(self, pieces: list[Piece], batch: "ReadBatch") -> None:
         """Arrange for `batch` to fill the pieces."""
         batch.file_pieces[self.file] += [(self.start + offset, view) for offset, view in pieces]
 
 
-class Batch:
-    """Add what is wanted, then `run`. Belongs to one thread."""
+class ReadBatch:
+    """Reads that are planned one by one, and then `run` together. One thread owns a batch."""
 
     def __init__(self, tasks: TaskGroup, progress: Progress | None = None) -> None:
         self.tasks = tasks
         self.progress = progress
         self.file_pieces: defaultdict[Snapshot, list[Piece]] = defaultdict(list)
-        self.after: defaultdict[Callable[[], object], list[Callable[[], object]]]
-        self.after = defaultdict(list)
-        """Slow work for before the bulk reads, each with the planning that waits for it."""
+        self.headers: defaultdict[Callable[[], object], list[Callable[[], object]]]
+        self.headers = defaultdict(list)
+        """Reads of headers, which come first, each with the planning that needs that header."""
         self.checks: list[Callable[[], object]] = []
         """Quick work for after the bulk reads, which may ask for more of them."""
         self.follow_ups: list[Callable[[], object]] = []
@@ -110,7 +132,7 @@ class Batch:
             if then is not None:
                 then()
 
-        is_local = region.is_seekable and isinstance(region.file, LocalSnapshot | Reopened)
+        is_local = region.is_seekable and isinstance(region.file, LocalSnapshot | ReopeningSnapshot)
         if is_local and len(memory) >= _OWN_TASK_BYTES:
             step = len(view) if checksum is None else _CHECKSUM_STEP
             self.follow_ups.append(partial(settle, self._read_steps(region, offset, view, step)))
@@ -123,10 +145,10 @@ class Batch:
         self._wanted[region] += pieces
 
     def run(self) -> None:
-        while self.after:
-            after, self.after = self.after, defaultdict(list)
-            self.tasks.run_all(lambda _, work: work(), after, at_once=_FILES_AT_ONCE)
-            for plan in itertools.chain.from_iterable(after.values()):
+        while self.headers:
+            headers, self.headers = self.headers, defaultdict(list)
+            self.tasks.run_all(lambda _, work: work(), headers, at_once=_FILES_AT_ONCE)
+            for plan in itertools.chain.from_iterable(headers.values()):
                 plan()
         for region, pieces in self._wanted.items():
             region.request(pieces, self)
@@ -146,7 +168,7 @@ class Batch:
         self, region: Region, offset: int, view: memoryview, step: int
     ) -> Iterator[memoryview]:
         """Fill `view` a step at a time, in whichever thread iterates."""
-        batch = Batch(self.tasks, self.progress)
+        batch = ReadBatch(self.tasks, self.progress)
         for start in range(0, len(view), step):
             part = view[start : start + step]
             batch.want_pieces(region, [(offset + start, part)])

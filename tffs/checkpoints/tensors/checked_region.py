@@ -1,10 +1,10 @@
-"""A tensor's bytes, of which no part is handed over before its chunk's checksum has matched."""
+"""A tensor of saved state, whose every read is checked against its chunks' checksums."""
 
 from collections import defaultdict
 from functools import partial
 
-from tffs.checkpoints.formats.native.checksums import Sums
-from tffs.checkpoints.tensors.batch import Batch, Region, allocate, view_of
+from tffs.checkpoints.formats.native.checksums import ChunkSums
+from tffs.checkpoints.tensors.batch import ReadBatch, Region, allocate, view_of
 from tffs.core.read import Piece, Snapshot
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats.arrays import Layout
@@ -17,14 +17,14 @@ _SCRATCH_BYTES = 32 << 20
 
 
 class CheckedRegion(Region):
-    def __init__(self, file: Snapshot, name: str, layout: Layout, sums: Sums) -> None:
+    def __init__(self, file: Snapshot, name: str, layout: Layout, sums: ChunkSums) -> None:
         super().__init__(file, layout.offset)
         self._name = name
         self._size = layout.nbytes
         self._sums = sums
         self.checked_whole = layout.nbytes, None
 
-    def request(self, pieces: list[Piece], batch: Batch) -> None:
+    def request(self, pieces: list[Piece], batch: ReadBatch) -> None:
         chunk = self._sums.chunk
         shares: defaultdict[int, list[Piece]] = defaultdict(list)  # By their chunk's offset.
         for offset, view in pieces:
@@ -53,7 +53,10 @@ class CheckedRegion(Region):
             )
 
     def _share_out(
-        self, batch: Batch, shares: list[tuple[int, list[Piece]]], fetched: dict[int, memoryview]
+        self,
+        batch: ReadBatch,
+        shares: list[tuple[int, list[Piece]]],
+        fetched: dict[int, memoryview],
     ) -> None:
         """Fill the pieces that are only parts of chunks."""
         late = {start: self._new_chunk(start) for start, _ in shares if start not in fetched}
@@ -63,7 +66,7 @@ class CheckedRegion(Region):
             for offset, view in pieces:
                 view[:] = data[offset : offset + len(view)]
 
-    def _check(self, batch: Batch, start: int, data: memoryview) -> None:
+    def _check(self, batch: ReadBatch, start: int, data: memoryview) -> None:
         if bad := self._sums.mismatches(start, data):  # A cache may be at fault, or the network.
             for offset, view in bad:
                 self.file.discard(self.start + offset, len(view))
@@ -76,7 +79,7 @@ class CheckedRegion(Region):
     def _new_chunk(self, start: int) -> memoryview:
         return view_of(allocate(min(self._sums.chunk, self._size - start)))
 
-    def _read(self, batch: Batch, pieces: list[Piece]) -> None:
+    def _read(self, batch: ReadBatch, pieces: list[Piece]) -> None:
         if pieces:
             in_file = [(self.start + offset, view) for offset, view in pieces]
             self.file.read_into(in_file, batch.progress, bulk=True, tasks=batch.tasks)

@@ -1,11 +1,11 @@
 """One tensor that lies in several rectangular chunks, which may be in several files."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy
 
-from tffs.checkpoints.tensors.batch import Batch
+from tffs.checkpoints.tensors.batch import ReadBatch
 from tffs.checkpoints.tensors.entries import Entry, TensorInfo, as_index
 from tffs.checkpoints.tensors.strided import Finish, new_array
 from tffs.formats.arrays import Array, Box, Layout, dtype_named, whole_box
@@ -15,21 +15,17 @@ Chunk = tuple[Box, Entry]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Chunked(Entry):
-    """The chunks must tile the tensor, and have its dtype. Whoever makes one checks that."""
+class ChunkedTensor(Entry):
+    """The reader that makes one must check that the chunks tile it, and have its dtype."""
 
-    described: TensorInfo
+    info: TensorInfo = field()
     chunks_near: Callable[[Box], Iterable[Chunk]]
     """All the chunks that overlap a box. It may give others too."""
 
-    @property
-    def info(self) -> TensorInfo:
-        return self.described
-
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         return self.plan_part(batch, whole_box(self.info.shape))
 
-    def plan_part(self, batch: Batch, box: Box) -> Finish:
+    def plan_part(self, batch: ReadBatch, box: Box) -> Finish:
         shape = tuple(map(len, box))
         if self.info.dtype == "string":
             result = numpy.empty(shape, object)
@@ -38,44 +34,42 @@ class Chunked(Entry):
         self.plan_copy(batch, box, result)
         return lambda: result
 
-    def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
+    def plan_copy(self, batch: ReadBatch, box: Box, target: Array) -> None:
         for place, chunk in self.chunks_near(box):
             common = [_common(wanted, held) for wanted, held in zip(box, place, strict=True)]
             part = target[as_index(tuple(positions for positions, _ in common))]
             if part.size:
                 chunk.plan_copy(batch, tuple(indices for _, indices in common), part)
 
-    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+    def plan_check(self, batch: ReadBatch) -> Callable[[], bool]:
         chunks = self.chunks_near(whole_box(self.info.shape))
         results = [chunk.plan_check(batch) for _, chunk in chunks]
         return lambda: False not in [result() for result in results]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Deferred(Entry):
+class DeferredChunk(Entry):
     """A chunk whose bytes can be found only once a header has been read.
 
     A batch calls each distinct `read_header` once, all in parallel, and then `find`.
     """
 
-    described: TensorInfo
+    info: TensorInfo = field()
     read_header: Callable[[], object]
     find: Callable[[], Entry]
 
-    @property
-    def info(self) -> TensorInfo:
-        return self.described
-
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         box = whole_box(self.info.shape)
-        return Chunked(self.info, lambda _: [(box, self)]).plan(batch)
+        return ChunkedTensor(self.info, lambda _: [(box, self)]).plan(batch)
 
-    def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
-        batch.after[self.read_header].append(lambda: self.find().plan_copy(batch, box, target))
+    def plan_copy(self, batch: ReadBatch, box: Box, target: Array) -> None:
+        batch.headers[self.read_header].append(lambda: self.find().plan_copy(batch, box, target))
 
-    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+    def plan_check(self, batch: ReadBatch) -> Callable[[], bool]:
         results = []
-        batch.after[self.read_header].append(lambda: results.append(self.find().plan_check(batch)))
+        batch.headers[self.read_header].append(
+            lambda: results.append(self.find().plan_check(batch))
+        )
         return lambda: results[0]()
 
 

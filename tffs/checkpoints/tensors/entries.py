@@ -1,5 +1,6 @@
-"""The named values of an open checkpoint, and how each is read."""
+"""The kinds of tensor that a checkpoint can hold, and how each is read."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,21 @@ from typing import Any
 
 import numpy
 
-from tffs.checkpoints.tensors.batch import Batch, Checksum, Region, allocate
+from tffs.checkpoints.tensors.batch import Checksum, ReadBatch, Region, allocate
 from tffs.checkpoints.tensors.strided import Finish, plan_strided, to_native, view_in
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats.arrays import FLOAT4_PAIRS, Array, Box, Layout, Shape, Undecodable, whole_box
+from tffs.formats.arrays import (
+    FLOAT4_PAIRS,
+    Array,
+    Box,
+    Layout,
+    Shape,
+    Undecodable,
+    dtype_named,
+    whole_box,
+)
 
-# What cannot be read straight into its place is copied there about this much at a time.
+# A tensor that cannot be read straight into its target is copied about this much at a time.
 _COPY_BYTES = 4 << 20
 
 
@@ -27,8 +37,14 @@ class TensorInfo:
     nbytes: int
     problem: str | None = None
 
+    @classmethod
+    def of(cls, dtype: str, shape: Shape) -> "TensorInfo":
+        return cls(dtype, shape, math.prod(shape) * dtype_named(dtype).itemsize)
+
 
 class Entry(ABC):
+    """One tensor of a checkpoint. The `plan` methods read nothing, but add reads to a batch."""
+
     __slots__ = ()
 
     @property
@@ -36,18 +52,18 @@ class Entry(ABC):
     def info(self) -> TensorInfo: ...
 
     @abstractmethod
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         """Ask `batch` for the bytes of the whole value."""
 
-    def plan_part(self, batch: Batch, box: Box) -> Finish:
+    def plan_part(self, batch: ReadBatch, box: Box) -> Finish:
         finish = self.plan(batch)
         return lambda: numpy.array(finish()[as_index(box)])
 
-    def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
+    def plan_copy(self, batch: ReadBatch, box: Box, target: Array) -> None:
         """Have `batch` put a part in `target`, which has that part's shape and dtype."""
 
         def copy() -> None:
-            own = Batch(batch.tasks, batch.progress)
+            own = ReadBatch(batch.tasks, batch.progress)
             is_whole = target.shape == self.info.shape
             finish = self.plan(own) if is_whole else self.plan_part(own, box)
             own.run()
@@ -55,8 +71,8 @@ class Entry(ABC):
 
         batch.follow_ups.append(copy)
 
-    def plan_check(self, batch: Batch) -> Callable[[], bool]:
-        """Ask for all of its bytes. The result says whether a checksum has covered them."""
+    def plan_check(self, batch: ReadBatch) -> Callable[[], bool]:
+        """Ask for all of its bytes. The function returned says if a checksum covered them."""
         finish = self.plan(batch)
 
         def result() -> bool:
@@ -66,40 +82,49 @@ class Entry(ABC):
         return result
 
     @property
+    def problem(self) -> str | None:
+        """Why it cannot be read. The same as `info.problem`, but cheaper."""
+        return None
+
+    @property
     def has_checksum(self) -> bool:
-        """Whether `plan` checks one."""
+        """Whether `plan` checks a checksum."""
         return False
+
+    def writer(self, box: Box, world_size: int) -> int | None:
+        """The rank that saved the start of a box, if a group of that size saved the tensor."""
+        return None
 
 
 @dataclass(frozen=True, slots=True)
-class Stored(Entry):
+class StoredTensor(Entry):
     """An array in a region. Equal entries are one tensor under several names."""
 
     region: Region
     layout: Layout
     checksum: Checksum | None = field(default=None, compare=False)
-    """Of the bytes of a whole read, as stored."""
+    """Covers the whole tensor's bytes as they are stored, so a part cannot be checked."""
 
     @property
     def info(self) -> TensorInfo:
         return describe(self.layout)
 
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         if not self.layout.is_dense:
             return plan_strided(batch, self.region, self.layout)
         return self.plan_into(batch, allocate(self.layout.nbytes))
 
-    def plan_into(self, batch: Batch, memory: Array) -> Finish:
+    def plan_into(self, batch: ReadBatch, memory: Array) -> Finish:
         """Like `plan`, for a dense layout, into the caller's bytes."""
         layout = self.layout
         settle = partial(to_native, memory, layout)
         batch.want(self.region, layout.offset, memory, checksum=self.checksum, then=settle)
         return partial(view_in, memory, layout, 0)
 
-    def plan_part(self, batch: Batch, box: Box) -> Finish:
+    def plan_part(self, batch: ReadBatch, box: Box) -> Finish:
         return plan_strided(batch, self.region, self.layout.part(box))
 
-    def plan_check(self, batch: Batch) -> Callable[[], bool]:
+    def plan_check(self, batch: ReadBatch) -> Callable[[], bool]:
         if (whole := self.region.checked_whole) is None:
             return Entry.plan_check(self, batch)
         batch.want(self.region, 0, allocate(whole[0]), checksum=whole[1])
@@ -109,10 +134,10 @@ class Stored(Entry):
     def has_checksum(self) -> bool:
         return self.checksum is not None
 
-    def plan_copy(self, batch: Batch, box: Box, target: Array) -> None:
+    def plan_copy(self, batch: ReadBatch, box: Box, target: Array) -> None:
         layout = self.layout.part(box)
         is_whole = layout.shape == self.layout.shape
-        part = Stored(self.region, layout, self.checksum if is_whole else None)
+        part = StoredTensor(self.region, layout, self.checksum if is_whole else None)
         is_row_major = layout.is_dense and layout.axes == sorted(layout.axes, reverse=True)
         if is_row_major and target.flags.c_contiguous:
             part.plan_into(batch, target.reshape(-1).view(numpy.uint8))
@@ -128,7 +153,7 @@ class Stored(Entry):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class InMemory(Entry):
+class InlineArray(Entry):
     """An array that came with the header."""
 
     array: Array
@@ -137,20 +162,24 @@ class InMemory(Entry):
     def info(self) -> TensorInfo:
         return describe(Layout.packed(self.array.dtype, self.array.shape))
 
-    def plan(self, batch: Batch) -> Finish:
+    def plan(self, batch: ReadBatch) -> Finish:
         return lambda: self.array.copy("K")
 
 
 @dataclass(frozen=True, slots=True)
-class Unreadable(Entry):
+class UnreadableTensor(Entry):
     value: Undecodable
 
     @property
     def info(self) -> TensorInfo:
         return TensorInfo(self.value.dtype, self.value.shape, self.value.nbytes, self.value.reason)
 
-    def plan(self, batch: Batch) -> Finish:
-        raise AssertionError("Callers look at `info.problem` first")
+    @property
+    def problem(self) -> str:
+        return self.value.reason
+
+    def plan(self, batch: ReadBatch) -> Finish:
+        raise AssertionError("Callers look at `problem` first")
 
 
 def describe(layout: Layout) -> TensorInfo:
@@ -167,7 +196,7 @@ def dtype_name(dtype: numpy.dtype[Any]) -> str:
 
 
 def entry_for(region: Region, value: Layout | Undecodable) -> Entry:
-    return Stored(region, value) if isinstance(value, Layout) else Unreadable(value)
+    return StoredTensor(region, value) if isinstance(value, Layout) else UnreadableTensor(value)
 
 
 def as_index(box: Box) -> Any:
@@ -178,7 +207,7 @@ def read_entries(
     tasks: TaskGroup, entries: Sequence[Entry], progress: Progress | None
 ) -> list[Array]:
     """Read distinct entries at once. Those that share bytes in the file share them in memory."""
-    batch = Batch(tasks, progress)
+    batch = ReadBatch(tasks, progress)
     finishers: dict[int, Finish] = {}
     for group in overlapping(entries):
         memory = _plan_shared(batch, group)
@@ -192,14 +221,14 @@ def read_entries(
     return [finishers.pop(id(entry))() for entry in entries]
 
 
-def overlapping(entries: Sequence[Entry]) -> Iterator[list[Stored]]:
+def overlapping(entries: Sequence[Entry]) -> Iterator[list[StoredTensor]]:
     """The groups of two or more entries whose spans overlap, each sorted by offset."""
-    by_region: defaultdict[Region, list[Stored]] = defaultdict(list)
+    by_region: defaultdict[Region, list[StoredTensor]] = defaultdict(list)
     for entry in entries:
-        if isinstance(entry, Stored) and entry.region.may_share and entry.layout.nbytes:
+        if isinstance(entry, StoredTensor) and entry.region.may_share and entry.layout.nbytes:
             by_region[entry.region].append(entry)
     for neighbours in by_region.values():
-        groups: list[list[Stored]] = []
+        groups: list[list[StoredTensor]] = []
         end = 0
         for entry in sorted(neighbours, key=lambda entry: entry.layout.offset):
             if entry.layout.offset >= end:
@@ -209,7 +238,7 @@ def overlapping(entries: Sequence[Entry]) -> Iterator[list[Stored]]:
         yield from (group for group in groups if len(group) > 1)
 
 
-def _plan_shared(batch: Batch, group: list[Stored]) -> Array:
+def _plan_shared(batch: ReadBatch, group: list[StoredTensor]) -> Array:
     first = group[0].layout
     end = max(entry.layout.offset + entry.layout.span for entry in group)
     # Views of several dtypes stay aligned if the memory starts as the region does.

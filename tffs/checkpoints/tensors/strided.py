@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy
 
-from tffs.checkpoints.tensors.batch import Batch, Region, allocate, view_of
+from tffs.checkpoints.tensors.batch import ReadBatch, Region, allocate, view_of
 from tffs.formats.arrays import Array, Layout
 
 Finish = Callable[[], Array]
@@ -37,7 +37,7 @@ def to_native(memory: Array, layout: Layout) -> None:
         memory.view(f"u{dtype.itemsize}" if is_plain else dtype).byteswap(inplace=True)
 
 
-def plan_strided(batch: Batch, region: Region, layout: Layout) -> Finish:
+def plan_strided(batch: ReadBatch, region: Region, layout: Layout) -> Finish:
     """Ask for the elements of `layout`, as a row-major array that owns its memory."""
     if not layout.nbytes:
         return lambda: numpy.empty(layout.shape, layout.dtype)
@@ -80,7 +80,7 @@ def _split_axes(layout: Layout) -> tuple[int, list[int]]:
     return run, outer
 
 
-def _read_in_steps(batch: Batch, region: Region, layout: Layout) -> Array:
+def _read_in_steps(batch: ReadBatch, region: Region, layout: Layout) -> Array:
     result = new_array(layout)
     axis = layout.axes[-1]
     size = layout.shape[axis]

@@ -4,8 +4,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tffs.checkpoints.formats.zips import LOCAL_HEADER, Member
-from tffs.checkpoints.tensors.batch import Batch, Checksum, Region, allocate, view_of
+from tffs.checkpoints.formats.zips import LOCAL_HEADER, ZipMember
+from tffs.checkpoints.tensors.batch import Checksum, ReadBatch, Region, allocate, view_of
 from tffs.core.read import Piece, Snapshot
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.errors import Damaged, errors_with_path
@@ -21,14 +21,14 @@ class StoredMember(Region):
     the data is read again if the guess was wrong.
     """
 
-    def __init__(self, file: Snapshot, member: Member, *, may_share: bool = False) -> None:
+    def __init__(self, file: Snapshot, member: ZipMember, *, may_share: bool = False) -> None:
         super().__init__(file, member.likely_start, may_share=may_share)
         self.member = member
         self._is_confirmed = False
         if member.crc:  # torch can be told to write none.
             self.checked_whole = member.size, Checksum(zlib.crc32, partial(check_crc, member))
 
-    def request(self, pieces: list[Piece], batch: Batch) -> None:
+    def request(self, pieces: list[Piece], batch: ReadBatch) -> None:
         is_confirmed, start = self._is_confirmed, self.start
         wanted = batch.file_pieces[self.file]
         wanted += [(start + offset, view) for offset, view in pieces]
@@ -37,7 +37,9 @@ class StoredMember(Region):
             wanted.append((self.member.header_offset, header))
             batch.checks.append(partial(self._confirm, header, start, pieces, batch))
 
-    def _confirm(self, header: memoryview, guess: int, pieces: list[Piece], batch: Batch) -> None:
+    def _confirm(
+        self, header: memoryview, guess: int, pieces: list[Piece], batch: ReadBatch
+    ) -> None:
         with errors_with_path(self.file.path):
             self.start = self.member.start(bytes(header))
         self._is_confirmed = True
@@ -46,16 +48,21 @@ class StoredMember(Region):
 
 
 class DeflatedMember(Region):
-    """Is inflated from its start for every read, straight into the pieces."""
+    """A member that is inflated from its start for every read, straight into the pieces.
+
+    `ZipFile.open` reads all members under one lock, so their requests cannot overlap: 64 members
+    of 0.5 MB took 7 s against 0.8 s, at 25 ms a request. It is level only behind read-ahead,
+    which fetches members that were not asked for.
+    """
 
     is_seekable = False
 
-    def __init__(self, file: Snapshot, member: Member, *, may_share: bool = False) -> None:
+    def __init__(self, file: Snapshot, member: ZipMember, *, may_share: bool = False) -> None:
         super().__init__(file, may_share=may_share)
         self.member = member
         self.checked_whole = member.size, None
 
-    def request(self, pieces: list[Piece], batch: Batch) -> None:
+    def request(self, pieces: list[Piece], batch: ReadBatch) -> None:
         if pieces:
             batch.follow_ups.append(partial(self._fill, pieces, batch.tasks, batch.progress))
 
@@ -111,7 +118,7 @@ class DeflatedMember(Region):
         stored = StoredMember(self.file, member)
 
         def fetch(span: tuple[int, int]) -> memoryview:
-            memory, batch = allocate(span[1] - span[0]), Batch(tasks)
+            memory, batch = allocate(span[1] - span[0]), ReadBatch(tasks)
             batch.want(stored, span[0], memory)
             batch.run()
             return view_of(memory)
@@ -123,14 +130,14 @@ class DeflatedMember(Region):
         yield from tasks.map(fetch, spans, ahead=2)
 
 
-def region_of(file: Snapshot, member: Member, *, may_share: bool = False) -> Region:
+def region_of(file: Snapshot, member: ZipMember, *, may_share: bool = False) -> Region:
     kind = DeflatedMember if member.is_deflated else StoredMember
     return kind(file, member, may_share=may_share)
 
 
 def read_starts(tasks: TaskGroup, wanted: Sequence[tuple[Region, int]]) -> list[bytes]:
     """The first so many bytes of each region, all at once."""
-    batch = Batch(tasks)
+    batch = ReadBatch(tasks)
     buffers = [allocate(length) for _, length in wanted]
     for (region, _), memory in zip(wanted, buffers, strict=True):
         batch.want(region, 0, memory)
@@ -138,6 +145,6 @@ def read_starts(tasks: TaskGroup, wanted: Sequence[tuple[Region, int]]) -> list[
     return [memory.tobytes() for memory in buffers]
 
 
-def check_crc(member: Member, actual: int) -> None:
+def check_crc(member: ZipMember, actual: int) -> None:
     if actual != member.crc:
         raise Damaged(f"Member {member.name!r:.200} fails its CRC check")

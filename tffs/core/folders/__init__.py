@@ -2,3 +2,4 @@
 
 from tffs.core.folders.local_copies import LocalCopies, release_path
 from tffs.core.folders.staging import staged
+from tffs.core.folders.weights import index_names, replaced_weights, whole_name

@@ -1,11 +1,11 @@
-"""What the names in a saved folder mean: which files vouch for others, and which replace which."""
+"""The names in a saved model's folder: which files to upload last, and which old ones to delete."""
 
 import json
 import posixpath
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
-_INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>[^.]+)\.index(?P<variant>\.[^.]+)?\.json")
+_INDEX = re.compile(r"(?P<stem>.+?)(?P<kind>\.[^.]+)?\.index(?P<variant>\.[^.]+)?\.json")
 _WHOLE = re.compile(r".+\.(safetensors|bin|pt|pth|h5|msgpack)")
 _SHARD_NUMBER = re.compile(r"-\d{5,}-of-\d{5,}(?=\.)")
 # tffs adds these digits to a shard's name if the plain name is in use.
@@ -46,10 +46,36 @@ def upload_order(names: Collection[str]) -> list[list[str]]:
     return [waves[wave] for wave in sorted(waves)]
 
 
+def index_names(whole: str) -> list[str]:
+    """What the index is called if the file `whole` is sharded. A variant has a second spelling."""
+    variant = re.fullmatch(r"(.+)\.([^.]+)\.(safetensors|bin)", whole)
+    return [f"{whole}.index.json", *([variant.expand(r"\1.\3.index.\2.json")] if variant else [])]
+
+
+def whole_name(index: str) -> str | None:
+    """The reverse of `index_names`, or None if this is no index's name."""
+    match = _INDEX.fullmatch(index)
+    return match.expand(r"\g<stem>\g<variant>\g<kind>") if match else None
+
+
+def replaced_weights(old: Mapping[str, Collection[str]], new: Collection[str]) -> list[str]:
+    """The rule for which files go when a model is replaced, in `save_tensors` and in `staged`.
+
+    `old` has the model's old whole file and indexes, each with the shards that it names. Those
+    go, with the shards that are named after the model, unless the `new` model uses them. An index
+    that names the new whole file stays.
+    """
+    replaced = []
+    for name, shards in old.items():
+        whole = whole_name(name) or name
+        if not (whole in shards and whole in new):
+            replaced += [name, *(shard for shard in shards if whole in _wholes_of_shard(shard))]
+    return [name for name in replaced if name not in new]
+
+
 def model_of(name: str) -> str | None:
     """One name for the whole files and indexes of the same weights. None for any other file."""
-    if index := _INDEX.fullmatch(name):
-        name = index.expand(r"\g<stem>\g<variant>.\g<kind>")
+    name = whole_name(name) or name
     if not _WHOLE.fullmatch(name) or _SHARD_NUMBER.search(name):
         return None
     stem, _, rest = name.partition(".")
@@ -64,7 +90,7 @@ def superseded(
     read_new: Callable[[str], bytes],
     read_old: Callable[[str], bytes],
 ) -> list[str]:
-    """The `old` files of one folder that the `new` ones replace under another name.
+    """The `old` files of one folder that the `new` ones, which `staged` uploads, replace.
 
     New shards alone replace nothing, and whatever a new index names stays: other ranks may be
     uploading the rest of the same model.
@@ -76,23 +102,19 @@ def superseded(
             kept |= shards
             if shards or not _INDEX.fullmatch(name):
                 models.add(model)
-    replaced = {name for name in old if model_of(name) in models}
-    for name in replaced.copy():
-        named = _shards_in(name, read_old).intersection(old)
-        replaced |= {
-            shard
-            for shard in named
-            if models & {_model_of_shard(shard), _model_of_shard(_TOKEN.sub("", shard))}
-        }
-    # With no index, only Hugging Face's own names are sure to be weights and not data.
+    forms = {name: _shards_in(name, read_old) for name in old if model_of(name) in models}
+    replaced = set(replaced_weights(forms, kept))
+    # Shards that no index names go only under Hugging Face's names, which are surely not data.
     usual = set(filter(_USUAL_MODEL.fullmatch, models))
-    replaced |= {name for name in old if _model_of_shard(name) in usual}
-    return sorted(replaced - kept)
+    replaced |= {name for name in old if usual & set(map(model_of, _wholes_of_shard(name)[:1]))}
+    return sorted(replaced.intersection(old) - kept)
 
 
-def _model_of_shard(name: str) -> str | None:
-    whole, count = _SHARD_NUMBER.subn("", name)
-    return model_of(whole) if count else None
+def _wholes_of_shard(name: str) -> list[str]:
+    """The file that this may be a shard of: by its name as it is, and without tffs's token."""
+    if not _SHARD_NUMBER.search(name):
+        return []
+    return [_SHARD_NUMBER.sub("", each) for each in (name, _TOKEN.sub("", name))]
 
 
 def _shards_in(name: str, read: Callable[[str], bytes]) -> set[str]:

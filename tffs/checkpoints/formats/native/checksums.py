@@ -21,7 +21,7 @@ _LEAST_CHUNKS = 32
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16 << 10, 1 << 20
 
 
-class Sums(NamedTuple):
+class ChunkSums(NamedTuple):
     """The checksums of one tensor's bytes, `chunk` at a time."""
 
     chunk: int
@@ -37,7 +37,7 @@ class Sums(NamedTuple):
         return bad
 
 
-def sums_of(pieces: Iterable[memoryview], nbytes: int) -> Sums:
+def sums_of(pieces: Iterable[memoryview], nbytes: int) -> ChunkSums:
     """`pieces` are a tensor's `nbytes` bytes, cut anywhere."""
     chunk = min(1 << max(nbytes // _LEAST_CHUNKS, _SMALLEST_CHUNK).bit_length() - 1, _LARGEST_CHUNK)
     sums, begun = bytearray(), bytearray()
@@ -53,17 +53,17 @@ def sums_of(pieces: Iterable[memoryview], nbytes: int) -> Sums:
         for start in range(0, end, chunk):
             sums += _sum(piece[start : start + chunk])
         begun = bytearray(piece[end:])
-    return Sums(chunk, bytes(sums + _sum(begun) if begun else sums))
+    return ChunkSums(chunk, bytes(sums + _sum(begun) if begun else sums))
 
 
-def encode(sums: Mapping[str, Sums]) -> str:
+def encode(sums: Mapping[str, ChunkSums]) -> str:
     listed = {
         name: (chunk, base64.b64encode(data).decode()) for name, (chunk, data) in sums.items()
     }
     return json.dumps(listed, separators=(",", ":"))
 
 
-def parse(text: str, sizes: Mapping[str, int]) -> dict[str, Sums]:
+def parse(text: str, sizes: Mapping[str, int]) -> dict[str, ChunkSums]:
     """The sums of each tensor in `sizes`."""
     listed, found = parse_object(text, "The list of checksums"), {}
     for name, size in sizes.items():
@@ -75,7 +75,7 @@ def parse(text: str, sizes: Mapping[str, int]) -> dict[str, Sums]:
             is_valid = False
         if not is_valid or len(data) != -(-size // chunk) * _SUM_BYTES:
             raise Damaged(f"The checksums of tensor {name!r:.200} are missing or do not fit it")
-        found[name] = Sums(chunk, data)
+        found[name] = ChunkSums(chunk, data)
     return found
 
 

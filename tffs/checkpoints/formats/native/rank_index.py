@@ -20,7 +20,7 @@ FILE_KEY = "tffs.file"
 _MOST_SPLITS = 32
 
 
-class Sharded(NamedTuple):
+class ShardedTensor(NamedTuple):
     dtype: str
     shape: Shape
     splits: Splits
@@ -28,11 +28,11 @@ class Sharded(NamedTuple):
     """The rank that wrote each shard."""
 
 
-class Index(NamedTuple):
+class RankIndex(NamedTuple):
     folder: str
     """The name of the folder, beside the index, that holds the ranks' files."""
     world_size: int
-    tensors: dict[str, Sharded]
+    tensors: dict[str, ShardedTensor]
     metadata: dict[str, str]
 
 
@@ -40,7 +40,7 @@ def file_name(folder: str, rank: int) -> str:
     return f"{folder}/rank-{rank:05d}.safetensors"
 
 
-def build(index: Index) -> bytes:
+def build(index: RankIndex) -> bytes:
     lists: dict[tuple[int, ...], int] = {}  # Most tensors have the same writers.
     tensors = {
         name: each._asdict() | {"writers": lists.setdefault(each.writers, len(lists))}
@@ -54,7 +54,7 @@ def build(index: Index) -> bytes:
     return checksums.seal(data)
 
 
-def parse(data: bytes) -> Index:
+def parse(data: bytes) -> RankIndex:
     document = parse_object(data, "The index")
     checksums.check_seal(data, document.get(checksums.HEADER_KEY), "The index")
     if type(version := document.get("version")) is int and version > VERSION:
@@ -74,11 +74,11 @@ def parse(data: bytes) -> Index:
         ):
             writers = list(map(tuple, lists))
             parsed = {name: _sharded(name, fields, writers) for name, fields in tensors.items()}
-            return Index(folder, size, parsed, metadata)
+            return RankIndex(folder, size, parsed, metadata)
     raise Damaged("The index does not describe the files of ranks")
 
 
-def _sharded(name: str, fields: Any, writers: list[tuple[int, ...]]) -> Sharded:
+def _sharded(name: str, fields: Any, writers: list[tuple[int, ...]]) -> ShardedTensor:
     what = f"tensor {name!r:.200}"
     match fields:
         case {
@@ -96,5 +96,5 @@ def _sharded(name: str, fields: Any, writers: list[tuple[int, ...]]) -> Sharded:
             if all(axis < len(shape) and count for axis, count in splits) and (
                 shard_count(splits) == len(writers[at])
             ):
-                return Sharded(dtype, shape, splits, writers[at])
+                return ShardedTensor(dtype, shape, splits, writers[at])
     raise Damaged(f"The index does not describe the shards of {what}")

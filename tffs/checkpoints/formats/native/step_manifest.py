@@ -17,7 +17,7 @@ DATA_NAME = re.compile(r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.(safetensors|
 
 
 @dataclass(frozen=True, slots=True)
-class Manifest:
+class StepManifest:
     file: str
     metrics: dict[str, float]
 
@@ -46,7 +46,7 @@ def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     return numbers
 
 
-def build(step: int, manifest: Manifest) -> bytes:
+def build(step: int, manifest: StepManifest) -> bytes:
     metrics = {
         name: repr(value) if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in manifest.metrics.items()
@@ -55,7 +55,7 @@ def build(step: int, manifest: Manifest) -> bytes:
     return f"{json.dumps(document)}\n".encode()
 
 
-def parse(data: bytes, step: int) -> Manifest:
+def parse(data: bytes, step: int) -> StepManifest:
     document = parse_object(data, "The manifest")
     version, name = document.get("version"), document.get("file")
     if type(version) is int and version > VERSION:
@@ -66,7 +66,7 @@ def parse(data: bytes, step: int) -> Manifest:
     metrics = document.get("metrics", {})
     if not isinstance(metrics, dict):
         raise Damaged("The manifest's metrics are not a JSON object")
-    return Manifest(match[0], {name: _number(value) for name, value in metrics.items()})
+    return StepManifest(match[0], {name: _number(value) for name, value in metrics.items()})
 
 
 def _number(value: Any) -> float:

@@ -6,7 +6,6 @@ import cramjam
 
 from tffs.formats.crc import masked_crc32c
 from tffs.formats.errors import Damaged
-from tffs.formats.protobuf import read_varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 
@@ -33,6 +32,16 @@ def items(data: bytes) -> Iterator[tuple[bytes, bytes]]:
                 raise Damaged("The keys of the index are out of order")
             previous = key
             yield key, value
+
+
+def read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """A number, and the position after it. The protobuf library has no public reader of these."""
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, position + count + 1
+    raise Damaged("A varint is truncated or too long")
 
 
 def _handle(data: bytes, position: int) -> tuple[int, int, int]:

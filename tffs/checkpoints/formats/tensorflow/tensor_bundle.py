@@ -3,18 +3,39 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 
 from tffs.checkpoints.formats.tensorflow import sorted_table
-from tffs.formats import crc, protobuf
+from tffs.formats import crc
 from tffs.formats.arrays import Array, Box, Shape, checked_shape, dtype_named
 from tffs.formats.errors import Damaged, Refused
+from tffs.formats.messages import Schema
 
-MAX_INDEX = 256 << 20
-MAX_SLICES = 20_000
+MAX_INDEX = 256 << 20  # It is read whole.
+MAX_SLICES = 20_000  # Of one variable. Checking them for overlaps can take quadratic time.
+
+_SCHEMA = Schema(
+    Header={1: "uint64 shard_count", 2: "int32 endianness", 3: "Version version"},
+    V1Header={1: "repeated bytes meta"},
+    Version={2: "uint64 min_consumer", 3: "repeated int32 bad_consumers"},
+    Entry={
+        1: "int32 dtype",
+        2: "Shape shape",
+        3: "uint64 shard",
+        4: "uint64 offset",
+        5: "uint64 size",
+        6: "fixed32 crc",
+        7: "repeated Slice slices",
+    },
+    Shape={2: "repeated Dim dims"},
+    Dim={1: "int64 size"},
+    Slice={1: "repeated Extent extents"},
+    Extent={1: "int64 start", 2: "oneof int64 length"},
+)
 
 # By their numbers, from 1. Quantized types are given as the integers that hold them.
 _DTYPE_NAMES = """
@@ -33,7 +54,7 @@ _LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
 @dataclass(slots=True)
-class Record:
+class BundleEntry:
     """One entry. A sliced variable has `parts` in place of bytes of its own."""
 
     dtype: str
@@ -42,18 +63,18 @@ class Record:
     offset: int
     size: int
     crc: int
-    slices: list[bytes]
-    parts: list[tuple[Box, "Record"]] = field(default_factory=list)
+    slices: Sequence[Any]
+    parts: list[tuple[Box, "BundleEntry"]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
-class Index:
+class BundleIndex:
     shard_count: int
     swapped: bool
-    records: dict[str, Record]
+    records: dict[str, BundleEntry]
 
 
-def parse_index(data: bytes) -> Index:
+def parse_index(data: bytes) -> BundleIndex:
     pairs = sorted_table.items(data)
     key, header = next(pairs, (None, b""))
     if key != b"":
@@ -74,7 +95,7 @@ def parse_index(data: bytes) -> Index:
             if record.slices:
                 _find_parts(key, record, records)
             named[key.decode(errors="backslashreplace")] = record
-    return Index(shard_count, swapped, named)
+    return BundleIndex(shard_count, swapped, named)
 
 
 def check_crc(name: str, expected: int, actual: int) -> None:
@@ -82,11 +103,11 @@ def check_crc(name: str, expected: int, actual: int) -> None:
         raise Damaged(f"Tensor {name!r:.200} fails its CRC check")
 
 
-def decode_strings(name: str, record: Record, data: bytes, *, swapped: bool) -> Array:
+def decode_strings(name: str, record: BundleEntry, data: bytes, *, swapped: bool) -> Array:
     """An array of `bytes` objects."""
     sizes, position = [], 0
     for _ in range(math.prod(record.shape)):
-        size, position = protobuf.read_varint(data, position)
+        size, position = sorted_table.read_varint(data, position)
         sizes.append(size)
     if position + 4 + sum(sizes) != len(data):
         raise Damaged(f"The string lengths of tensor {name!r:.200} do not add up")
@@ -115,35 +136,23 @@ def latest_prefix(text: bytes) -> str:
 
 
 def _header(data: bytes) -> tuple[int, bool]:
-    if _repeated(data, 1):
+    if _SCHEMA.parse("V1Header", data).meta:
         raise Refused(
             "This is a V1 TensorFlow checkpoint, a format from before 2017. "
             "Load it in TensorFlow and save it again"
         )
-    numbers = _numbers(data)
-    for version in _repeated(data, 3):
-        bad = [value for number, _, value in protobuf.fields(version) if number == 3]
-        if (
-            _numbers(version).get(2, 0) > 1
-            or 1 in bad
-            or any(1 in v for v in _repeated(version, 3))
-        ):
-            raise Refused("The checkpoint needs a newer reader than version 1 of its format")
-    return numbers.get(1, 0), numbers.get(2) == 1
+    header = _SCHEMA.parse("Header", data)
+    if header.version.min_consumer > 1 or 1 in header.version.bad_consumers:
+        raise Refused("The checkpoint needs a newer reader than version 1 of its format")
+    return header.shard_count, header.endianness == 1
 
 
-def _record(key: bytes, data: bytes, shard_count: int) -> Record:
-    numbers, sizes, slices = {}, [], []
-    for number, wire_type, value in protobuf.fields(data):
-        if wire_type != protobuf.BYTES:
-            numbers[number] = value
-        elif number == 2:
-            sizes = [_numbers(dimension).get(1, 0) for dimension in _repeated(value, 2)]
-        elif number == 7:
-            slices.append(value)
-    code, shard, offset, size, checksum = (numbers.get(number, 0) for number in (1, 3, 4, 5, 6))
+def _record(key: bytes, data: bytes, shard_count: int) -> BundleEntry:
+    entry = _SCHEMA.parse("Entry", data)
+    shard, size, slices = entry.shard, entry.size, list(entry.slices)
     what = f"tensor {_shown(key)}"
-    dtype, shape = _NAMES.get(code, f"dtype {code}"), checked_shape(sizes, what)
+    dtype = _NAMES.get(entry.dtype, f"dtype {entry.dtype}")
+    shape = checked_shape([dim.size for dim in entry.shape.dims], what)
     if not slices:
         count = math.prod(shape)
         if shard >= shard_count:
@@ -154,11 +163,11 @@ def _record(key: bytes, data: bytes, shard_count: int) -> Record:
             else dtype == "string" and size < count + 4
         ):
             raise Damaged(f"The {size} bytes of {what} do not fit {dtype} of shape {list(shape)}")
-    return Record(dtype, shape, shard, offset, size, checksum, slices)
+    return BundleEntry(dtype, shape, shard, entry.offset, size, entry.crc, slices)
 
 
-def _find_parts(key: bytes, record: Record, records: dict[bytes, Record]) -> None:
-    """Leaves out the slices that are missing, as in a file that only one task of a job wrote."""
+def _find_parts(key: bytes, record: BundleEntry, records: dict[bytes, BundleEntry]) -> None:
+    """Fill `record.parts`. Slices may be missing, as in a file that one task of a job wrote."""
     what = f"tensor {_shown(key)}"
     rank = len(record.shape)
     if len(record.slices) > MAX_SLICES:
@@ -166,10 +175,7 @@ def _find_parts(key: bytes, record: Record, records: dict[bytes, Record]) -> Non
     escaped = b"".join({0: b"\0\xff", 255: b"\xff\0"}.get(byte, bytes([byte])) for byte in key)
     prefix = b"\0" + escaped + b"\0\1" + (bytes([1, rank]) if rank else b"\0")
     for message in record.slices:
-        extents = [
-            (protobuf.signed(numbers.get(1, 0)), protobuf.signed(numbers.get(2, (1 << 64) - 1)))
-            for numbers in map(_numbers, _repeated(message, 1))
-        ]
+        extents = [(e.start, e.length if e.HasField("length") else -1) for e in message.extents]
         box = tuple(
             range(start, size if length == -1 else start + length)
             for (start, length), size in zip(extents, record.shape, strict=False)
@@ -206,16 +212,6 @@ def _any_overlap(boxes: list[Box]) -> bool:
 def _ordered_code(value: int) -> bytes:
     size = (max(value, ~value).bit_length() + 7) // 7
     return ((value % (1 << 8 * size)) ^ ((1 << size) - 1 << 7 * size)).to_bytes(size, "big")
-
-
-def _numbers(message: bytes) -> dict[int, int]:
-    fields = protobuf.fields(message)
-    return {number: value for number, kind, value in fields if kind != protobuf.BYTES}
-
-
-def _repeated(message: bytes, wanted: int) -> list[bytes]:
-    fields = protobuf.fields(message)
-    return [value for number, kind, value in fields if number == wanted and kind == protobuf.BYTES]
 
 
 def _shown(key: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The `.metadata` of a torch.distributed.checkpoint folder: a pickle that says where all lies."""
+"""The `.metadata` of a torch.distributed.checkpoint folder: a pickle that locates each item."""
 
 import io
 import itertools
@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tffs.checkpoints.formats.shard_index import stays_inside
-from tffs.checkpoints.formats.torch.tensor_names import MAX_DEPTH
-from tffs.checkpoints.formats.torch.unpickler import Name, Placeholder, unpickle
+from tffs.checkpoints.formats.torch.unpickler import GlobalName, unpickle
+from tffs.checkpoints.state.stored import Placeholder
+from tffs.checkpoints.state.walk import MAX_DEPTH, Keys
 from tffs.formats.arrays import Box, Shape, are_counts, checked_shape, whole_box
 from tffs.formats.errors import Damaged, Refused
 
@@ -20,17 +21,15 @@ RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")  # From a save with no colle
 MODULE = b"torch.distributed.checkpoint.metadata"
 SUFFIX = ".distcp"
 
-# A device mesh cuts a tensor along two or three.
+# A device mesh cuts a tensor along two or three axes, and `tile` doubles its work with each.
 _MOST_CUT_AXES = 8
 
 # An empty dict in a list is not saved, and leaves a gap.
 _MOST_GAPS = 1000
 
-Keys = tuple[str | int, ...]
-
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class DcpItem:
     """Where a chunk of a tensor lies, or a value that is no tensor."""
 
     file: str
@@ -40,28 +39,28 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class DcpTensor:
     dtype: str
     shape: Shape
-    chunks: dict[Box, Item]
+    chunks: dict[Box, DcpItem]
 
 
 @dataclass(slots=True)
-class Metadata:
-    contents: dict[str, Tensor | Item] = field(default_factory=dict)
+class DcpMetadata:
+    contents: dict[str, DcpTensor | DcpItem] = field(default_factory=dict)
     keys: dict[str, Keys] = field(default_factory=dict)
     """The place of each name in the nested state."""
 
-    def add(self, other: "Metadata") -> set[str]:
-        """Take in a later rank's. Returns the names of which both have a copy."""
+    def add(self, other: "DcpMetadata") -> set[str]:
+        """Merge in a later rank's metadata. Returns the names of which both have a copy."""
         repeated = set()
         for name, theirs in other.contents.items():
             match self.contents.setdefault(name, theirs), theirs:
                 case ours, _ if ours is theirs:
                     self.keys[name] = other.keys[name]
-                case Tensor(dtype, shape, chunks), Tensor(other_dtype, other_shape, others) if (
-                    dtype == other_dtype and shape == other_shape
-                ):
+                case DcpTensor(dtype, shape, chunks), DcpTensor(
+                    other_dtype, other_shape, others
+                ) if dtype == other_dtype and shape == other_shape:
                     if chunks.keys() & others.keys():
                         repeated.add(name)
                     chunks.update({box: item for box, item in others.items() if box not in chunks})
@@ -70,7 +69,7 @@ class Metadata:
         return repeated
 
 
-def parse(data: bytes) -> Metadata:
+def parse(data: bytes) -> DcpMetadata:
     document = unpickle(io.BytesIO(data), {"torch.Size": lambda sizes: checked_shape(sizes, "it")})
     match _attributes(document):
         case {"state_dict_metadata": dict(described), "storage_data": dict(stored), **rest}:
@@ -78,7 +77,7 @@ def parse(data: bytes) -> Metadata:
         case _:
             raise Damaged("This is not the metadata of a finished torch.distributed.checkpoint")
     items = {_index(index): item_of(_attributes(info)) for index, info in stored.items()}
-    metadata = Metadata()
+    metadata = DcpMetadata()
     for name, description in described.items():
         if type(name) is not str:
             raise Damaged("A name in the metadata is not text")
@@ -89,16 +88,16 @@ def parse(data: bytes) -> Metadata:
     return metadata
 
 
-def item_of(info: dict[str, Any]) -> Item:
+def item_of(info: dict[str, Any]) -> DcpItem:
     """From the attributes of one of torch's `storage_data` values."""
     file, offset, length = (info.get(name) for name in ("relative_path", "offset", "length"))
     if type(file) is not str or not stays_inside(file) or not are_counts([offset, length]):
         raise Damaged("The metadata puts an item at a bad offset, or outside its folder")
     match info.get("transform_descriptors"):
         case None | []:
-            return Item(file, info["offset"], info["length"], False)
+            return DcpItem(file, info["offset"], info["length"], False)
         case [str(name)] if name.startswith("stream.zstd/1"):
-            return Item(file, info["offset"], info["length"], True)
+            return DcpItem(file, info["offset"], info["length"], True)
         case [str(name), *_]:
             raise Refused(f"It was written through the extension {name!r:.100}, or several")
     raise Damaged("The metadata has a bad list of extensions")
@@ -159,22 +158,22 @@ def _index(index: Any) -> tuple[str, Shape | None]:
 
 
 def _content(
-    name: str, description: dict[str, Any], items: dict[tuple[str, Shape | None], Item]
-) -> Tensor | Item:
+    name: str, description: dict[str, Any], items: dict[tuple[str, Shape | None], DcpItem]
+) -> DcpTensor | DcpItem:
     what = f"{name!r:.200}"
 
-    def item_at(offsets: Shape | None) -> Item:
+    def item_at(offsets: Shape | None) -> DcpItem:
         if (name, offsets) not in items:
             raise Damaged(f"The metadata does not say where {what} is stored")
         return items[name, offsets]
 
     match description:
         case {
-            "properties": Placeholder(state=[Name(dtype), *_] | {"dtype": Name(dtype)}),
+            "properties": Placeholder(state=[GlobalName(dtype), *_] | {"dtype": GlobalName(dtype)}),
             "size": size,
             "chunks": list(listed),
         }:
-            tensor = Tensor(dtype.removeprefix("torch."), checked_shape(size, what), {})
+            tensor = DcpTensor(dtype.removeprefix("torch."), checked_shape(size, what), {})
         case _ if description:
             raise Damaged(f"The metadata of {what} is not a tensor's")
         case _:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy
 
-from tffs.checkpoints.formats.torch.unpickler import Builders, Placeholder, Unfinished, as_bytes
+from tffs.checkpoints.formats.torch.unpickler import Builders, Unfinished, as_bytes
+from tffs.checkpoints.state.stored import Placeholder
 from tffs.formats.arrays import Undecodable, checked_shape
 
 _PLAIN_CODE = re.compile(r"[biufcSU][1-9]\d{0,7}")

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from tffs.checkpoints.formats.torch import pickled_numpy
-from tffs.checkpoints.formats.torch.unpickler import Name, Placeholder, Stream, unpickle
+from tffs.checkpoints.formats.torch.unpickler import GlobalName, PickleSource, unpickle
+from tffs.checkpoints.state.stored import Placeholder, TensorRef
 from tffs.errors import escaped
 from tffs.formats.arrays import (
     FLOAT4_PAIRS,
+    Array,
     Layout,
     Read,
     Undecodable,
@@ -77,8 +79,8 @@ class Storage:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Tensor:
-    """`layout` counts from the start of the storage `key`."""
+class StorageView:
+    """A torch tensor. `layout` counts from the start of the storage `key`."""
 
     key: str
     layout: Layout
@@ -86,35 +88,25 @@ class Tensor:
     negate: bool
 
 
-class Unpickler:
-    """Reads the state once.
+class TorchUnpickler:
+    """Reads a pickle into a tree whose TensorRefs are keyed by their position in `tensors`.
 
-    Each Tensor, NumPy array and Undecodable goes to `found`, in an order that depends only on the
-    pickle, and the state holds what that returns. `as_parameter` wraps such a result. With
-    `float4`, torch's pairs of 4-bit floats are tensors of FLOAT4_PAIRS.
+    With `float4`, torch's pairs of 4-bit floats are tensors of FLOAT4_PAIRS.
     """
 
-    def __init__(
-        self,
-        found: Callable[[Any], Any],
-        as_parameter: Callable[[Any, bool], Any] = lambda tensor, requires_grad: tensor,
-        *,
-        swapped: bool = False,
-        float4: bool = False,
-    ) -> None:
+    def __init__(self, *, swapped: bool = False, float4: bool = False) -> None:
+        self.tensors: list[StorageView | Array | Undecodable] = []
         self.storage_sizes: dict[str, int] = {}
         self.used_storages: set[str] = set()
-        self.attributes: list[tuple[Any, str, Tensor]] = []
-        """(owner, name, value) for tensors that were set on others. The state lacks them."""
+        self.attributes: list[tuple[int, str, int]] = []
+        """(owner, name, value) for tensors that are attributes of others. The tree lacks them."""
         self.parts: set[int] = set()
-        """The ids of what Undecodables are made of, such as a sparse tensor's indices."""
-        self.float4 = float4
-        self._found = found
-        self._as_parameter = as_parameter
+        """The tensors that Undecodables are made of, such as a sparse tensor's indices."""
+        self._float4 = float4
         self._swapped = swapped
         self._expansion = 0
         self._builders: dict[str, Callable[..., Any]] = {
-            **pickled_numpy.builders(found),
+            **pickled_numpy.builders(self._reference),
             **{
                 f"torch._utils.{name}": partial(self._refuse, *how)
                 for name, how in _REFUSED.items()
@@ -132,8 +124,12 @@ class Unpickler:
             "torch.Size": lambda sizes: checked_shape(sizes, "a torch.Size"),
         }
 
-    def load(self, stream: Stream) -> Any:
+    def load(self, stream: PickleSource) -> Any:
         return unpickle(stream, self._builders, self._persistent)
+
+    def _reference(self, tensor: StorageView | Array | Undecodable) -> TensorRef:
+        self.tensors.append(tensor)
+        return TensorRef(len(self.tensors) - 1, "torch" if type(tensor) is StorageView else "numpy")
 
     def _persistent(self, identity: Any) -> Any:
         if type(identity) is not tuple or type(identity[0]) is not str:
@@ -141,7 +137,7 @@ class Unpickler:
         if identity[0] == "module":  # The older layout keeps a module's source beside its class.
             return identity[1]
         _, kind, key, _, count, *rest = identity
-        if type(kind) is not Name or type(key) is not str or not are_counts([count]):
+        if type(kind) is not GlobalName or type(key) is not str or not are_counts([count]):
             raise Damaged("A storage has a bad type, key or size")
         dtype = _STORAGE_DTYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"))
         if dtype is None:
@@ -156,7 +152,7 @@ class Unpickler:
         return Storage(key, dtype, offset * itemsize, count * itemsize)
 
     def _tensor_with_dtype(self, *args: Any) -> Any:
-        if type(args[6]) is not Name:
+        if type(args[6]) is not GlobalName:
             raise Damaged("A tensor's dtype is not a name")
         dtype_name = escaped(args[6].name.removeprefix("torch."))
         return self._tensor(*args[:6], *args[7:], dtype_name=dtype_name)
@@ -166,15 +162,17 @@ class Unpickler:
     ) -> Any:
         shape = checked_shape(sizes, "a tensor")
         if type(storage) is not Storage:
-            return self._found(Undecodable("unknown", shape, 0, "its storage is a nested pickle"))
+            return self._reference(
+                Undecodable("unknown", shape, 0, "its storage is a nested pickle")
+            )
         self.used_storages.add(storage.key)
         name = dtype_name or storage.dtype
         dtype = dtype_named(name) if name in _DTYPES else None
-        if self.float4 and dtype_name == "float4_e2m1fn_x2":
+        if self._float4 and dtype_name == "float4_e2m1fn_x2":
             dtype = FLOAT4_PAIRS
         if dtype is None:
             reason = f"NumPy has no dtype for torch.{dtype_name}"
-            return self._found(Undecodable(dtype_name, shape, storage.nbytes, reason))
+            return self._reference(Undecodable(dtype_name, shape, storage.nbytes, reason))
         if (
             type(steps) not in (tuple, list)
             or len(steps) != len(shape)
@@ -199,51 +197,51 @@ class Unpickler:
             raise Damaged(f"Tensors claim over {MAX_EXPANSION} bytes more than the file stores")
         if (conjugate and dtype.kind != "c") or (negate and (dtype.kind == "b" or dtype.names)):
             raise Damaged(f"A {dtype} tensor has a flag that does not apply to it")
-        return self._found(Tensor(storage.key, layout, conjugate, negate))
+        return self._reference(StorageView(storage.key, layout, conjugate, negate))
 
     def _parameter(
         self, data: Any = None, requires_grad: Any = True, hooks: Any = None, state: Any = None
     ) -> Any:
         if data is None:
             return Placeholder("torch.nn.parameter.Parameter")
-        return self._as_parameter(self._note_attributes(data, state), requires_grad is True)
+        if type(self._note_attributes(data, state)) is not TensorRef:
+            return data
+        return TensorRef(data.key, data.kind, requires_grad is True)
 
     def _subclass(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
-        name = function.name if type(function) is Name else ""
+        name = function.name if type(function) is GlobalName else ""
         if name.startswith("torch._utils.") and name in self._builders and type(args) is tuple:
             return self._note_attributes(self._builders[name](*args), state)
         return Placeholder("torch.Tensor", (function, kind, args), state)
 
     def _note_attributes(self, tensor: Any, state: Any) -> Any:
         for name, value in state.items() if type(state) is dict else ():
-            if type(name) is str and type(value) is Tensor:
-                self.attributes.append((tensor, name, value))
+            if type(name) is str and type(tensor) is type(value) is TensorRef:
+                self.attributes.append((tensor.key, name, value.key))
         return tensor
 
     def _refuse(self, kind: str, shape_index: int | None, *args: Any) -> Any:
         for part in (part for arg in args for part in (arg[:8] if type(arg) is tuple else [arg])):
-            if type(part) is Tensor:
-                self.parts.add(id(part))
+            if type(part) is TensorRef:
+                self.parts.add(part.key)
             elif type(part) is Storage:
                 self.used_storages.add(part.key)
         shape = () if shape_index is None else checked_shape(args[shape_index], "a tensor")
         if kind == "sparse" and type(args[1]) is tuple:
             sizes = (part for part in args[1][:4] if type(part) is tuple)
             shape = checked_shape(next(sizes, ()), "a tensor")
-        return self._found(Undecodable(kind, shape, 0, f"{kind} tensors are not supported"))
+        return self._reference(Undecodable(kind, shape, 0, f"{kind} tensors are not supported"))
 
 
 def read_legacy(
-    read: Read, size: int, unpickler: Unpickler
-) -> tuple[Any, tuple[int, int], dict[str, int], int]:
-    """The state, the (offset, length) of its pickle, each storage's offset, and their end."""
+    read: Read, size: int, unpickler: TorchUnpickler
+) -> tuple[Any, dict[str, int], int]:
+    """The tree, each storage's offset, and the end of the last storage."""
     stream = _PickleStream(read, size)
     _magic, version, _system = (unpickle(stream) for _ in range(3))
     if type(version) is not int or version != 1001:
         raise Damaged("The version of this older torch.save layout is unknown")
-    start = stream.tell()
     state = unpickler.load(stream)
-    length = stream.tell() - start
     keys, sizes = unpickle(stream), unpickler.storage_sizes
     if (
         type(keys) is not list
@@ -257,7 +255,7 @@ def read_legacy(
         end += 8 + sizes[key]
     if end > size:
         raise Damaged(f"The file is truncated: its storages need {end} bytes, and it has {size}")
-    return state, (start, length), offsets, end
+    return state, offsets, end
 
 
 class _PickleStream:

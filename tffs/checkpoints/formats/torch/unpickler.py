@@ -8,20 +8,21 @@ gigabytes for its memo or overflow the C stack, and BUILD sets attributes on any
 import pickletools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tffs.errors import escaped
+from tffs.checkpoints.state.references import hashable
+from tffs.checkpoints.state.stored import Placeholder
 from tffs.formats.errors import Damaged
 
 MAX_OPERATIONS = 20_000_000  # About 600,000 tensors.
 _LARGEST_KEY = 256  # Values in one key, as hashing a nest of tuples recurses and can take forever.
 
 Builders = Mapping[str, Callable[..., Any]]
-"""What a call of each "module.name" makes instead."""
+"""The function that runs when the pickle calls each "module.name"."""
 
 
-class Stream(Protocol):
+class PickleSource(Protocol):
     def read(self, length: int, /) -> bytes: ...
 
     def readline(self) -> bytes: ...
@@ -30,28 +31,14 @@ class Stream(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class GlobalName:
     """A class, function or constant that the pickle names."""
 
     name: str
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Placeholder:
-    """An object that was not rebuilt, with all that the pickle would have rebuilt it from."""
-
-    name: str
-    args: tuple[Any, ...] = ()
-    state: Any = None
-    items: dict[Any, Any] = field(default_factory=dict)
-    elements: list[Any] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        return f"<placeholder for {escaped(self.name)}>"
-
-
 class Unfinished(Placeholder):
-    """Gives way to what `finish` makes of the state that follows."""
+    """An object that is replaced by `finish(state)` once the pickle gives its state."""
 
     __slots__ = ("finish", "memo_keys")
 
@@ -62,12 +49,12 @@ class Unfinished(Placeholder):
 
 
 def unpickle(
-    stream: Stream,
+    stream: PickleSource,
     builders: Builders | None = None,
     load_persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Read one pickle. `stream.read` must allocate no more than the stream holds."""
-    machine = _Machine(stream, {**_PLAIN_BUILDERS, **(builders or {})}, load_persistent)
+    machine = _PickleMachine(stream, {**_PLAIN_BUILDERS, **(builders or {})}, load_persistent)
     try:
         return machine.run()
     except Damaged:
@@ -96,11 +83,7 @@ def _key(value: Any) -> Any:
         elif type(item) is int and item.bit_length() > 1024:
             break
         if not pending:
-            try:
-                hash(value)
-            except TypeError:  # An optimizer keys its state by tensors, which may now be arrays.
-                return Placeholder("key", (value,))
-            return value
+            return hashable(value)
     raise Damaged("A key is too large or nested too deeply")
 
 
@@ -125,7 +108,7 @@ def _new_bytes(data: Any = b"", *encoding: Any) -> bytes:
     return _encode(data, *encoding) if encoding else as_bytes(data)
 
 
-def _reconstruct(kind: Name, base: Any, value: Any) -> Placeholder:
+def _reconstruct(kind: GlobalName, base: Any, value: Any) -> Placeholder:
     return Placeholder(kind.name, () if value is None else (value,))
 
 
@@ -140,7 +123,7 @@ _PLAIN_BUILDERS: Builders = {
     "builtins.bytearray": lambda *args: bytearray(_new_bytes(*args)),
     "_codecs.encode": _encode,
     "copyreg._reconstructor": _reconstruct,
-    "dill._dill._load_type": lambda name: Name("builtins." + name),
+    "dill._dill._load_type": lambda name: GlobalName("builtins." + name),
 }
 # These take a callable, its arguments and a state, and do what REDUCE and BUILD would.
 _REDUCERS = ("dill._dill._create_array", "jax._src.array._reconstruct_array")
@@ -156,9 +139,9 @@ _LITERALS = {
 _COPIED = (str, bytes, bytearray, list, tuple, dict)
 
 
-class _Machine:
+class _PickleMachine:
     def __init__(
-        self, stream: Stream, builders: Builders, load_persistent: Callable[[Any], Any] | None
+        self, stream: PickleSource, builders: Builders, load_persistent: Callable[[Any], Any] | None
     ) -> None:
         self._stream = stream
         self._builders = builders
@@ -169,7 +152,7 @@ class _Machine:
         self._copied = 0
 
     def run(self) -> Any:
-        source: Any = _Untold(self._stream)
+        source: Any = _WithoutTell(self._stream)
         for count, (opcode, argument, _) in enumerate(pickletools.genops(source)):
             name = opcode.name
             if name in _LITERALS:
@@ -199,7 +182,7 @@ class _Machine:
                 self._close_mark().append(tuple(stack))
             case "REDUCE" | "NEWOBJ":
                 arguments = stack.pop()
-                if type(stack[-1]) is Name and stack[-1].name in _REDUCERS:
+                if type(stack[-1]) is GlobalName and stack[-1].name in _REDUCERS:
                     function, arguments, state, *_ = _sequence(arguments)
                     stack[-1] = self._build(self._call(function, arguments), state)
                 else:
@@ -272,15 +255,15 @@ class _Machine:
         self._stack = self._outer_stacks.pop()
         return self._stack
 
-    def _name(self, module: Any, attribute: Any) -> Name:
+    def _name(self, module: Any, attribute: Any) -> GlobalName:
         if type(module) is not str or type(attribute) is not str or len(module + attribute) > 1000:
             raise TypeError("a global's name is not short text")
-        return Name(f"{_RENAMED_MODULES.get(module, module)}.{attribute}")
+        return GlobalName(f"{_RENAMED_MODULES.get(module, module)}.{attribute}")
 
     def _call(self, function: Any, arguments: Any) -> Any:
         if type(arguments) is not tuple:
             raise TypeError("a call's arguments are not a tuple")
-        builder = self._builders.get(function.name) if type(function) is Name else None
+        builder = self._builders.get(function.name) if type(function) is GlobalName else None
         if builder is None:
             return Placeholder(_name_of(function), arguments)
         self._charge(arguments)
@@ -306,15 +289,15 @@ class _Machine:
             raise Damaged("A pickle bomb: it builds far more data than it holds")
 
 
-class _Untold:
+class _WithoutTell:
     """Hides `tell`, which `genops` would call for every opcode."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: PickleSource) -> None:
         self.read, self.readline = stream.read, stream.readline
 
 
 def _name_of(function: Any) -> str:
-    return function.name if isinstance(function, Name | Placeholder) else "an unknown object"
+    return function.name if isinstance(function, GlobalName | Placeholder) else "an unknown object"
 
 
 def _set_items(target: Any, flat: list[Any]) -> None:

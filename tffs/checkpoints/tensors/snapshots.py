@@ -1,7 +1,8 @@
-"""Snapshots for the ways in which checkpoints are read: many files at once, many small reads."""
+"""Wrappers of a Snapshot: for very many files, for many small reads, and for a part of a file."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tffs.core.read import (
     LocalSnapshot,
@@ -16,7 +17,7 @@ from tffs.core.runtime import Progress, TaskGroup
 from tffs.core.store import Location
 from tffs.errors import FileChangedError, path_error
 
-# The gap that one request reads through.
+# Reads this close count as sequential. It is the gap that one request reads through.
 _NEAR = 128 << 10
 
 # One tensor can take three reads in an .npz, and should still cost only its own bytes.
@@ -24,11 +25,11 @@ _EXACT_READS = 3
 
 
 def descriptors_are_scarce(file: Snapshot) -> bool:
-    """Whether half of the process's are in use. A new descriptor is the lowest free one."""
+    """Whether half of the process's descriptors are in use. A new one is the lowest free."""
     return isinstance(file, LocalSnapshot) and 0 < os.sysconf("SC_OPEN_MAX") <= 2 * file.descriptor
 
 
-class Reopened(Snapshot):
+class ReopeningSnapshot(Snapshot):
     """A local file that holds a descriptor only during a read, and so notices being replaced."""
 
     def __init__(self, file: Snapshot, location: Location, snapshots: Snapshots) -> None:
@@ -63,7 +64,7 @@ class Reopened(Snapshot):
             raise path_error(FileChangedError, self.path, "The file was deleted") from None
 
 
-class ReadingAhead(Snapshot):
+class ReadAheadSnapshot(Snapshot):
     """Serves a run of small, neighbouring bulk reads as a file object would: from read-ahead.
 
     Threads may garble the counts, which only changes how much is fetched.
@@ -106,3 +107,54 @@ class ReadingAhead(Snapshot):
     def close(self) -> None:
         self._window.stop()
         self._file.close()
+
+
+class FileWindow(Snapshot):
+    """A run of a file's bytes, as a file. Reads that lie within `held` make no request."""
+
+    def __init__(self, file: Snapshot, start: int, size: int) -> None:
+        self.path, self.stat, self.buffer_size = file.path, replace(file.stat, size=size), 0
+        self.held: list[Piece] = []
+        self._file = file
+        self._start = start
+
+    def read(self, offset: int, length: int) -> bytes:
+        length = max(min(length, self.stat.size - offset), 0)
+        held = self._held_at(offset, length)
+        return self._file.read(self._start + offset, length) if held is None else bytes(held)
+
+    def read_into(
+        self,
+        pieces: Sequence[Piece],
+        progress: Progress | None = None,
+        *,
+        bulk: bool = False,
+        request_size: int | None = None,
+        tasks: TaskGroup | None = None,
+    ) -> int:
+        missing, done = [], 0
+        for offset, view in pieces:
+            if bulk and offset + len(view) > self.stat.size:
+                raise ValueError(f"A piece lies outside the item: {self.path!r}")
+            view = view[: max(self.stat.size - offset, 0)]
+            if (held := self._held_at(offset, len(view))) is None:
+                missing.append((self._start + offset, view))
+            else:
+                view[:] = held
+                done += len(view)
+        if progress is not None:
+            progress(done)
+        if missing:
+            done += self._file.read_into(
+                missing, progress, bulk=bulk, request_size=request_size, tasks=tasks
+            )
+        return done
+
+    def close(self) -> None:
+        pass
+
+    def _held_at(self, offset: int, length: int) -> memoryview | None:
+        for start, view in self.held:
+            if start <= offset and offset + length <= start + len(view):
+                return view[offset - start : offset - start + length]
+        return None

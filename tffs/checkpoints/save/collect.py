@@ -1,0 +1,115 @@
+"""The first step of a save: one walk that turns a state into its JSON and its named tensors."""
+
+import sys
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import numpy
+
+from tffs.checkpoints.distributed.process_groups import Shard, shard_of
+from tffs.checkpoints.formats import safetensors
+from tffs.checkpoints.formats.native import state_json
+from tffs.checkpoints.frameworks.destination import is_jax_array
+from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.messages import first_few
+from tffs.checkpoints.state.names import UniqueNames
+from tffs.checkpoints.state.per_rank import PerRank
+from tffs.checkpoints.state.stored import TensorRef
+from tffs.checkpoints.state.walk import ABSENT, Node, fields_of, place, walk
+from tffs.core.runtime import log
+
+# Hugging Face's loaders ask which framework wrote a file.
+TORCH_METADATA = {"format": "pt"}
+
+
+class CollectedState:
+    """Raises TypeError or ValueError, which names the place, for a state that cannot be stored.
+
+    `rank` is None if there is no group. In a group, rank 0 later merges the states of all ranks,
+    so ties are left for it to resolve, and each PerRank holds a position in `own_trees`.
+    """
+
+    def __init__(self, state: Any, rank: int | None) -> None:
+        self.tensors: dict[str, LiveTensor] = {}
+        """Each tensor under the name of each of its places."""
+        self.tied_to: dict[str, str] = {}
+        """For each of those names, the first name of the same tensor."""
+        self.shards: dict[str, Shard] = {}
+        self.own: set[str] = set()
+        """The names of the tensors inside a PerRank."""
+        self.own_trees: list[Any] = []
+        self._rank = rank
+        self._names = UniqueNames(safetensors.METADATA)
+        self._first_names: dict[Hashable, str] = {}
+        self._lost_attributes: list[str] = []
+        self.tree = walk(state, self._visit, False)
+        if lost := first_few(self._lost_attributes):
+            log.warning("Did not save %s: only the fields of a dataclass are saved", lost)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return TORCH_METADATA if any(tensor.is_torch for tensor in self.tensors.values()) else {}
+
+    def _visit(self, node: Node) -> Any:
+        """The context is whether the node is inside a PerRank."""
+        value = node.value
+        if type(value) is PerRank:
+            if node.context:
+                raise TypeError(f"Cannot save {place(node.keys)}: it is a PerRank inside another")
+            self.own_trees.append(tree := node.visit_child(self._rank or 0, value.value, True))
+            return {"per_rank": [tree if self._rank is None else len(self.own_trees) - 1]}
+        if (encoded := state_json.encode(node)) is not ABSENT:
+            if type(encoded) is dict and hasattr(value, "__dict__"):
+                self._lost_attributes += (place((*node.keys, n)) for n in _non_fields(value))
+            return encoded
+        try:
+            reference = self._add_tensor(node)
+        except TypeError as error:
+            raise TypeError(f"Cannot save {place(node.keys)}: {error}") from None
+        return state_json.encode_reference(reference)
+
+    def _add_tensor(self, node: Node) -> TensorRef:
+        value, is_own = node.value, node.context
+        shard = None if self._rank is None else shard_of(value)
+        if shard and is_own:
+            raise TypeError("a DTensor is one tensor of all ranks, and cannot be in a PerRank")
+        is_bytes = type(value) is bytes
+        local = numpy.frombuffer(value, numpy.uint8) if is_bytes else value
+        if (tensor := LiveTensor.of(shard.local if shard else local)) is None:
+            raise TypeError(
+                f"it is a {type(value).__module__}.{type(value).__qualname__}. A state holds "
+                "tensors, numbers, str, bytes, None, paths, enums, dataclasses and Python's own "
+                "containers"
+            )
+        name = self._names.claim(".".join(map(str, node.keys)).encode(errors="replace").decode())
+        self.tensors[name] = tensor
+        identity = is_bytes, is_own, tensor.identity, shard and (shard.shape, shard.splits)
+        first = self.tied_to[name] = self._first_names.setdefault(identity, name)
+        if shard:
+            self.shards[name] = shard
+        if is_own:
+            self.own.add(name)
+        return _reference(first if self._rank is None else name, value, tensor)
+
+
+def _reference(name: str, value: Any, tensor: LiveTensor) -> TensorRef:
+    if tensor.is_torch:
+        is_parameter = isinstance(value, sys.modules["torch"].nn.Parameter)
+        return TensorRef(name, "torch", value.requires_grad if is_parameter else None)
+    if is_jax_array(value):
+        return TensorRef(name, "jax")
+    return TensorRef(name, "bytes" if type(value) is bytes else "numpy")
+
+
+def _non_fields(value: Any) -> list[str]:
+    """The attributes of a dataclass or namedtuple that are lost when its fields are saved."""
+    fields = fields_of(value)
+    return [
+        name
+        for name in vars(value)
+        if fields is not None
+        and name not in fields
+        and not name.startswith("__")
+        and not isinstance(getattr(type(value), name, None), cached_property)
+    ]
