@@ -4,7 +4,7 @@ import fsspec
 import pytest
 
 from tests.support import fsspec_suite
-from tffs.integrations.fsspec.s3 import TffsS3FileSystem
+from tffs.integrations.fsspec.s3_filesystem import TffsS3FileSystem
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
-"""From fsspec's storage options, s3fs's among them, to a FileSystem. No message shows a value."""
+"""From fsspec's storage options, s3fs's among them, to a FileSystem.
+
+An error names an option but never shows its value, which may be a secret.
+"""
 
 import os
 from collections.abc import Mapping
@@ -61,7 +64,10 @@ _PER_CALL_S3FS_ARGUMENTS = ("acl", "requester_pays", "s3_additional_kwargs", "ve
 
 
 def filesystem_for(storage_options: Mapping[str, Any]) -> FileSystem | None:
-    """The process's one FileSystem with these options, or None if they set nothing."""
+    """The process's one FileSystem with these options, or None if they set nothing.
+
+    Of the FileSystems that nothing refers to any more, the latest three keep their caches.
+    """
     given = dict(storage_options)
     settings = {name: given.pop(name, UNSET) for name in _SETTINGS}
     options = dict(read_settings(given.pop("options", None)).options)
@@ -73,7 +79,7 @@ def filesystem_for(storage_options: Mapping[str, Any]) -> FileSystem | None:
 
 
 def refuse_s3_arguments(path: str, arguments: Mapping[str, Any]) -> None:
-    """fsspec lets a backend ignore what it does not know, but an ACL or a version must not be."""
+    """Raise for an ACL, a version or the like. Other unknown arguments are ignored, as usual."""
     for name, value in arguments.items():
         if value and (name in _PER_CALL_S3FS_ARGUMENTS or name[0].isupper()):
             cause = f"tffs cannot honour {name}= on a single call"
@@ -107,6 +113,7 @@ def _s3_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The S3 options for `config_kwargs`. Most, such as `proxies`, need the boto3 transport."""
     options: dict[str, Any] = {}
     if region := config.pop("region_name", None):
         options["region_name"] = region

@@ -5,7 +5,7 @@ from fsspec.registry import _registry
 from tests.support.object_store import objects
 from tffs.core import filesystem
 from tffs.integrations.fsspec import TffsFileSystem
-from tffs.integrations.fsspec.s3 import TffsS3FileSystem
+from tffs.integrations.fsspec.s3_filesystem import TffsS3FileSystem
 
 __all__ = ["objects"]
 

@@ -1,16 +1,11 @@
 import contextlib
-import gc
-import pickle
 import subprocess
 import sys
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 
 import tffs
-from tffs.core import components_of
 
 
 @pytest.mark.parametrize(
@@ -43,47 +38,6 @@ def test_installing_leaves_s3_to_s3fs():
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == ["s3fs.S3FileSystem", "False"]
-
-
-def test_instances_with_equal_options_share_one_cache(spy, top):
-    spy.put("f", b"data")
-    with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(fsspec.filesystem, "tffs", stat_ttl=600).result()
-    mine = fsspec.filesystem("tffs", stat_ttl="600", asynchronous=True)
-    assert mine is not other
-    for instance in (mine, other, pickle.loads(pickle.dumps(other))):
-        assert instance.cat_file(f"{top}/f") == b"data"
-    assert len(spy.requests) == 1
-
-
-def test_the_caches_of_unused_options_are_freed(spy, top):
-    spy.put("f", b"data")
-    held = fsspec.filesystem("tffs", stat_ttl=600)
-    held.cat_file(f"{top}/f")
-    caches = []
-    for token in range(10):
-        for _ in range(2):
-            fs = fsspec.filesystem("tffs", key="k", secret="s", token=f"t{token}", stat_ttl=600)
-            assert fs.cat_file(f"{top}/f") == b"data"
-            cache = weakref.ref(fs._core.blocks)
-            del fs
-        caches.append(cache)
-    assert [cache() is not None for cache in caches] == [False] * 7 + [True] * 3
-    assert fsspec.filesystem("tffs", stat_ttl=600) is held
-    assert held.cat_file(f"{top}/f") and len(spy.requests) == 11
-
-
-def test_an_instance_in_a_transaction_is_kept(top):
-    fsspec.filesystem("tffs").start_transaction()
-    fsspec.filesystem("tffs").pipe(f"{top}/f", b"data")
-    gc.collect()
-    fsspec.filesystem("tffs").end_transaction()
-    assert fsspec.filesystem("tffs").cat(f"{top}/f") == b"data"
-
-
-def test_with_no_options_it_follows_configure(fs):
-    configured = tffs.configure(stat_ttl=0)
-    assert fs._core is components_of(configured)
 
 
 def test_info_is_the_same_from_a_listing_and_a_stat_on_s3(bucket):
@@ -129,12 +83,17 @@ def test_a_made_folder_exists_for_every_instance_until_it_is_removed(fs, objects
     assert fs.ls(f"{top}/a") == []
 
 
+@pytest.mark.parametrize("one_by_one", [False, True])
 @pytest.mark.parametrize("files", [[], ["f"]])
-def test_a_made_folder_moves_and_goes_with_its_tree(fs, objects, files):
+def test_a_made_folder_moves_and_goes_with_its_tree(fs, objects, files, one_by_one):
     top = objects.url.replace("://", "/")
     fs.makedirs(f"{top}/a/b")
     fs.pipe({f"{top}/a/{name}": b"" for name in files})
-    fs.mv(f"{top}/a", f"{top}/c", recursive=True)
+    source = [f"{top}/a", f"{top}/a/b", *(f"{top}/a/{name}" for name in files)]
+    if one_by_one:
+        fs.mv(source, [name.replace(f"{top}/a", f"{top}/c") for name in source])
+    else:
+        fs.mv(f"{top}/a", f"{top}/c", recursive=True)
     assert not fs.exists(f"{top}/a") and not fs.exists(f"{top}/a/b") and fs.isdir(f"{top}/c/b")
     fs.rm(f"{top}/c", recursive=True)
     assert not fs.exists(f"{top}/c") and not fs.exists(f"{top}/c/b") and objects.names() == []

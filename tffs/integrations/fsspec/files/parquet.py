@@ -1,4 +1,4 @@
-"""Fetches a Parquet column's next chunks while pyarrow reads this one.
+"""Finds the chunks of a Parquet column that pyarrow will read next, so as to fetch them early.
 
 pyarrow makes one read at a time of a Python file object, so each chunk would cost a round trip.
 """

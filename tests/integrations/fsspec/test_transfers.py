@@ -53,11 +53,14 @@ def test_put_can_refuse_to_replace(fs, folder, tmp_path):
     assert contents(fs, f"{folder}/src") == TREE
 
 
-def test_get_writes_nothing_outside_its_target(fs, spy, top, tmp_path):
+@pytest.mark.parametrize("source", ["d", "d/", "d/**"])
+@pytest.mark.parametrize("target", ["{}/out", "{}/out/", "file://{}/out", "out", "./a/../out", "."])
+def test_get_writes_nothing_outside_its_target(fs, spy, top, tmp_path, monkeypatch, source, target):
     spy.put("d/fine", b"1")
     spy.put("d/../escaped", b"2")
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="outside"):
-        fs.get(f"{top}/d", str(tmp_path / "out"), recursive=True)
+        fs.get(f"{top}/{source}", target.format(tmp_path), recursive=True)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -68,6 +71,13 @@ def test_a_copy_to_a_disk_writes_nothing_outside_its_target(fs, spy, top, tmp_pa
     with pytest.raises(tffs.UnsupportedError, match="outside"):
         getattr(fs, method)(f"{top}/d", f"file{tmp_path}/in/out/", recursive=True)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_copy_refuses_to_replace_one_of_its_sources(fs, folder):
+    source = f"{folder}/src"
+    with pytest.raises(OSError, match="its own source"):
+        fs.copy([f"{source}/a", f"{source}/sub/b"], [f"{source}/sub/b", f"{source}/new"])
+    assert contents(fs, source) == TREE
 
 
 def test_mv_renames_a_tree_or_moves_it_into_a_directory(fs, folder):

@@ -41,6 +41,19 @@ def test_a_pickled_reader_goes_on_in_the_same_version(fs, top):
         pickle.loads(pickled).read()
 
 
+@pytest.mark.parametrize("mode", ["r+b", "w+", "rw", "q"])
+def test_a_mode_that_is_not_one_of_reading_and_writing_is_refused(fs, top, mode):
+    with pytest.raises(tffs.UnsupportedError, match="never both"):
+        fs.open(f"{top}/f", mode)
+    assert not fs.exists(f"{top}/f")
+
+
+def test_mode_x_fails_at_once_if_the_file_exists(fs, top):
+    fs.pipe(f"{top}/f", DATA)
+    with pytest.raises(FileExistsError):
+        fs.open(f"{top}/f", "xb")
+
+
 def test_ranges_are_python_slices(fs, top):
     path = f"{top}/f"
     fs.pipe(path, DATA)

@@ -1,8 +1,8 @@
 """The folders that this process made on object stores, where `makedirs` writes nothing.
 
-Libraries make a folder and then check that it is there. A marker object would answer that too, but
-other tools take one for a file. A folder is forgotten once it holds a file, so that it goes with
-its last one, as any other prefix does.
+Libraries make a folder and then check that it is there. A marker object would pass that check too,
+but other tools take a marker for a file. A folder is forgotten once it holds a file, so that it
+vanishes with its last file, as any other prefix does.
 """
 
 import threading
@@ -17,7 +17,9 @@ _lock = threading.Lock()  # So that no set is dropped as empty while a thread ad
 
 
 def add(folder: Location) -> None:
-    """Remember a folder, and those above it."""
+    """Remember a folder, and those above it, unless its store has real directories."""
+    if folder.store.plugin.real_directories:
+        return
     with hold_forks(), _lock:
         while (parent := folder.parent()) is not None:
             _children.setdefault(parent.name, set()).add(_last_part(folder))

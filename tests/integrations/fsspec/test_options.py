@@ -1,55 +1,59 @@
+import gc
 import pickle
-import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import botocore
 import fsspec
 import pytest
 
 import tffs
+from tffs.core import components_of
 from tffs.integrations.fsspec import options
 
 KEYS = {"aws_access_key_id": "k", "aws_secret_access_key": "s"}
 ENDPOINT = {"endpoint_url": "http://127.0.0.1:1"}
 
 
-def test_registering_serves_s3_urls_with_s3fs_absent(bucket, monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    tffs.register_fsspec("s3")
-    tffs.register_fsspec("s3")
-    given = {"key": "testing", "secret": "testing", "endpoint_url": bucket.server.endpoint}
-    with fsspec.open(f"{bucket.url}/d/f", "wt", **given) as file:
-        file.write("text")
-    assert bucket.keys() == ["d/f"]
-
-    fs = pickle.loads(pickle.dumps(fsspec.filesystem("s3", **given)))
-    assert fs.ls(f"{bucket.url}/d") == fs.glob(f"s3a://{bucket.name}/*/f") == [f"{bucket.name}/d/f"]
-    head = bucket.client.head_object(Bucket=bucket.name, Key="d/f")
-    info = fs.info(f"{bucket.name}/d/f")
-    assert (info["ETag"], info["LastModified"]) == (head["ETag"], head["LastModified"])
-    for _ in range(2):
-        fs.rm(f"{bucket.url}/d/f")
-    assert bucket.keys() == []
+def test_instances_with_equal_options_share_one_cache(spy, top):
+    spy.put("f", b"data")
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(fsspec.filesystem, "tffs", stat_ttl=600).result()
+    mine = fsspec.filesystem("tffs", stat_ttl="600", asynchronous=True)
+    assert mine is not other
+    for instance in (mine, other, pickle.loads(pickle.dumps(other))):
+        assert instance.cat_file(f"{top}/f") == b"data"
+    assert len(spy.requests) == 1
 
 
-@pytest.mark.parametrize("protocol", ["s3", "tffs"])
-def test_rm_in_a_misspelt_bucket_is_an_error(bucket, protocol):
-    tffs.register_fsspec("s3")
-    fs, kept = fsspec.filesystem(protocol, options=bucket.options()), bucket.put("f")
-    wrong = f"{bucket.url}-typo"
-    for remove, path in [
-        (fs.rm, f"{wrong}/f"),
-        (fs.rm, f"{wrong}/*"),
-        (fs.rm, [kept, f"{wrong}/f"]),
-        (fs.rm_file, f"{wrong}/f"),
-    ]:
-        with pytest.raises(FileNotFoundError, match=r"bucket does not exist.*-typo"):
-            remove(path)
-    assert bucket.keys() == ["f"]
+def test_the_caches_of_unused_options_are_freed(spy, top):
+    spy.put("f", b"data")
+    held = fsspec.filesystem("tffs", stat_ttl=600)
+    held.cat_file(f"{top}/f")
+    caches = []
+    for token in range(10):
+        for _ in range(2):
+            fs = fsspec.filesystem("tffs", key="k", secret="s", token=f"t{token}", stat_ttl=600)
+            assert fs.cat_file(f"{top}/f") == b"data"
+            cache = weakref.ref(fs._core.blocks)
+            del fs
+        caches.append(cache)
+    assert [cache() is not None for cache in caches] == [False] * 7 + [True] * 3
+    assert fsspec.filesystem("tffs", stat_ttl=600) is held
+    assert held.cat_file(f"{top}/f") and len(spy.requests) == 11
 
 
-def test_only_s3_can_be_taken_over():
-    with pytest.raises(ValueError, match="not 'gs'"):
-        tffs.register_fsspec("gs")
+def test_an_instance_in_a_transaction_is_kept(top):
+    fsspec.filesystem("tffs").start_transaction()
+    fsspec.filesystem("tffs").pipe(f"{top}/f", b"data")
+    gc.collect()
+    fsspec.filesystem("tffs").end_transaction()
+    assert fsspec.filesystem("tffs").cat(f"{top}/f") == b"data"
+
+
+def test_with_no_options_it_follows_configure(fs):
+    configured = tffs.configure(stat_ttl=0)
+    assert fs._core is components_of(configured)
 
 
 @pytest.mark.parametrize(

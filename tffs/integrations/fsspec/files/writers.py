@@ -1,0 +1,105 @@
+"""tffs's own writers, with the members that fsspec's users and transactions expect of a file."""
+
+import contextlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from tffs.core import Components
+from tffs.core.runtime import byte_view
+from tffs.core.store import Location
+from tffs.core.write import UploadSession, Writer, check_file_target
+from tffs.errors import UnsupportedError, path_error
+from tffs.integrations.fsspec.namespace import made_folders
+from tffs.plugin import Condition, Stat
+
+
+class FsspecWriter(Writer):
+    def __init__(self, session: UploadSession, location: Location, mode: str, size: int) -> None:
+        super().__init__(session, location.path, mode, size)
+        self._location = location
+
+    def close(self) -> None:
+        super().close()
+        if self._published is not None:
+            made_folders.note_written(self._location)
+
+    @property
+    def version_id(self) -> str | None:
+        """The name that a versioned bucket has given to the file, once it is published."""
+        return version_id_of(self._published) if self._published else None
+
+
+class PendingWriter(FsspecWriter):
+    """A file of a transaction. `close()` ends the writing, and only `commit()` publishes.
+
+    Until then the file keeps its last part in memory.
+    """
+
+    _settled = False
+
+    def close(self) -> None:
+        io.BufferedIOBase.close(self)
+
+    def commit(self) -> None:
+        with self._lock:
+            if not self._settled:
+                self._settled = True
+                self.close()
+                self._published = self._session.commit()
+                made_folders.note_written(self._location)
+
+    def _discard(self, *, hurry: bool) -> None:
+        self._settled = True
+        super()._discard(hurry=hurry)
+
+
+def open_writer(
+    core: Components,
+    location: Location,
+    kind: str,
+    attributes: Mapping[str, Any] | None,
+    pending: bool,
+) -> FsspecWriter:
+    """Open a file whose `kind` is "w", "x" or "a". A `pending` one waits for its `commit()`."""
+    check_file_target(location)
+    if kind == "a":
+        if pending and location.store.plugin.real_directories:
+            cause = "A transaction cannot append to this file, since that happens in place"
+            raise path_error(UnsupportedError, location.path, cause)
+        session, size = core.copier.start_append(core.tasks, location, attributes)
+    else:
+        # Fail before any bytes are sent. The commit checks again, for those who may not look.
+        with contextlib.suppress(PermissionError):
+            if kind == "x" and location.find(fresh=True) is not None:
+                raise path_error(FileExistsError, location.path)
+        condition = Condition(must_be_absent=kind == "x", attributes=attributes)
+        session, size = core.uploads.start(location, condition), 0
+    return (PendingWriter if pending else FsspecWriter)(session, location, f"{kind}b", size)
+
+
+def open_in_transaction(
+    core: Components, location: Location, condition: Condition, transaction: Any
+) -> FsspecWriter:
+    kind = "x" if condition.must_be_absent else "w"
+    file = open_writer(core, location, kind, condition.attributes, pending=True)
+    transaction.files.append(file)
+    return file
+
+
+def write_bytes(
+    core: Components, location: Location, data: Any, condition: Condition, transaction: Any
+) -> Stat | None:
+    """Returns the new file's stat, or None in a `transaction`, which publishes the file later."""
+    view = byte_view(data)
+    if transaction is not None:
+        with open_in_transaction(core, location, condition, transaction) as file:
+            file.write(view)
+        return None
+    stat = core.uploads.write_bytes(location, view, condition)
+    made_folders.note_written(location)
+    return stat
+
+
+def version_id_of(stat: Stat) -> str | None:
+    return (stat.attributes or {}).get("VersionId")

@@ -1,0 +1,1 @@
+"""Which names exist: listings, patterns, directories and removal."""
