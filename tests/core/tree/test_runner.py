@@ -21,7 +21,7 @@ def run(place, plan, **options):
     return tree.run_plan(core.tasks, core.copier, plan, **options)
 
 
-def test_stages_and_at_once_order_the_transfers(memory):
+def test_a_stage_starts_once_the_one_before_it_has_ended(memory):
     memory.fill(dict.fromkeys("abc", b"x"))
     events = []
 
@@ -31,8 +31,8 @@ def test_stages_and_at_once_order_the_transfers(memory):
         yield lambda count: events.append((name, count))
         events.append((name, "done"))
 
-    transfers = [transfer(memory, name, f"to/{name}", stage=int(name == "a")) for name in "abc"]
-    run(memory, tree.TransferPlan(transfers), watch=watch, at_once=1)
+    transfers = [transfer(memory, name, f"to/{name}", stage="bca".index(name)) for name in "abc"]
+    run(memory, tree.TransferPlan(transfers), watch=watch)
     assert [event for event in events if event[1]] == [(n, e) for n in "bca" for e in (1, "done")]
 
 
@@ -52,7 +52,7 @@ def test_after_an_error_that_is_swallowed_the_rest_is_copied_and_nothing_is_dele
 
     transfers = [transfer(memory, name, f"to/{name}") for name in "ab"]
     plan = tree.TransferPlan(transfers, delete_last=[(extra.source, extra.stat)])
-    assert run(memory, plan, watch=watch, copy_file=refuse_a, at_once=1).deleted == []
+    assert run(memory, plan, watch=watch, copy_file=refuse_a).deleted == []
     assert sorted(memory.files()) == ["a", "b", "extra", "to/b"]
     assert run(memory, plan).deleted == [extra.source]
 

@@ -100,16 +100,15 @@ class Copier:
         tasks: TaskGroup,
         work: Callable[[TaskGroup, Item], object],
         items: Iterable[tuple[Item, int]],
-        at_once: int | None = None,
     ) -> None:
         """Do `work` for each (item, size in bytes): many small ones at once, and few large ones."""
         sized = list(items)
         small = [item for item, size in sized if size <= _SMALL_FILE]
         large = [item for item, size in sized if size > _SMALL_FILE]
         largest = max((size for _, size in sized if size <= _SMALL_FILE), default=0)
-        limit = min(at_once or self._budget.connections, self._budget.connections)
-        tasks.run_all(work, small, at_once=min(self._budget.copy_ahead // max(largest, 1), limit))
-        tasks.run_all(work, large, at_once=min(_LARGE_AT_ONCE, at_once or _LARGE_AT_ONCE))
+        at_once = min(self._budget.copy_ahead // max(largest, 1), self._budget.connections)
+        tasks.run_all(work, small, at_once=at_once)
+        tasks.run_all(work, large, at_once=_LARGE_AT_ONCE)
 
     def _add_contents(
         self, tasks: TaskGroup, source: Snapshot, session: UploadSession, start: int = 0

@@ -32,7 +32,6 @@ def run_plan(
     *,
     watch: Callable[[FileTransfer], contextlib.AbstractContextManager[Progress]] | None = None,
     copy_file: Callable[[TaskGroup, FileTransfer, Progress], Stat] | None = None,
-    at_once: int | None = None,
 ) -> TransferResult:
     """Delete what is in the way, run the transfers stage by stage, and then delete the rest.
 
@@ -43,7 +42,6 @@ def run_plan(
         watch: Gives a context manager for each transfer, which yields that transfer's `progress`.
             If it swallows an error, the other transfers go on, but `delete_last` is not deleted.
         copy_file: Replaces `Copier.copy_file`, and returns the stat of what it read.
-        at_once: The most transfers under way, if that is fewer than the budget allows.
     """
     unwatched = contextlib.nullcontext(progress)
     copied: dict[Location, Stat] = {}
@@ -81,7 +79,7 @@ def run_plan(
         stages[transfer.stage, not is_early].append((transfer, transfer.stat.size))
     delete([place for place, _ in plan.delete_first])
     for stage in sorted(stages):
-        copier.run_by_size(tasks, run_one, stages[stage], at_once)
+        copier.run_by_size(tasks, run_one, stages[stage])
     _remove_emptied(tasks, emptied)
     if len(succeeded) == len(plan.transfers):
         delete([place for place, stat in plan.delete_last if not _is_rewritten(place, stat)])
