@@ -30,7 +30,7 @@ class NeedsWholeFile(Exception):
 
 @contextlib.contextmanager
 def errors_with_path(path: str) -> Iterator[None]:
-    """Turn a parser's complaint into the public error that names the file."""
+    """Turn a parser's error into the public error that names the file."""
     try:
         yield
     except Damaged as error:

@@ -1,4 +1,4 @@
-"""Where a path keeps its file's name. Only a web URL has a query after it, or escapes in it."""
+"""The file's name in a path. Only a web URL has a query after the name, or escapes in it."""
 
 from urllib.parse import quote
 

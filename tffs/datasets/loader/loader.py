@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import operator
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice, tee
 from typing import Any
 
@@ -15,7 +15,7 @@ from tffs.datasets.drivers import recount_lightning
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
 from tffs.datasets.loader.state import LoaderPosition, from_state, to_state
 from tffs.datasets.loader.workers import make_in_workers
-from tffs.datasets.order.plan import EpochPlan, batch_sizes, count_batches, samples_used
+from tffs.datasets.order.plan import EpochPlan, Stretch, batch_sizes, count_batches, samples_used
 from tffs.datasets.order.seeds import seeded_random
 from tffs.datasets.sources.map_dataset import MapDataset, draws_of
 from tffs.datasets.sources.prefetch import fetch_epoch
@@ -82,7 +82,7 @@ class Loader:
         self._skip_damaged = skip_damaged
         self._given_rank = check_rank(rank, world_size)
         self._position = LoaderPosition(0)
-        self._is_loaded = False  # Whether the position is a state's, and no pass has begun since.
+        self._is_loaded = False  # Whether a state was loaded, and no pass has begun since.
         self._is_over = False  # Whether `set_epoch` chose the epoch that such a state had ended.
 
     def __len__(self) -> int:
@@ -97,13 +97,13 @@ class Loader:
         rank, world_size = self._rank()
         position = self._begin(world_size)
         stretches = position.continued(world_size)
-        left = self._count_batches(len(self.dataset) - samples_used(stretches), world_size)
+        left = self._count_batches(self._samples_after(stretches), world_size)
         if not left:
             self._position = position.finished()
             return
         draws = [(source.sizes, samples) for source, samples in self._draws]
         plan = EpochPlan(draws, self._seed if self._shuffle else None, position.epoch, stretches)
-        count = len(self.dataset) - samples_used(stretches[:-1])
+        count = self._samples_after(stretches[:-1])
         sizes, sizes_ahead = tee(
             batch_sizes(count, rank, stretches[-1], self.batch_size, drop_last=self._drop_last)
         )
@@ -154,11 +154,7 @@ class Loader:
         """
         self._position = from_state(state, self._identity(), len(self.dataset))
         self._is_loaded, self._is_over = True, False
-        left = (
-            0
-            if self._position.ended
-            else len(self.dataset) - samples_used(self._position.stretches)
-        )
+        left = 0 if self._position.ended else self._samples_after(self._position.stretches)
         recount_lightning(len(self), self._count_batches(left, self._rank()[1]))
 
     @property
@@ -173,6 +169,9 @@ class Loader:
 
     def _rank(self) -> tuple[int, int]:
         return self._given_rank or pytorch.distributed_rank() or (0, 1)
+
+    def _samples_after(self, stretches: Iterable[Stretch]) -> int:
+        return len(self.dataset) - samples_used(stretches)
 
     def _count_batches(self, samples: int, world_size: int) -> int:
         return count_batches(samples, world_size, self.batch_size, drop_last=self._drop_last)

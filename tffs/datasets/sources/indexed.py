@@ -92,8 +92,9 @@ class _IndexedSource(SampleSource):
         segment = run.segment
         file = int(self._first_segments.searchsorted(segment, "right")) - 1
         kind, access, *_ = self._index.summaries[file]
-        wanted = self._index.spans[run.numbers].tolist()
+        offsets = self._index.spans["offset"][run.numbers].tolist()
         if access == "ranges":
+            wanted = zip(offsets, self._index.spans["size"][run.numbers].tolist(), strict=True)
             return self._fetch_ranges(file, wanted, _PARSERS[kind], memory, tasks)
         path, first_segment = self.files.paths[file], int(self._first_segments[file])
         spans = self._index.spans[self.bounds[segment] : self.bounds[segment + 1]]
@@ -109,8 +110,8 @@ class _IndexedSource(SampleSource):
         if access == "parsed":
             numbered = zip(found, (run.numbers - self.bounds[first_segment]).tolist(), strict=True)
             return [RawSample(data, None, path, number, "number") for data, number in numbered]
-        located = zip(found, wanted, strict=True)
-        return [RawSample(data, _PARSERS[kind], path, at, "inflated") for data, (at, _) in located]
+        located = zip(found, offsets, strict=True)
+        return [RawSample(data, _PARSERS[kind], path, at, "inflated") for data, at in located]
 
     def release(self) -> None:
         self._cursors.close()

@@ -21,7 +21,7 @@ class MapDataset:
         return f"<{type(self).__name__} of {len(self)} samples, from {first!r}>"
 
     def __getitem__(self, index: int) -> Any:
-        return self._read([self._number_of(index)])[0].decode()
+        return self._sample(self._number_of(index))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """A batch, fetched in parallel. A DataLoader calls this by itself."""
@@ -42,13 +42,17 @@ class MapDataset:
     def _draws(self) -> list[Draw]:
         return [Draw(self._source, len(self._source))]
 
+    def _sample(self, number: int) -> Any:
+        return self._read([number])[0].decode()
+
     def _read(self, numbers: list[int]) -> list[RawSample]:
         return self._source.read(numbers)
 
     def _number_of(self, index: int) -> int:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"Index {index} is outside a dataset of {len(self)} samples")
-        return operator.index(index) % len(self)
+        number, count = operator.index(index), len(self)
+        if not -count <= number < count:
+            raise IndexError(f"Index {index} is outside a dataset of {count} samples")
+        return number % count
 
 
 def draws_of(dataset: object) -> list[Draw]:

@@ -66,7 +66,7 @@ class Mixture(MapDataset):
         counts = [samples for _, samples in self._mixed]
         turns = [turn(number, counts) for number in numbers]
         found = [
-            iter(source.read(nth % len(source) for draw, nth in turns if draw == own))
+            iter(source.read([nth % len(source) for draw, nth in turns if draw == own]))
             for own, (source, _) in enumerate(self._mixed)
         ]
         return [next(found[draw]) for draw, _ in turns]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy
@@ -98,22 +98,23 @@ class SampleSource(ABC):
     def memory_needed(self, run: Run) -> int:
         return 0 if self.is_sequential[run.segment] else run.size
 
-    def read(self, numbers: Iterable[int]) -> list[RawSample]:
+    def read(self, numbers: list[int]) -> list[RawSample]:
         """Any samples. Neighbours share a request, and the requests are made in parallel."""
-        wanted, places = numpy.unique(numpy.fromiter(numbers, numpy.int64), return_inverse=True)
-        if not len(wanted):
+        if not numbers:
             return []
+        distinct = sorted(set(numbers))
+        wanted = numpy.array(distinct, numpy.int64)
         segments = self.bounds.searchsorted(wanted, "right") - 1
         is_apart = (wanted[1:] > wanted[:-1] + 1) & ~self.is_sequential[segments[1:]]
-        is_start = numpy.append(True, is_apart | (segments[1:] > segments[:-1]))
+        is_start = numpy.concatenate(([True], is_apart | (segments[1:] > segments[:-1])))
 
         def fetch(run: Run) -> list[RawSample]:
             return self.fetch(run, new_memory(self.memory_needed(run)), tasks)
 
         with self.files.core.tasks.child() as tasks:
             runs = self.split_runs(wanted, is_start.nonzero()[0])
-            found = [sample for some in tasks.map(fetch, runs) for sample in some]
-        return [found[place] for place in places]
+            found = dict(zip(distinct, chain.from_iterable(tasks.map(fetch, runs)), strict=True))
+        return [found[number] for number in numbers]
 
     def _fetch_ranges(
         self,

@@ -62,14 +62,11 @@ class FileDataset(MapDataset):
     def _draws(self) -> list[Draw]:
         return [Draw(_WholeFileSource(self._files, self._order), len(self._order))]
 
-    def _read(self, numbers: list[int]) -> list[RawSample]:
-        return [self._read_file(self._order[number]) for number in numbers]
-
-    def _read_file(self, file: int) -> RawSample:
+    def _sample(self, number: int) -> tuple[str, bytes]:
         """Reads through the memory tier, so that a DataLoader's next epoch can hit in it."""
-        path = self._files.paths[file]
+        file = self._order[number]
         with self._files.open(file) as snapshot:
-            return RawSample((path, snapshot.read(0, snapshot.stat.size)), None, path, 0)
+            return self._files.paths[file], snapshot.read(0, snapshot.stat.size)
 
 
 class _WholeFileSource(SampleSource):

@@ -169,9 +169,8 @@ class StreamedDataset(ABC, Generic[Sample]):
         epoch, begun = self._epoch.begin(), self._epoch.begun
         if epoch is None and driver.fit_epoch is not None:  # Lightning never calls `set_epoch`.
             epoch, begun = driver.fit_epoch, None
-            if (
-                settings.num_workers and not is_first
-            ):  # A persistent worker has to count for itself.
+            # A persistent worker has to count for itself.
+            if settings.num_workers and not is_first:
                 epoch = max(epoch, self._last_epoch + 1)
         start, loaded = StreamPosition(epoch or 0), self._loaded
         if loaded is not None:
@@ -192,6 +191,7 @@ class StreamedDataset(ABC, Generic[Sample]):
     def _run(
         self, progress: StreamProgress, chosen: int | None, is_only_pass: bool
     ) -> Iterator[Sample]:
+        """Shuffles what `_read` gives, and skips the samples that came before the start."""
         settings, start = progress.settings, progress.start
         if start.yielded == quota(settings):
             return
@@ -213,6 +213,7 @@ class StreamedDataset(ABC, Generic[Sample]):
             misuse.warn_set_late(start.epoch, latest)
 
     def _read(self, progress: StreamProgress, is_only_pass: bool) -> Generator[Sample, None, None]:
+        """This worker's samples in the order of its files, up to its quota."""
         settings, start = progress.settings, progress.start
         count, limit = start.samples_before_part, quota(settings)
         if count == limit:
