@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import tffs.datasets
 from tffs.datasets import IndexedDataset, LineDataset, Loader
 
 SAMPLES, BATCH, EPOCHS = 24, 4, 3
@@ -57,7 +58,7 @@ class Runs:
         self._log.write_text("")
 
     def _note(self, message, category, filename, *details):
-        if Path(filename).parent.name == "datasets":
+        if Path(filename).is_relative_to(Path(tffs.datasets.__file__).parent):
             with self._log.open("a") as log:
                 print(message, file=log)
 
