@@ -27,8 +27,9 @@ lint: $(VENV)/.installed
 floors: .venv-floors/.installed
 	$(OVERLAID) -m hatchling build -t wheel -d .venv-floors
 	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS) \
-		tests/cache/disk tests/checkpoints/test_safetensors.py tests/checkpoints/test_slices.py \
-		tests/checkpoints/test_tensorflow_files.py tests/cli/test_transfers.py tests/formats \
+		tests/cache/disk tests/checkpoints/readers/test_safetensors.py \
+		tests/checkpoints/tensors/test_slices.py \
+		tests/checkpoints/readers/test_tensorflow.py tests/cli/test_transfers.py tests/formats \
 		tests/datasets/formats \
 		tests/integrations/test_fsspec_suite.py tests/plugins/tffs_fsspec/test_generic.py
 

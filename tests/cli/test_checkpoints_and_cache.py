@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import tffs
 from tests.support.tensors import assert_same, fetched
-from tffs.checkpoints.api import save as writing
+from tffs.checkpoints.api import save as save_api
 
 TENSORS = {"w": numpy.arange(1 << 20, dtype="float32").reshape(1024, 1024), "b\n": numpy.ones(3)}
 
@@ -92,7 +92,7 @@ def test_convert_names_an_option_that_misses_or_loses_something(run, options, st
 
 
 def test_convert_casts_a_few_tensors_at_a_time(run, monkeypatch):
-    monkeypatch.setattr(writing, "_GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(save_api, "_GROUP_BYTES", 1 << 20)
     numpy.savez("in.npz", *[numpy.ones(1 << 18, "float32")] * 32)
     run("convert", "in.npz", "warm", "--include", "arr_0")
     tracemalloc.start()

@@ -8,7 +8,7 @@ import numpy
 
 from tffs.checkpoints.distributed.process_groups import Shard
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.formats.native.sharding import shard_box
+from tffs.checkpoints.formats.sharding import shard_box
 from tffs.checkpoints.tensors.entries import as_index
 
 

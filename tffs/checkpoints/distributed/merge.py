@@ -36,6 +36,14 @@ class RankSet:
     tensors: dict[str, RankTensorInfo]
 
 
+class TensorCopy(NamedTuple):
+    """A tensor as some ranks hold it, under their own name for it."""
+
+    holders: RankSet
+    name: str
+    info: RankTensorInfo
+
+
 Copies = list[tuple[Any, RankSet]]
 """The values that the ranks have at one place, the lowest rank's first."""
 
@@ -47,8 +55,8 @@ class MergedState:
     """
 
     def __init__(self, trees: Copies, own: Sequence[tuple[list[Any], RankSet]]) -> None:
-        self.tensors: dict[str, tuple[Keys, list[tuple[RankSet, str]]]] = {}
-        """For each stored name, its place, and who has it under which name of their own."""
+        self.tensors: dict[str, tuple[Keys, list[TensorCopy]]] = {}
+        """For each stored name, its place and its copies, the lowest rank's first."""
         self.aliases: dict[str, str] = {}
         self.differing: list[str] = []
         """The places where ranks hold different values, of which the lowest rank's is kept."""
@@ -91,11 +99,11 @@ class MergedState:
 
     def _store(self, copies: Copies, keys: Keys) -> str:
         """Returns the name under which the tensor is stored."""
-        ref, lowest = copies[0]
-        name = self._names.claim(ref.key)
-        first = self._stored_names.setdefault((lowest, lowest.tensors[ref.key].tied_to), name)
+        held = [TensorCopy(ranks, ref.key, ranks.tensors[ref.key]) for ref, ranks in copies]
+        name = self._names.claim(held[0].name)
+        first = self._stored_names.setdefault((held[0].holders, held[0].info.tied_to), name)
         if first == name:
-            self.tensors[name] = keys, [(rank_set, each.key) for each, rank_set in copies]
+            self.tensors[name] = keys, held
         else:
             self.aliases[name] = first
         return first

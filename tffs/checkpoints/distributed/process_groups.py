@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.formats.native.sharding import Splits, from_placements, shard_box
+from tffs.checkpoints.formats.sharding import Splits, from_placements, shard_box
 from tffs.checkpoints.frameworks import torch_internals
 from tffs.formats.arrays import Shape
 

@@ -7,12 +7,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from tffs.checkpoints.distributed.merge import MergedState, RankSet, RankTensorInfo
+from tffs.checkpoints.distributed.merge import MergedState, RankSet, RankTensorInfo, TensorCopy
 from tffs.checkpoints.formats.native import state_json
 from tffs.checkpoints.formats.native.rank_index import ShardedTensor
-from tffs.checkpoints.formats.native.sharding import shard_count
-from tffs.checkpoints.state.walk import place, walk
+from tffs.checkpoints.formats.sharding import shard_count
+from tffs.checkpoints.state.walk import Keys, place, walk
 from tffs.formats.arrays import dtype_named
+
+_Replica = tuple[int, int]
+"""A rank that holds a shard, and the position of its TensorCopy among the tensor's copies."""
 
 
 class RankState(NamedTuple):
@@ -42,63 +45,67 @@ class SavePlan(NamedTuple):
 
 def plan_save(states: Sequence[RankState]) -> SavePlan:
     """Raises ValueError if the ranks' states do not fit together."""
-    alike: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, own_state in enumerate(states):
-        alike[own_state.shared].append(rank)
-    trees = []
-    for text, ranks in alike.items():
-        tree, held = json.loads(text)
-        infos = {name: RankTensorInfo(*each) for name, each in held.items()}
-        trees.append((state_json.decode(tree)[0], RankSet(ranks, infos)))
-    own = [(each.own_trees, RankSet([rank], each.own_tensors)) for rank, each in enumerate(states)]
-    merged = MergedState(trees, own)
-
+    merged = _merge(states)
     # Tensors that are laid out alike share the work of finding who holds each shard.
     by_layout: defaultdict[Hashable, list[str]] = defaultdict(list)
     for name, (_, copies) in merged.tensors.items():
-        by_layout[
-            tuple((rank_set, rank_set.tensors[own_name].layout) for rank_set, own_name in copies)
-        ].append(name)
+        by_layout[tuple((copy.holders, copy.info.layout) for copy in copies)].append(name)
     tensors: dict[str, ShardedTensor] = {}
     writes: list[dict[str, str]] = [{} for _ in states]
     compared: list[dict[str, tuple[str, int]]] = [{} for _ in states]
     for names in by_layout.values():
-        keys, copies = merged.tensors[names[0]]
-        splits = tuple((axis, count) for axis, count in copies[0][0].tensors[copies[0][1]].splits)
-        replicas: list[list[tuple[int, int]]] = [[] for _ in range(shard_count(splits))]
-        by_mesh: defaultdict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
-        for position, (rank_set, own_name) in enumerate(copies):
-            layout = rank_set.tensors[own_name].layout
-            for rank in rank_set.ranks:
-                if (shard := 0 if layout is None else states[rank].shards[layout]) is not None:
-                    replicas[shard].append((rank, position))
-                    if layout is not None:
-                        by_mesh[shard].setdefault(states[rank].meshes[layout], (rank, position))
-        if not all(replicas):
-            raise ValueError(
-                f"Cannot save {place(keys)}: no rank of the group holds shard "
-                f"{replicas.index([])} of its {len(replicas)}. Pass a group that covers its mesh"
-            )
-        repeated = [(n, *each) for n, on in by_mesh.items() if len(on) > 1 for each in on.values()]
-        for keys, copies in (merged.tensors[name] for name in names if repeated):
-            where = place(keys)
-            for shard, rank, position in repeated:
-                compared[rank][copies[position][1]] = where, shard
-        described = [
-            rank_set.tensors[own_name]
-            for rank_set, own_name in (merged.tensors[n][1][0] for n in names)
-        ]
-        sizes = [math.prod(held.shape) * dtype_named(held.dtype).itemsize for held in described]
+        alike = [merged.tensors[name] for name in names]
+        infos = [copies[0].info for _, copies in alike]
+        splits = tuple((axis, count) for axis, count in infos[0].splits)
+        replicas, on_several_meshes = _find_replicas(states, *alike[0], shard_count(splits))
+        sizes = [math.prod(info.shape) * dtype_named(info.dtype).itemsize for info in infos]
         choices = spread(sizes, min(map(len, replicas)))
         writers = {choice: tuple(each[choice][0] for each in replicas) for choice in set(choices)}
-        for name, held, choice in zip(names, described, choices, strict=True):
-            tensors[name] = ShardedTensor(held.dtype, tuple(held.shape), splits, writers[choice])
-            own_names = [own_name for _, own_name in merged.tensors[name][1]]
+        for name, (keys, copies), info, choice in zip(names, alike, infos, choices, strict=True):
+            tensors[name] = ShardedTensor(info.dtype, tuple(info.shape), splits, writers[choice])
             for rank, position in (each[choice] for each in replicas):
-                writes[rank][own_names[position]] = name
+                writes[rank][copies[position].name] = name
+            where = place(keys) if on_several_meshes else ""
+            for shard, (rank, position) in on_several_meshes:
+                compared[rank][copies[position].name] = where, shard
     in_order = {name: tensors[name] for name in merged.tensors}
     state = state_json.to_text(walk(merged.tree, state_json.encode), merged.aliases)
     return SavePlan(state, in_order, writes, merged.differing, compared)
+
+
+def _merge(states: Sequence[RankState]) -> MergedState:
+    by_text: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, state in enumerate(states):
+        by_text[state.shared].append(rank)
+    trees = []
+    for text, ranks in by_text.items():
+        document, tensors = json.loads(text)
+        infos = {name: RankTensorInfo(*each) for name, each in tensors.items()}
+        trees.append((state_json.decode(document)[0], RankSet(ranks, infos)))
+    own = [(each.own_trees, RankSet([rank], each.own_tensors)) for rank, each in enumerate(states)]
+    return MergedState(trees, own)
+
+
+def _find_replicas(
+    states: Sequence[RankState], keys: Keys, copies: list[TensorCopy], count: int
+) -> tuple[list[list[_Replica]], list[tuple[int, _Replica]]]:
+    """The replicas of each shard. Also, if several meshes have a shard, a replica on each."""
+    replicas: list[list[_Replica]] = [[] for _ in range(count)]
+    by_mesh: defaultdict[int, dict[int, _Replica]] = defaultdict(dict)
+    for position, copy in enumerate(copies):
+        layout = copy.info.layout
+        for rank in copy.holders.ranks:
+            if layout is None:
+                replicas[0].append((rank, position))
+            elif (shard := states[rank].shards[layout]) is not None:
+                replicas[shard].append((rank, position))
+                by_mesh[shard].setdefault(states[rank].meshes[layout], (rank, position))
+    if not all(replicas):
+        raise ValueError(
+            f"Cannot save {place(keys)}: no rank of the group holds shard "
+            f"{replicas.index([])} of its {count}. Pass a group that covers its mesh"
+        )
+    return replicas, [(n, each) for n, on in by_mesh.items() if len(on) > 1 for each in on.values()]
 
 
 def check_replicas(fingerprints: Sequence[dict[tuple[str, int], int]]) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tffs.checkpoints.formats.safetensors import CODES
+from tffs.checkpoints.formats.sharding import tile
 from tffs.checkpoints.formats.torch import dcp, torch_save
 from tffs.checkpoints.locations import named_by, sibling
 from tffs.checkpoints.messages import LeftOut, names_left_out
@@ -120,7 +121,7 @@ def _undecodable(tensor: dcp.DcpTensor) -> Undecodable | None:
     dtype, shape = tensor.dtype, tensor.shape
     if dtype not in DTYPES:
         return Undecodable(dtype, shape, 0, f"NumPy has no dtype for {dtype!r}")
-    if not dcp.tile(tensor.chunks, shape):
+    if not tile(tensor.chunks, shape):
         reason = "some of its chunks are not in this checkpoint, or overlap"
         return Undecodable(dtype, shape, TensorInfo.of(dtype, shape).nbytes, reason)
     return None

@@ -43,6 +43,7 @@ def _open_found(
 ) -> Checkpoint:
     is_index = base_name(location.path).endswith(".index")
     kind = detect(read, file.stat.size, otherwise=Format.TF_INDEX if is_index else None)
+    # These two have checksums, so their Damaged must reach `parse_twice`, which reads again.
     if kind is Format.SAFETENSORS:
         return open_safetensors(file, read, float4=float4)
     if kind is Format.RANK_INDEX:

@@ -9,6 +9,7 @@ from tffs.checkpoints.formats.native import step_manifest
 from tffs.checkpoints.formats.tensorflow import tensor_bundle
 from tffs.checkpoints.formats.torch import dcp
 from tffs.checkpoints.locations import named_by, sibling
+from tffs.checkpoints.messages import first_few
 from tffs.checkpoints.readers.dcp import metadata_among
 from tffs.checkpoints.readers.files import OpenFiles
 from tffs.core import tree
@@ -98,8 +99,9 @@ def _choose_in_folder(files: OpenFiles, folder: Location) -> Location:
         if len(candidates) == 1 and not _ONE_OF_SEVERAL_SHARDS.search(candidates[0]):
             return folder.child(choices[candidates[0]])
         if candidates:
-            shown = ", ".join(candidates[:5]) + (", ..." if len(candidates) > 5 else "")
-            cause = f"The folder has no one checkpoint or index. Name a file: {shown}"
+            cause = (
+                f"The folder has no one checkpoint or index. Name a file: {first_few(candidates)}"
+            )
             raise path_error(IsADirectoryError, folder.path, cause)
     cause = "The folder holds no checkpoint"
     if any(name.endswith(dcp.SUFFIX) for name in names):
@@ -122,7 +124,7 @@ def _checkpoint_names(files: list[str]) -> dict[str, str]:
 
 
 def find_latest(files: OpenFiles, state: Location, text: bytes) -> tuple[Location, Snapshot]:
-    """The index that a `checkpoint` file names. Where it points elsewhere, the folder has moved."""
+    """The index that a `checkpoint` file names. If that is elsewhere, the folder has moved."""
     prefix = tensor_bundle.latest_prefix(text)
     for name in dict.fromkeys([prefix, re.split(r"[/\\]", prefix)[-1]]):
         for candidate in f"{name}.index", name:  # The second is a V1 file, to be refused as such.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from tffs.checkpoints.formats.native import rank_index
-from tffs.checkpoints.formats.native.sharding import shards_near
+from tffs.checkpoints.formats.sharding import shards_near
 from tffs.checkpoints.locations import named_by
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.files import OpenFiles, parse_twice, read_whole

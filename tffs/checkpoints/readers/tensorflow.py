@@ -1,6 +1,5 @@
 """Opens TensorFlow checkpoints."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -103,7 +102,6 @@ def open_bundle(
 def _problem(record: BundleEntry) -> str | None:
     if record.dtype not in DTYPES and record.dtype != "string":
         return f"only TensorFlow can decode a {record.dtype}"
-    covered = sum(math.prod(part.shape) for _, part in record.parts)
-    if record.slices and covered != math.prod(record.shape):
+    if record.lacks_slices:
         return "some of its slices are not in this checkpoint"
     return None

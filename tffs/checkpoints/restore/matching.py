@@ -7,7 +7,7 @@ import numpy
 
 from tffs.checkpoints.distributed.process_groups import Shard, shard_of
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.formats.native.sharding import shard_box, shard_count
+from tffs.checkpoints.formats.sharding import shard_box, shard_count
 from tffs.checkpoints.frameworks.destination import is_jax_array
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.messages import first_few

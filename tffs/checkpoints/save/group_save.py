@@ -14,7 +14,7 @@ from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.distributed.save_plan import RankState, SavePlan, check_replicas, plan_save
 from tffs.checkpoints.formats import shard_index
 from tffs.checkpoints.formats.native import rank_index, state_json
-from tffs.checkpoints.formats.native.sharding import Splits
+from tffs.checkpoints.formats.sharding import Splits
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.locations import sibling
 from tffs.checkpoints.messages import first_few

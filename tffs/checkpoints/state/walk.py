@@ -43,7 +43,7 @@ def walk(state: Any, visit: Callable[[Node], Any], context: Any = None) -> Any:
 
 def children(value: Any) -> Mapping[Any, Any]:
     """The parts of a container by key, index or field name. Any other value has none."""
-    if isinstance(value, dict):
+    if type(value) is dict:
         return value
     if (fields := fields_of(value)) is not None:
         return fields

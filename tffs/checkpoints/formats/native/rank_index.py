@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tffs.checkpoints.formats import shard_index
 from tffs.checkpoints.formats.native import checksums
-from tffs.checkpoints.formats.native.sharding import Splits, shard_count
 from tffs.checkpoints.formats.safetensors import CODES
+from tffs.checkpoints.formats.sharding import Splits, shard_count
 from tffs.checkpoints.formats.strict_json import parse_object
 from tffs.formats.arrays import Shape, are_counts, checked_shape
 from tffs.formats.errors import Damaged, Refused

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from tffs.checkpoints.formats.sharding import tile
 from tffs.checkpoints.formats.tensorflow import sorted_table
 from tffs.formats import crc
 from tffs.formats.arrays import Array, Box, Shape, checked_shape, dtype_named
@@ -16,7 +17,7 @@ from tffs.formats.errors import Damaged, Refused
 from tffs.formats.messages import Schema
 
 MAX_INDEX = 256 << 20  # It is read whole.
-MAX_SLICES = 20_000  # Of one variable. Checking them for overlaps can take quadratic time.
+MAX_SLICES = 20_000  # Of one variable, to bound the time that checking them takes.
 
 _SCHEMA = Schema(
     Header={1: "uint64 shard_count", 2: "int32 endianness", 3: "Version version"},
@@ -65,6 +66,11 @@ class BundleEntry:
     crc: int
     slices: Sequence[Any]
     parts: list[tuple[Box, "BundleEntry"]] = field(default_factory=list)
+
+    @property
+    def lacks_slices(self) -> bool:
+        covered = sum(math.prod(part.shape) for _, part in self.parts)
+        return bool(self.slices) and covered < math.prod(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,23 +196,9 @@ def _find_parts(key: bytes, record: BundleEntry, records: dict[bytes, BundleEntr
             if part.slices or (part.dtype, part.shape) != (record.dtype, tuple(map(len, box))):
                 raise Damaged(f"A slice does not match {what}")
             record.parts.append((box, part))
-    if _any_overlap([box for box, part in record.parts if 0 not in part.shape]):
+    boxes = [box for box, part in record.parts if 0 not in part.shape]
+    if not record.lacks_slices and not tile(boxes, record.shape):
         raise Damaged(f"Slices of {what} overlap")
-
-
-def _any_overlap(boxes: list[Box]) -> bool:
-    if len(boxes) < 2 or not boxes[0]:
-        return len(boxes) > 1
-    starts = numpy.array([[axis.start for axis in box] for box in boxes])
-    stops = numpy.array([[axis.stop for axis in box] for box in boxes])
-    # Sorted along the axis that is cut most, a box can only meet the few that follow it.
-    axis = max(range(len(boxes[0])), key=lambda axis: len(set(starts[:, axis].tolist())))
-    order = starts[:, axis].argsort()
-    starts, stops = starts[order], stops[order]
-    for i, end in enumerate(starts[:, axis].searchsorted(stops[:, axis]).tolist()):
-        if ((starts[i + 1 : end] < stops[i]) & (stops[i + 1 : end] > starts[i])).all(axis=1).any():
-            return True
-    return False
 
 
 def _ordered_code(value: int) -> bytes:

@@ -1,10 +1,8 @@
 """The `.metadata` of a torch.distributed.checkpoint folder: a pickle that locates each item."""
 
 import io
-import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,16 +11,13 @@ from tffs.checkpoints.formats.shard_index import stays_inside
 from tffs.checkpoints.formats.torch.unpickler import GlobalName, unpickle
 from tffs.checkpoints.state.stored import Placeholder
 from tffs.checkpoints.state.walk import MAX_DEPTH, Keys
-from tffs.formats.arrays import Box, Shape, are_counts, checked_shape, whole_box
+from tffs.formats.arrays import Box, Shape, are_counts, checked_shape
 from tffs.formats.errors import Damaged, Refused
 
 METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")  # From a save with no collectives.
 MODULE = b"torch.distributed.checkpoint.metadata"
 SUFFIX = ".distcp"
-
-# A device mesh cuts a tensor along two or three axes, and `tile` doubles its work with each.
-_MOST_CUT_AXES = 8
 
 # An empty dict in a list is not saved, and leaves a gap.
 _MOST_GAPS = 1000
@@ -101,21 +96,6 @@ def item_of(info: dict[str, Any]) -> DcpItem:
         case [str(name), *_]:
             raise Refused(f"It was written through the extension {name!r:.100}, or several")
     raise Damaged("The metadata has a bad list of extensions")
-
-
-def tile(boxes: Iterable[Box], shape: Shape) -> bool:
-    """Whether each element is in exactly one box. If so, all their inner corners cancel out."""
-    boxes, whole = list(boxes), whole_box(shape)
-    cut = [axis for axis in range(len(shape)) if any(box[axis] != whole[axis] for box in boxes)]
-    if len(cut) > _MOST_CUT_AXES:
-        return False
-    corners: Counter[tuple[int, ...]] = Counter()
-    for sign, box in (-1, whole), *((1, box) for box in boxes):
-        for ends in itertools.product((False, True), repeat=len(cut)):
-            sides = zip(cut, ends, strict=True)
-            corner = tuple(box[axis].stop if end else box[axis].start for axis, end in sides)
-            corners[corner] += sign * (-1) ** sum(ends)
-    return 0 in shape or not any(corners.values())
 
 
 class _Level(dict[str | int, Any]):

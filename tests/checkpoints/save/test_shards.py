@@ -95,6 +95,16 @@ def test_a_whole_save_replaces_a_sharded_one(place, name):
     assert place.fs.listdir(place / "d") == ["config.json", name]
 
 
+@pytest.mark.parametrize("size", [None, 1000])
+def test_a_save_keeps_other_formats_and_the_files_that_an_old_index_borrowed(tmp_path, size):
+    others = ["base.safetensors", "pytorch_model.bin"]
+    for name in *others, (shard := "model-00001-of-00001.safetensors"):
+        (tmp_path / name).touch()
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": others[0], "b": shard}}))
+    tffs.save_tensors(tmp_path / "model.safetensors", MODEL, max_shard_size=size)
+    assert {*others} <= {*os.listdir(tmp_path)} and not (tmp_path / shard).exists()
+
+
 def test_a_whole_file_wins_over_an_index_left_beside_it(tmp_path):
     tffs.save_tensors(tmp_path / "unet.safetensors", MODEL, max_shard_size=1)
     safetensors.numpy.save_file(NEWER, tmp_path / "unet.safetensors")

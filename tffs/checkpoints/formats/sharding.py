@@ -1,7 +1,9 @@
-"""How a tensor is cut into the shards that ranks hold."""
+"""How a tensor is cut into the shards that ranks hold, and whether given pieces cover it."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from tffs.formats.arrays import Box, Shape, whole_box
 
@@ -10,6 +12,10 @@ Splits = tuple[tuple[int, int], ...]
 
 Shards are numbered in that order, the last cut fastest. With no cuts there is one, the whole.
 """
+
+
+# A device mesh cuts a tensor along two or three axes, and `tile` doubles its work with each.
+_MOST_CUT_AXES = 8
 
 
 def shard_count(splits: Splits) -> int:
@@ -41,6 +47,21 @@ def shards_near(shape: Shape, splits: Splits, box: Box) -> Iterator[tuple[int, B
 
     if all(box):
         yield from cut(whole_box(shape), 0, 0)
+
+
+def tile(boxes: Iterable[Box], shape: Shape) -> bool:
+    """Whether each element is in exactly one box. If so, all their inner corners cancel out."""
+    boxes, whole = list(boxes), whole_box(shape)
+    cut = [axis for axis in range(len(shape)) if any(box[axis] != whole[axis] for box in boxes)]
+    if len(cut) > _MOST_CUT_AXES:
+        return False
+    corners: Counter[tuple[int, ...]] = Counter()
+    for sign, box in (-1, whole), *((1, box) for box in boxes):
+        for ends in itertools.product((False, True), repeat=len(cut)):
+            sides = zip(cut, ends, strict=True)
+            corner = tuple(box[axis].stop if end else box[axis].start for axis, end in sides)
+            corners[corner] += sign * (-1) ** sum(ends)
+    return 0 in shape or not any(corners.values())
 
 
 def from_placements(placements: Sequence[tuple[int, int, int, int]]) -> tuple[Splits, int]:

@@ -13,7 +13,7 @@ import tffs
 from tests.support import checkpoint_contents as contents
 from tests.support.checkpoint_contents import MATRIX
 from tests.support.tensors import FIXTURES, assert_same, random_array
-from tffs.checkpoints.api import save as writing
+from tffs.checkpoints.api import save as save_api
 from tffs.checkpoints.frameworks import live_tensor
 
 MIB = 1 << 20
@@ -49,7 +49,7 @@ def test_saving_makes_no_second_copy(tmp_path, monkeypatch):
 
 
 def test_converting_holds_a_few_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_GROUP_BYTES", 2 * MIB)
+    monkeypatch.setattr(save_api, "_GROUP_BYTES", 2 * MIB)
     model = {f"{i}": numpy.full(MIB, i, "u1") for i in range(24)}
     numpy.savez(tmp_path / "a.npz", **model)
     lazy = tffs.open_tensors(tmp_path / "a.npz")

@@ -92,6 +92,14 @@ def test_namedtuples_are_matched_by_their_fields(tmp_path):
         tffs.load_checkpoint(path, into={"o": [namedtuple("Other", "count sum")(0, 0)]})
 
 
+def test_a_namedtuple_and_a_plain_tuple_are_matched_by_position(tmp_path):
+    tffs.save_checkpoint(path := tmp_path / "m", [Moments(3, MATRIX), (4, MATRIX + 1)])
+    into = [(0, MATRIX * 0), Moments(0, MATRIX * 0)]
+    assert_same(tffs.load_checkpoint(path, into=into), [(3, MATRIX), Moments(4, MATRIX + 1)])
+    assert_same([into[0][1], into[1].mean], [MATRIX, MATRIX + 1])
+    assert_same(tffs.load_checkpoint(path, keys=["0.1"]), [(None, MATRIX), None])
+
+
 def test_keys_that_would_merge_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"state\[0\]: an enum's value"):
         round_trip(tmp_path, [{Phase.TEST: 1, "test": 2}])

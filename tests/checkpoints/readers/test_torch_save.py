@@ -105,6 +105,22 @@ def test_a_state_that_holds_itself_loads(spy):
     assert state[0] is state
 
 
+def test_parts_that_a_pickle_shares_stay_shared(spy):
+    owner = argparse.Namespace(weights=[MATRIX])
+    owner.cycle = (owner, owner.weights)
+    path = spy.put("m", torch_file(pickle.dumps([owner, owner.weights], 2)[2:-1]))
+    loaded, weights = tffs.load_checkpoint(path)
+    assert_same(weights, [MATRIX])
+    assert loaded.state["weights"] is weights is loaded.state["cycle"][1]
+    assert loaded.state["cycle"][0] is loaded
+
+
+def test_a_tensor_that_is_a_key_loads_as_a_placeholder_around_its_array(spy):
+    path = spy.put("m", torch_file(b"}" + tensor((4,), (1,)) + b"K\x07s"))
+    [(key, value)] = tffs.load_checkpoint(path, framework="numpy").items()
+    assert_same((key.args, value), ((numpy.zeros(4, "f4"),), 7))
+
+
 def test_tangled_and_deep_objects_do_not_stop_the_tensors(spy):
     nodes = [argparse.Namespace() for _ in range(15)]
     for node in nodes:

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import tffs
 from tests.support.checkpoint_contents import counting
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
-from tffs.checkpoints.formats.torch import dcp
+from tffs.checkpoints.formats.sharding import tile
 from tffs.checkpoints.tensors.snapshots import FileWindow
 from tffs.cli.app import program
 from tffs.core import components_of
@@ -113,4 +113,4 @@ def test_an_unfinished_save_is_named(folder):
     ],
 )
 def test_chunks_must_cover_each_element_once(edges, tiles):
-    assert dcp.tile([(range(a, b), range(c, d)) for a, b, c, d in edges], (2, 2)) == tiles
+    assert tile([(range(a, b), range(c, d)) for a, b, c, d in edges], (2, 2)) == tiles

@@ -10,7 +10,7 @@ from tffs.checkpoints.distributed.merge import RankTensorInfo
 from tffs.checkpoints.distributed.read_plan import ReadRequest, plan_reads
 from tffs.checkpoints.distributed.save_plan import RankState, plan_save, spread
 from tffs.checkpoints.formats.native import rank_index
-from tffs.checkpoints.formats.native.sharding import (
+from tffs.checkpoints.formats.sharding import (
     from_placements,
     shard_box,
     shard_count,
