@@ -9,7 +9,7 @@ from tffs.errors import FileChangedError, path_error
 from tffs.plugin.values import Stat
 
 
-class _Body(Protocol):
+class _Readable(Protocol):
     def readinto(self, buffer: memoryview, /) -> int: ...
 
     def close(self) -> None: ...
@@ -22,7 +22,7 @@ class Download:
     download, except that any thread may call `interrupt`.
     """
 
-    def __init__(self, stat: Stat, body: _Body) -> None:
+    def __init__(self, stat: Stat, body: _Readable) -> None:
         self.stat = stat
         self._body = body
 

@@ -11,6 +11,7 @@ libssl is hidden, or `ssl` is laid out otherwise than expected, `ssl` does the r
 """
 
 import _ssl
+import contextlib
 import ctypes
 import errno
 import functools
@@ -69,6 +70,11 @@ _LIBSSL = {
     "SSL_write": (c_int, c_void_p, c_char_p, c_int),
 }
 _BIO_C_SET_SSL, _BIO_CLOSE = 109, 1
+
+# glibc opens this library to end a daemon thread at exit, and aborts the process if our connections
+# have taken every descriptor. So it is loaded before the first connection.
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libgcc_s.so.1")
 
 
 class _CLibrary(NamedTuple):
