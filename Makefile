@@ -28,10 +28,9 @@ floors: .venv-floors/.installed
 	$(OVERLAID) -m hatchling build -t wheel -d .venv-floors
 	$(OVERLAID) -m pytest -q -n 2 $(ARGS) $(S3_TESTS) \
 		tests/cache/disk tests/checkpoints/readers/test_safetensors.py \
-		tests/checkpoints/tensors/test_slices.py \
-		tests/checkpoints/readers/test_tensorflow.py tests/cli/test_transfers.py tests/formats \
-		tests/datasets/formats \
-		tests/integrations/test_fsspec_suite.py tests/plugins/tffs_fsspec/test_generic.py
+		tests/checkpoints/readers/test_tensorflow.py tests/checkpoints/tensors/test_slices.py \
+		tests/cli/test_transfers.py tests/datasets/formats tests/datasets/files tests/formats \
+		tests/integrations/fsspec/test_abstract_suite.py tests/plugins/tffs_fsspec/test_generic.py
 
 # botocore signs and checksums in another way when awscrt is installed.
 crt: .venv-crt/.installed
