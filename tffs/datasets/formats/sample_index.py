@@ -1,4 +1,8 @@
-"""Where a file's samples lie. docs/stored-formats.md describes the bytes."""
+"""Where a file's samples lie.
+
+An index is gzip of one line of JSON, and then two little-endian arrays: an int64 for each sample,
+the gap since the sample before, and a uint32 for each, its size.
+"""
 
 import gzip
 import io
