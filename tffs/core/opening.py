@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypedDict
 from tffs.core.components import Components
 from tffs.core.read import NotRegularFile, open_reader
 from tffs.core.store import Location, PathLike, as_text
-from tffs.core.write import TextWriter, Writer, check_file_target
+from tffs.core.write import TextWriter, UploadSession, Writer, check_file_target
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Condition
 
@@ -39,7 +39,6 @@ def open_file(
     encoding: str | None = None,
     errors: str | None = None,
     newline: str | None = None,
-    attributes: Mapping[str, Any] | None = None,
 ) -> Any:
     name = as_text(path)
     kind, binary = _parse_mode(mode, name)
@@ -60,7 +59,8 @@ def open_file(
             return reader
         text = io.TextIOWrapper(reader, encoding, errors, newline)
     else:
-        writer = _open_writer(core, location, name, kind, attributes)
+        session, size = start_upload(core, location, kind)
+        writer = Writer(session, name, f"{kind}b", size)
         if binary:
             return writer
         text = TextWriter(writer, encoding, errors, newline)
@@ -68,17 +68,16 @@ def open_file(
     return text
 
 
-def _open_writer(
-    core: Components, location: Location, name: str, kind: str, attributes: Mapping[str, Any] | None
-) -> Writer:
+def start_upload(
+    core: Components, location: Location, kind: str, attributes: Mapping[str, Any] | None = None
+) -> tuple[UploadSession, int]:
+    """The upload behind a file of mode "w", "x" or "a", and the size that the file starts with."""
     check_file_target(location)
     if kind == "a":
-        session, size = core.copier.start_append(core.tasks, location, attributes)
-        return Writer(session, name, "ab", size)
+        return core.copier.start_append(core.tasks, location, attributes)
     if kind == "x":
         _refuse_existing(location)
-    session = core.uploads.start(location, Condition(kind == "x", attributes=attributes))
-    return Writer(session, name, kind + "b")
+    return core.uploads.start(location, Condition(kind == "x", attributes=attributes)), 0
 
 
 def _refuse_existing(location: Location) -> None:

@@ -12,7 +12,7 @@ from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.save.collect import TORCH_METADATA
-from tffs.checkpoints.save.group_save import prepare_save
+from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.upload import Fetch, contents_of, write_file
 from tffs.checkpoints.save.weight_files import replacing_model, write_shards
 from tffs.checkpoints.tensors.batch import in_groups

@@ -18,7 +18,7 @@ from tffs.checkpoints.manager.step_files import StepFiles
 from tffs.checkpoints.manager.step_saver import StepSaver
 from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.restore.state import restore_state
-from tffs.checkpoints.save.group_save import prepare_save
+from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.state_file import HostMemory
 from tffs.core import FileSystem, components_of, filesystem_or_default
 from tffs.core.read import restart_on_change

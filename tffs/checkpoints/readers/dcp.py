@@ -11,7 +11,7 @@ from tffs.checkpoints.locations import named_by, sibling
 from tffs.checkpoints.messages import LeftOut, names_left_out
 from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree, unreadable
 from tffs.checkpoints.readers.dcp_items import ItemReader, fetch_ends
-from tffs.checkpoints.readers.files import OpenFiles, read_whole, reader_of
+from tffs.checkpoints.readers.files import OpenFiles, header_reader, read_whole
 from tffs.checkpoints.state.names import UniqueNames
 from tffs.checkpoints.state.references import search, substitute
 from tffs.checkpoints.state.stored import TensorRef
@@ -170,4 +170,4 @@ def _by_rank(names: Iterable[str]) -> list[str]:
 
 def _parse(file: Snapshot) -> dcp.DcpMetadata:
     with errors_with_path(file.path):
-        return dcp.parse(read_whole(file, reader_of(file), torch_save.MAX_PICKLE))
+        return dcp.parse(read_whole(file, header_reader(file), torch_save.MAX_PICKLE))

@@ -10,7 +10,7 @@ from tffs.checkpoints.locations import named_by
 from tffs.checkpoints.messages import names_left_out
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.dcp import open_dcp
-from tffs.checkpoints.readers.files import OpenFiles, parse_twice, read_whole, reader_of
+from tffs.checkpoints.readers.files import OpenFiles, header_reader, parse_twice, read_whole
 from tffs.checkpoints.readers.finding import find_file, find_latest
 from tffs.checkpoints.readers.numpy import open_npy, open_npz
 from tffs.checkpoints.readers.rank_files import open_ranks
@@ -51,7 +51,7 @@ def _open_found(
     if kind is Format.TF_STATE:
         files.has_index = True
         location, file = find_latest(files, location, read(0, 16 << 10))
-        kind, read = Format.TF_INDEX, reader_of(file)
+        kind, read = Format.TF_INDEX, header_reader(file)
     with errors_with_path(file.path):
         if kind is Format.TF_INDEX:
             return open_bundle(files, location, file, read, names)
@@ -100,7 +100,7 @@ def _open_sharded(
     def open_shard(shard: str) -> Checkpoint:
         file = files.open_named(located[shard], index.path)
         with errors_with_path(file.path):
-            read = reader_of(file)
+            read = header_reader(file)
             checkpoint = _open_single(files, file, read, detect(read, file.stat.size), float4)
             for name in contents[shard]:
                 if name not in checkpoint:

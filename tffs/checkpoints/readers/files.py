@@ -127,7 +127,7 @@ class OpenFiles:
         return snapshot
 
 
-def reader_of(file: Snapshot) -> Read:
+def header_reader(file: Snapshot) -> Read:
     """Reads for a parser. Holds the file's head, so that it is fetched once with any cache."""
     head = file.read(*_HEAD)
 
@@ -143,10 +143,10 @@ def reader_of(file: Snapshot) -> Read:
 def parse_twice(file: Snapshot, parse: Callable[[Read], Result]) -> Result:
     """If the header is damaged, read it again past the caches, which may be at fault."""
     try:
-        return parse(reader_of(file))
+        return parse(header_reader(file))
     except Damaged:
         file.discard(0, MAX_HEADER)
-    return parse(reader_of(file))
+    return parse(header_reader(file))
 
 
 def read_whole(file: Snapshot, read: Read, limit: int) -> bytes:

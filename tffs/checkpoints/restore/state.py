@@ -38,7 +38,7 @@ def restore_state(
 ) -> Any:
     fills = into is not None or ranks.is_group
 
-    def restore(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Any, list[LeftOut]]:
+    def load_opened(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Any, list[LeftOut]]:
         path = checkpoint.path
         tree = _tree_of(checkpoint, destination.flat_kind)
         if names is not None:
@@ -61,7 +61,9 @@ def restore_state(
 
     # Loading from a guess is safe only if nothing shows until the guess is confirmed.
     access = Access.GUESSING if not fills and names is None and not progress else Access.PLAIN
-    return use_checkpoint(core, location, restore, access, None, destination.takes_float4, ranks)
+    return use_checkpoint(
+        core, location, load_opened, access, None, destination.takes_float4, ranks
+    )
 
 
 def _tree_of(checkpoint: Checkpoint, flat_kind: str) -> Tree:

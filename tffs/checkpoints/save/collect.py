@@ -1,4 +1,4 @@
-"""The first step of a save: one walk that turns a state into its JSON and its named tensors."""
+"""One walk that turns a state into its JSON and its named tensors."""
 
 import sys
 from collections.abc import Hashable

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
-from tffs.checkpoints.formats.native import checksums, state_json
+from tffs.checkpoints.formats.native import checksums
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
-from tffs.checkpoints.save.collect import CollectedState
 from tffs.checkpoints.save.upload import FileContents, contents_of, write_file
 from tffs.checkpoints.tensors.batch import allocate
 from tffs.core import Components
@@ -105,15 +104,6 @@ class StateFile:
         infos = {name: tensor.info for name, tensor in tensors.items()}
         contents = contents_of(infos, metadata, lambda names: map(tensors.__getitem__, names))
         return replace(contents, header=checksums.seal(contents.header))
-
-
-def single_file(state: Any) -> StateFile:
-    """The file of a process that saves the whole state by itself."""
-    collected = CollectedState(state, None)
-    aliases = {name: first for name, first in collected.tied_to.items() if name != first}
-    stored = {name: tensor for name, tensor in collected.tensors.items() if name not in aliases}
-    text = state_json.to_text(collected.tree, aliases)
-    return StateFile(stored, {state_json.METADATA_KEY: text, **collected.metadata})
 
 
 def _sums_of(tensor: LiveTensor) -> checksums.ChunkSums:

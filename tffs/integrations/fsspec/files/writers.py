@@ -1,14 +1,13 @@
 """tffs's own writers, with the members that fsspec's users and transactions expect of a file."""
 
-import contextlib
 import io
 from collections.abc import Mapping
 from typing import Any
 
-from tffs.core import Components
+from tffs.core import Components, start_upload
 from tffs.core.runtime import byte_view
 from tffs.core.store import Location
-from tffs.core.write import UploadSession, Writer, check_file_target
+from tffs.core.write import UploadSession, Writer
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import made_folders
 from tffs.plugin import Condition, Stat
@@ -62,19 +61,10 @@ def open_writer(
     pending: bool,
 ) -> FsspecWriter:
     """Open a file whose `kind` is "w", "x" or "a". A `pending` one waits for its `commit()`."""
-    check_file_target(location)
-    if kind == "a":
-        if pending and location.store.plugin.real_directories:
-            cause = "A transaction cannot append to this file, since that happens in place"
-            raise path_error(UnsupportedError, location.path, cause)
-        session, size = core.copier.start_append(core.tasks, location, attributes)
-    else:
-        # Fail before any bytes are sent. The commit checks again, for those who may not look.
-        with contextlib.suppress(PermissionError):
-            if kind == "x" and location.find(fresh=True) is not None:
-                raise path_error(FileExistsError, location.path)
-        condition = Condition(must_be_absent=kind == "x", attributes=attributes)
-        session, size = core.uploads.start(location, condition), 0
+    if kind == "a" and pending and location.store.plugin.real_directories:
+        cause = "A transaction cannot append to this file, since that happens in place"
+        raise path_error(UnsupportedError, location.path, cause)
+    session, size = start_upload(core, location, kind, attributes)
     return (PendingWriter if pending else FsspecWriter)(session, location, f"{kind}b", size)
 
 
