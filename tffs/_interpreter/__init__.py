@@ -1,1 +1,1 @@
-"""Code that depends on how CPython forks, handles signals, exits and lays out `bytes`."""
+"""Code that depends on how CPython forks, handles signals, exits and allocates memory."""

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import Self
 
+from tffs._interpreter.allocator import keep_freed_memory
 from tffs.core.read import Snapshot, reader_of
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.pytorch import loader_worker
@@ -61,6 +62,7 @@ class FileChunks:
         core = self._files.core
         snapshot = (self._snapshot if is_first else None) or self._files.open(self._file)
         size = _CHUNK if core.budget.blocks >= 4 * _CHUNK else _UNCACHED_CHUNK
+        keep_freed_memory(16 * _CHUNK)
         with reader_of(snapshot, core.readers, eager=True) as file:
             while chunk := file.read(size):
                 if is_first:

@@ -14,6 +14,7 @@ from itertools import accumulate, cycle, pairwise
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
+from tffs._interpreter.allocator import keep_freed_memory
 from tffs._interpreter.forks import hold_forks
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
 from tffs.datasets.sources.source import RawSample
@@ -52,7 +53,7 @@ def make_in_workers(
                 sampler=keys(),
                 num_workers=count,
                 collate_fn=tuple,
-                worker_init_fn=_keep_freed_memory,
+                worker_init_fn=_start_worker,
                 prefetch_factor=_PREFETCH,
                 # Seeds the workers. Drawing from torch's own would make a resumed run differ.
                 generator=torch.Generator().manual_seed(seed),
@@ -109,12 +110,8 @@ class _Slots:
         return [self._maps[slot][start:end] for start, end in pairwise(edges)]
 
 
-def _keep_freed_memory(worker: int) -> None:
-    """glibc returns each batch's memory to the kernel, until it has seen a large block freed.
-
-    Touching that memory anew took a quarter of a worker's time, with samples of 110 kB.
-    """
-    bytes(30 << 20)  # Never touched. A block over 32 MiB would not count.
+def _start_worker(worker: int) -> None:
+    keep_freed_memory(30 << 20)
 
 
 def _in_spawned_worker(maker: BatchMaker, descriptors: list[Any]) -> _Slots:
