@@ -10,6 +10,8 @@ from benchmarks.units import format_seconds
 
 _OUR_COLOR, _PEER_COLOR = "#1668c4", "#b4bcc6"
 
+_TITLES = {"tail": "An ordinary day on S3 (the tail link)", "rough": "A bad day (the rough link)"}
+
 Pair = list[tuple[str, float]]
 """The name and median time of tffs, and then of the fastest peer."""
 
@@ -57,7 +59,7 @@ def _draw_panel(axes: Any, link: str, pairs: dict[str, Pair]) -> None:
         bars = axes.barh([line - 0.19, line + 0.19], widths, 0.36, color=[_OUR_COLOR, _PEER_COLOR])
         labels = [f"{name} {format_seconds(seconds)}" for name, seconds in pair]
         axes.bar_label(bars, labels, padding=4)
-    axes.set_title(f"The {link} link", loc="left", fontweight="bold")
+    axes.set_title(_TITLES.get(link, f"The {link} link"), loc="left", fontweight="bold")
     axes.set(xlim=(0, 1.8), xticks=[], yticks=range(len(pairs)), yticklabels=list(pairs))
     axes.invert_yaxis()
     axes.tick_params(left=False)
