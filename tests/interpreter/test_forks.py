@@ -96,4 +96,5 @@ def test_tasks_on_a_spawned_worker_share_one_cache(bucket):
     fs, path = tffs.FileSystem(options=bucket.options(), stat_ttl=600), bucket.put("f", b"x")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         assert list(worker.map(fs.read_bytes, [path] * 3)) == [b"x"] * 3
-        assert worker.submit(fs.metrics).result()["requests"] == 1
+        metrics = worker.submit(fs.metrics).result()
+    assert metrics["requests"] - metrics["hedges"] == 1

@@ -252,7 +252,7 @@ def test_an_error_comes_in_its_files_turn(warm, plain_proxy, bucket, piped, name
 def held(warm, plain_proxy, bucket, piped):
     """A `read_many` after its first `next`. The second reply is on its way until `release`."""
     paths, contents = put_files(bucket, 2)
-    fs = warm(plain_proxy)
+    fs = warm(plain_proxy, hedge=False)  # A test may move the clock while the reply is held.
     fetched, release = threading.Event(), threading.Event()
 
     def hold(exchange):

@@ -88,7 +88,8 @@ def test_only_a_write_at_the_top_looks_for_the_bucket(bucket):
     for name in ("a/f", "b/f", "f"):
         with fsspec.open(f"{bucket.url}/{name}", "wb", **s3.storage_options):
             pass
-    assert s3._filesystem.metrics()["requests"] == 4
+    metrics = s3._filesystem.metrics()
+    assert metrics["requests"] - metrics["hedges"] == 4
 
 
 def test_a_store_that_ignores_the_version_is_found_out(bucket, monkeypatch):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 SCRIPT = """
-import socket, sys
+import functools, socket, sys
 import boto3, tffs
 
 attempts = []
@@ -37,10 +37,11 @@ with mock_aws():
 
 def session_whose_mock_ends_mid_request():
     session = boto3.Session()
-    session.events.register("before-sign.s3", lambda **_: mock.stop())
+    session.events.register("before-sign.s3", lambda **_: stop_once())
     return session
 
 mock = mock_aws()
+stop_once = functools.cache(mock.stop)  # A late request is signed again.
 hooked = tffs.FileSystem(options={"s3": {"session": session_whose_mock_ends_mid_request}})
 for late in (left_open.close, lambda: mock.start() or hooked.read_bytes("s3://bucket/f")):
     try:
