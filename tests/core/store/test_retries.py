@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tffs.core import components_of
 from tffs.core.runtime import Cancelled, Metrics, Pool, TaskGroup
 from tffs.core.store import Request, Requests, RetryPolicy
 from tffs.plugin import current_attempt, transient
@@ -145,3 +146,31 @@ def test_expired_credentials_are_no_outage(clock):
     trial.run([])
     with pytest.raises(PermissionError, match="Gave up after 8 tries"):
         trial.run(failures(20, PermissionError))
+
+
+def fail_always(operation, path):
+    raise transient(OSError("failed"))
+
+
+def test_optional_work_gives_up_after_three_tries_and_other_work_still_waits(make_fs, clock, spy):
+    fs = make_fs(retry=RetryPolicy(sleep=clock.tick, clock=clock), retry_time=300)
+    location = components_of(fs).locate(spy.put("a", b"a"))
+    location.stat()
+    spy.before, start = fail_always, clock()
+    with pytest.raises(OSError, match="Gave up after 3 tries"):
+        location.with_few_tries().stat(fresh=True)
+    assert clock() - start < 1
+    with pytest.raises(OSError, match="Gave up"):
+        location.stat(fresh=True)
+    assert clock() - start > 300
+
+
+def test_a_store_that_another_process_has_reached_is_waited_for(make_fs, clock, spy):
+    fs = make_fs(retry=RetryPolicy(sleep=clock.tick, clock=clock), retry_time=300)
+    store, path = components_of(fs).locate(spy.put("a", b"a"))
+    assert not store.has_answered(path)
+    store.mark_answered(path)
+    spy.before, start = fail_always, clock()
+    with pytest.raises(OSError, match="Gave up"):
+        store.stat(path)
+    assert clock() - start > 300

@@ -42,6 +42,10 @@ class Location(NamedTuple):
     def invalidate(self) -> None:
         self.store.invalidate(self.path)
 
+    def with_few_tries(self) -> "Location":
+        """The same path, for optional work. Its children and parents give up early too."""
+        return Location(self.store.with_few_tries(), self.path)
+
     def refuse_if_read_only(self) -> None:
         if self.store.plugin.read_only:
             raise path_error(UnsupportedError, self.path, "The store is read-only")

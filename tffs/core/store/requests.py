@@ -1,5 +1,6 @@
 """The one place that every request to a store passes."""
 
+import copy
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -34,8 +35,14 @@ class Requests:
         self.connections = ConnectionLimit(max_connections)
         self._policy = policy
         self._throttle = Throttle()
-        self._outages = Outages(retry_time, policy.clock)
+        self.outages = Outages(retry_time, policy.clock)
         self._watchdog = None if hedging is None else Watchdog(hedging, self._throttle, metrics)
+
+    def with_few_tries(self) -> "Requests":
+        """A view that shares the connections, and gives up on a fault after a few quick tries."""
+        view = copy.copy(self)
+        view._policy = self._policy.with_few_tries()
+        return view
 
     def send(self, request: Request, call: Callable[..., Result], *args: object) -> Result:
         """Call a plugin's operation until it succeeds, or is given up.
@@ -80,8 +87,9 @@ class Requests:
             raise error
         backoff = request.backoff = request.backoff or Backoff(self._policy)
         backoff.note(error)
+        may_wait = request.waits_out_outages and self._policy.waits_out_outages
         if backoff.is_exhausted and not (
-            request.waits_out_outages and self._outages.waits_for(request.path, backoff, error)
+            may_wait and self.outages.waits_for(request.path, backoff, error)
         ):
             error.add_note(f"Gave up after {backoff.failures} tries.")
             raise error
@@ -131,7 +139,7 @@ class Requests:
             if count := attempt.requests or request.count:
                 self.metrics.requests[request.operation] += count
                 if failure in (None, FileNotFoundError):
-                    self._outages.answered(request.path)
+                    self.outages.answered(request.path)
         if self._throttle.pause:
             self._throttle.succeeded()
         return result

@@ -25,8 +25,19 @@ class RetryPolicy(NamedTuple):
     first_timeout: float = 5.0  # Doubles after each stall.
     longest_timeout: float = 30.0
     deadline: float = 90.0  # The tries above end this long after the first failure.
+    waits_out_outages: bool = True  # Whether `retry_time` applies once the tries are used up.
     sleep: Callable[[float], None] = time.sleep
     clock: Callable[[], float] = time.monotonic
+
+    def with_few_tries(self) -> "RetryPolicy":
+        """Gives up within a second on a store that refuses, and in 10 s on one that is silent."""
+        return self._replace(
+            tries=3,
+            throttled_tries=3,
+            longest_timeout=self.first_timeout,
+            deadline=2.0,
+            waits_out_outages=False,
+        )
 
     def pause(self, seconds: float) -> None:
         self.sleep(seconds * _jitter.uniform(0.5, 1.0))
@@ -98,10 +109,13 @@ class Outages:
         self._servers.add(_server_of(path))
         self._is_away = False
 
+    def has_answered(self, path: str) -> bool:
+        return _server_of(path) in self._servers
+
     def waits_for(self, path: str, backoff: Backoff, error: OSError) -> bool:
         """Whether an operation that has used up its tries goes on. Warns once for each outage."""
         is_credentials = isinstance(error, PermissionError)  # Waiting does not renew them.
-        if is_credentials or _server_of(path) not in self._servers:
+        if is_credentials or not self.has_answered(path):
             return False
         if backoff.elapsed >= self._retry_time:
             return False

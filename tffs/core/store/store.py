@@ -1,7 +1,6 @@
 """A plugin's operations, each made as a request, and kept in step with the caches."""
 
 import builtins
-import copy
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -75,10 +74,19 @@ class Store:
 
     def without_stat_cache(self) -> "Store":
         """A view for one call's reading, whose stats are all fresh, and none of them kept."""
-        _ = self.plugin  # Make the plugin first, so that the view shares it.
-        view = copy.copy(self)
-        view._stats = StatCache(0, time.monotonic)
-        return view
+        return self._view(self.requests, StatCache(0, time.monotonic))
+
+    def with_few_tries(self) -> "Store":
+        """A view for optional work, whose requests do not wait out an outage."""
+        return self._view(self.requests.with_few_tries(), self._stats)
+
+    def has_answered(self, path: str) -> bool:
+        """Whether the server of `path` is known to exist, so that its outages are waited out."""
+        return self.requests.outages.has_answered(path)
+
+    def mark_answered(self, path: str) -> None:
+        """Take it that the server of `path` exists, because another process has reached it."""
+        self.requests.outages.answered(path)
 
     # Reading.
 
@@ -244,6 +252,9 @@ class Store:
             plugin, self._plugin, self._closed = self._plugin, None, True
         if plugin is not None:
             plugin.close()
+
+    def _view(self, requests: Requests, stats: StatCache[Name, Stat]) -> "Store":
+        return Store(self.scheme, lambda: self.plugin, requests, stats, self._blocks)
 
     def _query(self, operation: str, path: str) -> Request:
         plugin = self.plugin
