@@ -5,13 +5,18 @@ inherits its parent's stack. A library that is not recognised only goes without 
 """
 
 import contextlib
+import hashlib
 import sys
+from collections import Counter
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
 from tffs.datasets.pytorch import distributed_rank
 
 _LIGHTNING = ["lightning", "pytorch_lightning"]
+
+_made_at: Counter[str] = Counter()
 
 
 class DriverFacts(NamedTuple):
@@ -92,20 +97,22 @@ def _lightning() -> DriverFacts:
     return DriverFacts(fit_epoch=epochs.processed, fit_is_midway=is_midway, reads_ahead=reads_ahead)
 
 
-def recount_lightning(batches: int, left: int) -> None:
+def recount_lightning(batches: int, left: int) -> bool:
     """If Lightning is restoring a loader, have it count that `left` of its `batches` remain.
 
     It goes on from the count that it saved. At another batch size or world size it would cut the
-    epoch short, or else miss its end, where validation and schedulers run.
+    epoch short, or else miss its end, where validation and schedulers run. Returns whether
+    Lightning is the caller.
     """
+    loop = _self(_LIGHTNING, "_FitLoop._load_combined_loader_states")
     with contextlib.suppress(AttributeError, TypeError):
-        loop = _self(_LIGHTNING, "_FitLoop._load_combined_loader_states")
         counts = loop.epoch_loop.batch_progress.current
         # Of several loaders, a shorter one may be cycled, and so says nothing of the epoch.
         if counts.ready and batches >= max(loop._combined_loader.limits):
             change = batches - left - counts.ready
             for name in ("ready", "started", "processed", "completed"):
                 setattr(counts, name, getattr(counts, name) + change)
+    return loop is not None
 
 
 def _trainer() -> DriverFacts:
@@ -135,3 +142,14 @@ def _find(packages: list[str], name: str) -> FrameType | None:
     ):
         frame = frame.f_back
     return frame
+
+
+def call_site(*kind: object) -> str:
+    """A name for the object being made, which is the same on each rank that makes it here.
+
+    So an object that only some ranks make, as for evaluation, is never taken for another.
+    """
+    stack = [(frame.f_code.co_name, line) for frame, line in walk_stack(sys._getframe(1))]
+    site = hashlib.sha256(repr([kind, stack]).encode()).hexdigest()[:16]
+    _made_at[site] += 1
+    return f"{site}/{_made_at[site]}"

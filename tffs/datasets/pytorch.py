@@ -1,6 +1,10 @@
 """What a dataset needs from torch, taken only if the program has imported it."""
 
+import contextlib
+import json
+import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -18,6 +22,29 @@ def loader_worker() -> tuple[int, int] | None:
     get_worker_info = _loaded("torch.utils.data", "get_worker_info")
     info = get_worker_info and get_worker_info()
     return None if info is None else (info.id, info.num_workers)
+
+
+def check_ranks_agree(site: str, share: tuple[int, int], facts: Mapping[str, object]) -> None:
+    """Raises ValueError if another rank gave other `facts` for the object made at `site`.
+
+    It never waits: the first rank leaves its facts in the group's store, and the rest compare.
+    Only a `share`, or (rank, world size), that is the whole group's own is checked.
+    """
+    if share[1] == 1 or loader_worker() or share != distributed_rank():
+        return
+    key = f"tffs/datasets/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{site}"
+    own = json.dumps([share[0], facts])
+    # The store may have gone with a rank that has finished.
+    with contextlib.suppress(RuntimeError):
+        store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+        rank, theirs = json.loads(store.compare_set(key, "", own))
+        for name, value in json.loads(own)[1].items():
+            if theirs[name] != value:
+                raise ValueError(
+                    f"Rank {share[0]} has {name}={value!r}, but rank {rank} has {theirs[name]!r}, "
+                    "so their shares would lose and repeat samples. Give every rank the same "
+                    "files, arguments and state. For data of its own, pass rank=0, world_size=1"
+                )
 
 
 def register_as_iterable(kind: type) -> None:

@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import warnings
-from itertools import islice
 
 import pytest
 
@@ -48,16 +46,15 @@ def test_ranks_get_equally_many_batches_and_no_sample_twice(numbers, count, drop
 
 
 @pytest.mark.parametrize(("count", "batch_size", "steps"), [(2, 4, 1), (7, 1, 3)])
-def test_too_few_samples_are_repeated_with_a_warning(numbers, count, batch_size, steps):
-    with pytest.warns(UserWarning, match="Too few samples"):
-        batches = list(map(list, ranks(numbers(count), 3, batch_size=batch_size)))
+def test_too_few_samples_are_repeated_to_keep_ranks_in_step(numbers, count, batch_size, steps):
+    batches = list(map(list, ranks(numbers(count), 3, batch_size=batch_size)))
     assert [list(map(len, own)) for own in batches] == [[1] * steps] * 3
     assert {int(each) for own in batches for [each] in own} == set(range(count))
 
 
-def test_drop_last_warns_if_it_leaves_nothing(numbers):
-    with pytest.warns(UserWarning, match="no batch"):
-        assert list(Loader(numbers(3), batch_size=4, drop_last=True)) == []
+def test_drop_last_raises_if_it_leaves_nothing(numbers):
+    with pytest.raises(ValueError, match="no batch"):
+        list(Loader(numbers(3), batch_size=4, drop_last=True))
 
 
 def test_each_pass_is_the_next_epoch_unless_one_is_set(numbers):
@@ -70,8 +67,7 @@ def test_each_pass_is_the_next_epoch_unless_one_is_set(numbers):
         loader.set_epoch(epoch)
         iter(loader)
         assert list(loader) == epochs[epoch]
-    assert list(islice(loader, 2)) == epochs[1][:2]
-    assert list(loader) == epochs[2]
+    assert list(loader) == epochs[1]
 
 
 def test_whole_files_are_split_by_the_loader_alone(spy):
@@ -117,12 +113,11 @@ def test_a_batch_that_is_all_damaged_keeps_its_rank_in_step(spy):
     dataset = IndexedDataset(spy.put("file", RECORDS))
     assert list(map(len, Loader(dataset, batch_size=1, skip_damaged=True))) == [1, 1, 0, 1]
     loader = Loader(dataset, batch_size=1, skip_damaged=True, collate_fn=max)
-    with pytest.warns(UserWarning, match="whole batch is damaged"):
-        batches = list(loader)
+    batches = list(loader)
     assert (len(batches), set(batches), loader.skipped) == (4, {b"aaaa", b"bbbb", b"dddd"}, 1)
 
     ruined = IndexedDataset(spy.put("ruined", b"\xff\n"))
-    with warnings.catch_warnings(action="ignore"), pytest.raises(tffs.CorruptFileError):
+    with pytest.raises(tffs.CorruptFileError):
         list(Loader(ruined, batch_size=1, skip_damaged=True, collate_fn=max))
 
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import shutil
 import sys
-import warnings
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -33,8 +32,9 @@ def run(dataset, state, world_size, batch_size, steps=None, **options):
         loader = Loader(dataset, batch_size=batch_size, rank=rank, world_size=world_size, **options)
         if state is not None:
             loader.load_state_dict(json.loads(json.dumps(state)))
-        batches.append(list(islice(loader, steps)))
+        batches.append(list(islice(running := iter(loader), steps)))
         states.append(loader.state_dict())
+        running.close()
     assert states == states[:1] * world_size
     assert len(set(map(len, batches))) == 1
     return batches, states[0]
@@ -78,13 +78,12 @@ def test_any_changes_of_shape_give_each_sample_once(parts, shapes, shuffle, epoc
         assert set(expected) == set(LineDataset(f"{spy.url}/0-*"))
     for world_size, batch_size, steps in [*shapes, (*shapes[0][:2], None)]:
         left = len(dataset) - seen.total()
-        with warnings.catch_warnings(action="ignore"):
-            whole, _ = run(dataset, state, world_size, batch_size, shuffle=shuffle)
-            first, state = run(dataset, state, world_size, batch_size, steps, shuffle=shuffle)
-            seen.update(flat(first))
-            if state["epoch"] > epoch:
-                break
-            rest, _ = run(dataset, state, world_size, batch_size, shuffle=shuffle)
+        whole, _ = run(dataset, state, world_size, batch_size, shuffle=shuffle)
+        first, state = run(dataset, state, world_size, batch_size, steps, shuffle=shuffle)
+        seen.update(flat(first))
+        if state["epoch"] > epoch:
+            break
+        rest, _ = run(dataset, state, world_size, batch_size, shuffle=shuffle)
         assert [a + b for a, b in zip(first, rest, strict=True)] == whole
     repeats = -left % world_size if batch_size == 1 or left < world_size else 0
     assert not expected - seen and (seen - expected).total() == repeats
@@ -122,36 +121,11 @@ def test_a_state_of_any_batch_resumes_with_or_without_set_epoch(new_loader, drop
         assert batches == [batch for _, batch, _ in steps[done:]]
 
 
-def test_setting_another_epoch_drops_a_state_with_a_warning(new_loader):
-    loader = new_loader()
-    next(iter(loader))
-    resumed = new_loader(loader.state_dict())
-    with pytest.warns(UserWarning, match="drops the loaded state of epoch 0"):
-        resumed.set_epoch(1)
-    assert list(resumed) == list(loader)
-
-
-@pytest.mark.parametrize("interruption", ["pass", "set_epoch", "load_state_dict"])
-def test_a_pass_that_the_state_no_longer_counts_goes_on_with_a_warning(new_loader, interruption):
-    loader = new_loader()
-    first = next(batches := iter(loader))
-    if interruption == "pass":
-        next(iter(loader))
-    elif interruption == "set_epoch":
-        loader.set_epoch(5)
-    else:
-        loader.load_state_dict(new_loader().state_dict())
-    state = loader.state_dict()
-    with pytest.warns(UserWarning, match="does not count this pass"):
-        assert [first, *batches] == list(new_loader())
-    assert loader.state_dict() == state
-
-
 def test_a_state_that_a_signal_handler_takes_at_any_moment_can_be_loaded(new_loader):
     loader, states = new_loader(), {}
 
     def take(frame, event, argument):
-        if frame.f_code.co_filename.endswith(("loader.py", "positions.py")):
+        if frame.f_code.co_filename.endswith(("loader.py", "passes.py")):
             state = loader.state_dict()
             states[repr(state)] = state
             return take

@@ -12,7 +12,15 @@ import pytest
 import tffs
 from tests.support.filesystems import noise
 from tests.support.shards import in_chunks, put_lines, tar_of, tfrecord_of
-from tffs.datasets import IndexedDataset, LineDataset, Loader, TarDataset, TFRecordDataset
+from tffs.datasets import (
+    FileDataset,
+    IndexedDataset,
+    LineDataset,
+    Loader,
+    Mixture,
+    TarDataset,
+    TFRecordDataset,
+)
 from tffs.datasets.formats import lines
 
 
@@ -110,6 +118,17 @@ def test_a_subclass_changes_the_samples_of_batches_and_loops_too(spy):
     assert list(dataset) == dataset.__getitems__([0, 1]) == [1, 2]
     with pytest.raises(TypeError, match="transform="):
         Loader(dataset, batch_size=1)
+
+
+@pytest.mark.parametrize("kind", [IndexedDataset, FileDataset])
+@pytest.mark.parametrize("method", ["__len__", "__getitems__"])
+def test_a_subclass_that_runs_would_bypass_is_refused(spy, kind, method):
+    put_lines(spy.put, [1, 1])
+    dataset = type("Fewer", (kind,), {method: lambda *arguments: 1})(f"{spy.url}/*")
+    with pytest.raises(TypeError, match=f"Fewer.{method}"):
+        Loader(dataset, batch_size=1)
+    with pytest.raises(TypeError, match=f"Fewer.{method}"):
+        Mixture([dataset], weights=[1])
 
 
 @pytest.mark.parametrize(

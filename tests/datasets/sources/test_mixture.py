@@ -21,19 +21,18 @@ def letters(samples):
 def test_every_stretch_is_in_proportion(lines):
     mixture = Mixture([lines("a", 7), lines("b", 500), lines("c", 93)], weights=[5, 3, 2])
     samples = list(mixture)
-    assert samples == [mixture[n] for n in range(600)] == mixture.__getitems__(range(600))
+    assert samples == [mixture[n] for n in range(600)]
     assert letters(samples) == {"a": 300, "b": 180, "c": 120}
     for rank in range(3):
         for batch in Loader(mixture, batch_size=20, shuffle=True, rank=rank, world_size=3):
             assert letters(batch) == {"a": 10, "b": 6, "c": 4}
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("world_size", [1, 3])
-def test_a_dataset_is_used_up_before_it_is_repeated_even_across_epochs(lines, shuffle, world_size):
+def test_a_dataset_is_used_up_before_it_is_repeated_even_across_epochs(lines, world_size):
     sizes = {"a": 12, "b": 135}
     mixture = Mixture([lines(*each) for each in sizes.items()], weights=[1, 1], length=90)
-    options = {"batch_size": 1, "shuffle": shuffle, "world_size": world_size}
+    options = {"batch_size": 1, "shuffle": True, "world_size": world_size}
     loaders = [Loader(mixture, rank=rank, **options) for rank in range(world_size)]
     steps = [step for _ in range(6) for step in zip(*loaders, strict=True)]
     for letter, size in sizes.items():
@@ -41,7 +40,27 @@ def test_a_dataset_is_used_up_before_it_is_repeated_even_across_epochs(lines, sh
         assert len(drawn) == 270
         passes = [tuple(drawn[n : n + size]) for n in range(0, 271 - size, size)]
         assert {len(set(each)) for each in passes} == {size}
-        assert not shuffle or len(set(passes)) == len(passes)
+        assert len(set(passes)) == len(passes)
+
+
+def test_an_unshuffled_mixture_has_the_same_samples_in_every_epoch(lines):
+    mixture = Mixture([lines("a", 3), lines("b", 50)], weights=[1, 1], length=20)
+    loader = Loader(mixture, batch_size=20)
+    assert list(loader) == list(loader) == [list(mixture)]
+    loader.set_epoch(5)
+    (resumed := Loader(mixture, batch_size=20)).load_state_dict(loader.state_dict())
+    assert list(loader) == list(resumed) == [list(mixture)]
+
+
+def test_a_data_loader_reaches_every_sample_or_is_refused(lines, become_worker):
+    parts = [lines("a", 2), lines("b", 8)]
+    whole, partial = (Mixture(parts, weights=[1, 1], length=length) for length in (16, 10))
+    assert len(set(whole.__getitems__(range(16)))) == 10
+    with pytest.raises(ValueError, match=r"only 5 of the 8 samples of .*/b'.*Loader"):
+        partial.__getitems__([0])
+    become_worker(0, 1)
+    with pytest.raises(ValueError, match="only 5 of the 8"):
+        partial[0]
 
 
 def test_mixtures_nest_and_take_whole_files_and_weights_of_zero(lines, spy):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import operator
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice, tee
 from typing import Any
@@ -11,22 +10,26 @@ from typing import Any
 from tffs.core.runtime import log
 from tffs.datasets import pytorch
 from tffs.datasets.checks import at_least, check_rank
-from tffs.datasets.drivers import recount_lightning
+from tffs.datasets.drivers import call_site, recount_lightning
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
+from tffs.datasets.loader.passes import Pass, Passes
 from tffs.datasets.loader.state import LoaderPosition, from_state, to_state
 from tffs.datasets.loader.workers import make_in_workers
 from tffs.datasets.order.plan import EpochPlan, Stretch, batch_sizes, count_batches, samples_used
 from tffs.datasets.order.seeds import seeded_random
 from tffs.datasets.sources.map_dataset import MapDataset, draws_of
 from tffs.datasets.sources.prefetch import fetch_epoch
-from tffs.datasets.sources.source import RawSample
+from tffs.datasets.sources.source import Draw, RawSample
 
 # If so many samples from all over the dataset are damaged, it is not worth going on.
 _TRIES_FOR_STAND_IN = 100
 
 
 class Loader:
-    """Iterates over one rank's batches. Each pass is an epoch, or the rest of a loaded one.
+    """Iterates over one rank's batches. Each pass is an epoch, or the rest of one.
+
+    A pass of one batch is a look, and costs nothing. After a longer pass that was left early, a
+    shuffled loader goes on with the rest of the epoch, and an unshuffled one starts again.
 
     With `skip_damaged`, a batch with no sound sample is an empty list or, with a `collate_fn`, one
     repeated sample. Workers are seeded from `seed`, the rank and the position where the pass began.
@@ -56,7 +59,7 @@ class Loader:
             dataset: An IndexedDataset, TokenDataset, FileDataset or Mixture.
             batch_size: The samples in one rank's batch. An epoch's last two may have fewer.
             shuffle: Whether to shuffle over the whole dataset, anew in each epoch.
-            seed: With the epoch, decides the order. Every rank must pass the same.
+            seed: With the epoch, decides the order. Ranks that pass different ones raise.
             num_workers: The torch processes that run `transform` and `collate_fn` (0: this one).
             transform: Called on each sample. It may raise CorruptFileError for a damaged one.
             collate_fn: Makes a batch of a list of samples (None: the list is the batch).
@@ -74,6 +77,7 @@ class Loader:
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.skipped = 0
         self._draws = draws_of(dataset)
+        self._is_fixed = not shuffle
         self._shuffle = shuffle
         self._seed = operator.index(seed)
         self._num_workers = at_least(0, num_workers, "num_workers")
@@ -81,81 +85,56 @@ class Loader:
         self._drop_last = drop_last
         self._skip_damaged = skip_damaged
         self._given_rank = check_rank(rank, world_size)
-        self._position = LoaderPosition(0)
-        self._is_loaded = False  # Whether a state was loaded, and no pass has begun since.
-        self._is_over = False  # Whether `set_epoch` chose the epoch that such a state had ended.
+        self._passes = Passes(shuffle=shuffle)
+        self._site = call_site(shuffle, self._given_rank is None, world_size)
+        self._shared = {"dataset": self._identity()["dataset"], "seed": self._seed * shuffle}
+        self._has_compared_starts = False
+        self._is_in_lightning = False
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""
-        return self._count_batches(len(self.dataset), self._rank()[1])
+        return self._count_batches(self._samples_after(()), self._rank()[1])
 
     def __iter__(self) -> Iterator[Any]:
         # A pass begins at its first batch, since Lightning makes iterators that it never uses.
-        if self._is_over:
-            self._is_over = False
+        own = self._passes.begin()
+        if own is None:
             return
-        rank, world_size = self._rank()
-        position = self._begin(world_size)
-        stretches = position.continued(world_size)
-        left = self._count_batches(self._samples_after(stretches), world_size)
-        if not left:
-            self._position = position.finished()
-            return
-        draws = [(source.sizes, samples) for source, samples in self._draws]
-        plan = EpochPlan(draws, self._seed if self._shuffle else None, position.epoch, stretches)
-        count = self._samples_after(stretches[:-1])
-        sizes, sizes_ahead = tee(
-            batch_sizes(count, rank, stretches[-1], self.batch_size, drop_last=self._drop_last)
-        )
-        seed = int(self._random(position, rank)() * 2**53)
-        with (
-            fetch_epoch(self._draws, plan, rank) as samples,
-            contextlib.closing(self._make_batches(samples, sizes_ahead, seed)) as results,
-        ):
-            for size, result in zip(sizes, results, strict=True):
-                batch = self._batch_of(result, size, position, rank)
-                left -= 1
-                after = position.advanced(world_size, size) if left else position.finished()
-                if self._position is position:
-                    self._position = after
-                else:
-                    _warn(
-                        "state_dict() does not count this pass, since another pass, set_epoch or "
-                        "load_state_dict came after its start. For two passes, make two loaders"
-                    )
-                position = after
-                yield batch
+        is_whole = False
+        try:
+            yield from self._run(own, *self._rank())
+            is_whole = True
+        finally:
+            self._passes.end(own, is_whole=is_whole)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A loaded state of that epoch is kept."""
-        epoch, position = at_least(0, epoch, "epoch"), self._position
-        self._is_over = self._is_loaded and position.ended and epoch == position.epoch - 1
-        if self._is_loaded:
-            if epoch == position.epoch or self._is_over:
-                return
-            if epoch < position.epoch or position.stretches:
-                _warn(
-                    f"set_epoch({epoch}) drops the loaded state of epoch {position.epoch}. To "
-                    f"resume, call set_epoch({position.epoch}), or do not call it"
-                )
-        self._position, self._is_loaded = LoaderPosition(epoch), False
+        """Have the next pass start this epoch. A loaded state of that epoch is kept.
+
+        An epoch before a loaded state's raises ValueError.
+        """
+        # Lightning cycles the shorter of two loaders, which so runs ahead of Lightning's epoch.
+        self._passes.set_epoch(at_least(0, epoch, "epoch"), may_go_back=self._is_in_lightning)
 
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, the same on every rank, that count the batches handed out.
 
         A state that is taken at an epoch's last batch names the next epoch.
         """
-        return to_state(self._position, self._identity())
+        return to_state(self._passes.position, self._identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, with any world size, batch size and number of workers.
 
         The files may have moved, if their base names, sizes and order are the same.
         """
-        self._position = from_state(state, self._identity(), len(self.dataset))
-        self._is_loaded, self._is_over = True, False
-        left = 0 if self._position.ended else self._samples_after(self._position.stretches)
-        recount_lightning(len(self), self._count_batches(left, self._rank()[1]))
+        draws, is_fixed = self._order_of(state)
+        samples = sum(samples for _, samples in draws)
+        position = from_state(state, self._identity(_digest(draws, is_fixed)), samples)
+        self._draws, self._is_fixed = draws, is_fixed
+        self._passes.load(position)
+        left = 0 if position.ended else self._samples_after(position.stretches)
+        batches = self._count_batches(left, self._rank()[1])
+        self._is_in_lightning = recount_lightning(len(self), batches)
 
     @property
     def sampler(self) -> "Loader":
@@ -171,31 +150,70 @@ class Loader:
         return self._given_rank or pytorch.distributed_rank() or (0, 1)
 
     def _samples_after(self, stretches: Iterable[Stretch]) -> int:
-        return len(self.dataset) - samples_used(stretches)
+        return sum(samples for _, samples in self._draws) - samples_used(stretches)
 
     def _count_batches(self, samples: int, world_size: int) -> int:
         return count_batches(samples, world_size, self.batch_size, drop_last=self._drop_last)
 
-    def _identity(self) -> dict[str, Any]:
-        drawn = repr([(source.fingerprint, samples) for source, samples in self._draws])
-        digest = hashlib.sha256(drawn.encode()).hexdigest()[:16]
+    def _identity(self, digest: str | None = None) -> dict[str, Any]:
+        digest = digest or _digest(self._draws, self._is_fixed)
         return {"dataset": digest, "shuffle": self._shuffle, "seed": self._seed}
+
+    def _order_of(self, state: object) -> tuple[list[Draw], bool]:
+        """The draws that a state counts, and whether they are fixed.
+
+        In a state of tffs 0.2 they never are, and the files were listed by other rules.
+        """
+        wanted = state.get("dataset") if isinstance(state, Mapping) else None
+        draws = draws_of(self.dataset)
+        if wanted in (None, _digest(draws, not self._shuffle)):
+            return draws, not self._shuffle
+        return draws, False
 
     def _random(self, position: LoaderPosition, rank: int) -> Callable[[], float]:
         return seeded_random(self._seed, position.epoch, samples_used(position.stretches), rank)
 
-    def _begin(self, world_size: int) -> LoaderPosition:
+    def _run(self, own: Pass, rank: int, world_size: int) -> Iterator[Any]:
+        self._check_shares(rank, world_size)
+        position = own.start
+        stretches = position.continued(world_size)
+        left = self._count_batches(self._samples_after(stretches), world_size)
+        if not left:
+            self._passes.advance(own, position.finished())
+            return
+        draws = [(source.sizes, samples) for source, samples in self._draws]
+        epoch = 0 if self._is_fixed else position.epoch
+        plan = EpochPlan(draws, self._seed if self._shuffle else None, epoch, stretches)
+        count = self._samples_after(stretches[:-1])
+        sizes, sizes_ahead = tee(
+            batch_sizes(count, rank, stretches[-1], self.batch_size, drop_last=self._drop_last)
+        )
+        seed = int(self._random(position, rank)() * 2**53)
+        with (
+            fetch_epoch(self._draws, plan, rank) as samples,
+            contextlib.closing(self._make_batches(samples, sizes_ahead, seed)) as results,
+        ):
+            for size, result in zip(sizes, results, strict=True):
+                batch = self._batch_of(result, size, position, rank)
+                left -= 1
+                position = position.advanced(world_size, size) if left else position.finished()
+                self._passes.advance(own, position)
+                yield batch
+                # Not before, since one rank may have taken a look before it loaded its state.
+                if not self._has_compared_starts:
+                    self._has_compared_starts = True
+                    start = {"epoch": epoch, "progress": own.start.stretches}
+                    pytorch.check_ranks_agree(f"{self._site}/start", (rank, world_size), start)
+
+    def _check_shares(self, rank: int, world_size: int) -> None:
         if world_size > 1 and any(source.is_one_share for source, _ in self._draws):
             raise ValueError("Pass rank and world_size to the Loader, and not to its FileDataset")
-        if self._drop_last and not len(self):
-            _warn(
-                f"drop_last leaves no batch: {len(self.dataset)} samples do not fill "
-                f"{world_size} of {self.batch_size}"
+        pytorch.check_ranks_agree(self._site, (rank, world_size), self._shared)
+        if not len(self) and (samples := self._samples_after(())):
+            raise ValueError(
+                f"drop_last leaves no batch: {samples} samples do not fill {world_size} of "
+                f"{self.batch_size}. Lower batch_size, or pass drop_last=False"
             )
-        if self._position.stretches and not self._is_loaded:  # The last pass was left early.
-            self._position = LoaderPosition(self._position.epoch + 1)
-        self._is_loaded = False
-        return self._position
 
     def _make_batches(
         self, samples: Iterator[RawSample], sizes: Iterator[int], seed: int
@@ -215,8 +233,6 @@ class Loader:
         if result.samples or (size and self._maker.collate_fn is None):
             return result.batch
         # This rank must have a batch too, or the others would wait for it without end.
-        cause = "A whole batch is damaged" if size else "Too few samples remain for every rank"
-        _warn(f"{cause}, so this rank repeats a sample to stay in step")
         sources = [source for source, samples in self._draws if samples]
         draw = self._random(position, rank)
         for _ in range(_TRIES_FOR_STAND_IN):
@@ -227,5 +243,9 @@ class Loader:
         raise result.damage[0]
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+def _digest(draws: list[Draw], is_fixed: bool) -> str:
+    """`is_fixed` says that every epoch is the first again, which only changes a Mixture."""
+    drawn: list[object] = [(source.fingerprint, samples) for source, samples in draws]
+    if is_fixed and any(samples % len(source) for source, samples in draws if samples):
+        drawn.append("fixed")
+    return hashlib.sha256(repr(drawn).encode()).hexdigest()[:16]

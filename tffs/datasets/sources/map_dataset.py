@@ -62,12 +62,20 @@ def draws_of(dataset: object) -> list[Draw]:
             "Expected an IndexedDataset, TokenDataset, FileDataset or Mixture, not "
             f"{type(dataset).__name__}. IndexedDataset reads the files of the streaming datasets"
         )
-    if _overrides_getitem(dataset):
+    kind, draws = type(dataset), dataset._draws()
+    for name in ("__getitem__", "__getitems__"):
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        if not owner.__module__.startswith("tffs.datasets."):
+            raise TypeError(
+                f"Samples are fetched in runs, so {kind.__name__}.{name} would not be called. "
+                "Pass its work to the Loader as transform="
+            )
+    if len(dataset) != (count := sum(samples for _, samples in draws)):
         raise TypeError(
-            f"Samples are fetched in runs, so {type(dataset).__name__}.__getitem__ would not be "
-            "called. Pass its work to the Loader as transform="
+            f"{kind.__name__}.__len__ gives {len(dataset)}, but all {count} samples would be "
+            "used. To hold some out, keep them in files of their own, or use torch's DataLoader"
         )
-    return dataset._draws()
+    return draws
 
 
 def _overrides_getitem(dataset: MapDataset) -> bool:

@@ -3,15 +3,21 @@
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import Any
 
 from tffs.datasets.checks import at_least
 from tffs.datasets.order.plan import turn
+from tffs.datasets.pytorch import loader_worker
 from tffs.datasets.sources.map_dataset import MapDataset, draws_of
 from tffs.datasets.sources.source import Draw, RawSample
 
 
 class Mixture(MapDataset):
-    """The datasets take even turns. One is repeated only when all of it has been used."""
+    """The datasets take even turns. One is repeated only when all of it has been used.
+
+    A shuffled Loader's next epoch goes on in each dataset where the last one stopped. Unshuffled,
+    every epoch has the same samples: those that `mixture[i]` gives.
+    """
 
     def __init__(
         self,
@@ -58,6 +64,25 @@ class Mixture(MapDataset):
 
     def __repr__(self) -> str:
         return f"<Mixture of {' + '.join(str(samples) for _, samples in self._mixed)} samples>"
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """For a DataLoader. Raises ValueError if it could never reach some samples."""
+        self._check_reachable()
+        return super().__getitems__(indices)
+
+    def _sample(self, number: int) -> Any:
+        if loader_worker():  # A wrapper such as ConcatDataset asks for one sample at a time.
+            self._check_reachable()
+        return super()._sample(number)
+
+    def _check_reachable(self) -> None:
+        for source, samples in self._mixed:
+            if samples < len(source):
+                raise ValueError(
+                    f"A DataLoader would reach only {samples} of the {len(source)} samples of "
+                    f"{source.files.paths[0]!r}, in every epoch. Use a shuffled tffs Loader, or "
+                    "give the Mixture a length at which each dataset's share holds all of it"
+                )
 
     def _draws(self) -> list[Draw]:
         return self._mixed

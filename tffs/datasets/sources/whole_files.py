@@ -12,10 +12,12 @@ import numpy
 from tffs.core import FileSystem
 from tffs.core.runtime import TaskGroup
 from tffs.datasets.checks import check_rank
+from tffs.datasets.drivers import call_site
 from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.order.seeds import shuffled
 from tffs.datasets.order.windows import Integers
+from tffs.datasets.pytorch import check_ranks_agree
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
 
@@ -41,6 +43,9 @@ class FileDataset(MapDataset):
         """
         rank, world_size = check_rank(rank, world_size) or (0, 1)
         self._files = PinnedFiles(paths, fs)
+        if world_size > 1:
+            shared = {"files": self._files.fingerprint, "seed": operator.index(seed) * shuffle}
+            check_ranks_agree(call_site(shuffle, world_size), (rank, world_size), shared)
         order: Sequence[int] = range(len(self._files.paths))
         if shuffle:
             order = array("q", shuffled(order, operator.index(seed)))
