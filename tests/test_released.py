@@ -11,6 +11,7 @@ import pytest
 import tffs
 from benchmarks.sizing import traces
 from tests.support.checkpoint_contents import MATRIX, counting, stored_state
+from tests.support.listings import readers_of
 from tests.support.tensors import assert_same
 from tffs.datasets import IndexedDataset, LineDataset, Loader
 
@@ -88,6 +89,16 @@ def test_stream_state_1_resumes_with_the_same_samples():
     stream = LineDataset(f"{SECOND}/datasets/*.txt", shuffle=True, seed=7, shuffle_buffer=5)
     stream.load_state_dict(saved["state"])
     assert list(stream) == saved["rest"]
+
+
+def test_states_resume_in_their_own_order_where_files_are_found_by_other_rules(tmp_path):
+    cases = json.loads((SECOND / "datasets" / "listings.json").read_text())
+    for name, make in readers_of(tmp_path).items():
+        (first := make()).load_state_dict(cases[name]["state"])
+        (second := make()).load_state_dict(first.state_dict())
+        assert list(first) == list(second) == cases[name]["rest"], name
+        if "next_epoch" in cases[name]:
+            assert list(first) == cases[name]["next_epoch"], name
 
 
 def test_trace_1_gives_its_reads():

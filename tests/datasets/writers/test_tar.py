@@ -122,9 +122,16 @@ def test_the_writer_does_not_go_on_past_a_shard_that_was_lost(spy):
     assert shards(pattern) == [SAMPLES[:3]]
 
 
-def test_shards_left_from_a_longer_run_give_a_warning(pattern):
-    write(pattern, SAMPLES, max_size=THREE)
-    before = tffs.read_bytes(pattern.format(0))
-    with pytest.warns(UserWarning, match=r"02\.tar' is left from an earlier run"):
-        write(pattern, SAMPLES[:4], max_size=THREE)
+def test_a_shorter_run_replaces_all_of_a_longer_one(pattern):
+    write(pattern, SAMPLES, max_size=1)
+    before = tffs.read_bytes(pattern.format(3))
+    write(pattern, SAMPLES[3:5], max_size=1)
+    assert shards(pattern) == [SAMPLES[3:4], SAMPLES[4:5]]
     assert tffs.read_bytes(pattern.format(0)) == before
+
+
+def test_a_run_with_no_samples_deletes_nothing(pattern):
+    write(pattern, SAMPLES)
+    with pytest.raises(FileExistsError, match=r"earlier run.*00\.tar"):
+        write(pattern, [])
+    assert shards(pattern) == [SAMPLES]

@@ -1,5 +1,6 @@
 """A list of files that stays small with millions of them, and which forked workers never copy."""
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
@@ -43,11 +44,14 @@ class FileList:
     def __iter__(self) -> Iterator[FileRow]:
         return zip(self.paths, self.sizes, self.versions, strict=True)
 
-    def sorted(self) -> "FileList":
-        """The files sorted by path, with each path once."""
-        if all(before < after for before, after in pairwise(self.paths)):  # As S3 lists them.
+    def sorted(self, *, by_number: bool = False) -> "FileList":
+        """The files sorted by path, with each path once. `by_number` puts 2 before 10."""
+        if not by_number and all(a < b for a, b in pairwise(self.paths)):  # As S3 lists them.
             return self
         path_of = self.paths.__getitem__
-        groups = groupby(sorted(range(len(self.paths)), key=path_of), path_of)
+        order = sorted(range(len(self.paths)), key=path_of)
+        if by_number:
+            order.sort(key=lambda index: re.sub(r"\d+", lambda n: n[0].zfill(20), path_of(index)))
+        groups = groupby(order, path_of)
         firsts = ((path, next(indices)) for path, indices in groups)
         return FileList((path, self.sizes[index], self.versions[index]) for path, index in firsts)

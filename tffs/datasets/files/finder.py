@@ -1,20 +1,26 @@
 """From a pattern or a list of paths to the files that they name."""
 
+import contextlib
 import itertools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from typing import Literal
 
 from tffs.core import Components, tree
 from tffs.core.store import Location, PathLike, Store, as_text
+from tffs.datasets.files import strays
 from tffs.datasets.files.file_list import FileList, FileRow
-from tffs.datasets.files.patterns import expand_braces
+from tffs.datasets.files.patterns import expand_braces, has_unpadded_numbers
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat
 
 Paths = PathLike | Iterable[PathLike]
+
+Role = Literal["shards", "samples", "any"]
+"""What the files are to be. With "any", nothing is a stray, and all are sorted as text."""
 
 # WebDataset joins patterns with `::`. Inside brackets, that is part of an IPv6 address.
 _SEPARATOR = re.compile(r"::(?![^\[\]]*\])")
@@ -29,33 +35,49 @@ _MOST_ENTRIES_PER_FILE = 20
 
 
 def find_files(
-    core: Components, paths: Paths, *, remember: bool = False, keep_order: bool = False
+    core: Components,
+    paths: Paths,
+    *,
+    role: Role = "any",
+    remember: bool = False,
+    keep_order: bool = False,
 ) -> FileList:
     """The files as the store has them now, sorted, each once. No match is an error.
 
     `remember` leaves their stats in the stat cache, where they take several times the room.
     With `keep_order`, only the matches of a pattern are sorted, and not the entries of a list.
     """
-    finder = _Finder(core, (lambda store: store) if remember else cache(Store.without_stat_cache))
+    view_of = (lambda store: store) if remember else cache(Store.without_stat_cache)
+    finder = _Finder(core, view_of, role)
+
+    def in_order(files: FileList, patterns: list[str]) -> FileList:
+        return files.sorted(by_number=role != "any" and any(map(has_unpadded_numbers, patterns)))
+
     if isinstance(paths, str | bytes | os.PathLike):
-        return finder.match(as_text(paths)).sorted()
+        return in_order(finder.match(pattern := as_text(paths)), [pattern])
     names = [as_text(path) for path in paths]
     if not names:
         raise ValueError("A dataset needs at least one file, but the list of paths is empty")
     if not keep_order:
-        return FileList(row for _, rows in finder.match_list(names) for row in rows).sorted()
-    matches = dict(finder.match_list(names))
-    return FileList(dict.fromkeys(row for name in names for row in sorted(matches[name])))
+        return in_order(
+            FileList(row for _, rows in finder.match_list(names) for row in rows), names
+        )
+    matches = {
+        name: in_order(rows, [name]) if isinstance(rows, FileList) else rows
+        for name, rows in finder.match_list(names)
+    }
+    return FileList(dict.fromkeys(row for name in names for row in matches[name]))
 
 
 class _Finder:
-    def __init__(self, core: Components, view_of: Callable[[Store], Store]) -> None:
+    def __init__(self, core: Components, view_of: Callable[[Store], Store], role: Role) -> None:
+        self._role = role
         self._core = core
         self._view_of = view_of
 
     def match_list(self, names: list[str]) -> Iterator[tuple[str, Iterable[FileRow]]]:
         for name, stat in self._look_up(names):
-            if stat is None and _is_pattern(name):
+            if stat is None and is_pattern(name):
                 yield name, self.match(name)
             else:
                 yield name, [_require_file(name, stat)]
@@ -68,7 +90,7 @@ class _Finder:
         try:
             return FileList(row for part in parts for row in self._match_part(part))
         except FileNotFoundError:
-            itself = self._stat(pattern) if parts == [pattern] and _is_pattern(pattern) else None
+            itself = self._stat(pattern) if parts == [pattern] and is_pattern(pattern) else None
             if itself is None:
                 raise
             return FileList([_require_file(pattern, itself)])
@@ -123,7 +145,29 @@ class _Finder:
         files = FileList(self._glob(patterns))
         if not files.paths:
             raise path_error(FileNotFoundError, patterns[0], "No file matches the pattern")
+        return files if self._role == "any" else self._without_strays(patterns, files)
+
+    def _without_strays(self, patterns: list[str], files: FileList) -> FileList:
+        pattern, are_samples = patterns[0], self._role == "samples"
+        files = strays.without_hidden(patterns, files, are_samples=are_samples)
+        if not files.paths:
+            cause = "Only names that start with _ match the pattern. To read them, spell out the _"
+            raise path_error(FileNotFoundError, pattern, cause)
+        if not are_samples:
+            list(self._core.tasks.map(self._refuse_table, strays.table_logs(pattern, files)))
+            strays.check_one_run(files)
+        strays.check_one_kind(pattern, files, are_samples=are_samples)
         return files
+
+    def _refuse_table(self, table: tuple[str, str]) -> None:
+        kind, log = table
+        with contextlib.suppress(PermissionError):
+            for path, *_ in self._glob([log]):
+                cause = (
+                    f"The files belong to {kind} table, and may hold deleted rows. Pass the list "
+                    "of live files that the table's own library gives, or export it"
+                )
+                raise path_error(UnsupportedError, path, cause)
 
     def _glob(self, patterns: list[str]) -> Iterator[FileRow]:
         for pattern in patterns:
@@ -147,7 +191,7 @@ class _Finder:
         return found
 
 
-def _is_pattern(name: str) -> bool:
+def is_pattern(name: str) -> bool:
     return tree.has_magic(name) or "{" in name or bool(_SEPARATOR.search(name))
 
 

@@ -29,6 +29,13 @@ def expand_braces(pattern: str) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield name.replace(_MARK, ""), tuple(name.split(_MARK)[1::2])
 
 
+def has_unpadded_numbers(pattern: str) -> bool:
+    """Whether braces hold numbers of different widths, which do not sort as text does."""
+    groups = _INNERMOST_GROUP.findall(pattern)
+    members = (group.split("..")[:2] if ".." in group else group.split(",") for group in groups)
+    return any(len({len(each) for each in some if each.isdigit()}) > 1 for some in members)
+
+
 def _count_names(pattern: str) -> int:
     """Replaces each group by its count, from the inside out.
 

@@ -1,5 +1,6 @@
 """The files of a dataset, each fixed at the version that it had when the dataset was made."""
 
+import contextlib
 import hashlib
 import os
 from functools import cached_property
@@ -7,8 +8,8 @@ from functools import cached_property
 from tffs.core import Components, FileSystem, components_of, filesystem_or_default
 from tffs.core.read import Snapshot
 from tffs.core.runtime import TaskGroup
-from tffs.core.store import Location
-from tffs.datasets.files.finder import Paths, find_files
+from tffs.core.store import Location, as_text
+from tffs.datasets.files.finder import Paths, Role, find_files, is_pattern
 from tffs.errors import FileChangedError, path_error
 from tffs.formats.urls import base_name, split_query
 from tffs.plugin import Stat
@@ -17,10 +18,21 @@ from tffs.plugin import Stat
 class PinnedFiles:
     """A file is known by its number. Reading one that has changed raises FileChangedError."""
 
-    def __init__(self, paths: Paths, fs: FileSystem | None, *, keep_order: bool = False) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        fs: FileSystem | None,
+        *,
+        role: Role = "shards",
+        keep_order: bool = False,
+    ) -> None:
         # The default is settled here, so that its settings travel to spawned workers.
         self._fs = filesystem_or_default(fs)
-        found = find_files(self.core, paths, keep_order=keep_order)
+        if not isinstance(paths, str | bytes | os.PathLike):
+            paths = list(map(as_text, paths))
+        found = find_files(self.core, paths, role=role, keep_order=keep_order)
+        is_literal = isinstance(paths, list) and not any(map(is_pattern, paths))
+        self._query = None if is_literal or role == "any" else (paths, keep_order)
         self.paths, self.sizes, self._versions = found.paths, found.sizes, found.versions
         is_relative = any(not path.startswith("/") and ":/" not in path for path in self.paths)
         self._directory = os.getcwd() if is_relative else ""
@@ -36,6 +48,20 @@ class PinnedFiles:
         for path, size in zip(self.paths, self.sizes, strict=True):
             digest.update(f"{size}/{base_name(path)}/".encode(errors="surrogatepass"))
         return digest.hexdigest()[:16]
+
+    def as_released(self) -> "PinnedFiles":
+        """Lists the files again by the rules of tffs 0.2, for a state that it saved."""
+        if self._query is None:
+            return self
+        return PinnedFiles(self._query[0], self._fs, role="any", keep_order=self._query[1])
+
+    def matching(self, fingerprint: object) -> "PinnedFiles":
+        """These files, unless only `as_released` has the fingerprint of a saved state."""
+        if fingerprint != self.fingerprint:
+            with contextlib.suppress(OSError):  # Then the state is of other files.
+                if (released := self.as_released()).fingerprint == fingerprint:
+                    return released
+        return self
 
     def locate(self, index: int) -> Location:
         store, path = self.core.locate(self.paths[index])

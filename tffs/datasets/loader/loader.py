@@ -168,6 +168,9 @@ class Loader:
         draws = draws_of(self.dataset)
         if wanted in (None, _digest(draws, not self._shuffle)):
             return draws, not self._shuffle
+        if wanted != _digest(draws, False):
+            with contextlib.suppress(OSError, ValueError):  # Then the state is of another dataset.
+                draws = self.dataset._as_released()._draws()
         return draws, False
 
     def _random(self, position: LoaderPosition, rank: int) -> Callable[[], float]:

@@ -61,7 +61,9 @@ class IndexedDataset(MapDataset):
         if names == []:
             raise ValueError("columns is empty. For all columns, pass None")
         files = PinnedFiles(paths, fs, keep_order=True)
-        self._source = _IndexedSource(files, index_directory(files, index_dir).path, names)
+        directory = index_directory(files, index_dir).path
+        self._source_of = partial(_IndexedSource, index_dir=directory, columns=names)
+        self._pin(files)
 
 
 class _IndexedSource(SampleSource):

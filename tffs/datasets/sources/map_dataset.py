@@ -1,23 +1,27 @@
 """The base of the map-style datasets, which have a length and an item for each index."""
 
+import copy
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
+from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.order.plan import EpochPlan, Stretch
 from tffs.datasets.sources.prefetch import fetch_epoch
 from tffs.datasets.sources.source import Draw, RawSample, SampleSource
 
 
 class MapDataset:
+    _files: PinnedFiles
     _source: SampleSource
+    _source_of: Callable[[PinnedFiles], SampleSource]
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __repr__(self) -> str:
-        first = self._source.files.paths[0]
+        first = self._files.paths[0]
         return f"<{type(self).__name__} of {len(self)} samples, from {first!r}>"
 
     def __getitem__(self, index: int) -> Any:
@@ -41,6 +45,16 @@ class MapDataset:
 
     def _draws(self) -> list[Draw]:
         return [Draw(self._source, len(self._source))]
+
+    def _as_released(self) -> Self:
+        """A copy with the files that tffs 0.2 found, for a state that it saved."""
+        released = copy.copy(self)
+        released._pin(self._files.as_released())
+        return released
+
+    def _pin(self, files: PinnedFiles) -> None:
+        """Makes this the dataset of these files."""
+        self._files, self._source = files, self._source_of(files)
 
     def _sample(self, number: int) -> Any:
         return self._read([number])[0].decode()

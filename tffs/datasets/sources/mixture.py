@@ -1,9 +1,10 @@
 """Several datasets as one, in fixed proportions."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 from tffs.datasets.checks import at_least
 from tffs.datasets.order.plan import turn
@@ -35,7 +36,11 @@ class Mixture(MapDataset):
         """
         if isinstance(datasets, MapDataset):
             raise TypeError(f"Expected a list of datasets, not the single {datasets!r}")
-        parts, shares = list(map(draws_of, datasets)), list(map(float, weights))
+        self._arguments = list(datasets), list(map(float, weights)), length
+        self._mix(*self._arguments)
+
+    def _mix(self, datasets: list[MapDataset], shares: list[float], length: int | None) -> None:
+        parts = list(map(draws_of, datasets))
         sizes = [sum(samples for _, samples in draws) for draws in parts]
         if len(shares) != len(parts):
             raise ValueError(f"There are {len(parts)} datasets, but {len(shares)} weights")
@@ -86,6 +91,11 @@ class Mixture(MapDataset):
 
     def _draws(self) -> list[Draw]:
         return self._mixed
+
+    def _as_released(self) -> Self:
+        released, (datasets, shares, length) = copy.copy(self), self._arguments
+        released._mix([dataset._as_released() for dataset in datasets], shares, length)
+        return released
 
     def _read(self, numbers: list[int]) -> list[RawSample]:
         counts = [samples for _, samples in self._mixed]

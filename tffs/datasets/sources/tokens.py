@@ -66,7 +66,8 @@ class TokenDataset(MapDataset):
         stored = None if dtype is None else numpy.dtype(dtype)
         if stored is not None and stored.kind not in "iuf":
             raise ValueError(f"dtype must be a type of number, such as 'uint16', not {dtype!r}")
-        self._source = _TokenSource(PinnedFiles(paths, fs, keep_order=True), length, stored)
+        self._source_of = partial(_TokenSource, length=length, dtype=stored)
+        self._pin(PinnedFiles(paths, fs, keep_order=True))
 
 
 class _TokenSource(SampleSource):

@@ -42,14 +42,12 @@ class FileDataset(MapDataset):
         DistributedSampler would then split the share again.
         """
         rank, world_size = check_rank(rank, world_size) or (0, 1)
-        self._files = PinnedFiles(paths, fs)
+        self._seed = operator.index(seed) if shuffle else None
+        self._share = slice(rank, None, world_size)
+        self._pin(PinnedFiles(paths, fs, role="samples"))
         if world_size > 1:
-            shared = {"files": self._files.fingerprint, "seed": operator.index(seed) * shuffle}
+            shared = {"files": self._files.fingerprint, "seed": self._seed}
             check_ranks_agree(call_site(shuffle, world_size), (rank, world_size), shared)
-        order: Sequence[int] = range(len(self._files.paths))
-        if shuffle:
-            order = array("q", shuffled(order, operator.index(seed)))
-        self._order = order[rank::world_size]
 
     def __len__(self) -> int:
         return len(self._order)
@@ -63,6 +61,12 @@ class FileDataset(MapDataset):
 
     def __repr__(self) -> str:
         return f"<FileDataset of {len(self)} files, from {self._files.paths[0]!r}>"
+
+    def _pin(self, files: PinnedFiles) -> None:
+        order: Sequence[int] = range(len(files.paths))
+        if self._seed is not None:
+            order = array("q", shuffled(order, self._seed))
+        self._files, self._order = files, order[self._share]
 
     def _draws(self) -> list[Draw]:
         return [Draw(_WholeFileSource(self._files, self._order), len(self._order))]

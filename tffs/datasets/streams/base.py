@@ -124,6 +124,8 @@ class StreamedDataset(ABC, Generic[Sample]):
 
         It reads again from the start of the earliest file that has a sample still to come.
         """
+        if isinstance(state, Mapping) and "files" in state:
+            self._files = self._files.matching(state["files"])
         position = from_state(state, self._settings())
         self._loaded = dict(state), position
 

@@ -5,18 +5,19 @@ import io
 import json
 import os
 import tarfile
-import warnings
 from collections.abc import Mapping
+from itertools import count
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from tffs.core import FileSystem, filesystem_or_default, parse_size
+from tffs.core import FileSystem, components_of, filesystem_or_default, parse_size
 from tffs.core.runtime import byte_view
 from tffs.core.store import PathLike
 from tffs.datasets.formats.tar import MAX_FILES_IN_SAMPLE, key_and_extension
 from tffs.datasets.writers.base import SampleWriter
+from tffs.errors import path_error
 from tffs.formats.chunks import MAX_SAMPLE
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
@@ -34,6 +35,8 @@ class TarWriter(SampleWriter):
 
     A shard is published whole when it is full, and the last by `close()` or a clean exit from
     `with`. Only a shard of one sample can exceed `max_size`. Use it from one thread at a time.
+
+    The shards replace an earlier run's, and a clean close deletes that run's further shards.
     """
 
     def __init__(
@@ -72,11 +75,25 @@ class TarWriter(SampleWriter):
 
     def _finish(self) -> None:
         self._publish()
-        following = self._name.format(self._shards)
+        stale = self._stale_shards()
+        if stale and not self._shards:
+            cause = "No sample was written, so an earlier run's shards are still there"
+            raise path_error(FileExistsError, stale[0], cause)
+        for path in reversed(stale):  # If this is cut short, the next run finds the rest.
+            try:
+                self._fs.remove(path)
+            except PermissionError as error:
+                error.add_note(f"Delete the earlier run's shards from {stale[0]!r} on.")
+                raise
+
+    def _stale_shards(self) -> list[str]:
+        stale = []
         with contextlib.suppress(PermissionError):  # Some keys may only write.
-            if self._fs.exists(following):
-                message = f"{following!r} is left from an earlier run, and so may later shards be"
-                warnings.warn(f"{message}. Delete them, or they will be read too", stacklevel=3)
+            for path in map(self._name.format, count(self._shards)):
+                if not components_of(self._fs).locate(path).find(fresh=True):
+                    break
+                stale.append(path)
+        return stale
 
     def _publish(self) -> None:
         if self._file:
