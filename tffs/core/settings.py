@@ -1,5 +1,6 @@
 """A FileSystem's settings: their defaults, their variables and their checks."""
 
+import contextlib
 import functools
 import math
 import os
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tffs._interpreter.forks import hold_forks
+from tffs.cache.machine import make_private
 from tffs.core.runtime import log
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12} | {
@@ -120,7 +122,9 @@ def _parse_local_path(value: object, name: str) -> str | None:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str) or not path or "://" in path:
         raise ValueError(f"{name} must be a local path, not {value!r}")
-    return os.path.abspath(os.path.expanduser(path))
+    if (path := os.path.expanduser(path)).partition("/")[0] == "~":
+        raise ValueError(f"{name} starts with ~, but there is no home folder. Set HOME: {value!r}")
+    return os.path.abspath(path)
 
 
 def _parse_options(options: object) -> dict[str, dict[str, Any]]:
@@ -162,5 +166,24 @@ _VARIABLES = ["TFFS_LOG", *(f"TFFS_{name.upper()}" for name in _PARSERS)]
 
 
 def user_cache_dir() -> str:
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return os.path.abspath(os.path.expanduser(f"{base}/tffs"))
+    """Make tffs's private folder in the user's cache, or with no usable home, in `TMPDIR`."""
+    named = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", ""))
+    is_named = os.path.isabs(named)  # The XDG specification says to ignore a relative one.
+    base = named if is_named else os.path.expanduser("~/.cache")
+    if os.path.isabs(base):
+        folder = os.path.abspath(f"{base}/tffs")
+        with contextlib.suppress(OSError):  # Whoever writes there reports it.
+            os.makedirs(folder, 0o700, exist_ok=True)
+            if (status := os.stat(folder)).st_uid == os.geteuid() and status.st_mode & 0o077:
+                os.chmod(folder, 0o700)
+        if is_named or os.path.isdir(folder):
+            return folder
+    with hold_forks():
+        import tempfile
+    folder = os.path.join(tempfile.gettempdir(), f"tffs-{os.geteuid()}")
+    try:
+        make_private(folder)
+    except OSError as error:
+        error.add_note("There is no home folder to keep caches in. Set HOME or XDG_CACHE_HOME")
+        raise
+    return folder
