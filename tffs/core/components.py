@@ -104,8 +104,10 @@ class Components:
                 from tffs.core.folders import LocalCopies
             directory = self.settings.disk_cache_dir or user_cache_dir()
             cache = self.disk or DiskCache(directory, self.settings.disk_cache_size)
-            here = self.locate(directory)
-            self._local_copies = LocalCopies(cache, self._disk_tier, self.copier, self.budget, here)
+            here, retry_time = self.locate(directory), self.settings.retry_time
+            self._local_copies = LocalCopies(
+                cache, self._disk_tier, self.copier, self.budget, here, retry_time
+            )
         return self._local_copies
 
     def invalidate_all(self) -> None:

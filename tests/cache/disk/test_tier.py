@@ -136,6 +136,32 @@ def test_a_damaged_or_deleted_index_is_rebuilt_from_the_files(process, spy, dire
     assert process()._core.disk.usage()[:2] == (2, 11 * PAGE)
 
 
+def test_a_flipped_bit_anywhere_in_the_index_fails_nothing(process, spy, directory, caplog):
+    old, new, copied = (spy.put(name, DATA) for name in "abc")
+
+    def fill(fs):
+        assert fs.read_bytes(old) == DATA
+        fs.release_path(fs.cached_path(copied))
+
+    fill(fs := process(pages=30))
+    disk, rng = fs._core.disk, random.Random(0)
+    index = Path(disk.root, "index.sqlite")
+    for _ in range(30):
+        disk.close()
+        data = bytearray(index.read_bytes())
+        pages = [range(start, start + PAGE) for start in range(0, len(data), PAGE)]
+        data[rng.choice([at for at in rng.choice(pages) if data[at]])] ^= 1 << rng.randrange(8)
+        index.write_bytes(data)
+        if rng.random() < 0.5:
+            assert fs.read_bytes(new) == DATA
+            fs.release_path(fs.cached_path(new))
+        disk.clear()
+        assert disk.usage().size == bytes_on_disk(directory) == 0
+        assert not os.listdir(f"{disk.root}/files")
+        fill(fs)
+    assert not caplog.records
+
+
 def test_the_directory_may_be_deleted_while_in_use(process, spy, directory, caplog):
     path, fs = spy.put("f", DATA), process()
     fs.read_bytes(path)
@@ -164,7 +190,7 @@ def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
 def test_a_planted_link_in_place_of_its_folder_is_not_used(process, spy, directory, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     directory.mkdir()
-    (directory / f"tffs-v3-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
+    (directory / f"tffs-v4-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
     assert process().read_bytes(spy.put("f", DATA)) == DATA
     assert not list((tmp_path / "elsewhere").iterdir())
 

@@ -1,13 +1,13 @@
 """`cached_path` and `release_path`."""
 
 import errno
-import itertools
 import multiprocessing
 import os
 import shutil
 import signal
 import sqlite3
 import threading
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,54 +16,19 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.filesystems import noise
+from tests.support.local_copies import (
+    MODEL,
+    SIZE,
+    Event,
+    contents,
+    fetched,
+    released,
+    survives_clear,
+)
 from tests.support.waiting import Child, until
+from tffs.cache import machine
 from tffs.cache.disk import copies, copy_files
 from tffs.errors import UnsupportedError
-
-SIZE = 100_000
-MODEL = {"config.json": b"{}", "empty": b"", "sub/vocab.txt": b"a b", "weights.bin": noise(SIZE)}
-Event = multiprocessing.get_context("fork").Event
-
-
-@pytest.fixture
-def process(make_fs, tmp_path):
-    """Makes FileSystems with one cache, which has room for 2 files of SIZE and some small ones."""
-    ticks = itertools.count(1_700_000_000 * 10**9, 1000)
-
-    def start(size=2.8 * SIZE):
-        fs = make_fs(disk_cache_dir=tmp_path / "cache", disk_cache_size=size, memory_cache_size=0)
-        fs._core.disk.clock = ticks.__next__
-        return fs
-
-    return start
-
-
-@pytest.fixture
-def model(spy):
-    for name, data in MODEL.items():
-        spy.put(f"model/{name}", data)
-    return f"{spy.url}/model"
-
-
-def contents(folder):
-    files = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
-def fetched(spy):
-    names = sorted(path.rpartition("/")[2] for path, _, _ in spy.reads)
-    spy.reads.clear()
-    return names
-
-
-def released(fs, path):
-    fs.release_path(local := fs.cached_path(path))
-    return Path(local)
-
-
-def survives_clear(fs, local):
-    fs._core.disk.clear()
-    return os.path.exists(local)
 
 
 def test_a_folder_is_copied_once_and_is_read_only(process, spy, model):
@@ -143,7 +108,7 @@ def test_a_local_path_is_itself_and_a_missing_one_is_an_error(process, spy, tmp_
         fs.release_path(spy.url)
 
 
-def test_odd_keys_stay_inside_the_folder(bucket, make_fs, tmp_path, caplog):
+def test_odd_keys_stay_inside_the_folder(bucket, make_fs, tmp_path):
     fs = make_fs(disk_cache_dir=tmp_path, options=bucket.options())
     for key in "../../x", "/etc/y", "a/./b..", "hollow/":
         bucket.put(f"m/{key}", key.encode() * (key != "hollow/"))
@@ -153,7 +118,7 @@ def test_odd_keys_stay_inside_the_folder(bucket, make_fs, tmp_path, caplog):
         "etc/y": b"/etc/y",
         "a/b..": b"a/./b..",
     }
-    assert os.listdir(f"{local}/hollow") == [] and "%2E%2E/x" in caplog.text
+    assert os.listdir(f"{local}/hollow") == []
     bucket.put("m/etc/y", b"")
     with pytest.raises(UnsupportedError, match="the name is the same"):
         fs.cached_path(f"{bucket.url}/m")
@@ -252,23 +217,6 @@ def test_threads_and_processes_that_ask_at_once_share_one_download(process, spy,
     assert sum(count for _, count in results) == sum(map(len, MODEL.values()))
 
 
-@pytest.fixture
-def stalled(process, spy, model):
-    """Another process, which has the small files and is stuck in the large one until `.go_on`."""
-    fs, is_stuck, go_on = process(), Event(), multiprocessing.get_context("fork").Semaphore(0)
-
-    def stall(operation, path):
-        if operation == "read" and path.endswith("weights.bin"):
-            until(lambda: len(list(Path(fs._core.disk.root).glob("copies/*/model/**/*.*"))) == 2)
-            is_stuck.set()
-            go_on.acquire()
-
-    child = Child(lambda: (setattr(spy, "before", stall), contents(fs.cached_path(model)))[1])
-    assert is_stuck.wait(30)
-    child.go_on = go_on.release
-    return child
-
-
 def test_a_killed_download_is_taken_over_and_its_whole_files_are_kept(process, spy, model, stalled):
     fs = process()
     assert list(Path(fs._core.disk.root).glob("copies/**/weights.bin")) == []
@@ -283,12 +231,7 @@ def test_what_a_killed_download_leaves_is_counted_and_evicted(process, stalled):
     assert disk.usage().size > SIZE
     disk.clear()
     assert disk.usage().size == 0
-    assert sorted(contents(disk.root)) == [
-        "copy-locks",
-        "index.sqlite",
-        "index.sqlite-journal",
-        "locks",
-    ]
+    assert not [name for name in contents(disk.root) if "/" in name]
 
 
 def test_a_stalled_download_is_not_waited_for_and_does_no_harm(
@@ -324,6 +267,81 @@ def test_files_that_someone_overwrote_or_moved_away_are_restored(process, spy, m
     spy.reads.clear()
     assert contents(process().cached_path(model)) == MODEL
     assert fetched(spy) == ["config.json"]
+
+
+@pytest.mark.parametrize("added", ["model.safetensors", "sub/Vocab.txt", "new/f", "../f"])
+def test_a_file_that_was_added_is_not_served(process, spy, model, added):
+    fs = process()
+    old = fs.cached_path(model)
+    (file := Path(old, added)).parent.mkdir(exist_ok=True)
+    file.write_bytes(b"mine")
+    spy.reads.clear()
+    new = fs.cached_path(model)
+    assert contents(new) == MODEL and not os.path.exists(f"{new}/{added}")
+    assert process().cached_path(model) == new and file.read_bytes() == b"mine"
+    fs.release_path(old)
+    assert contents(process().cached_path(model)) == contents(old) == MODEL
+    assert fetched(spy) == []
+
+
+@pytest.mark.parametrize("names", ["A.txt a.txt", "D/x d/y", "A a/x", "\xe9 e\u0301"])
+def test_names_that_the_disk_takes_for_one_are_refused(process, spy, monkeypatch, names):
+    def fold(name):
+        return unicodedata.normalize("NFD", name).lower()
+
+    def lexists(path):
+        folder, name = os.path.split(path)
+        return os.path.isdir(folder) and fold(name) in map(fold, os.listdir(folder))
+
+    for name in names.split():
+        spy.put(f"m/{name}", name.encode())
+    fs = process()
+    monkeypatch.setattr(os.path, "lexists", lexists)
+    with pytest.raises(UnsupportedError, match=r"cannot tell.*include"):
+        fs.cached_path(f"{spy.url}/m")
+    first = names.split()[0]
+    assert contents(fs.cached_path(f"{spy.url}/m", include=first)) == {first: first.encode()}
+
+
+def test_a_damaged_file_that_is_discarded_is_fetched_again(process, spy, model):
+    fs = process()
+    fs.prefetch(path := f"{model}/weights.bin")
+    weights = Path(fs.cached_path(model), "weights.bin")
+    spy.reads.clear()
+    with weights.open("rb") as old:
+        fs._core.local_copies().discard(fs._core.locate(path), fs.stat(path))
+        assert contents(process().cached_path(model)) == MODEL
+        assert not os.path.samestat(weights.stat(), os.fstat(old.fileno()))
+    assert fetched(spy) == ["weights.bin"]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_full_disk_evicts_whatever_a_killed_download_was_charged(
+    process, spy, monkeypatch, number
+):
+    def free(root):
+        return int(2.5 * SIZE) - sum(file.stat().st_size for file in Path(root).glob("files/*"))
+
+    def pwrite(descriptor, data, offset, pwrite=os.pwrite):
+        if offset + len(data) > free(fs._core.disk.root):
+            raise OSError(number, os.strerror(number))
+        return pwrite(descriptor, data, offset)
+
+    def die_in_a_download():
+        spy.before = lambda operation, _: operation == "read" and os._exit(0)
+        fs.cached_path(spy.put("killed", bytes(2 * SIZE)))
+
+    fs = process(size="1GiB")
+    first, second = (released(fs, spy.put(name, noise(SIZE))) for name in "ab")
+    with pytest.raises(AssertionError, match="died"):
+        Child(die_in_a_download).result()
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    monkeypatch.setattr(shutil, "disk_usage", lambda root: SimpleNamespace(free=free(root)))
+    spy.reads.clear()
+    assert Path(fs.cached_path(spy.put("c", noise(SIZE)))).read_bytes() == noise(SIZE)
+    assert fetched(spy) == ["c"] and second.exists() and not first.exists()
+    with pytest.raises(OSError, match="No room"):
+        fs.cached_path(spy.put("d", noise(2 * SIZE)))
 
 
 def test_a_slow_sync_leaves_a_newer_download_of_its_file_alone(process, spy, monkeypatch):
@@ -365,14 +383,14 @@ def test_after_a_reboot_only_synced_files_are_trusted(process, spy, model, monke
             os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     Child(before_reboot).result()
-    monkeypatch.setattr(copy_files, "_boot_id", lambda: "next")
+    monkeypatch.setattr(machine, "boot_id", lambda: "next")
     spy.reads.clear()
     assert contents(process().cached_path(model)) == MODEL
     assert len(spy.reads) == (0 if was_synced else 3)
 
 
-def test_a_machine_with_the_same_home_spoils_no_download(process, spy, model, stalled, monkeypatch):
-    monkeypatch.setattr(copy_files, "_boot_id", lambda: "another")
+def test_a_sandbox_on_one_cache_spoils_no_download(process, spy, model, stalled, monkeypatch):
+    monkeypatch.setattr(machine, "boot_id", lambda: "another")
     process().cached_path(f"{model}/config.json")
     stalled.go_on()
     assert contents(process().cached_path(model)) == stalled.result() == MODEL

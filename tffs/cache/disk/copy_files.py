@@ -6,16 +6,17 @@ is also in `unsynced/<boot id>` until it is on the disk, so that it is not belie
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
+from tffs.cache import machine
 from tffs.cache.disk.entries import PAGE, round_to_pages
-from tffs.cache.disk.locks import KeyLocks, locks_for
+from tffs.cache.disk.locks import KeyLocks, if_free, locks_for
 
 # A file has two locks, each with its own place to download to. The second is for when the holder
 # of the first has stalled.
@@ -33,7 +34,7 @@ def digest(value: object) -> str:
 
 
 def copy_locks(root: str) -> KeyLocks:
-    """A process shares a copy's lock to hold it, and acquires a file's to download it."""
+    """A process acquires a file's lock to download it, and shares that of its boot."""
     locks = locks_for(root, "copy-locks")
     locks.reopen_if_replaced()
     return locks
@@ -45,7 +46,7 @@ def lock_of(key: str) -> int:
 
 def boot_lock() -> int:
     """Each process shares this, to show that its machine has not gone down."""
-    return lock_of(digest(_boot_id()))
+    return lock_of(digest(machine.boot_id()))
 
 
 def copy_path(root: str, key: str) -> str:
@@ -58,17 +59,17 @@ def file_path(root: str, key: str) -> str:
 
 def unsynced_path(root: str, key: str, turn: int) -> str:
     """Where a file is downloaded to. It keeps this name too until its bytes are on the disk."""
-    return f"{root}/unsynced/{_boot_id()}/{key}.{turn}"
+    return f"{root}/unsynced/{machine.boot_id()}/{key}.{turn}"
 
 
 def make_folders(root: str) -> None:
-    for folder in "copies", "files", f"unsynced/{_boot_id()}":
+    for folder in "copies", "files", f"unsynced/{machine.boot_id()}":
         os.makedirs(f"{root}/{folder}", exist_ok=True)
 
 
 def unsynced(root: str, keys: Iterable[str]) -> dict[str, int]:
     """Those files' unsynced paths, each with the lock that a download to it holds."""
-    names = set(_names_in(f"{root}/unsynced/{_boot_id()}"))
+    names = set(_names_in(f"{root}/unsynced/{machine.boot_id()}"))
     return {
         unsynced_path(root, key, turn): lock_of(key) + turn
         for key in (keys if names else ())
@@ -83,34 +84,40 @@ def sync(paths: Mapping[str, int], locks: KeyLocks) -> None:
             if (status := os.fstat(file.fileno())).st_nlink < 2:  # It is still being downloaded.
                 continue
             os.fsync(file.fileno())
-            if locks.acquire(lock, 1):
-                try:  # A newer download may have taken the name during the fsync.
-                    if os.path.samestat(status, os.stat(path)):
-                        os.unlink(path)
-                finally:
-                    locks.release(lock, 1)
+            if_free(locks, lock, partial(_unlink_if_same, path, status))
+
+
+def _unlink_if_same(path: str, status: os.stat_result) -> None:
+    """A newer download may have taken the name during the fsync."""
+    if os.path.samestat(status, os.stat(path)):
+        os.unlink(path)
+
+
+def spoil(path: str) -> None:
+    """Mark a file as changed, under all its names, so that it is downloaded again."""
+    os.utime(path, (_SPOILED_SECONDS, _SPOILED_SECONDS))
 
 
 def other_boots(root: str) -> list[str]:
-    return [boot for boot in _names_in(f"{root}/unsynced") if boot != _boot_id()]
+    return [boot for boot in _names_in(f"{root}/unsynced") if boot != machine.boot_id()]
 
 
 def spoil_unsynced(root: str) -> None:
     """Mark as changed the files that were not synced before their machine went down.
 
-    Another boot that is still running is a sandbox, or a machine with the same home folder. Call
-    this inside a transaction, or a second caller would take the first for such a one.
+    Another boot that is still running is a sandbox. Call this inside a transaction, or a second
+    caller would take the first for such a one.
     """
-    locks = copy_locks(root)
+
+    def spoil_all(folder: str) -> None:
+        for name in _names_in(folder):
+            with contextlib.suppress(FileNotFoundError):
+                spoil(f"{folder}/{name}")
+        shutil.rmtree(folder, ignore_errors=True)
+
     for boot in other_boots(root):
-        if locks.acquire(lock := lock_of(digest(boot)), 1):
-            try:
-                for name in _names_in(folder := f"{root}/unsynced/{boot}"):
-                    with contextlib.suppress(FileNotFoundError):
-                        os.utime(f"{folder}/{name}", (_SPOILED_SECONDS, _SPOILED_SECONDS))
-                shutil.rmtree(folder, ignore_errors=True)
-            finally:
-                locks.release(lock, 1)
+        work = partial(spoil_all, f"{root}/unsynced/{boot}")
+        if_free(copy_locks(root), lock_of(digest(boot)), work)
 
 
 def remove(root: str, copy: str, files: Iterable[str]) -> None:
@@ -123,7 +130,7 @@ def remove(root: str, copy: str, files: Iterable[str]) -> None:
 def scan(root: str) -> Iterator[tuple[str, dict[str, int]]]:
     """Each copy's key, with the charge of each of its files."""
     kept: dict[int, tuple[str, int]] = {}
-    for folder in f"{root}/files", f"{root}/unsynced/{_boot_id()}":
+    for folder in f"{root}/files", f"{root}/unsynced/{machine.boot_id()}":
         for name in _names_in(folder):
             with contextlib.suppress(FileNotFoundError):
                 status = os.stat(f"{folder}/{name}")
@@ -148,11 +155,3 @@ def _names_in(folder: str) -> list[str]:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except FileNotFoundError:
         return []
-
-
-@functools.cache
-def _boot_id() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return "unknown"

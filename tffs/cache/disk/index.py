@@ -15,10 +15,14 @@ import contextlib
 import math
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from tffs.cache.disk import copy_index, entries
-from tffs.cache.disk.locks import KeyLocks
+from tffs.cache.disk.locks import KeyLocks, if_free
+
+Result = TypeVar("Result")
 
 _WINDOW_SHARE = 0.03
 
@@ -39,19 +43,36 @@ _LONGEST_VISIT_NANOSECONDS = 5 * 10**9
 
 _MAIN, _WINDOW = 0, 1
 
+_TOTALS = "main, window, entries, ghosts, copies_size, copies, checksum"
 _SCHEMA = (
     "CREATE TABLE entries (key INTEGER PRIMARY KEY, charge, queue, used, used_before)",
     "CREATE INDEX by_age ON entries (queue, used)",
     "CREATE TABLE ghosts (key INTEGER PRIMARY KEY, used, used_before)",
-    "CREATE TABLE totals (main, window, entries, ghosts, copies_size, copies)",
-    "INSERT INTO totals VALUES (0, 0, 0, 0, 0, 0)",
+    f"CREATE TABLE totals ({_TOTALS})",
+    "INSERT INTO totals VALUES (0, 0, 0, 0, 0, 0, 0)",
     *copy_index.SCHEMA,
     "PRAGMA user_version = 1",
 )
 
+_ADD_UP = """
+    SELECT
+        (SELECT coalesce(sum(charge), 0) FROM entries WHERE queue = 0),
+        (SELECT coalesce(sum(charge), 0) FROM entries WHERE queue = 1),
+        (SELECT count(*) FROM entries),
+        (SELECT count(*) FROM ghosts),
+        (SELECT coalesce(sum(charge), 0) FROM (SELECT DISTINCT file, charge FROM copied_files)),
+        (SELECT count(*) FROM copies)
+"""
+
+
+def remove_index(root: str) -> None:
+    for name in "index.sqlite-journal", "index.sqlite":
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{root}/{name}")
+
 
 class Index:
-    """One connection, for one thread at a time. The other methods run inside `transaction`."""
+    """One connection, for one thread at a time. The other methods run inside `transact`."""
 
     def __init__(self, root: str, capacity: int, locks: KeyLocks, clock: Callable[[], int]) -> None:
         self._root = root
@@ -82,46 +103,50 @@ class Index:
             return False
 
     def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self._database.rollback()  # Closing alone keeps the lock while any cursor is alive.
         self._database.close()
 
     def destroy(self) -> None:
         """Delete a damaged index. The next one is built from the files."""
         self.close()
-        for path in (self._path + "-journal", self._path):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+        if self.is_current():  # Or another process has been quicker.
+            remove_index(self._root)
 
     def keep_journal_in_memory(self) -> None:
         """For one transaction, so that eviction works on a full disk."""
         self._journal_mode, self._is_set_up = "MEMORY", False
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Raises sqlite3.OperationalError at once if another process is in one."""
+    def transact(self, work: Callable[["Index"], Result]) -> Result:
+        """Raises sqlite3.OperationalError at once if another process is in a transaction."""
         execute = self._database.execute
         if not self._is_set_up:
             execute("PRAGMA synchronous = OFF")  # A power cut may cost the index, never a byte.
             execute(f"PRAGMA journal_mode = {self._journal_mode}")
         execute("BEGIN EXCLUSIVE")
         try:
-            is_new = not self._is_set_up and not execute("PRAGMA user_version").fetchone()[0]
-            if is_new:
+            if self._is_set_up or execute("PRAGMA user_version").fetchone()[0]:
+                *totals, checksum = execute("SELECT * FROM totals").fetchone()
+                if sum(totals) != checksum or min(totals) < 0:
+                    raise sqlite3.DatabaseError("The totals are damaged")
+                self._set_totals(totals)
+            else:
                 self._build()
-            totals = execute("SELECT * FROM totals").fetchone()
-            *self._sizes, self.count, self._ghosts, self.copies.size, self.copies.count = totals
-            if is_new:
-                self.copies.add_from_disk()
-            yield
-            execute(
-                "UPDATE totals SET (main, window, entries, ghosts, copies_size, copies)"
-                " = (?, ?, ?, ?, ?, ?)",
-                (*self._sizes, self.count, self._ghosts, self.copies.size, self.copies.count),
-            )
+            result = work(self)
+            update = f"({_TOTALS}) = (?, ?, ?, ?, ?, ?, ?)"
+            execute(f"UPDATE totals SET {update}", (*self._totals(), sum(self._totals())))
             execute("COMMIT")
             self._is_set_up, self._journal_mode = self._journal_mode == "TRUNCATE", "TRUNCATE"
+            return result
         finally:
-            if self._database.in_transaction:
-                execute("ROLLBACK")
+            self._database.rollback()
+
+    def check(self) -> None:
+        """Raise if the index is damaged anywhere. This reads all of it."""
+        execute = self._database.execute
+        is_sound = execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
+        if not (is_sound and execute(_ADD_UP).fetchone() == self._totals()):
+            raise sqlite3.DatabaseError("The tables are damaged")
 
     def admit(self, additions: Sequence[entries.Addition], now: int, *, insist: bool) -> int:
         """Make room for a run of blocks. Returns how many of them may now be written."""
@@ -145,7 +170,11 @@ class Index:
         `free` is what the disk has left, which may be less than the capacity allows.
         """
         limit = min(self._capacity, self.size + free)
-        self.copies.add(key, charges, limit)
+        try:
+            self.copies.add(key, charges, limit)
+        except OSError:
+            self.check()  # One damaged number must not refuse every copy.
+            raise
         return limit
 
     def shrink_some(self, limit: int) -> bool:
@@ -153,6 +182,12 @@ class Index:
         before = self.size
         self._make_room(self._capacity - limit, None, _MAIN)
         return limit < self.size < before
+
+    def evict_some(self) -> bool:
+        """Evict the oldest copy or entry, as the disk is full. Returns False if none can go."""
+        before = self.size
+        self.shrink_some(before - 1)
+        return self.size < before
 
     def clear_some(self, after: int, limit: int) -> int | None:
         """Remove entries with keys above `after`. Returns the last key, or None at the end."""
@@ -244,13 +279,9 @@ class Index:
             execute(f"UPDATE entries SET used = ({newest}) WHERE key = ?", (queue, key))
 
     def _remove(self, key: int, charge: int, queue: int) -> bool:
-        locks = (key * entries.BLOCKS_PER_ENTRY, entries.BLOCKS_PER_ENTRY)
-        if not self._locks.acquire(*locks):
+        count = entries.BLOCKS_PER_ENTRY
+        if not if_free(self._locks, key * count, partial(entries.remove, self._root, key), count):
             return False
-        try:
-            entries.remove(self._root, key)
-        finally:
-            self._locks.release(*locks)
         self._database.execute("DELETE FROM entries WHERE key = ?", (key,))
         self._sizes[queue] -= charge
         self.count -= 1
@@ -269,7 +300,11 @@ class Index:
             self._database.execute(statement)
         insert = f"INSERT INTO entries VALUES (?, ?, {_MAIN}, ?, 0)"
         self._database.executemany(insert, entries.scan(self._root))
-        self._database.execute(
-            "UPDATE totals SET (main, entries) ="
-            " (SELECT coalesce(sum(charge), 0), count(*) FROM entries)"
-        )
+        self._set_totals(self._database.execute(_ADD_UP).fetchone())
+        self.copies.add_from_disk()
+
+    def _totals(self) -> tuple[int, ...]:
+        return *self._sizes, self.count, self._ghosts, self.copies.size, self.copies.count
+
+    def _set_totals(self, totals: Sequence[int]) -> None:
+        *self._sizes, self.count, self._ghosts, self.copies.size, self.copies.count = totals

@@ -3,27 +3,24 @@
 import contextlib
 import errno
 import logging
-import os
 import sqlite3
-import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from tffs._interpreter.forks import abandon, hold_forks
 from tffs.cache.blocks import FileKey
+from tffs.cache.disk import roots
 from tffs.cache.disk.entries import Entries
 from tffs.cache.disk.heartbeats import Heartbeat
 from tffs.cache.disk.index import MAIN_SHARE, Index
-from tffs.cache.disk.locks import locks_for
+from tffs.cache.disk.locks import Lease, locks_for, with_lease
 from tffs.cache.disk.recent import RecentVersions
 from tffs.cache.guarded import Guarded, Reentered
+from tffs.cache.machine import make_private
 from tffs.cache.names import Name
 
 Result = TypeVar("Result")
-
-# Releases share no folder unless they agree on all of it: entries, locks and the index's tables.
-_FOLDER_VERSION = 3
 
 # The index is held for a millisecond or so. A process that holds it for this long has stalled.
 _INDEX_WAIT_SECONDS = 2.0
@@ -37,6 +34,9 @@ _CLEAR_BATCH = 500
 # A smaller file is read long before the store answers, so guessing its version would gain little.
 _LEAST_GUESSED = 16 << 20
 
+# What a damaged index leads to: a flipped bit can change a table's name, or a value's type.
+_SIGNS_OF_DAMAGE = (sqlite3.Error, TypeError, ValueError, LookupError, OverflowError, MemoryError)
+
 
 class Usage(NamedTuple):
     entries: int
@@ -49,8 +49,11 @@ class Usage(NamedTuple):
 class Claim:
     """The next `count` blocks are the holder's to fetch. Others wait for those it will store."""
 
-    def __init__(self, tier: "DiskCache", entries: Entries, index: int, count: int) -> None:
+    def __init__(
+        self, tier: "DiskCache", lease: Lease, entries: Entries, index: int, count: int
+    ) -> None:
         self.count = count
+        self._lease = lease
         self._tier = tier
         self._entries = entries
         self._index = index
@@ -71,14 +74,18 @@ class Claim:
                 self._tier.rest(error)
                 self.keep_first(0)
                 return
+            self._release(0, 1)
             self._index += 1
             self._locked -= 1
-            self._tier.locks.release(self._entries.first_lock + self._index - 1, 1)
 
     def keep_first(self, count: int) -> None:
         """Unlock all but the next `count` blocks."""
-        extra, self._locked = self._locked - count, min(self._locked, count)
-        self._tier.locks.release(self._entries.first_lock + self._index + count, extra)
+        locked, self._locked = self._locked, min(self._locked, count)
+        self._release(count, locked)
+
+    def _release(self, start: int, stop: int) -> None:
+        first = self._entries.first_lock + self._index
+        self._tier.locks.release(range(first + start, first + stop), self._lease)
 
 
 class DiskCache(Guarded):
@@ -90,8 +97,7 @@ class DiskCache(Guarded):
         super().__init__()
         self.capacity = capacity
         self.clock = time.time_ns
-        # A folder of its own: the user's directory may hold other things, and other users' tiers.
-        self.root = os.path.join(directory, f"tffs-v{_FOLDER_VERSION}-{os.geteuid()}")
+        self.root = roots.choose_root(directory)
         self.locks = locks_for(self.root)
         self._recent = RecentVersions(self.root)
         self._index: Index | None = None
@@ -105,28 +111,31 @@ class DiskCache(Guarded):
         self._prepare_if_due()
         return Entries(self.root, file, block_size) if self._is_private else None
 
-    @contextlib.contextmanager
     def claim(
-        self, entries: Entries, index: int, most: int, *, insist: bool
-    ) -> Iterator[Claim | None]:
-        """Claim up to `most` missing blocks from `index` on. None if another has the first.
+        self, entries: Entries, blocks: range, fetch: Callable[[Claim], object], *, insist: bool
+    ) -> int | None:
+        """Claim the first blocks that are missing, have them fetched, and return their number.
 
-        A `count` of 0 means that the first has just arrived. `insist` overrides the policy.
+        That is 0 if the first has just arrived, and None if another has claimed it. `insist`
+        overrides the policy.
         """
-        claim = Claim(self, entries, index, most)
-        try:
-            is_ours = True
+
+        def claim_and_fetch(lease: Lease) -> int | None:
+            claim = Claim(self, lease, entries, blocks.start, len(blocks))
             try:
-                if self.clock() >= self._resting_until:
-                    is_ours = self._lock_and_admit(claim, entries, index, insist)
+                is_due = self.clock() >= self._resting_until
+                if is_due and not self._lock_and_admit(claim, entries, blocks.start, insist):
+                    return None
             except (TimeoutError, Reentered):
                 claim.keep_first(0)
             except (OSError, sqlite3.Error) as error:
                 claim.keep_first(0)
                 self.rest(error)
-            yield claim if is_ours else None
-        finally:
-            claim.keep_first(0)
+            if claim.count:
+                fetch(claim)
+            return claim.count
+
+        return with_lease(claim_and_fetch)
 
     def heartbeat(self, entries: Entries) -> Heartbeat:
         return Heartbeat(self.locks, entries.first_lock)
@@ -164,6 +173,8 @@ class DiskCache(Guarded):
 
     def clear(self) -> None:
         """Remove all but the entries that are being written, and the copies that are held."""
+        self.for_user(Index.check)
+        self.for_user(lambda index: index.copies.add_from_disk())  # Damage may have lost some.
         while self.for_user(lambda index: index.copies.evict_oldest()):
             pass
         last: int | None = -1
@@ -190,7 +201,7 @@ class DiskCache(Guarded):
         if self._index is None:
             self._in_index(lambda index: None)  # Opens the locks too.
         key, count = entries.first_lock + index, claim.count
-        while count and not self.locks.acquire(key, count):
+        while count and not claim._lease.acquire(self.locks, key, count):
             count //= 2
         if not count:
             return False
@@ -216,7 +227,7 @@ class DiskCache(Guarded):
         try:
             return self._in_index(work)
         except sqlite3.Error as error:
-            is_full = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+            is_full = _code_of(error) == sqlite3.SQLITE_FULL
             number = errno.ENOSPC if is_full else errno.EIO
             raise OSError(number, f"Cannot use the index: {error}", self.root) from error
 
@@ -228,7 +239,7 @@ class DiskCache(Guarded):
             if not isinstance(outcome, sqlite3.DatabaseError):
                 self._index_is_stuck = False
                 return outcome
-            if outcome.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            if _code_of(outcome) != sqlite3.SQLITE_BUSY:
                 if has_failed:
                     raise outcome
                 has_failed = True
@@ -243,18 +254,19 @@ class DiskCache(Guarded):
         with hold_forks():  # So that a child inherits no lock of SQLite's.
             index = self._open_index()
             try:
-                with index.transaction():
-                    return work(index)
-            except sqlite3.DatabaseError as error:
-                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                return index.transact(work)
+            except _SIGNS_OF_DAMAGE as error:
+                code = _code_of(error)
+                if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):  # The second is a quota.
+                    index.keep_journal_in_memory()
+                elif code == sqlite3.SQLITE_CANTOPEN:
+                    raise
+                elif code != sqlite3.SQLITE_BUSY:
                     self._index = None
                     index.destroy()
-                elif code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):  # The second is a quota.
-                    index.keep_journal_in_memory()
-                elif code != sqlite3.SQLITE_BUSY:
-                    raise
-                return error.with_traceback(None)
+                if isinstance(error, sqlite3.DatabaseError):
+                    return error.with_traceback(None)
+                return sqlite3.DatabaseError(repr(error))
 
     def _open_index(self) -> Index:
         if self._index is not None and not self._index.is_current():
@@ -274,12 +286,7 @@ class DiskCache(Guarded):
 
     def prepare_directory(self) -> None:
         self._is_private = False
-        os.makedirs(self.root, 0o700, exist_ok=True)
-        status = os.lstat(self.root)
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            raise PermissionError(errno.EACCES, "Not a directory of this user's own", self.root)
-        if status.st_mode & 0o077:
-            os.chmod(self.root, 0o700)
+        make_private(self.root)
         self._is_private = True
 
     def _after_fork(self) -> None:
@@ -287,3 +294,7 @@ class DiskCache(Guarded):
             abandon(self._index)
         self._index = None
         super()._after_fork()
+
+
+def _code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

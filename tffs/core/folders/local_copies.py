@@ -1,20 +1,22 @@
 """`cached_path`: from a remote file or folder to a copy of its current version on this machine."""
 
-import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable, Mapping
+import tempfile
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk import DiskCache
-from tffs.cache.disk.copies import CopiedFile, Copy
+from tffs.cache.disk.copies import CopiedFile, Copy, discard
+from tffs.cache.disk.holds import Hold, release_given
 from tffs.core import tree
 from tffs.core.read import DiskTier, RemoteFile, planner, restart_on_change, streaming
-from tffs.core.runtime import Budget, TaskGroup, log
+from tffs.core.runtime import Budget, TaskGroup
 from tffs.core.store import Entry, Location
-from tffs.errors import FileChangedError, path_error
+from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Stat
 
 _PARENT = re.compile(r"(?<![^/])\.\.(?![^/])")
@@ -22,15 +24,11 @@ _PARENT = re.compile(r"(?<![^/])\.\.(?![^/])")
 # In a sweep, a quarter of this and twice this both took a fifth longer.
 _WRITE_BYTES = 1 << 20
 
-# What releases each path that this process was given, by any FileSystem.
-_given: dict[str, Callable[[], None]] = {}
-
 
 def release_path(local: Location) -> None:
     if not local.store.plugin.real_directories:
         raise ValueError(f"release_path takes what cached_path returned, not {local.path!r}")
-    if release := _given.pop(os.path.realpath(local.path), None):
-        release()
+    release_given(os.path.realpath(local.path))
 
 
 class LocalCopies:
@@ -41,44 +39,56 @@ class LocalCopies:
         copier: tree.Copier,
         budget: Budget,
         here: Location,
+        retry_time: float,
     ) -> None:
         self.cache = cache
         self._disk_tier = disk_tier
         self._copier = copier
         self._budget = budget
         self._here = here  # The cache's folder.
+        self._retry_time = retry_time
 
     def cached_path(self, tasks: TaskGroup, location: Location, select: tree.Filter) -> str:
-        def attempt() -> tuple[str, Callable[[], None]]:
+        def attempt() -> str:
             stat = _current_stat(location)
             if stat.is_dir:
                 return self._hold_folder(tasks, location, select)
-            [path], release = self.hold_files(tasks, location, {location: stat})
-            return path, release
+            return self.hold_files(tasks, location, {location: stat}, for_process=True)[0][0]
 
         if location.store.is_local:
             location.stat()
             return location.path
-        path, release = restart_on_change(attempt)
-        if _given.setdefault(os.path.realpath(path), release) is not release:  # Held already.
-            release()
-        return path
+        return restart_on_change(attempt)
 
     def hold_files(
-        self, tasks: TaskGroup, top: Location, stats: Mapping[Location, Stat]
-    ) -> tuple[list[str], Callable[[], None]]:
-        """The paths of copies of those versions, and what releases them all. Errors name `top`."""
+        self,
+        tasks: TaskGroup,
+        top: Location,
+        stats: Mapping[Location, Stat],
+        *,
+        for_process: bool = False,
+    ) -> tuple[list[str], Hold]:
+        """The paths of copies of those versions, and what holds them all. Errors name `top`.
+
+        With `for_process`, they are held until `release_path` instead.
+        """
         files = {}
         for number, (location, stat) in enumerate(stats.items()):
             tree.refuse_special_file(location, stat)
             folder = f"{number}/" if len(stats) > 1 else ""  # Their last names may be the same.
             files[folder + _last_name(location)] = location, stat
-        copy = self._hold(tasks, top, files, [])
-        return [f"{copy.path}/{name}" for name in files], copy.release
+        copy = self._hold(tasks, top, files, [], for_process)
+        return [f"{copy.path}/{name}" for name in files], copy.hold
 
-    def _hold_folder(
-        self, tasks: TaskGroup, top: Location, select: tree.Filter
-    ) -> tuple[str, Callable[[], None]]:
+    def discard(self, location: Location, stat: Stat) -> None:
+        """Have the next call fetch this version again, because its copy has proved damaged."""
+        key = FileKey(location.name, stat.version, stat.size)
+        if self._disk_tier is not None:  # The copy may have been made from damaged blocks.
+            file = RemoteFile(location, key, stat, self._budget.block_size)
+            self._disk_tier.discard(file, file.indices)
+        discard(self.cache.root, key)
+
+    def _hold_folder(self, tasks: TaskGroup, top: Location, select: tree.Filter) -> str:
         listed = tree.descendants(tasks, top, follow_links=True)
         if not listed:
             tree.list_directory(top)  # Raises if the folder has just been deleted.
@@ -87,18 +97,34 @@ class LocalCopies:
             raise path_error(FileNotFoundError, top.path, "No file in it matches `include`")
         inside: list[Entry] = [(_PARENT.sub("%2E%2E", name), stat) for name, stat in entries]
         tree.check_entries(top, inside, self._here)
+        self._refuse_merged_names(top, (name for name, _ in inside))
         folder = _last_name(top)
         files, folders = {}, [folder]
         for (name, stat), (local_name, _) in zip(entries, inside, strict=True):
-            if local_name != name:
-                log.warning("The local copy of %s is named %s", top.child(name).path, local_name)
             path = os.path.normpath(f"{folder}/{local_name}")
             if stat.is_dir:
                 folders.append(path)
             else:
                 files[path] = top.child(name), stat
-        copy = self._hold(tasks, top, files, folders)
-        return f"{copy.path}/{folder}", copy.release
+        copy = self._hold(tasks, top, files, folders, for_process=True)
+        return f"{copy.path}/{folder}"
+
+    def _refuse_merged_names(self, top: Location, names: Iterable[str]) -> None:
+        """Some disks ignore case or Unicode form. Only a trial tells whether this one does."""
+        spellings = set(map(tree.disk_spelling, names))
+        first: dict[str, str] = {}
+        for name in sorted(spellings | {each[:-1] for each in tree.parents(spellings)}):
+            other = first.setdefault(unicodedata.normalize("NFD", name).casefold(), name)
+            if other != name and self._are_one_name(name, other):
+                cause = f"The disk of {self._here.path} cannot tell this name from {other!r}. "
+                cause += "Leave one out with `include`, or set TFFS_DISK_CACHE_DIR to another disk"
+                raise path_error(UnsupportedError, top.child(name).path, cause)
+
+    def _are_one_name(self, one: str, other: str) -> bool:
+        self.cache.prepare_directory()
+        with tempfile.TemporaryDirectory(dir=self.cache.root) as trial:
+            os.makedirs(f"{trial}/{one}")
+            return os.path.lexists(f"{trial}/{other}")
 
     def _hold(
         self,
@@ -106,23 +132,31 @@ class LocalCopies:
         top: Location,
         sources: dict[str, tuple[Location, Stat]],
         folders: list[str],
+        for_process: bool,
     ) -> Copy:
         def add(group: TaskGroup, file: CopiedFile) -> None:
             location, stat = sources[file.name]
             source = RemoteFile(location, file.source, stat, self._budget.block_size)
-            copy.add(file, partial(self._download, group, source), group.check)
+            download = partial(self._download, group, source, copy)
+            copy.add(file, download, group.check, self._retry_time)
 
         files = [
             CopiedFile(name, FileKey(location.name, stat.version, stat.size), stat.mtime_ns)
             for name, (location, stat) in sources.items()
         ]
         try:
-            with contextlib.ExitStack() as on_failure:
-                copy = Copy(self.cache, files, folders)
-                on_failure.callback(copy.release)
+            copy = Copy(self.cache, files, folders)
+            try:
+                copy.hold.take()
                 missing = [(file, file.source.size) for file in copy.reserve()]
                 self._copier.run_by_size(tasks, add, missing)
-                on_failure.pop_all()
+                copy.sync_later()
+                if for_process:
+                    copy.hold.pass_to_process()
+                return copy
+            except BaseException:
+                copy.hold()
+                raise
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 cause = f"No room for a copy in {self._here.path}. {error.strerror}. "
@@ -131,15 +165,19 @@ class LocalCopies:
             if isinstance(error, FileNotFoundError) and self.cache.root in str(error.filename):
                 cause = "The cache's folder was deleted during the download"
                 raise path_error(FileChangedError, top.path, cause) from error
-            if "://" not in str(error.filename):  # The fault is the cache's, and not the store's.
+            is_the_caches = "://" not in str(error.filename)
+            if is_the_caches and not isinstance(error, TimeoutError):
                 need = f"The copy of {top.path} needs a writable local disk, with hard links"
                 error.add_note(f"{need}. Set TFFS_DISK_CACHE_DIR in place of {self._here.path}")
             raise
-        copy.sync_later()
-        return copy
 
     def _download(
-        self, tasks: TaskGroup, file: RemoteFile, descriptor: int, on_bytes: Callable[[], None]
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        copy: Copy,
+        descriptor: int,
+        on_bytes: Callable[[], None],
     ) -> None:
         """Uses the blocks that the disk tier has, but adds none: they would take the room twice."""
 
@@ -150,8 +188,12 @@ class LocalCopies:
             on_bytes()
 
         def fetch(group: TaskGroup, run: range) -> None:
+            def store(offset: int, data: memoryview) -> None:
+                # Under the guard, because a cancel closes the descriptor.
+                copy.with_room(lambda: group.guard(None, write, offset, data))
+
             def deliver(index: int, block: bytes) -> None:
-                group.guard(None, write, index * file.block_size, memoryview(block))
+                store(index * file.block_size, memoryview(block))
 
             first = run.start
             if self._disk_tier is not None:
@@ -161,7 +203,7 @@ class LocalCopies:
             with streaming(group, file, start, end) as stream:
                 for offset in range(start, end, _WRITE_BYTES):
                     stream.fill(data := buffer[: end - offset], on_bytes)
-                    group.guard(None, write, offset, data)  # A cancel closes the descriptor.
+                    store(offset, data)
 
         at_once = self._budget.requests_at_once
         blocks = planner.part_size(file.key.size, at_once) // file.block_size

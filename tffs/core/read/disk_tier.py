@@ -11,7 +11,7 @@ from tffs.core.read.tiers import Allocate, CacheTier, Deliver, RemoteFile, Store
 from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup
 
 if TYPE_CHECKING:  # Few programs need SQLite, and it is slow to import.
-    from tffs.cache.disk import DiskCache
+    from tffs.cache.disk.tier import Claim, DiskCache
 
 # Another process's download that receives nothing for this long is stopped or stalled.
 _LONGEST_WAIT_SECONDS = 3.0
@@ -57,6 +57,11 @@ class DiskTier:
         insist: bool = False,
     ) -> None:
         """A block from disk goes to its `destination`, if it has one. `insist` keeps all blocks."""
+
+        def fetch(claim: "Claim") -> None:
+            keep = partial(_store_and_deliver, claim.store, deliver)
+            self._below.read_blocks(tasks, file, run[: claim.count], keep, allocate, claim.beat)
+
         entries = self._cache.entries(file.key, file.block_size)
         heartbeat = None
         while run and entries is not None:
@@ -64,14 +69,9 @@ class DiskTier:
             if stop > run.start:
                 run, heartbeat = range(stop, run.stop), None
                 continue
-            with self._cache.claim(entries, run.start, len(run), insist=insist) as claim:
-                if claim is not None:
-                    if claim.count:
-                        keep = partial(_store_and_deliver, claim.store, deliver)
-                        claimed = run[: claim.count]
-                        self._below.read_blocks(tasks, file, claimed, keep, allocate, claim.beat)
-                    run = run[claim.count :]
-                    continue
+            if (count := self._cache.claim(entries, run, fetch, insist=insist)) is not None:
+                run = run[count:]
+                continue
             # Another process is fetching the first block.
             heartbeat = heartbeat or self._cache.heartbeat(entries)
             if heartbeat.silent_seconds >= _LONGEST_WAIT_SECONDS:
