@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import filesystem as stock
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from tffs.checkpoints.formats.torch import dcp
-from tffs.checkpoints.frameworks.torch_internals import dcp_file_prefix, dcp_metadata_path
+from tffs.checkpoints.frameworks.torch_internals import dcp_file_prefix
 from tffs.checkpoints.readers.dcp import DTYPES, open_data
 from tffs.checkpoints.readers.dcp_items import ItemReader, fetch_ends
 from tffs.checkpoints.readers.files import Access, OpenFiles
@@ -63,6 +63,7 @@ class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
         self.fs = _Streams(self._tffs)
         self.path = self.fs.init_path(path)
         self._replaced: list[str] = []
+        self.rank, self.use_collectives = None, True  # torch sets these from version 2.9 on.
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return plan
@@ -86,10 +87,11 @@ class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         """As torch's, but with one atomic write in place of a rename."""
-        metadata.version = stock.CURRENT_DCP_VERSION
+        if hasattr(stock, "CURRENT_DCP_VERSION"):
+            metadata.version = stock.CURRENT_DCP_VERSION
         metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
         metadata.storage_meta = self.storage_meta()
-        path = dcp_metadata_path(self, None if self.use_collectives else self.rank)
+        path = join(self.path, dcp.metadata_name(None if self.use_collectives else self.rank))
         self._tffs.write_bytes(path, pickle.dumps(metadata))
         core = components_of(self._tffs)
         folder = core.locate(self.path)
@@ -141,7 +143,7 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
     @contextlib.contextmanager
     def _opened(self, requests: list[Any]) -> Iterator[tuple[TaskGroup, dict[Any, ItemReader]]]:
         core = components_of(self._tffs)
-        index = core.locate(dcp_metadata_path(self))
+        index = core.locate(join(self.path, dcp.METADATA))
         with errors_with_path(index.path):
             indexes = (each.storage_index for each in requests)
             items = {each: dcp.item_of(vars(self.storage_data[each])) for each in indexes}

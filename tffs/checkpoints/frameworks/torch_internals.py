@@ -30,8 +30,3 @@ def group_timeout(group: Any) -> timedelta:
 def dcp_file_prefix(prefix: str) -> Any:
     """The `storage_data` of a save plan, which starts the names of the plan's data files."""
     return sys.modules["torch.distributed.checkpoint.filesystem"]._StoragePrefix(prefix)
-
-
-def dcp_metadata_path(storage: Any, rank: int | None = None) -> str:
-    """Where a DCP reader or writer keeps the metadata, or one rank's own."""
-    return str(storage._get_metadata_path(rank))

@@ -98,6 +98,10 @@ def item_of(info: dict[str, Any]) -> DcpItem:
     raise Damaged("The metadata has a bad list of extensions")
 
 
+def metadata_name(rank: int | None) -> str:
+    return METADATA if rank is None else f"__{rank}{METADATA}"
+
+
 class _Level(dict[str | int, Any]):
     """A dict or list of the nesting, as opposed to one that was saved whole."""
 
