@@ -25,6 +25,7 @@ from torch.distributed.tensor import (
     init_device_mesh,
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torchao.optim.subclass_8bit import OptimState8bit
 
 import tffs
 import tffs.cli
@@ -107,14 +108,37 @@ def what_has_no_plain_shards_is_refused(url, world, line, square):
     uneven = DTensor.from_local(local, line, [Shard(0)], shape=(5,), stride=(1,))
     with pytest.raises(TypeError, match=r"local shape is \[1\], but its placements give \[2\]"):
         tffs.save_checkpoint(url, uneven, group=world)
-    stages = sharded(square["tp"], [Shard(0)], 1 + square["dp"].get_local_rank())
-    with pytest.raises(ValueError, match="ranks 0 and 2 have different DTensors"):
-        tffs.save_checkpoint(url, stages, group=world)
     own = f"{url}/{square['dp'].get_local_rank()}"
     with pytest.raises(ValueError, match="Pass a group that covers its mesh"):
         tffs.save_checkpoint(own, state, group=square["tp"].get_group())
     tffs.save_checkpoint(own, sharded(square["tp"], [Shard(0)]), group=square["tp"].get_group())
     assert_same(tffs.load_checkpoint(own), WHOLE)
+
+
+def replicas_that_differ_are_all_kept(url, world, line, square):
+    scale = 1 + square["dp"].get_local_rank()
+    for layout in (square["tp"], [Shard(0)]), (square, [Replicate(), Shard(1)]):
+        tffs.save_checkpoint(url, state := sharded(*layout, scale), group=world)
+        tffs.load_checkpoint(url, into=(into := sharded(*layout, 0)), group=world)
+        assert all(into[name].to_local().equal(state[name].to_local()) for name in state)
+        assert_same(tffs.load_checkpoint(url, differing="first"), WHOLE)
+
+
+def eight_bit_optimizer_state_is_restored(url, world, line, square):
+    def state(seed, mesh, rows):
+        torch.manual_seed(seed + mesh.get_local_rank())
+        count = len(torch.arange(rows).chunk(mesh.size())[mesh.get_local_rank()])
+        local = OptimState8bit.zeros((count, 256))
+        local.copy_(torch.randn(count, 256))
+        return DTensor.from_local(local, mesh, [Shard(0)], shape=(rows, 256), stride=(256, 1))
+
+    for mesh, rows in (line, 8), (line, 7), (square["tp"], 3):
+        tffs.save_checkpoint(url, {"moment": (saved := state(0, mesh, rows))}, group=world)
+        into = {"moment": state(9, mesh, rows)}
+        assert tffs.load_checkpoint(url, into=into, group=world)["moment"] is into["moment"]
+        assert into["moment"].to_local().dequantize().equal(saved.to_local().dequantize())
+    with pytest.raises(ValueError, match="shard it as it was saved"):
+        tffs.load_checkpoint(url, into={"moment": state(9, square["dp"], 4)}, group=world)
 
 
 def training_goes_on_beside_background_saves(url, world, line, square):
@@ -155,6 +179,8 @@ def run_cases(url):
         any_placements_restore_into_any_others,
         fsdp_with_tensor_parallelism,
         what_has_no_plain_shards_is_refused,
+        replicas_that_differ_are_all_kept,
+        eight_bit_optimizer_state_is_restored,
         training_goes_on_beside_background_saves,
         the_others_raise_if_a_rank_is_killed,
     ):

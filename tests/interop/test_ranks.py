@@ -7,6 +7,8 @@ import sys
 
 import pytest
 import torch
+from torchao.optim.subclass_8bit import OptimState8bit
+from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
 import tffs
 from tests.support.examples import ROOT
@@ -25,6 +27,32 @@ def test_dtensors_are_saved_and_restored_on_any_mesh(bucket, tmp_path):
 
 def test_fsdp_is_killed_in_a_save_on_four_ranks_and_resumes_on_three(bucket, tmp_path):
     run_job("example", bucket, tmp_path)
+
+
+def test_the_job_for_old_versions_passes_on_this_torch():
+    command = [sys.executable, "-m", "tests.interop.any_torch_job"]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=500)
+
+
+def test_torchaos_tensors_are_restored_through_their_inner_tensors(tmp_path):
+    def build(seed, signed=True):
+        torch.manual_seed(seed)
+        quantize_(model := torch.nn.Linear(32, 32), Float8WeightOnlyConfig())
+        (moment := OptimState8bit.zeros((2, 256), signed)).copy_(torch.rand(2, 256))
+        return {"model": model.state_dict(), "moment": moment}
+
+    def values(state):
+        return [state["model"]["weight"].dequantize(), state["moment"].dequantize()]
+
+    tffs.save_checkpoint(path := tmp_path / "m", saved := build(0))
+    restored = tffs.load_checkpoint(path, into=(into := build(1)))
+    assert restored["moment"] is into["moment"]
+    assert_same(values(into), values(saved))
+    assert_same(tffs.load_checkpoint(path)["moment"]["codes"], saved["moment"].codes)
+    with pytest.raises(ValueError, match=r"state\['moment'\]: it is a OptimState8bit.*False.*True"):
+        tffs.load_checkpoint(path, into=build(1, signed=False))
+    with pytest.raises(TypeError, match="use save_checkpoint"):
+        tffs.save_tensors(tmp_path / "flat", saved["model"])
 
 
 def test_into_fills_torch_tensors_of_any_layout(tmp_path):

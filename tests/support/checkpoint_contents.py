@@ -65,3 +65,7 @@ def stored_state():
     model = OrderedDict(weight=MATRIX, tied=MATRIX, half=counting(ml_dtypes.bfloat16, 3))
     model._metadata = OrderedDict({"": {"version": 1}})
     return {**PLAIN_STATE, "model": model, "blob": bytes(range(256)) * 17, "nan": float("nan")}
+
+
+def differing_state(rank):
+    return {"same": MATRIX, "mean": MATRIX + rank // 2, "seen": rank, "rest": MATRIX[0, rank:]}

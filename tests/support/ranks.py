@@ -16,6 +16,9 @@ class _Link:
     def __init__(self, pipes, rank, size):
         self._pipes, self._rank, self._size = pipes, rank, size
 
+    def reach(self, ranks):
+        pass
+
     def send(self, rank, data):
         self._pipes[self._rank, rank].put(bytes(data))
 

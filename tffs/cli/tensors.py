@@ -101,6 +101,12 @@ def verify(path: str, as_json: bool) -> None:
     type=click.Choice(["float16", "bfloat16", "float32", "float64"]),
     help="Cast the floating-point tensors.",
 )
+@click.option(
+    "--differing",
+    type=click.Choice(["error", "first"]),
+    default="error",
+    help="With first, take rank 0's copy of a tensor that differed between the ranks that saved.",
+)
 @quiet_option
 @store_options
 def convert(
@@ -111,6 +117,7 @@ def convert(
     exclude: tuple[str, ...],
     prefixes: tuple[str, ...],
     dtype: str | None,
+    differing: str,
     quiet: bool,
 ) -> None:
     """Rewrite any checkpoint that tffs reads as safetensors, in bounded memory.
@@ -124,7 +131,7 @@ def convert(
         dst = join(dst, "model.safetensors")
     if components_of(fs).locate(src).name == components_of(fs).locate(dst).name:
         raise path_error(FileExistsError, dst, "The new file would replace the source")
-    with tffs.open_tensors(src, fs=fs) as source:
+    with tffs.open_tensors(src, differing=differing, fs=fs) as source:
         tensors = converted(source, include, exclude, prefixes, dtype)
 
         def total() -> int:

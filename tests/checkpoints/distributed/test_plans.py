@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tffs.checkpoints.distributed.merge import RankTensorInfo
 from tffs.checkpoints.distributed.read_plan import ReadRequest, plan_reads
-from tffs.checkpoints.distributed.save_plan import RankState, plan_save, spread
+from tffs.checkpoints.distributed.save_plan import RankState, SavePlanner, spread
 from tffs.checkpoints.formats.native import rank_index
 from tffs.checkpoints.formats.sharding import (
     from_placements,
@@ -75,19 +75,24 @@ def test_1024_ranks_and_1000_tensors_make_a_small_index():
     # Sharded over all ranks, over each 8 of them, and not at all.
     kinds = [(((0, 1024),), 0), (((0, 8),), 1), ((), None)]
     held = {
-        f"t{i}": RankTensorInfo("float32", (2048 + i, 8), *kinds[i % 3], f"t{i}", 0)
+        f"t{i}": RankTensorInfo("float32", (2048 + i, 8), *kinds[i % 3], f"t{i}")
         for i in range(1000)
     }
     nodes = [each for name in held for each in (name, {"tensor": name, "as": "torch"})]
     shared = json.dumps([{"dict": [*nodes, "rng", {"per_rank": [0]}]}, held])
-    plan = plan_save(
+    planner = SavePlanner(
         [RankState(shared, [rank, rank % 8], [0, 0], [rank], {}) for rank in range(1024)]
     )
+    assert planner.compared[5] == [*list(held)[1::3], *list(held)[2::3]]
+    buffers = list(held)[2:150:3]  # These differ on every rank.
+    same = dict.fromkeys(planner.compared[0], 0)
+    plan = planner.plan([same | dict.fromkeys(buffers, rank) for rank in range(1024)])
     counts = Counter(name for writes in plan.writes for name in writes)
-    assert counts == {name: shard_count(each.splits) for name, each in held.items()}
-    assert max(map(len, plan.writes)) < 345
+    once = {name: shard_count(each.splits) for name, each in held.items()}
+    assert counts == once | dict.fromkeys(buffers, 1024)
+    assert max(map(len, plan.writes)) < 345 + len(buffers)
     data = rank_index.build(
-        rank_index.RankIndex("f", 1024, plan.tensors, {"tffs.state": plan.state})
+        rank_index.RankIndex("f", 1024, plan.tensors, {"tffs.state": plan.state}, True)
     )
     assert len(data) < 200_000 and rank_index.parse(data).tensors == plan.tensors
     last = plan.tensors["t999"]

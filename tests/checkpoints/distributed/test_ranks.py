@@ -14,6 +14,7 @@ from tests.support.object_store import objects
 from tests.support.ranks import on_ranks, rows, shard
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
 from tffs.checkpoints.save import state_file
+from tffs.plugin import transient
 
 __all__ = ["objects"]
 
@@ -138,7 +139,7 @@ def test_different_places_with_one_name_are_not_taken_for_copies(spy):
     assert_same(tffs.load_checkpoint(path), {"a.b": GRID + 1, "a": {"b": GRID}})
 
 
-def test_per_rank_values_are_kept_for_each_rank(spy, caplog):
+def test_per_rank_values_are_kept_for_each_rank(spy):
     def own(rank):
         return {"seen": rank, "rng": numpy.full(rank + 1, rank), "shared": GRID}
 
@@ -146,39 +147,20 @@ def test_per_rank_values_are_kept_for_each_rank(spy, caplog):
     same = on_ranks(3, lambda group: tffs.load_checkpoint(path, group=group)[1])
     assert_same([each.value for each in same], [own(rank) for rank in range(3)])
     into = [GRID * 0, tffs.PerRank({"rng": numpy.zeros(9)})]
-    other = on_ranks(2, lambda group: tffs.load_checkpoint(path, into=into, group=group)[1])
+    with pytest.raises(ValueError, match=r"\[PerRank\]\['rng'\].*world size.*strict=False"):
+        tffs.load_checkpoint(path, into=into)
+    assert not into[0].any()
+    other = on_ranks(2, lambda g: tffs.load_checkpoint(path, into=into, strict=False, group=g)[1])
     for each in *other, tffs.load_checkpoint(path)[1]:
         assert_same(each.values, same[0].values)
         with pytest.raises(ValueError, match="saved at world size 3"):
             _ = each.value
-    assert len(caplog.messages) == 2
-    assert all("Did not fill state[1][PerRank]['rng']" in each for each in caplog.messages)
-
-
-@pytest.mark.parametrize(
-    "value_of",
-    [
-        lambda rank: rank / 2,
-        lambda rank: ["name"] * rank,
-        lambda rank: b"x" * 5000 * rank,
-        lambda rank: GRID + rank,
-        lambda rank: BIG[rank],
-    ],
-)
-def test_the_lowest_ranks_plain_value_is_kept_with_a_warning(spy, caplog, value_of):
-    save(3, path := f"{spy.url}/m", lambda group: {"same": BIG[3], "x": value_of(group.rank)})
-    assert_same(tffs.load_checkpoint(path)["x"], value_of(0))
-    assert "different values for state['x'], and" in caplog.text and "PerRank" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("step_of", "value_of", "cause"),
     [
         (lambda g: 2 + g.rank // 2, lambda g: 0, "rank 0 is saving step 2 .* rank 2 is .* step 3"),
-        (lambda g: 2, lambda g: GRID[g.rank // 2 :], r"\['x'\]: rank 0 .*\[7, 5\].* 2 .*\[6, 5\]"),
-        (lambda g: 2, lambda g: g.rank or GRID, "rank 0 has a float32 .* rank 1 has 1"),
-        (lambda g: 2, lambda g: g.rank or tffs.PerRank(0), "rank 0 has a PerRank"),
-        (lambda g: 2, lambda g: [GRID] * g.rank, "a sequence of 0, and rank 1 has a sequence of 1"),
         (lambda g: 2, lambda g: shard(GRID, ((0, 4),), g.rank), "no rank .* shard 3 of its 4"),
         (lambda g: 2, lambda g: object() if g.rank == 1 else 0, r"Cannot save state\['x'\]"),
         (lambda g: "2" if g.rank == 2 else 2, lambda g: 0, "step must be an integer"),
@@ -234,16 +216,27 @@ def test_the_others_hear_of_a_death_though_rank_0s_sockets_stay_open(spy, monkey
     assert [str(errors[rank]) for rank in (0, 1, 3)] == ["Lost rank 2"] * 3
 
 
-def test_one_key_on_two_meshes_must_hold_replicas(spy):
-    def state(group, gap):
-        moment = shard(GRID + gap * (group.rank // 2), ((0, 2),), group.rank % 2)
-        moment.mesh = group.rank // 2
-        return {"moment": moment}
+@pytest.mark.parametrize("was_reached", [False, True])
+def test_all_ranks_wait_out_an_outage_of_a_store_that_one_has_reached(spy, make_fs, was_reached):
+    failures = Counter()
 
-    save_step(4, spy.url, 1, lambda group: state(group, 0))
-    for error in save_step(4, spy.url, 2, lambda group: state(group, 1), may_fail=True):
-        assert type(error) is ValueError and "['moment']: ranks 0 and 2 have" in str(error)
-    assert_same(tffs.CheckpointManager(spy.url).restore(), (1, {"moment": GRID}))
+    def fail_at_first(operation, path):
+        if operation == "write" and "rank-0" in path:
+            failures[path] += 1
+            if failures[path] < 20:
+                raise transient(ConnectionError("The store is away"))
+        elif not was_reached:
+            raise transient(ConnectionError("The store is away"))
+
+    def work(group):
+        manager = tffs.CheckpointManager(spy.url, group=group, fs=make_fs(retry_time=300))
+        if was_reached and not group.rank:
+            manager.steps()
+        manager.save(1, rows(GRID, group))
+
+    spy.before = fail_at_first
+    errors = on_ranks(3, work, may_fail=True)
+    assert {type(each) for each in errors} == {type(None) if was_reached else ConnectionError}
 
 
 @pytest.mark.parametrize("size", [0, 2])
@@ -413,6 +406,17 @@ def test_saving_again_deletes_the_old_files_but_not_a_copys(tmp_path):
     shutil.copy(tmp_path / "m", tmp_path / "copy")
     save(2, tmp_path / "copy", lambda group: None)
     assert_same(tffs.load_checkpoint(tmp_path / "m"), GRID + 1)
+
+
+def test_a_copy_of_an_index_keeps_its_files_for_as_long_as_it_names_them(objects):
+    last, best = f"{objects.url}/last", f"{objects.url}/best"
+    under_way = objects.put(f"last.{'0' * 16}.ranks/rank-00000.safetensors") and objects.names()
+    for step in range(5):
+        save(2, last, lambda group, step=step: rows(GRID + step, group))
+        if step in (0, 3):
+            tffs.copy(last, best, overwrite=True)
+        assert_same(tffs.load_checkpoint(best), GRID + step // 3 * 3)
+    assert len(tffs.glob(f"{last}.*.ranks")) == 3 and under_way[0] in objects.names()
 
 
 def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path, monkeypatch):

@@ -1,4 +1,8 @@
+import cProfile
 import enum
+import os
+import pstats
+import sys
 from argparse import Namespace
 from dataclasses import dataclass
 
@@ -44,6 +48,17 @@ def test_keys_leave_the_rest_unread(spy, path, keys, expected):
     assert fetched(spy) < BIG.nbytes / 10
 
 
+def test_twice_the_keys_take_twice_the_work(tmp_path):
+    def calls(count):
+        model = {f"layers.{index}.w": numpy.zeros(1) for index in range(count)}
+        tffs.save_checkpoint(tmp_path / "m", into := {"model": model})
+        with cProfile.Profile() as profile:
+            tffs.load_checkpoint(tmp_path / "m", keys=[f"model.{n}" for n in model], into=into)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 2.2 * calls(200)
+
+
 def test_an_unknown_key_is_named(path):
     with pytest.raises(KeyError, match=r"No 'modle'.*Similar names: 'model'"):
         tffs.load_checkpoint(path, keys=["modle"])
@@ -65,10 +80,8 @@ def test_into_fills_any_memory_layout_in_place(path, monkeypatch, caplog):
         assert state["model"][name] is value and (value == STATE["model"][name]).all()
 
 
-def test_what_into_has_no_place_for_is_returned_with_a_warning(path, caplog):
+def test_what_into_has_no_place_for_is_returned(path, caplog):
     assert_same(tffs.load_checkpoint(path, into={"model": zeros()}), STATE)
-    assert "no tensor for 'optimizer.0.0'" in caplog.text
-    caplog.clear()
     into = {"model": zeros(), "other": numpy.zeros(1)}
     assert_same(tffs.load_checkpoint(path, into=into, keys=["model"]), {"model": STATE["model"]})
     assert not caplog.messages
@@ -94,11 +107,10 @@ def test_a_misfit_is_named_before_any_tensor_changes(path, more, error, cause):
     assert_same(into["model"], zeros())
 
 
-def test_ties_need_not_match(tmp_path, caplog):
-    tffs.save_checkpoint(tmp_path / "m", [MATRIX, MATRIX, MATRIX + 1])
+def test_ties_need_not_match(tmp_path):
+    tffs.save_checkpoint(tmp_path / "m", [MATRIX, MATRIX, MATRIX.copy()])
     first, second = numpy.zeros_like(MATRIX), numpy.zeros_like(MATRIX)
     assert_same(tffs.load_checkpoint(tmp_path / "m", into=[first, second, second]), [MATRIX] * 3)
-    assert "state[1] and state[2] share memory" in caplog.text
 
 
 def test_classes_come_back_through_into(tmp_path):
@@ -131,6 +143,16 @@ def test_other_formats_take_keys_and_into(name, key):
         value[...] = 0
     tffs.load_checkpoint(FIXTURES / name, keys=[key], into=part, framework="numpy")
     assert_same(dict(part), {key: whole[key]})
+
+
+if sys.platform == "linux":
+
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+    def test_a_forked_worker_holds_none_of_a_background_saves_copy():
+        (memory := state_file.HostMemory().take(BIG.nbytes))[...] = 1
+        if not (child := os.fork()):
+            os._exit(int(memory.any()))
+        assert os.waitpid(child, 0)[1] == 0 and memory.all()
 
 
 def test_background_saves_copy_into_the_same_memory(spy, monkeypatch):

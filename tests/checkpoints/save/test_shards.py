@@ -140,9 +140,7 @@ def test_a_save_in_the_middle_of_another_leaves_one_whole_model(objects, has_old
             tffs.save_tensors(path, {"old": MATRIX}, max_shard_size=1000)
 
         def save_too(operation, _, path=path, turns=turns, moment=moment):
-            # No store can make a delete depend on another file, so that one step stays a race.
-            is_race = operation.startswith("delete") and None in sizes
-            if not is_race and next(turns) == moment:
+            if next(turns) == moment:
                 tffs.save_tensors(path, NEWER, max_shard_size=sizes[1])
 
         objects.before = save_too

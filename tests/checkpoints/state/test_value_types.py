@@ -64,16 +64,22 @@ def test_a_users_classes_come_back_as_plain_data(tmp_path):
     assert list(tffs.load_tensors(tmp_path / "m")) == ["train.moments.mean"]
 
 
-def test_an_attribute_that_is_not_a_field_gets_a_warning(tmp_path, caplog):
+def test_an_attribute_that_is_not_a_field_is_saved_or_refused(tmp_path):
     @dataclass
     class Run:
         step: int
 
         def __post_init__(self):
-            self.ema = MATRIX
+            self.ema = MATRIX * self.step
 
-    assert round_trip(tmp_path, [Run(5)]) == [{"step": 5}]
-    assert "Did not save state[0]['ema']:" in caplog.text
+    assert_same(round_trip(tmp_path, [Run(5)]), [{"step": 5, "ema": MATRIX * 5}])
+    [run] = tffs.load_checkpoint(tmp_path / "m", into=[Run(0)])
+    assert_same(vars(run), {"step": 5, "ema": MATRIX * 5})
+    moments = type("Subclass", (Moments,), {})(1, 2)
+    for value in run, moments:
+        value.log = print
+        with pytest.raises(TypeError, match=r"Cannot save state\[0\]\['log'\]"):
+            round_trip(tmp_path, [value])
 
 
 def test_namedtuples_are_matched_by_their_fields(tmp_path):

@@ -12,6 +12,7 @@ from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.mapped_files import MappedFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
+from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import read_tensors
 from tffs.checkpoints.restore.state import restore_state
 from tffs.checkpoints.tensors.entries import Entry
@@ -26,6 +27,7 @@ def load_tensors(
     framework: str = "numpy",
     device: Any = None,
     mmap: bool = False,
+    differing: str = "error",
     group: Any = None,
     progress: ProgressOption = False,
     fs: FileSystem | None = None,
@@ -50,6 +52,7 @@ def load_tensors(
         mmap: Map the files that `cached_path` gives, copy-on-write, so that the processes of a
             machine hold one copy in memory. They are not evicted while an array is alive. Whole
             files are downloaded even with `keys`, and `progress` does not follow that.
+        differing: As for `load_checkpoint`.
         group: A torch.distributed group, all of whose ranks make this call. Each tensor is
             fetched by one of them, and passed to the others through host memory.
         progress: True shows a bar. A function is called with each number of bytes done.
@@ -58,8 +61,10 @@ def load_tensors(
     location = core.locate(path)
     with ranks.call(f"loading the tensors of {location.path!r}"):
         names, destination = checked_keys(keys), Destination(framework or "numpy", device)
+        copies = CopyChooser(differing, ranks)
 
         def load(checkpoint: Checkpoint, files: OpenFiles) -> tuple[dict[str, Any], list[LeftOut]]:
+            checkpoint = copies.in_entries(checkpoint, checkpoint.names if names is None else names)
             entries, skipped = checkpoint.readable_entries(names)
             path = checkpoint.path
             if isinstance(files, MappedFiles):
@@ -76,18 +81,23 @@ def load_tensors(
 
 
 def open_tensors(
-    path: PathLike, *, framework: str = "numpy", device: Any = None, fs: FileSystem | None = None
+    path: PathLike,
+    *,
+    framework: str = "numpy",
+    device: Any = None,
+    differing: str = "error",
+    fs: FileSystem | None = None,
 ) -> Tensors:
     """Open what `load_tensors` takes as a mapping that reads each tensor when it is asked for.
 
     It stays on the version that it opened, and raises FileChangedError once that is gone.
     """
     destination = Destination(framework or "numpy", device)
-    core = components_of(fs)
+    core, copies = components_of(fs), CopyChooser(differing, ranks_of(None))
 
     def keep(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Tensors, list[LeftOut]]:
         left_out = [*checkpoint.left_out, *checkpoint.unlisted_left_out()]
-        return Tensors(checkpoint, files, destination), left_out
+        return Tensors(copies.in_entries(checkpoint, ()), files, destination), left_out
 
     location = core.locate(path)
     return use_checkpoint(core, location, keep, Access.LAZY, float4=destination.takes_float4)
@@ -98,6 +108,8 @@ def load_checkpoint(
     *,
     keys: Iterable[str] | None = None,
     into: Any = None,
+    strict: bool = True,
+    differing: str = "error",
     framework: str | None = None,
     device: Any = None,
     group: Any = None,
@@ -115,7 +127,14 @@ def load_checkpoint(
         keys: The parts to load, by their top-level or dotted names. The rest is not read. A list
             keeps its length, with None for the rest.
         into: A state whose tensors are filled in place, and are those of the result. Their names,
-            shapes and dtypes are checked before any is changed.
+            shapes and dtypes are checked before any is changed. Tensors that share memory must
+            have been saved with the same values.
+        strict: Whether a tensor that only one side has is an error. With False, those of `into`
+            stay as they are, and the checkpoint's come back as new ones. So, always, do an
+            optimizer's, and those of a top-level part that `into` leaves out.
+        differing: At the world size that saved, each rank gets its own copy of a value that
+            differed between the ranks. At another, that is an "error", or all get the "first",
+            which is rank 0's, or that of the lowest rank that had the value.
         group: A torch.distributed group, all of whose ranks make this call. `into` may then hold
             DTensors. Bytes that several ranks want are fetched by one of them.
     """
@@ -123,7 +142,10 @@ def load_checkpoint(
     location = core.locate(path)
     with ranks.call(f"loading {location.path!r}"):
         names, destination = checked_keys(keys), Destination(framework, device)
-        return restore_state(core, ranks, location, names, into, destination, progress)
+        copies = CopyChooser(differing, ranks)
+        return restore_state(
+            core, ranks, location, names, into, destination, progress, copies, strict
+        )
 
 
 def checked_keys(keys: Iterable[str] | None) -> list[str] | None:

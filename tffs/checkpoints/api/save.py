@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tffs.checkpoints.api.lazy_tensors import Tensors
@@ -14,7 +15,7 @@ from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.save.collect import TORCH_METADATA
 from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.upload import Fetch, contents_of, write_file
-from tffs.checkpoints.save.weight_files import replacing_model, write_shards
+from tffs.checkpoints.save.weight_files import write_shards, write_whole
 from tffs.checkpoints.tensors.batch import in_groups
 from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core import FileSystem, components_of, parse_size
@@ -66,8 +67,9 @@ def save_tensors(
     ]
     with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
         if limit is None:
-            with replacing_model(core, location):
-                write_file(core.uploads, location, files[0], report)
+            write_whole(
+                core, location, partial(write_file, core.uploads, location, files[0]), report
+            )
         else:
             write_shards(core, location, files, report)
 
@@ -84,24 +86,25 @@ def save_checkpoint(
 
     The state may hold tensors, plain values, paths, enums, dataclasses and Python's own containers.
     Anything else is a TypeError that names its place. A defaultdict keeps only a built-in factory,
-    a dataclass only its fields, and a JAX array no sharding. torch's dtypes, devices and sizes load
+    and a JAX array no sharding. A tensor subclass with `__tensor_flatten__` is saved as a dict of
+    its inner tensors, which `into=` puts back. torch's dtypes, devices and sizes load
     as text or tuples until torch is imported. If a tensor changes during the save, the state is
     copied and written again.
 
     Args:
         group: A torch.distributed group, all of whose ranks make this call. Each writes its part
             to a folder beside `path`, which becomes their index. The state may hold DTensors,
-            but no Partial one, nor a strided shard that is no rectangle. A local path must be
-            one that all ranks share.
+            but no Partial one, nor a strided shard that is no rectangle. Where ranks hold
+            different values under one key, all are kept. A local path must be one that all ranks
+            share.
     """
     core, ranks = components_of(fs), ranks_of(group)
     location = core.locate(path)
     with ranks.call(f"saving {location.path!r}"):
-        save, file = prepare_save(ranks, state, repr(location.path))
+        save, file = prepare_save(core.tasks, ranks, state)
         with reporting(progress, location.path, file.nbytes) as report:
             if save is None:
-                with replacing_model(core, location):
-                    file.write(core, location, report)
+                write_whole(core, location, partial(file.write, core, location), report)
             else:
                 save.replace_file(core, file, location, report)
 

@@ -1,8 +1,9 @@
 """What tffs needs of torch.distributed: a link between a group's ranks, and a DTensor's shard."""
 
-import secrets
+import contextlib
 import sys
 import weakref
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -30,7 +31,10 @@ class Shard:
 
 
 def ranks_of(group: Any, *, own: bool = False) -> Ranks:
-    """Calls with one group share a link. A caller that talks in the background needs its `own`."""
+    """Calls with one group share a link. A caller that talks in the background needs its `own`.
+
+    That one connects at once, so that a job hears of a wrong network before it has trained.
+    """
     if group is None:
         return Ranks()
     if isinstance(group, Ranks):
@@ -41,9 +45,13 @@ def ranks_of(group: Any, *, own: bool = False) -> Ranks:
             "group must be a process group that has this rank in it, such as "
             f"torch.distributed.group.WORLD, not {group!r}"
         )
+    torch_internals.require_supported("group=")
     # A group that is kept alive past `destroy_process_group` can abort the process at exit.
     ranks = Ranks(group.rank(), group.size(), partial(_GlooLink, weakref.ref(group)))
-    return ranks if own else _shared.setdefault(group, ranks)
+    if not own:
+        return _shared.setdefault(group, ranks)
+    ranks.connect()
+    return ranks
 
 
 def shard_of(value: Any) -> Shard | None:
@@ -74,23 +82,32 @@ def shard_of(value: Any) -> Shard | None:
 
 
 class _GlooLink:
-    """A gloo group of tffs's own, so that training may use its group, of any backend, meanwhile.
+    """Connections of tffs's own, so that training may use its group, of any backend, meanwhile.
 
-    `new_group` would need the ranks outside the group too, and could not be closed by one rank.
+    Each pair of ranks that talk is a gloo group of two, since one group would connect all pairs.
+    They meet through the group's store. A collective would need `torch.cuda.set_device` with NCCL.
     """
 
     def __init__(self, reference: "weakref.ref[Any]") -> None:
-        dist = sys.modules["torch.distributed"]
         if (group := reference()) is None:
             raise RuntimeError("The process group has been destroyed")
-        tokens = [None] * group.size()
-        try:
-            dist.all_gather_object(tokens, secrets.token_hex(8), group=group)
-            store = dist.PrefixStore(f"tffs/{tokens[0]}", group.get_group_store())
-            timeout = torch_internals.group_timeout(group)
-            self._gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
-        except RuntimeError as error:
-            raise ConnectionError(f"Cannot reach the other ranks: {error}") from error
+        self._rank: int = group.rank()
+        self._pairs: dict[int, Any] = {}
+        self._store = torch_internals.group_store(group)
+        with _connecting():
+            # The ranks make their links in one order, so the nth of each belong together.
+            self._number = self._store.add(f"tffs/links/{self._rank}", 1)
+            self._options = torch_internals.gloo_options(torch_internals.group_timeout(group))
+        self.reach([0] if self._rank else range(1, group.size()))
+
+    def reach(self, ranks: Iterable[int]) -> None:
+        dist = sys.modules["torch.distributed"]
+        for rank in sorted(set(ranks) - self._pairs.keys()):  # In order, so none waits for ever.
+            low, high = sorted((rank, self._rank))
+            store = dist.PrefixStore(f"tffs/{self._number}/{low}-{high}", self._store)
+            with _connecting():
+                position = int(self._rank == high)
+                self._pairs[rank] = dist.ProcessGroupGloo(store, position, 2, self._options)
 
     def send(self, rank: int, data: memoryview) -> None:
         self._move("send", rank, data)
@@ -99,14 +116,25 @@ class _GlooLink:
         self._move("recv", rank, data)
 
     def close(self) -> None:
-        self._gloo = None  # No frame holds it, so this closes its sockets.
+        self._pairs.clear()  # No frame holds them, so this closes their sockets.
 
     def _move(self, operation: str, rank: int, data: memoryview) -> None:
         torch = sys.modules["torch"]
         try:
             tensor = torch.frombuffer(data, dtype=torch.uint8)
-            getattr(self._gloo, operation)([tensor], rank, 0).wait()
+            getattr(self._pairs[rank], operation)([tensor], int(rank > self._rank), 0).wait()
         except RuntimeError as error:
             raise ConnectionError(
                 f"Lost rank {rank}. It died, did not make the same call in time, or lost another"
             ) from error
+
+
+@contextlib.contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConnectionError(
+            f"Cannot reach the other ranks: {error}. Every rank of the group must make this call. "
+            "If they all did, set GLOO_SOCKET_IFNAME to the interface that joins their machines"
+        ) from error

@@ -7,7 +7,7 @@ in place of its next value. If one dies, rank 0 tells the others, and they all h
 import contextlib
 import pickle
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 Value = TypeVar("Value")
@@ -19,6 +19,9 @@ _FIRST_BYTES = 4096
 
 class RankLink(Protocol):
     """Moves bytes between two ranks, and raises ConnectionError once the other has hung up."""
+
+    def reach(self, ranks: Iterable[int]) -> None:
+        """Connect to ranks that name this one in their own call. Rank 0 is always connected."""
 
     def send(self, rank: int, data: memoryview) -> None: ...
 
@@ -42,14 +45,18 @@ class Ranks:
         self._what = ""
         self._shared: Exception | None = None  # What the last round had every rank raise.
 
+    def connect(self) -> None:
+        """Returns once rank 0 has made this call too, and on rank 0, once all have."""
+        if self._connect is not None and self._link is None and self.size > 1:
+            self._link = self._connect()
+
     @contextlib.contextmanager
     def call(self, what: str, *, wait: bool = True) -> Iterator[None]:
         """Wrap a public call, in the user's thread. `what` must be the same on every rank.
 
         Without `wait`, an error after its last round reaches the others only in their next one.
         """
-        if self._connect is not None and self._link is None and self.size > 1:
-            self._link = self._connect()
+        self.connect()
         with self.resumed(what, wait=wait):
             yield
 

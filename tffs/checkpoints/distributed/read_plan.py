@@ -14,6 +14,7 @@ class ReadRequest(NamedTuple):
     nbytes: int
     writer: int | None
     """The rank whose own file has them."""
+    copy_number: int = 0
 
 
 class RankTransfer(NamedTuple):

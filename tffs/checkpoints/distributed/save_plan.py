@@ -1,21 +1,18 @@
-"""Which rank writes each shard of a save. Pure functions, which rank 0 runs for all ranks."""
+"""Which rank writes each shard of a save. Rank 0 works it out for all, with no request."""
 
 import itertools
 import json
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tffs.checkpoints.distributed.merge import MergedState, RankSet, RankTensorInfo, TensorCopy
 from tffs.checkpoints.formats.native import state_json
-from tffs.checkpoints.formats.native.rank_index import ShardedTensor
+from tffs.checkpoints.formats.native.rank_index import ShardedTensor, Writers
 from tffs.checkpoints.formats.sharding import shard_count
 from tffs.checkpoints.state.walk import Keys, place, walk
 from tffs.formats.arrays import dtype_named
-
-_Replica = tuple[int, int]
-"""A rank that holds a shard, and the position of its TensorCopy among the tensor's copies."""
 
 
 class RankState(NamedTuple):
@@ -37,40 +34,75 @@ class SavePlan(NamedTuple):
     tensors: dict[str, ShardedTensor]
     writes: list[dict[str, str]]
     """For each rank, the tensors whose shard it writes: its name for each, and the stored name."""
-    differing: list[str]
-    """The places where ranks hold different values, of which one is kept."""
-    compared: list[dict[str, tuple[str, int]]]
-    """For each rank, the tensors that another mesh has too: its name, and the place and shard."""
+    ranks_differ: bool
 
 
-def plan_save(states: Sequence[RankState]) -> SavePlan:
-    """Raises ValueError if the ranks' states do not fit together."""
-    merged = _merge(states)
-    # Tensors that are laid out alike share the work of finding who holds each shard.
-    by_layout: defaultdict[Hashable, list[str]] = defaultdict(list)
-    for name, (_, copies) in merged.tensors.items():
-        by_layout[tuple((copy.holders, copy.info.layout) for copy in copies)].append(name)
-    tensors: dict[str, ShardedTensor] = {}
-    writes: list[dict[str, str]] = [{} for _ in states]
-    compared: list[dict[str, tuple[str, int]]] = [{} for _ in states]
-    for names in by_layout.values():
-        alike = [merged.tensors[name] for name in names]
-        infos = [copies[0].info for _, copies in alike]
-        splits = tuple((axis, count) for axis, count in infos[0].splits)
-        replicas, on_several_meshes = _find_replicas(states, *alike[0], shard_count(splits))
-        sizes = [math.prod(info.shape) * dtype_named(info.dtype).itemsize for info in infos]
-        choices = spread(sizes, min(map(len, replicas)))
-        writers = {choice: tuple(each[choice][0] for each in replicas) for choice in set(choices)}
-        for name, (keys, copies), info, choice in zip(names, alike, infos, choices, strict=True):
-            tensors[name] = ShardedTensor(info.dtype, tuple(info.shape), splits, writers[choice])
-            for rank, position in (each[choice] for each in replicas):
-                writes[rank][copies[position].name] = name
-            where = place(keys) if on_several_meshes else ""
-            for shard, (rank, position) in on_several_meshes:
-                compared[rank][copies[position].name] = where, shard
-    in_order = {name: tensors[name] for name in merged.tensors}
-    state = state_json.to_text(walk(merged.tree, state_json.encode), merged.aliases)
-    return SavePlan(state, in_order, writes, merged.differing, compared)
+class _Replica(NamedTuple):
+    """A rank's copy of one shard."""
+
+    rank: int
+    position: int
+    """That of its TensorCopy, among the tensor's copies."""
+    whole: tuple[int, int]
+    """The same for the replicas that together make up one copy of the whole tensor."""
+
+
+class SavePlanner:
+    """Raises ValueError if the ranks lack a shard."""
+
+    def __init__(self, states: Sequence[RankState]) -> None:
+        self._size = len(states)
+        self._merged = merged = _merge(states)
+        # Tensors that are laid out alike share the work of finding who holds each shard.
+        by_layout: defaultdict[Hashable, list[str]] = defaultdict(list)
+        for name, (_, copies) in merged.tensors.items():
+            by_layout[tuple((copy.holders, copy.info.layout) for copy in copies)].append(name)
+        self._layouts = [
+            (names, _find_replicas(states, *merged.tensors[names[0]]))
+            for names in by_layout.values()
+        ]
+        self.compared: list[list[str]] = [[] for _ in states]
+        """For each rank, its names for the tensors whose shard another rank holds too."""
+        for names, replicas in self._layouts:
+            copies_of = [merged.tensors[name][1] for name in names]
+            for holders in replicas:
+                for rank, position, _ in holders if len(holders) > 1 else ():
+                    self.compared[rank] += [copies[position].name for copies in copies_of]
+
+    def plan(self, digests: Sequence[Mapping[str, int]]) -> SavePlan:
+        """`digests` has a hash of each rank's shard of each tensor in `compared`."""
+        merged, tensors = self._merged, {}
+        writes: list[dict[str, str]] = [{} for _ in range(self._size)]
+        for names, replicas in self._layouts:
+            copies_of = [merged.tensors[name][1] for name in names]
+            infos = [copies[0].info for copies in copies_of]
+            splits = tuple((axis, count) for axis, count in infos[0].splits)
+            sizes = [math.prod(info.shape) * dtype_named(info.dtype).itemsize for info in infos]
+            choices = spread(sizes, min(map(len, replicas)))
+            usual = {at: tuple(each[at].rank for each in replicas) for at in set(choices)}
+            shared = [holders for holders in replicas if len(holders) > 1]
+            for name, copies, info, choice in zip(names, copies_of, infos, choices, strict=True):
+                tensor = ShardedTensor(info.dtype, tuple(info.shape), splits, usual[choice])
+                writers = [holders[choice] for holders in replicas]
+                if any(len(set(_digests_of(each, copies, digests))) > 1 for each in shared):
+                    writer_of = _choose_writers(replicas, copies, digests, choice)
+                    own = _own_writers(replicas, writer_of, self._size)
+                    tensor = tensor._replace(writers=next(filter(None, own)), copies=own)
+                    writers = list(set(writer_of.values()))
+                tensors[name] = tensor
+                for rank, position, _ in writers:
+                    writes[rank][copies[position].name] = name
+        in_order = {name: tensors[name] for name in merged.tensors}
+        state = state_json.to_text(walk(merged.tree, state_json.encode), merged.aliases)
+        differ = merged.differences > 0 or any(each.copies for each in tensors.values())
+        return SavePlan(state, in_order, writes, differ)
+
+
+def spread(sizes: Sequence[int], count: int) -> list[int]:
+    """Which of `count` takes each item. Each gets a run of neighbours, and about as many bytes."""
+    total = 2 * sum(sizes) + 1
+    ends = itertools.accumulate(sizes)
+    return [(2 * end - size) * count // total for end, size in zip(ends, sizes, strict=True)]
 
 
 def _merge(states: Sequence[RankState]) -> MergedState:
@@ -87,42 +119,60 @@ def _merge(states: Sequence[RankState]) -> MergedState:
 
 
 def _find_replicas(
-    states: Sequence[RankState], keys: Keys, copies: list[TensorCopy], count: int
-) -> tuple[list[list[_Replica]], list[tuple[int, _Replica]]]:
-    """The replicas of each shard. Also, if several meshes have a shard, a replica on each."""
+    states: Sequence[RankState], keys: Keys, copies: list[TensorCopy]
+) -> list[list[_Replica]]:
+    """The replicas of each shard. On a mesh, the nth holders of all shards make one whole."""
+    count = shard_count(tuple((axis, count) for axis, count in copies[0].info.splits))
     replicas: list[list[_Replica]] = [[] for _ in range(count)]
-    by_mesh: defaultdict[int, dict[int, _Replica]] = defaultdict(dict)
-    for position, copy in enumerate(copies):
-        layout = copy.info.layout
-        for rank in copy.holders.ranks:
-            if layout is None:
-                replicas[0].append((rank, position))
-            elif (shard := states[rank].shards[layout]) is not None:
-                replicas[shard].append((rank, position))
-                by_mesh[shard].setdefault(states[rank].meshes[layout], (rank, position))
+    seen: Counter[tuple[int, int]] = Counter()
+    holders = ((rank, at) for at, copy in enumerate(copies) for rank in copy.holders.ranks)
+    for rank, position in sorted(holders):
+        layout, state = copies[position].info.layout, states[rank]
+        shard, mesh = (0, 0) if layout is None else (state.shards[layout], state.meshes[layout])
+        if shard is not None:
+            replicas[shard].append(_Replica(rank, position, (mesh, seen[mesh, shard])))
+            seen[mesh, shard] += 1
     if not all(replicas):
         raise ValueError(
             f"Cannot save {place(keys)}: no rank of the group holds shard "
-            f"{replicas.index([])} of its {count}. Pass a group that covers its mesh"
+            f"{replicas.index([])} of its {count}. Pass a group that covers its mesh, and give "
+            "the tensor the same shape and placements on every rank of that mesh"
         )
-    return replicas, [(n, each) for n, on in by_mesh.items() if len(on) > 1 for each in on.values()]
+    return replicas
 
 
-def check_replicas(fingerprints: Sequence[dict[tuple[str, int], int]]) -> None:
-    """Raise if the ranks' fingerprints of a shard in `SavePlan.compared` differ."""
-    firsts: dict[tuple[str, int], int] = {}
-    for rank, own in enumerate(fingerprints):
-        for shard, fingerprint in own.items():
-            if fingerprints[first := firsts.setdefault(shard, rank)][shard] != fingerprint:
-                raise ValueError(
-                    f"Cannot save {shard[0]}: ranks {first} and {rank} have different DTensors "
-                    "there, on different meshes. Give each its own key, such as one that names "
-                    "the pipeline stage, or use torch's get_state_dict, which names the parameters"
-                )
+def _digests_of(
+    holders: list[_Replica], copies: list[TensorCopy], digests: Sequence[Mapping[str, int]]
+) -> Iterator[int | None]:
+    return (digests[rank].get(copies[position].name) for rank, position, _ in holders)
 
 
-def spread(sizes: Sequence[int], count: int) -> list[int]:
-    """Which of `count` takes each item. Each gets a run of neighbours, and about as many bytes."""
-    total = 2 * sum(sizes) + 1
-    ends = itertools.accumulate(sizes)
-    return [(2 * end - size) * count // total for end, size in zip(ends, sizes, strict=True)]
+def _choose_writers(
+    replicas: list[list[_Replica]],
+    copies: list[TensorCopy],
+    digests: Sequence[Mapping[str, int]],
+    choice: int,
+) -> dict[_Replica, _Replica]:
+    """For each replica, the one that writes its bytes. Equal replicas are written once."""
+    writer_of: dict[_Replica, _Replica] = {}
+    for holders in replicas:
+        equal: defaultdict[int | None, list[_Replica]] = defaultdict(list)
+        for holder, digest in zip(holders, _digests_of(holders, copies, digests), strict=True):
+            equal[digest].append(holder)
+        for each in equal.values():
+            writer_of |= dict.fromkeys(each, each[choice % len(each)])
+    return writer_of
+
+
+def _own_writers(
+    replicas: list[list[_Replica]], writer_of: dict[_Replica, _Replica], size: int
+) -> tuple[Writers | None, ...]:
+    """For each rank, the writers of the whole that its replica is part of."""
+    firsts = [writer_of[holders[0]].rank for holders in replicas]  # If the group lacks the rest.
+    wholes: defaultdict[Hashable, list[int]] = defaultdict(firsts.copy)
+    for shard, holders in enumerate(replicas):
+        for holder in holders:
+            wholes[holder.whole][shard] = writer_of[holder].rank
+    writers = {whole: tuple(ranks) for whole, ranks in wholes.items()}
+    of_rank = {holder.rank: writers[holder.whole] for holder in writer_of}
+    return tuple(map(of_rank.get, range(size)))

@@ -3,20 +3,31 @@
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy
 
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks.destination import is_jax_array, jax_to_numpy
 from tffs.checkpoints.frameworks.device_copy import flat_bytes
-from tffs.checkpoints.frameworks.torch_internals import is_wrapper_subclass
+from tffs.checkpoints.frameworks.torch_internals import is_sharded_tensor, is_wrapper_subclass
 from tffs.checkpoints.tensors.batch import view_of
 from tffs.checkpoints.tensors.entries import TensorInfo, dtype_name
 from tffs.formats.arrays import MAX_RANK, Array, dtype_named
 
 # A tensor that has gaps, or is on an accelerator, is copied about this much at a time.
 _COPY_BYTES = 16 << 20
+
+
+class Extent(NamedTuple):
+    """Where a tensor's elements lie. Addresses can be compared only within one `space`."""
+
+    space: Hashable
+    start: int
+    stop: int
+    first: int
+    """The address of the element at index 0."""
+    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,6 +54,12 @@ class LiveTensor:
             value, is_torch = numpy.asarray(value), False
             dtype = dtype_name(value.dtype)
         elif torch is not None and isinstance(value, torch.Tensor):
+            if is_sharded_tensor(value):
+                raise TypeError(
+                    "it is a ShardedTensor, as FSDP1 makes them. Use DTensors: pass device_mesh= "
+                    "to FSDP, or use fully_shard. Or keep torch.distributed.checkpoint, with the "
+                    "storage of tffs.integrations.dcp"
+                )
             if value.layout != torch.strided or value.is_nested or value.is_meta:
                 raise TypeError("a sparse, nested or meta tensor has no plain data")
             if type(value).__name__ == "DTensor":
@@ -52,7 +69,10 @@ class LiveTensor:
                     "group=torch.distributed.group.WORLD"
                 )
             if is_wrapper_subclass(value):
-                raise TypeError(f"a {type(value).__name__} has no plain data")
+                raise TypeError(
+                    f"a {type(value).__name__} has no plain data. Convert it to a plain tensor, or "
+                    "if it has __tensor_flatten__, use save_checkpoint"
+                )
             value, is_torch = value.detach(), True
             dtype = str(value.dtype).removeprefix("torch.")
         else:
@@ -73,6 +93,21 @@ class LiveTensor:
             flags = value.device, value.is_conj(), value.is_neg()
             return self.info, value.data_ptr(), value.stride(), flags
         return self.info, value.__array_interface__["data"][0], value.strides, value.dtype.isnative
+
+    @property
+    def extent(self) -> Extent:
+        value, size = self.value, self.value.itemsize
+        space: Hashable
+        if self.is_torch:
+            first, strides = value.data_ptr(), tuple(size * step for step in value.stride())
+            space = None if value.is_cpu else value.device, value.is_conj() or value.is_neg()
+        else:
+            first, strides = value.__array_interface__["data"][0], value.strides
+            space = None, not value.dtype.isnative
+        reaches = [(count - 1) * step for count, step in zip(value.shape, strides, strict=True)]
+        start = first + sum(reach for reach in reaches if reach < 0)
+        stop = start + sum(map(abs, reaches)) + size
+        return Extent(space if self._has_address() else self.source_id, start, stop, first, strides)
 
     def snapshot(self, memory: Array) -> "LiveTensor":
         """A copy in those bytes of host memory, which later training steps cannot change."""

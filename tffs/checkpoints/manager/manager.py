@@ -17,6 +17,7 @@ from tffs.checkpoints.manager.retention import Retention, whole_number
 from tffs.checkpoints.manager.step_files import StepFiles
 from tffs.checkpoints.manager.step_saver import StepSaver
 from tffs.checkpoints.progress import ProgressOption
+from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.state import restore_state
 from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.state_file import HostMemory
@@ -121,6 +122,8 @@ class CheckpointManager:
         *,
         keys: Iterable[str] | None = None,
         into: Any = None,
+        strict: bool = True,
+        differing: str = "error",
         skip_damaged: bool = False,
         framework: str | None = None,
         device: Any = None,
@@ -140,10 +143,11 @@ class CheckpointManager:
         with ranks.call(f"restoring {which} of {path!r}{', or a sound one' * bool(skip_damaged)}"):
             wanted = None if step is None else whole_number(step, "step", 0)
             names, destination = checked_keys(keys), Destination(framework, device)
+            copies = CopyChooser(differing, ranks)
 
             def read(location: Location) -> Any:
                 return restore_state(
-                    self._core, ranks, location, names, into, destination, progress
+                    self._core, ranks, location, names, into, destination, progress, copies, strict
                 )
 
             def attempt() -> tuple[int, Any]:
@@ -264,7 +268,7 @@ class CheckpointManager:
         with self._ranks.call(f"saving {description}", wait=False):
             step = whole_number(step, "step", 0)
             metrics = step_manifest.checked_metrics(metrics)
-            group, file = prepare_save(self._ranks, state, description)
+            group, file = prepare_save(self._core.tasks, self._ranks, state)
             if not wait:
                 file, memory = file.copied(self._host_memory)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tffs.checkpoints.formats.native import step_manifest
 from tffs.checkpoints.formats.native.step_manifest import StepManifest
 from tffs.checkpoints.manager.retention import Metrics
-from tffs.checkpoints.save.group_save import remove_rank_files
+from tffs.checkpoints.save.rank_folders import remove_rank_files
 from tffs.checkpoints.save.upload import write_small_file
 from tffs.core import Components, tree
 from tffs.core.read import read_bytes

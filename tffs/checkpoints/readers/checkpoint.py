@@ -41,6 +41,8 @@ class Checkpoint:
     """None if the format has no nesting. A function, so that a flat load does not pay for it."""
     read_headers: Callable[[Collection[str]], object] | None = None
     """In a format with a header for each tensor, fetches many of those in one round trip."""
+    ranks_differ: bool = False
+    """Whether it has values that differed between the ranks, of which a load must choose one."""
 
     def __contains__(self, name: object) -> bool:
         return name in self.names or name in self.entries

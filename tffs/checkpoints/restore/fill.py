@@ -79,11 +79,20 @@ def read_tensors(
         else saved_as
     )
     needs = [
-        ReadRequest(key, each.tensor.info.nbytes, each.entry.writer(each.box, ranks.size))
+        ReadRequest(
+            key,
+            each.tensor.info.nbytes,
+            each.entry.writer(each.box, ranks.size),
+            each.entry.copy_number,
+        )
         for key, each in targets.items()
         if ranks.size > 1 and not each.is_sole
     ]
     transfers = ranks.scatter(needs, plan_reads)
+    if transfers:
+        peers = {rank for _, source, others in transfers for rank in (source, *others)}
+        with ranks.linked() as link:
+            link.reach(rank for rank in peers if rank is not None)
     received = {each.key for each in transfers if each.source is not None}
     with reporting(progress, path, total) as report:
         _read(tasks, [target for key, target in targets.items() if key not in received], report)

@@ -1,25 +1,28 @@
 """Pairs each tensor of `into=` with the saved tensor at its place, and checks that they fit."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy
 
 from tffs.checkpoints.distributed.process_groups import Shard, shard_of
 from tffs.checkpoints.distributed.ranks import Ranks
+from tffs.checkpoints.distributed.wrappers import DESCRIPTION, wrapper_parts
 from tffs.checkpoints.formats.sharding import shard_box, shard_count
 from tffs.checkpoints.frameworks.destination import is_jax_array
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.messages import first_few
 from tffs.checkpoints.readers.checkpoint import Tree
+from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import FillTarget
 from tffs.checkpoints.restore.selection import prefixes
 from tffs.checkpoints.restore.user_classes import pair_keys
 from tffs.checkpoints.state.per_rank import PerRank
+from tffs.checkpoints.state.references import search
 from tffs.checkpoints.state.stored import TensorRef
 from tffs.checkpoints.state.walk import ABSENT, Keys, Node, children, place, plain_key, walk
 from tffs.checkpoints.tensors.entries import Entry
-from tffs.core.runtime import log
 
 
 class _OwnValue:
@@ -39,7 +42,15 @@ class Matching:
     """The result of walking `into` beside a stored tree. All places are those of the tree."""
 
     def __init__(
-        self, into: Any, tree: Tree, names: Sequence[str] | None, ranks: Ranks, path: str
+        self,
+        into: Any,
+        tree: Tree,
+        names: Sequence[str] | None,
+        ranks: Ranks,
+        path: str,
+        copies: CopyChooser,
+        *,
+        strict: bool,
     ) -> None:
         self.tensors: dict[Keys, Any] = {}
         """The user's own object for each place that it fills."""
@@ -47,40 +58,76 @@ class Matching:
         """Those of the places that are not inside a PerRank."""
         self.containers: set[Keys] = set()
         """The places where `into` has anything else."""
+        self.used: set[Hashable] = set()
+        """The keys of the entries that fill those tensors."""
         self.targets: dict[Hashable, FillTarget] = {}
         """What to read. A key means the same bytes on every rank."""
+        self.by_place: dict[Keys, FillTarget] = {}
+        """The same by its place in `into`, and with each tied tensor that was saved apart."""
         self._tree, self._ranks, self._path = tree, ranks, path
+        self._copies, self._strict = copies, strict
         self._names = None if names is None else set(map(str, names))
-        self._by_memory: dict[Hashable, tuple[Keys, Entry]] = {}
-        self._unfilled: list[str] = []
+        self._by_memory: dict[Hashable, Entry] = {}
+        self._unpaired: list[tuple[Keys, Any]] = []
         walk(into, self._visit, ((), tree.root))
-        if self._unfilled:
-            log.warning(
-                "Did not fill %s: %s was saved at another world size. The returned PerRank has "
-                "the saved ones in .values",
-                first_few(self._unfilled),
-                path,
+
+    def check_complete(self, used_by_any: Collection[Hashable]) -> None:
+        """Raise if a part that `into` covers has a saved tensor that no rank fills."""
+        entries = self._tree.entries
+        filled = {entries[key] for key in used_by_any if key in entries} if self._unpaired else ()
+
+        def is_left(ref: TensorRef) -> bool:
+            return ref.kind != "bytes" and entries[ref.key] not in filled
+
+        if places := [
+            place(keys)
+            for keys, saved in self._unpaired
+            if any(map(is_left, search(saved, (TensorRef,))[0]))
+        ]:
+            raise KeyError(
+                f"into= has no tensor for {first_few(places)} of {self._path!r}. Choose parts with "
+                "keys=, or pass strict=False to get such tensors as new ones"
             )
 
     def _visit(self, node: Node) -> None:
         """The context is the place and the value in the stored tree."""
         like, (keys, saved) = node.value, node.context
         if isinstance(like, PerRank):
-            if len(like.values) == like._world_size:
-                rank = self._ranks.rank
-                node.visit_child(_OWN, like.value, ((*keys, rank), self._own_value(saved)))
+            is_usable = len(like.values) == like._world_size
+            own = like.value if is_usable else like.values[0]
+            saved = self._own_value(saved) if is_usable else _OTHER_WORLD_SIZE
+            node.visit_child(_OWN, own, ((*keys, self._ranks.rank), saved))
             return
         if parts := children(like):
-            stored = children(saved)
+            stored, before = children(saved), len(self.tensors)
             pairs = pair_keys(like, saved, node.keys, has_str_keys=self._tree.has_str_keys)
             missing = saved if saved is _OTHER_WORLD_SIZE else ABSENT
+            unpaired = len(self._unpaired)
             for key, part in parts.items():
                 saved_key = pairs.get(key, ABSENT)
                 node.visit_child(key, part, ((*keys, saved_key), stored.get(saved_key, missing)))
-        elif type(saved) is TensorRef or self._is_chosen(node.keys):
+            if _is_optimizer(saved):  # It makes its state as it steps, and takes new tensors.
+                del self._unpaired[unpaired:]
+            elif self._strict and len(pairs) < len(stored) and len(self.tensors) > before:
+                self._note_unpaired(keys, stored, set(pairs.values()))
+        elif (saved is not ABSENT and saved is not None) or self._is_chosen(node.keys):
             self._match_leaf(node)
         if keys not in self.tensors:
             self.containers.add(keys)
+
+    def _note_unpaired(self, keys: Keys, stored: Mapping[Any, Any], paired: set[Any]) -> None:
+        """Note the saved children that `into` should have too.
+
+        At the top of a state, `into` may leave out whole parts, such as the optimizer. But a tensor
+        beside its own tensors is no such part, and nor is "layer2" beside its "layer1".
+        """
+        has_tensors = not keys and any((key,) in self.tensors for key in paired)
+        stems = set() if keys else set(map(_without_numbers, paired))
+        for key, part in stored.items():
+            if key in paired or _is_optimizer(part):
+                continue
+            if keys or (has_tensors and type(part) is TensorRef) or _without_numbers(key) in stems:
+                self._unpaired.append(((*keys, key), part))
 
     def _own_value(self, saved: Any) -> Any:
         if not isinstance(saved, PerRank):
@@ -94,62 +141,97 @@ class Matching:
         return not self._names.isdisjoint(prefixes(".".join(str(plain_key(k)) for k in keys)))
 
     def _match_leaf(self, node: Node) -> None:
-        keys, saved = node.context
-        if (found := self._fillable(node)) is None:
+        value, (keys, saved) = node.value, node.context
+        if isinstance(value, numpy.generic) or is_jax_array(value):  # These cannot be changed.
             return
-        if saved is _OTHER_WORLD_SIZE:
-            self._unfilled.append(place(node.keys))
-            return
-        (shard, tensor), entry = found, self._saved_entry(node.keys, saved)
-        info, is_own = entry.info, _OWN in node.keys
-        if (info.dtype, info.shape) != (tensor.info.dtype, shard.shape):
-            raise ValueError(
-                f"Cannot restore {place(node.keys)}: it is {tensor.info.dtype} of shape "
-                f"{list(shard.shape)}, and {info.dtype} of shape {list(info.shape)} "
-                f"in {self._path!r}"
-            )
-        self.tensors[keys] = node.value
-        if not is_own:
-            self.shared_places.append(keys)
-        if shard.number is None:  # This rank is outside the tensor's mesh.
-            return
-        first_keys, first_entry = self._by_memory.setdefault(tensor.identity, (node.keys, entry))
-        if first_keys is node.keys:
-            box = shard_box(shard.shape, shard.splits, shard.number)
-            is_sole = is_own or shard_count(shard.splits) == self._ranks.size
-            self.targets[keys, box] = FillTarget(entry, box, tensor, is_sole)
-        elif first_entry != entry and tensor.info.nbytes:
-            log.warning(
-                "%s and %s share memory, but not in %s. Both get the values of the first",
-                place(first_keys),
-                place(node.keys),
-                self._path,
-            )
-
-    def _fillable(self, node: Node) -> tuple[Shard, LiveTensor] | None:
-        """None unless the value can be changed. NumPy's scalars and JAX's arrays cannot."""
-        value = node.value
-        if isinstance(value, numpy.generic) or is_jax_array(value):
-            return None
         try:
             if hasattr(value, "state_dict"):
                 raise TypeError(f"it is a {type(value).__name__}. Pass its state_dict()")
             shard = shard_of(value) if self._ranks.is_group else None
-            if (tensor := LiveTensor.of(shard.local if shard else value)) is None:
-                return None
-            if not tensor.is_writable:
-                raise TypeError("it is read-only, or its elements share memory")
+            if (parts := wrapper_parts(value, shard)) is None:
+                is_filled = self._match_tensor(node.keys, shard or value, keys, saved)
+            else:
+                is_filled = self._match_wrapper(node, parts)
         except TypeError as error:
             raise TypeError(f"Cannot restore {place(node.keys)}: {error}") from None
-        return shard or Shard(value, tensor.info.shape, (), 0), tensor
+        if is_filled:
+            self.tensors[keys] = value
+            if _OWN not in node.keys:
+                self.shared_places.append(keys)
 
-    def _saved_entry(self, keys: Keys, saved: Any) -> Entry:
-        if type(saved) is not TensorRef:
-            has = "nothing" if saved is ABSENT else f"a {type(saved).__name__}"
-        elif saved.kind == "bytes":
-            has = "bytes"
-        elif problem := self._tree.entries[saved.key].problem:
-            has = f"a tensor that cannot be loaded ({problem})"
-        else:
-            return self._tree.entries[saved.key]
-        raise KeyError(f"Cannot restore the tensor {place(keys)}: {self._path!r} has {has} there")
+    def _match_wrapper(self, node: Node, parts: dict[str, Any]) -> bool:
+        keys, saved = node.context
+        if saved is ABSENT or saved is _OTHER_WORLD_SIZE:
+            return self._saved_entry(node.keys, saved) is not None
+        stored, description = children(saved), parts.pop(DESCRIPTION)
+        if stored.get(DESCRIPTION, description) != description or not stored.keys() >= set(parts):
+            raise ValueError(
+                f"Cannot restore {place(node.keys)}: it is a {description}, and "
+                f"{stored.get(DESCRIPTION, 'another kind of value')} in {self._path!r}. Build and "
+                "shard it as it was saved, or leave it out of into= to get its inner tensors"
+            )
+        for name, part in parts.items():
+            self._match_tensor((*node.keys, name), part, (*keys, name), stored[name])
+        return True
+
+    def _match_tensor(self, own_keys: Keys, value: Any, keys: Keys, saved: Any) -> bool:
+        """Returns whether the value, which may be a Shard, is a tensor that is to be filled."""
+        is_shard = isinstance(value, Shard)
+        if (tensor := LiveTensor.of(value.local if is_shard else value)) is None:
+            return False
+        if not tensor.is_writable:
+            raise TypeError("it is read-only, or its elements share memory")
+        if (entry := self._saved_entry(own_keys, saved)) is None:
+            return False
+        shard, info = value if is_shard else Shard(value, tensor.info.shape, (), 0), entry.info
+        if (info.dtype, info.shape) != (tensor.info.dtype, shard.shape):
+            raise ValueError(
+                f"Cannot restore {place(own_keys)}: it is {tensor.info.dtype} of shape "
+                f"{list(shard.shape)}, and {info.dtype} of shape {list(info.shape)} "
+                f"in {self._path!r}"
+            )
+        self.used.add(saved.key)
+        if shard.number is None:  # This rank is outside the tensor's mesh.
+            return True
+        entry = self._copies.for_shard(entry, shard.splits, own_keys)
+        box = shard_box(shard.shape, shard.splits, shard.number)
+        is_sole = _OWN in own_keys or shard_count(shard.splits) == self._ranks.size
+        target, identity = FillTarget(entry, box, tensor, is_sole), tensor.identity
+        if identity not in self._by_memory:
+            self._by_memory[identity] = entry
+            self.targets[keys, saved.key, box] = self.by_place[own_keys] = target
+        elif self._by_memory[identity] != entry:
+            self.by_place[own_keys] = target
+        return True
+
+    def _saved_entry(self, keys: Keys, saved: Any) -> Entry | None:
+        """None if the checkpoint has no tensor there, and that is allowed."""
+        if type(saved) is TensorRef and saved.kind != "bytes":
+            if not (problem := self._tree.entries[saved.key].problem):
+                return self._tree.entries[saved.key]
+            raise KeyError(
+                f"Cannot restore the tensor {place(keys)}: {self._path!r} has a tensor that cannot "
+                f"be loaded ({problem}) there"
+            )
+        if not self._strict:
+            return None
+        if saved is _OTHER_WORLD_SIZE:
+            raise ValueError(
+                f"Cannot restore the tensor {place(keys)}: {self._path!r} was saved at another "
+                "world size. Leave the PerRank out of into=, or pass strict=False, and then choose "
+                "from the .values of the one that is returned"
+            )
+        has = "bytes" if type(saved) is TensorRef else f"a {type(saved).__name__}"
+        raise KeyError(
+            f"Cannot restore the tensor {place(keys)}: {self._path!r} has "
+            f"{'nothing' if saved is ABSENT else has} there. strict=False leaves it as it is"
+        )
+
+
+def _is_optimizer(saved: Any) -> bool:
+    """Whether it is the `state_dict()` of one of torch's optimizers."""
+    return isinstance(saved, dict) and "param_groups" in saved
+
+
+def _without_numbers(key: Any) -> str:
+    return re.sub(r"\d+", "0", str(key))

@@ -7,23 +7,23 @@ from typing import Any
 
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.frameworks.destination import Destination, as_parameter
-from tffs.checkpoints.messages import LeftOut, first_few
+from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree
 from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
+from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import read_tensors
 from tffs.checkpoints.restore.matching import Matching
 from tffs.checkpoints.restore.selection import replace_places, select
+from tffs.checkpoints.restore.shared_memory import check_shared_memory
 from tffs.checkpoints.restore.user_classes import restore_classes
-from tffs.checkpoints.state.names import name_tensors
 from tffs.checkpoints.state.per_rank import PerRank
 from tffs.checkpoints.state.references import search, substitute
 from tffs.checkpoints.state.stored import Placeholder, StoredNamedTuple, TensorRef
 from tffs.checkpoints.state.walk import ABSENT
 from tffs.checkpoints.tensors.entries import Entry
 from tffs.core import Components
-from tffs.core.runtime import log
 from tffs.core.store import Location
 
 
@@ -35,6 +35,8 @@ def restore_state(
     into: Any,
     destination: Destination,
     progress: ProgressOption,
+    copies: CopyChooser,
+    strict: bool,
 ) -> Any:
     fills = into is not None or ranks.is_group
 
@@ -43,14 +45,15 @@ def restore_state(
         tree = _tree_of(checkpoint, destination.flat_kind)
         if names is not None:
             tree = replace(tree, root=select(tree.root, names, path))
+        if checkpoint.ranks_differ:
+            tree = copies.in_tree(tree, path)
         root, targets = tree.root, {}
         if fills:
-            matching = Matching(into, tree, names, ranks, path)
+            matching = Matching(into, tree, names, ranks, path, copies, strict=strict)
             root, targets = _with_user_objects(tree, into, matching, ranks), matching.targets
+            check_shared_memory(files.tasks, matching.by_place, path)
         found, on_path = search(root, (TensorRef, PerRank, StoredNamedTuple))
         refs = [each for each in found if type(each) is TensorRef]
-        if refs and into is not None:
-            _warn_of_unfilled(root, tree, path)
         if fills:  # A rank also loads the values of a PerRank that it fills, to pass them on.
             refs += search(search(tree.root, (PerRank,))[0], (TensorRef,))[0]
         entries = ((ref, tree.entries[ref.key]) for ref in refs)
@@ -76,25 +79,14 @@ def _tree_of(checkpoint: Checkpoint, flat_kind: str) -> Tree:
 
 def _with_user_objects(tree: Tree, into: Any, matching: Matching, ranks: Ranks) -> Any:
     """The tree with the tensors and classes of `into`, less what only other ranks fill."""
-    filled_by_any = ranks.decide(matching.shared_places, lambda places: set().union(*places))
+    filled_by_any, used_by_any = ranks.decide(
+        (matching.shared_places, matching.used),
+        lambda owns: [set().union(*each) for each in zip(*owns, strict=True)],
+    )
+    matching.check_complete(used_by_any)
     changes = dict.fromkeys(filled_by_any, ABSENT) | matching.tensors
     root = replace_places(tree.root, changes, matching.containers)
     return restore_classes(into, root, has_str_keys=tree.has_str_keys)
-
-
-def _warn_of_unfilled(root: Any, tree: Tree, path: str) -> None:
-    listed, unlisted = name_tensors(root)
-    if names := [
-        f"{name!r:.200}"
-        for name, ref in (listed | unlisted).items()
-        if ref.kind in ("numpy", "torch") and not tree.entries[ref.key].problem
-    ]:
-        log.warning(
-            "into= has no tensor for %s of %s, so they are returned as new ones. keys= leaves "
-            "them unread",
-            first_few(names),
-            path,
-        )
 
 
 def _replacers(tree: Tree, loaded: dict[Entry, Any], ranks: Ranks) -> dict[type, Any]:

@@ -85,8 +85,8 @@ def _as_class(node: Node, fields: dict[Any, Any]) -> Any:
     if not (is_tuple or isinstance(saved, dict | Namespace)):
         raise _misfit(like, node.keys, f"{saved!r:.100}")
     if type(like) is not Namespace:
-        known = own if isinstance(like, tuple) else {f.name for f in dataclasses.fields(like)}
-        if not own <= fields.keys() <= known:
+        declared = own if isinstance(like, tuple) else {f.name for f in dataclasses.fields(like)}
+        if not own & declared <= fields.keys() <= own | declared:
             raise _misfit(like, node.keys, f"the fields {list(fields)}, not {list(own)}")
     return with_children(like, fields)
 

@@ -2,22 +2,20 @@
 
 import sys
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy
 
 from tffs.checkpoints.distributed.process_groups import Shard, shard_of
+from tffs.checkpoints.distributed.wrappers import wrapper_parts
 from tffs.checkpoints.formats import safetensors
 from tffs.checkpoints.formats.native import state_json
 from tffs.checkpoints.frameworks.destination import is_jax_array
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
-from tffs.checkpoints.messages import first_few
 from tffs.checkpoints.state.names import UniqueNames
 from tffs.checkpoints.state.per_rank import PerRank
 from tffs.checkpoints.state.stored import TensorRef
-from tffs.checkpoints.state.walk import ABSENT, Node, fields_of, place, walk
-from tffs.core.runtime import log
+from tffs.checkpoints.state.walk import ABSENT, Node, other_attributes, place, walk
 
 # Hugging Face's loaders ask which framework wrote a file.
 TORCH_METADATA = {"format": "pt"}
@@ -42,10 +40,7 @@ class CollectedState:
         self._rank = rank
         self._names = UniqueNames(safetensors.METADATA)
         self._first_names: dict[Hashable, str] = {}
-        self._lost_attributes: list[str] = []
         self.tree = walk(state, self._visit, False)
-        if lost := first_few(self._lost_attributes):
-            log.warning("Did not save %s: only the fields of a dataclass are saved", lost)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -60,27 +55,30 @@ class CollectedState:
             self.own_trees.append(tree := node.visit_child(self._rank or 0, value.value, True))
             return {"per_rank": [tree if self._rank is None else len(self.own_trees) - 1]}
         if (encoded := state_json.encode(node)) is not ABSENT:
-            if type(encoded) is dict and hasattr(value, "__dict__"):
-                self._lost_attributes += (place((*node.keys, n)) for n in _non_fields(value))
+            if isinstance(value, tuple) and (others := other_attributes(value)):
+                where = place((*node.keys, next(iter(others))))
+                raise TypeError(f"Cannot save {where}: it is no field. Use a dataclass or a dict")
             return encoded
         try:
-            reference = self._add_tensor(node)
+            shard = None if self._rank is None else shard_of(value)
+            if shard and node.context:
+                raise TypeError("a DTensor is one tensor of all ranks, and cannot be in a PerRank")
+            if (parts := wrapper_parts(value, shard)) is None:
+                return state_json.encode_reference(self._add_tensor(node, shard))
         except TypeError as error:
             raise TypeError(f"Cannot save {place(node.keys)}: {error}") from None
-        return state_json.encode_reference(reference)
+        return node.visit_as(parts, node.context)
 
-    def _add_tensor(self, node: Node) -> TensorRef:
+    def _add_tensor(self, node: Node, shard: Shard | None) -> TensorRef:
         value, is_own = node.value, node.context
-        shard = None if self._rank is None else shard_of(value)
-        if shard and is_own:
-            raise TypeError("a DTensor is one tensor of all ranks, and cannot be in a PerRank")
         is_bytes = type(value) is bytes
         local = numpy.frombuffer(value, numpy.uint8) if is_bytes else value
         if (tensor := LiveTensor.of(shard.local if shard else local)) is None:
             raise TypeError(
                 f"it is a {type(value).__module__}.{type(value).__qualname__}. A state holds "
                 "tensors, numbers, str, bytes, None, paths, enums, dataclasses and Python's own "
-                "containers"
+                "containers. Convert it, or leave it out, as dataclasses.asdict leaves out all "
+                "but the fields"
             )
         name = self._names.claim(".".join(map(str, node.keys)).encode(errors="replace").decode())
         self.tensors[name] = tensor
@@ -100,16 +98,3 @@ def _reference(name: str, value: Any, tensor: LiveTensor) -> TensorRef:
     if is_jax_array(value):
         return TensorRef(name, "jax")
     return TensorRef(name, "bytes" if type(value) is bytes else "numpy")
-
-
-def _non_fields(value: Any) -> list[str]:
-    """The attributes of a dataclass or namedtuple that are lost when its fields are saved."""
-    fields = fields_of(value)
-    return [
-        name
-        for name in vars(value)
-        if fields is not None
-        and name not in fields
-        and not name.startswith("__")
-        and not isinstance(getattr(type(value), name, None), cached_property)
-    ]

@@ -1,7 +1,5 @@
 """A save by many ranks: each writes a file, and rank 0 writes the index of them all."""
 
-import contextlib
-import re
 from dataclasses import dataclass, replace
 
 from tffs.checkpoints.distributed.ranks import Ranks
@@ -9,19 +7,18 @@ from tffs.checkpoints.distributed.save_plan import SavePlan
 from tffs.checkpoints.formats import shard_index
 from tffs.checkpoints.formats.native import rank_index, state_json
 from tffs.checkpoints.locations import sibling
+from tffs.checkpoints.save.rank_folders import folder_in_use, remove_rank_files, remove_replaced
 from tffs.checkpoints.save.state_file import StateFile
 from tffs.checkpoints.save.upload import (
     cleaning_up,
     refuse_folder,
     write_small_file,
 )
-from tffs.core import Components, tree
-from tffs.core.read import read_bytes
+from tffs.core import Components
 from tffs.core.runtime import Progress
 from tffs.core.store import Location
 from tffs.core.write import check_file_target
 from tffs.errors import path_error
-from tffs.formats.errors import Damaged, Refused
 from tffs.formats.urls import base_name
 
 
@@ -42,6 +39,9 @@ class GroupSave:
         name = rank_index.file_name(base_name(folder.path), ranks.rank)
         file = replace(file, metadata={rank_index.FILE_KEY: name})
         with ranks.together():
+            # A rank waits out an outage only for a store that is known to exist.
+            if ranks.decide(folder.store.has_answered(folder.path), any):
+                folder.store.mark_answered(folder.path)
             file.write(core, sibling(folder, name), progress)
             if folder.store.is_local:
                 ranks.from_first(lambda: _check_shared(folder, ranks.size))
@@ -49,8 +49,8 @@ class GroupSave:
     def write_index(self, core: Components, location: Location, folder: Location) -> None:
         assert self.plan is not None
         metadata = {state_json.METADATA_KEY: self.plan.state, **self.metadata}
-        name, tensors = base_name(folder.path), self.plan.tensors
-        index = rank_index.RankIndex(name, self.ranks.size, tensors, metadata)
+        name, plan, size = base_name(folder.path), self.plan, self.ranks.size
+        index = rank_index.RankIndex(name, size, plan.tensors, metadata, plan.ranks_differ)
         write_small_file(core.uploads, location, rank_index.build(index))
 
     def replace_file(
@@ -67,12 +67,12 @@ class GroupSave:
                 raise ValueError(f"An index cannot name the ranks' files of {name!r}")
 
         def commit() -> None:
-            old = _folder_in_use(core, location)
+            old = folder_in_use(core, location)
+            stat = location.find() if old else None
             self.write_index(core, location, folder)
-            # A copy of an index, under another name, does not own the files that it names.
-            if re.fullmatch(rf"{re.escape(name)}\.[0-9a-f]{{16}}\.ranks", old):
+            if old and stat:
                 with cleaning_up():
-                    remove_rank_files(core, sibling(location, old))
+                    remove_replaced(core, location, old, stat.size)
 
         self.ranks.from_first(check_path)
         try:
@@ -86,23 +86,9 @@ class GroupSave:
         location.invalidate()
 
 
-def remove_rank_files(core: Components, folder: Location) -> None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        tree.remove_tree(core.tasks, folder)
-
-
 def _check_shared(folder: Location, count: int) -> None:
     """A path that is on each machine's own disk would give a checkpoint that none of them has."""
     for rank in range(count):
         if not sibling(folder, rank_index.file_name(base_name(folder.path), rank)).find(fresh=True):
             cause = f"Rank 0 cannot see the file of rank {rank}. Save where all ranks share files"
             raise path_error(OSError, folder.path, cause)
-
-
-def _folder_in_use(core: Components, location: Location) -> str:
-    location.invalidate()
-    with contextlib.suppress(FileNotFoundError, PermissionError, Damaged, Refused):
-        if read_bytes(core.snapshots, location, 0, len(rank_index.MAGIC)) == rank_index.MAGIC:
-            data = read_bytes(core.snapshots, location, 0, rank_index.MAX_SIZE)
-            return rank_index.parse(data).folder
-    return ""

@@ -1,7 +1,10 @@
 """One file of saved state: its copy for a background save, its checksums and its write."""
 
+import contextlib
+import mmap
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -19,6 +22,10 @@ _CHECKSUMS_AT_ONCE = 12
 
 _CACHE_LINE = 64
 
+# Linux's advice that a forked child gets zeros. With MADV_DONTFORK it would get a hole instead,
+# and would later unmap whatever else had come to lie there.
+_MADV_WIPEONFORK = 18
+
 
 class HostMemory:
     """The memory that background saves copy to. It is reused, as new pages are slow to fault in."""
@@ -30,7 +37,13 @@ class HostMemory:
         if self._spare and len(self._spare[-1]) >= size:
             return self._spare.pop()
         self.clear()
-        return allocate(size)
+        memory = allocate(size)
+        # Or else the next save would write new pages, while loader workers kept the old ones.
+        mapping = getattr(memory.base, "obj", None)
+        if sys.platform == "linux" and isinstance(mapping, mmap.mmap):
+            with contextlib.suppress(OSError):
+                mapping.madvise(_MADV_WIPEONFORK)
+        return memory
 
     def give_back(self, memory: Array) -> None:
         self._spare = [memory]
@@ -46,6 +59,8 @@ class StateFile:
     tensors: Mapping[str, LiveTensor]
     metadata: Mapping[str, str]
     is_copy: bool = False
+    sums: Mapping[str, checksums.ChunkSums] = field(default_factory=dict)
+    """The checksums that have been taken already, to compare the ranks' tensors."""
 
     @property
     def nbytes(self) -> int:
@@ -57,42 +72,28 @@ class StateFile:
         for name, tensor in self.tensors.items():
             copies[name] = tensor.snapshot(memory[done : done + tensor.info.nbytes])
             done += -(-tensor.info.nbytes // _CACHE_LINE) * _CACHE_LINE
-        return replace(self, tensors=copies, is_copy=True), memory
+        return replace(self, tensors=copies, is_copy=True, sums={}), memory
 
     def write(self, core: Components, location: Location, progress: Progress | None) -> None:
         """If a tensor changes meanwhile, the file fails its checksums, so a copy replaces it."""
         tasks, write = core.tasks, partial(write_file, core.uploads, location)
-        sums = self._sums_in_place(tasks) | self._other_sums()
+        rest = {name: tensor for name, tensor in self.tensors.items() if name not in self.sums}
+        sums = {**self.sums, **take_sums(tasks, rest)}
         if self.is_copy:
             write(self._contents(sums), progress)
             return
         with tasks.child() as group:
-            again = Task(partial(self._sums_in_place, group))  # Runs while the store publishes.
+            again = Task(partial(_sums_in_place, group, self.tensors))  # While the store publishes.
             contents = replace(self._contents(sums), on_sent=partial(tasks.pool.start, again))
             try:
                 write(contents, progress)
             except OSError:  # S3 refuses bytes that change while they are being sent.
-                if self._other_sums() | again.result() == sums:
+                if _other_sums(self.tensors) | again.result() == sums:
                     raise
             else:
-                if self._other_sums() | again.result() == sums:
+                if _other_sums(self.tensors) | again.result() == sums:
                     return
         self.copied(HostMemory())[0].write(core, location, None)
-
-    def _sums_in_place(self, tasks: TaskGroup) -> dict[str, checksums.ChunkSums]:
-        sums: dict[str, checksums.ChunkSums] = {}
-
-        def add_sums(tasks: TaskGroup, name: str) -> None:
-            sums[name] = _sums_of(self.tensors[name])
-
-        names = [name for name, tensor in self.tensors.items() if tensor.has_lasting_chunks]
-        tasks.run_all(add_sums, names, at_once=_CHECKSUMS_AT_ONCE)
-        return sums
-
-    def _other_sums(self) -> dict[str, checksums.ChunkSums]:
-        """Those of tensors that need a copy. It is made in this thread, on its CUDA stream."""
-        tensors = self.tensors.items()
-        return {name: _sums_of(tensor) for name, tensor in tensors if not tensor.has_lasting_chunks}
 
     def _contents(self, sums: Mapping[str, checksums.ChunkSums]) -> FileContents:
         tensors = self.tensors
@@ -104,6 +105,30 @@ class StateFile:
         infos = {name: tensor.info for name, tensor in tensors.items()}
         contents = contents_of(infos, metadata, lambda names: map(tensors.__getitem__, names))
         return replace(contents, header=checksums.seal(contents.header))
+
+
+def take_sums(
+    tasks: TaskGroup, tensors: Mapping[str, LiveTensor]
+) -> dict[str, checksums.ChunkSums]:
+    return _sums_in_place(tasks, tensors) | _other_sums(tensors)
+
+
+def _sums_in_place(
+    tasks: TaskGroup, tensors: Mapping[str, LiveTensor]
+) -> dict[str, checksums.ChunkSums]:
+    sums: dict[str, checksums.ChunkSums] = {}
+
+    def add_sums(tasks: TaskGroup, name: str) -> None:
+        sums[name] = _sums_of(tensors[name])
+
+    names = [name for name, tensor in tensors.items() if tensor.has_lasting_chunks]
+    tasks.run_all(add_sums, names, at_once=_CHECKSUMS_AT_ONCE)
+    return sums
+
+
+def _other_sums(tensors: Mapping[str, LiveTensor]) -> dict[str, checksums.ChunkSums]:
+    """Those of tensors that need a copy. It is made in this thread, on its CUDA stream."""
+    return {name: _sums_of(each) for name, each in tensors.items() if not each.has_lasting_chunks}
 
 
 def _sums_of(tensor: LiveTensor) -> checksums.ChunkSums:

@@ -2,7 +2,8 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from tffs.checkpoints.formats import shard_index
 from tffs.checkpoints.locations import sibling
@@ -19,25 +20,45 @@ from tffs.core.folders import index_names, replaced_weights
 from tffs.core.read import read_bytes
 from tffs.core.runtime import Progress
 from tffs.core.store import Location
-from tffs.errors import path_error
+from tffs.errors import FileChangedError, path_error
 from tffs.formats.errors import Damaged
 from tffs.formats.urls import base_name
 
 _SUFFIX = ".safetensors"
 
 
-@contextlib.contextmanager
-def replacing_model(core: Components, location: Location) -> Iterator[None]:
-    """Wrap the write of one whole file, which also replaces a sharded model of its name."""
+# A whole save and a sharded one of the same name can each delete the other's model, since no store
+# makes a delete depend on another file. So each looks afterwards, and saves again if none is left.
+_TRIES = 4
+
+
+def write_whole(
+    core: Components,
+    location: Location,
+    write: Callable[[Progress | None], None],
+    progress: Progress | None,
+) -> None:
+    """Call `write` for one whole file, which also replaces a sharded model of its name."""
     name = base_name(location.path)
     if not name.endswith(_SUFFIX):
         refuse_folder(location)
-    yield
-    if name.endswith(_SUFFIX):
+        write(progress)
+        return
+
+    def attempt(progress: Progress | None) -> bool:
+        write(progress)
         with cleaning_up():
-            old = replaced_weights(_old_indexes(core, location), [name])
+            indexes = _old_indexes(core, location)
+            old = replaced_weights(indexes, [name])
             if old and find_if_allowed(location):  # Or else a later save has replaced this one.
-                _remove(core, location, old)
+                # An index goes first, so that its saver never finds it without its shards.
+                first = [each for each in old if each in indexes]
+                tree.remove_files(core.tasks, location, [sibling(location, n).path for n in first])
+                _remove(core, location, (each for each in old if each not in indexes))
+                return _has_model(location)
+        return True
+
+    _until_a_model_stays(location, attempt, progress)
 
 
 def write_shards(
@@ -55,15 +76,37 @@ def write_shards(
         f"{name.removesuffix(_SUFFIX)}-00000000-00001-of-00001{_SUFFIX}"
     ):
         raise ValueError(f"An index cannot name shards of {name!r}")
-    index_name = index_names(name)[0]
-    whole, index = sibling(location, name), sibling(location, index_name)
+    whole = sibling(location, name)
+    _until_a_model_stays(whole, partial(_replace_with_shards, core, whole, files), progress)
+
+
+def _until_a_model_stays(
+    whole: Location, attempt: Callable[[Progress | None], bool], progress: Progress | None
+) -> None:
+    if not any(attempt(None if tries else progress) for tries in range(_TRIES)):
+        cause = "Another save of this name keeps deleting the model. Run one at a time"
+        raise path_error(FileChangedError, whole.path, cause)
+
+
+def _has_model(whole: Location) -> bool:
+    names = index_names(base_name(whole.path))
+    return any(map(find_if_allowed, [whole, *(sibling(whole, name) for name in names)]))
+
+
+def _replace_with_shards(
+    core: Components, whole: Location, files: list[FileContents], progress: Progress | None
+) -> bool:
+    """Returns whether a model is left."""
+    index_name = index_names(base_name(whole.path))[0]
+    index = sibling(whole, index_name)
     names = _write_new_shards(core, whole, files, _shards_in(core, index), progress)
     old = _old_indexes(core, whole)  # Read again, as another save may have ended since.
     shard_of = {key: shard for shard, file in zip(names, files, strict=True) for key in file.infos}
     total = sum(file.nbytes for file in files)
     write_small_file(core.uploads, index, shard_index.build(shard_of, total))
-    _remove_whole(whole, index)
+    was_whole = _remove_whole(whole, index)
     _remove(core, whole, replaced_weights(old, {index_name, *names}))
+    return not was_whole or _has_model(whole)
 
 
 def _write_new_shards(
@@ -108,19 +151,23 @@ def _refuse_file(folder: Location) -> None:
         raise path_error(NotADirectoryError, folder.path)
 
 
-def _remove_whole(whole: Location, index: Location) -> None:
-    """The unsharded file would hide the new index, so failing to delete it fails the save."""
+def _remove_whole(whole: Location, index: Location) -> bool:
+    """The unsharded file would hide the new index, so failing to delete it fails the save.
+
+    Returns whether such a file was seen.
+    """
     try:
         stat = whole.find(fresh=True)
     except PermissionError:  # It is missing, or may not be read.
         with contextlib.suppress(FileNotFoundError, PermissionError):
             whole.store.delete(whole.path)
-        return
-    if (
-        stat is not None and not stat.is_dir and find_if_allowed(index)
-    ):  # A later save may have won.
+        return False
+    if stat is None or stat.is_dir:
+        return False
+    if find_if_allowed(index):  # Or else a later save has won.
         with contextlib.suppress(FileNotFoundError):
             whole.store.delete(whole.path)
+    return True
 
 
 def _old_indexes(core: Components, whole: Location) -> dict[str, set[str]]:

@@ -24,6 +24,20 @@ class TensorRef:
         self.requires_grad = requires_grad
 
 
+class Differing:
+    """Stands for a value that differed between the ranks that saved it.
+
+    `values` has each distinct one, the lowest rank's first. `positions` has each rank's place in
+    that list, or None if the rank had no such key.
+    """
+
+    __slots__ = ("positions", "values")
+
+    def __init__(self, values: list[Any], positions: list[int | None]) -> None:
+        self.values = values
+        self.positions = positions
+
+
 class StoredNamedTuple(tuple[Any, ...]):
     """A namedtuple's items with the names of its fields. It loads as a plain tuple."""
 

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 MAX_DEPTH = 100
@@ -72,7 +73,10 @@ def with_children(container: Any, parts: Mapping[Any, Any]) -> Any:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a namedtuple, dataclass or Namespace, by name. None for any other value."""
+    """The fields of a namedtuple, dataclass or Namespace, by name. None for any other value.
+
+    A dataclass's other attributes count as fields, since they are state too.
+    """
     if type(value) is Namespace:
         return vars(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -81,8 +85,19 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
             return None  # Its weights are not among its fields.
         names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+        fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+        return fields | {k: v for k, v in other_attributes(value).items() if k not in fields}
     return None
+
+
+def other_attributes(value: Any) -> dict[str, Any]:
+    """What has been set on an instance, but for Python's own names and cached properties."""
+    return {
+        name: part
+        for name, part in getattr(value, "__dict__", {}).items()
+        if not name.startswith("__")
+        and not isinstance(getattr(type(value), name, None), cached_property)
+    }
 
 
 def plain_key(key: Any) -> Any:

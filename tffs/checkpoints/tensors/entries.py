@@ -95,6 +95,11 @@ class Entry(ABC):
         """The rank that saved the start of a box, if a group of that size saved the tensor."""
         return None
 
+    @property
+    def copy_number(self) -> int:
+        """Tells apart the ranks' copies of a tensor, where those differ."""
+        return 0
+
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor(Entry):

@@ -16,7 +16,7 @@ import numpy
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.formats.strict_json import parse_object
 from tffs.checkpoints.state.per_rank import PerRank
-from tffs.checkpoints.state.stored import StoredNamedTuple, TensorRef
+from tffs.checkpoints.state.stored import Differing, StoredNamedTuple, TensorRef
 from tffs.checkpoints.state.walk import (
     ABSENT,
     MAX_DEPTH,
@@ -65,6 +65,9 @@ def encode(node: Node) -> Any:
         return {_PATHS[kind]: str(value)}
     if kind in _CONTAINERS or fields_of(value) is not None:
         return _encode_container(node)
+    if kind is Differing:
+        values = [node.visit_as(each, node.context) for each in value.values]
+        return {"differing": values, "positions": value.positions}
     return _encode_torch_value(value) or ABSENT
 
 
@@ -151,6 +154,10 @@ def decode(document: Any) -> tuple[Any, list[str]]:
                 return tuple(each(items, depth))
             case {"per_rank": list(items)}:
                 return PerRank._restored(each(items, depth))
+            case {"differing": [_, *_] as items, "positions": list(positions)} if all(
+                at is None or (type(at) is int and 0 <= at < len(items)) for at in positions
+            ):
+                return Differing(each(items, depth), positions)
             case {"set": list(items)}:
                 return set(each(items, depth))
             case {"frozenset": list(items)}:
