@@ -63,7 +63,7 @@ def test_a_file_that_is_named_is_filtered_by_its_own_name(run, top, line):
 
 @pytest.mark.parametrize("pattern", ["sub", "sub/", "s*/*"])
 def test_a_directory_that_is_named_and_excluded_is_spared(run, top, pattern):
-    assert "d/sub" in run("rm", "-r", f"{top}/d/*", "--exclude", pattern, warns=True).errors
+    run("rm", "-r", f"{top}/d/*", "--exclude", pattern)
     assert list(contents(top)) == ["d/sub/c.json"]
 
 
@@ -82,7 +82,7 @@ def test_a_directory_that_is_named_and_excluded_is_spared(run, top, pattern):
 )
 def test_what_is_excluded_is_spared_however_it_is_reached(run, top, command, operands, pattern):
     name, _, rest = command.format(operands).partition(" ")
-    run(name, *inside(top, rest), "--exclude", pattern, warns=pattern == "sub" and "." not in rest)
+    run(name, *inside(top, rest), "--exclude", pattern)
     assert "d/sub/c.json" in contents(top) and "d/tmp/e.json" not in contents(top)
 
 
@@ -125,9 +125,11 @@ def test_a_pattern_for_all_that_is_deeper_leaves_the_top(run, top):
     assert sorted(contents(top)) == ["d/sub/c.json", "d/tmp/e.json"]
 
 
-def test_the_aws_way_to_include_selects_nothing_and_warns(run, top):
-    outcome = run("rm", "-r", f"{top}/d/", "--exclude=*", "--include=*.json", warns=True)
-    assert "Use --include alone" in outcome.errors and contents(top) == FILES
+@pytest.mark.parametrize("line", ["cp -r d out", "sync -q d out", "mv d out"])
+def test_the_aws_way_to_include_works(run, top, line):
+    command, _, rest = line.partition(" ")
+    run(command, *inside(top, rest), "--exclude=*", "--include=*.json")
+    assert sorted(contents(f"{top}/out")) == ["a.json", "sub/c.json", "tmp/e.json"]
 
 
 def test_a_filtered_move_merges_unless_a_file_may_not_be_replaced(run, top):
@@ -159,10 +161,10 @@ def test_filtered_removal_does_not_go_behind_a_link(run, line):
 
 @pytest.mark.parametrize("line", ["rm -r {}", "mv {} out"])
 @pytest.mark.parametrize("link", ["link", "link/"])
-def test_a_named_link_that_a_filter_does_not_enter_is_reported(run, line, link):
+def test_a_named_link_that_a_filter_does_not_enter_is_an_error(run, line, link):
     tffs.write_bytes("d/a.json", b"1")
     os.symlink("d", "link")
-    assert "link" in run(*line.format(link).split(), "--include=*.json", warns=True).errors
+    assert "link" in run(*line.format(link).split(), "--include=*.json", status=1).errors
     assert sorted(os.listdir()) == ["d", "link"] and os.listdir("d") == ["a.json"]
 
 

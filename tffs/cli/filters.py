@@ -9,10 +9,11 @@ from typing import Any
 import click
 
 from tffs.cli.operands import expand
-from tffs.cli.output import complain, print_lines, shown
+from tffs.cli.output import print_lines, shown
 from tffs.core import Components, tree
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Location
+from tffs.errors import UnsupportedError, path_error
 
 dry_run_option = click.option(
     "--dry-run", "--dryrun", is_flag=True, help="Print what would be done, and change nothing."
@@ -33,13 +34,11 @@ def filter_options(command: Callable[..., None]) -> Callable[..., None]:
         "--exclude",
         multiple=True,
         metavar="PATTERN",
-        help="Not files or directories that match, even if included. It may start with the name "
-        "of a directory that you name. May be repeated.",
+        help="Not files or directories that match, even if included; but '*' spares what is "
+        "included. It may start with the name of a directory that you name. May be repeated.",
     )
     @functools.wraps(command)
     def with_filter(include: Sequence[str], exclude: Sequence[str], **arguments: Any) -> None:
-        if include and "*" in exclude:  # As people write for `aws s3`, where the last one wins.
-            complain("warning: --exclude '*' leaves out everything. Use --include alone.")
         command(select=tree.Filter(include or None, exclude), **arguments)
 
     return with_filter
@@ -64,17 +63,15 @@ def selects_operand(select: tree.Filter, path: str) -> bool:
     """A file or link operand is tested by the last part of its path."""
     is_selected = select(name := own_name(path))
     if not (is_selected or select.excludes(name)) and is_link_to_directory(path):
-        complain(f"warning: {path}: Left out, as a filter does not look behind a link")
+        cause = "A filter does not look behind a link. Name what it leads to, or exclude it"
+        raise path_error(UnsupportedError, path, cause)
     return is_selected
 
 
 def filter_inside(select: tree.Filter, path: str) -> tree.Filter:
     """The filter for a directory operand's contents. `rm -r * --exclude best` spares `best`."""
     name = own_name(path)
-    inside = select if name in ("", ".", "..") else select.inside(name)
-    if inside.excludes("") and not select.excludes(""):
-        complain(f"warning: {path}: Left out, as --exclude matches its name")
-    return inside
+    return select if name in ("", ".", "..") else select.inside(name)
 
 
 def files_below(

@@ -22,12 +22,25 @@ NAMES = ["a.json", ".b.json", "A.JSON", "logs/c.json", "logs/deep/d.txt", "x/log
         ("logs/**/c.*", None, ["logs/c.json"]),
         ("*.txt", "logs", ["x/logs/e\n.txt"]),
         (None, "**/logs", ["a.json", ".b.json", "A.JSON"]),
-        ("a.json", "*", []),
+        ("a.json", "*", ["a.json"]),
+        ("*.json", ["**/*", "logs"], ["a.json", ".b.json"]),
+        (None, "*", []),
+        ([], "*", []),
+        ("*.json", "?.json", [".b.json", "logs/c.json"]),
+        (["a.json", "logs/c.json"], "logs", ["a.json"]),
         (iter(["*.json"]), iter([".*", "logs/"]), ["a.json"]),
     ],
 )
 def test_include_selects_only_what_matches_and_exclude_wins(include, exclude, selected):
     assert list(filter(Filter(include, exclude), NAMES)) == selected
+
+
+@pytest.mark.parametrize(
+    ("include", "exclude"), [("logs/*.json", "logs/*"), ("logs/a", "logs"), ("**/a*.pt", "*.pt")]
+)
+def test_an_exclude_that_leaves_nothing_to_include_is_refused(include, exclude):
+    with pytest.raises(ValueError, match="leave out the exclude"):
+        Filter(include, exclude)
 
 
 @pytest.mark.parametrize("patterns", [b"*.json", 3, [None], pathlib.Path("a")])

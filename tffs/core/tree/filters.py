@@ -1,5 +1,6 @@
 """`include` and `exclude`: which files of a tree an operation takes."""
 
+import copy
 import fnmatch
 import re
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from tffs.plugin import as_directory
 Patterns = str | Iterable[str] | None
 
 _ANY_DIRECTORIES = re.compile(r"(?<![^/])(?:\*\*/)+")
+_EVERYTHING = re.compile(r"(\.?/)?(\*\*/)*\*+")
 _TOP = re.compile(r"\.?/")
 
 
@@ -17,19 +19,39 @@ class Filter:
     """Tests a file's name relative to the top of its tree: `Filter("*.json")("a/b.json")`.
 
     Patterns match the whole name, and `*` matches slashes too, as in `aws s3` and the Hugging Face
-    Hub. With `include`, only what matches it is selected. `exclude` wins.
+    Hub. With `include`, only what matches it is selected. `exclude` wins, but an `exclude` of
+    everything beside an `include` is how `aws s3` and rsync say "only these".
     """
 
     def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
         excluded = [pattern for pattern in _as_list(exclude, "exclude") if pattern]
-        self.selects_all = include is None and not excluded
-        self._included = ["*"] if include is None else _as_list(include, "include")
+        included = ["*"] if include is None else _as_list(include, "include")
+        self.selects_all = include is None
+        self._include = _compile(included)
+        if include is None:
+            self._set_excluded(excluded)
+        else:
+            self._set_excluded([each for each in excluded if not _EVERYTHING.fullmatch(each)])
+            if included and all(map(self._excludes_all_that_match, included)):
+                raise ValueError(
+                    f"Nothing is selected: exclude wins, and {excluded} covers all of {included}. "
+                    "To take only the included files, leave out the exclude"
+                )
+
+    def _set_excluded(self, excluded: list[str]) -> None:
+        self.selects_all &= not excluded
         self._excluded = excluded
-        self._include = _compile(self._included)
         # To exclude `.git` is to exclude all that is in it.
         directories = [pattern.removesuffix("/") + "/" for pattern in excluded]
         self._exclude = _compile(excluded + directories)
         self._exclude_tree = _compile(directories + [p for p in excluded if p.endswith("*")])
+
+    def _excludes_all_that_match(self, pattern: str) -> bool:
+        """Tries each `*` as nothing, and as text that only another `*` matches."""
+        names = (
+            form.replace("*", text) for form in _plain_forms(pattern) for text in ("", "\0" * 99)
+        )
+        return all(map(self.excludes, names))
 
     def __call__(self, name: str) -> bool:
         return self.selects_all or (bool(self._include.match(name)) and not self.excludes(name))
@@ -46,7 +68,11 @@ class Filter:
             for form in _plain_forms(pattern)
             if fnmatch.fnmatchcase(directory, form.partition("/")[0])
         ]
-        return Filter(self._included, self._excluded + rests) if rests else self
+        if not rests:
+            return self
+        narrower = copy.copy(self)
+        narrower._set_excluded(self._excluded + rests)
+        return narrower
 
     def refuse_excludes_with_path(self, directory: str) -> None:
         """Patterns are relative, so in `runs`, excluding `runs/best` would not spare `best`."""
