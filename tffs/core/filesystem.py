@@ -253,8 +253,8 @@ class FileSystem:
         """Copy the files of the directory `src` that `dst` lacks, or holds with other bytes.
 
         `delete` also removes what `src` lacks. With `include`, only files that match it are copied
-        or deleted, and never those that match `exclude`. Returns `.copied` and `.deleted`, which
-        are paths in `dst`, and `.bytes_copied`. A `dry_run` changes nothing.
+        or deleted, and never those that match an `exclude` other than "*". Returns `.copied` and
+        `.deleted`, which are paths in `dst`, and `.bytes_copied`. A `dry_run` changes nothing.
         """
         with hold_forks():
             from tffs.core import sync
@@ -288,7 +288,7 @@ class FileSystem:
     def staged(self, path: PathLike) -> AbstractContextManager[str]:
         """`with` gives an empty local folder, and a clean exit merges it into the folder `path`.
 
-        Indexes and manifests go last, and then the weights that the new ones supersede are removed.
+        Indexes and manifests go last, and then old weights that would hide the new are removed.
         After any failure the local folder is kept, and a note on the exception names it.
         """
         with hold_forks():

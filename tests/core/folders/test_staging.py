@@ -3,18 +3,21 @@
 import errno
 import json
 import os
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.support.waiting import Child
+from tffs.cache import machine
 from tffs.errors import FileChangedError
 
 INDEX = "model.safetensors.index.json"
 ONE, TWO = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 SHARDED = {INDEX: [ONE, TWO], ONE: b"", TWO: b""}
 WHOLE = {"model.safetensors": b""}
+BIN_INDEX, BIN_SHARD = "pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"
 BYSTANDERS = [
     "README.md",
     "adapter_model.safetensors",
@@ -77,9 +80,10 @@ def test_a_local_target_links_and_empty_folders_work(make_fs, tmp_path):
     assert (out / "pytorch_model.bin").read_bytes() == (tmp_path / "real").read_bytes() == b"real"
 
 
-def test_a_relative_target_stays_where_it_was_if_the_block_moves(make_fs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_relative_target_stays_where_it_was(make_fs, tmp_path, monkeypatch, cache):
     monkeypatch.chdir(tmp_path)
-    with make_fs().staged("out") as local:
+    with make_fs(options={"file": {"cache": cache}}).staged("out") as local:
         os.chdir(local)
         Path("a").write_bytes(b"work")
     assert (tmp_path / "out/a").read_bytes() == b"work"
@@ -124,7 +128,12 @@ def test_indexes_and_then_manifests_go_last(make_fs, objects):
         ({INDEX: ["model-00001-of-00001.safetensors"]}, SHARDED, []),
         ({INDEX: ["model-0a1b2c3d-00001-of-00001.safetensors"]}, SHARDED, []),
         (SHARDED, {"pytorch_model.bin": b""}, []),
-        ({"pytorch_model.bin.index.json": ["pytorch_model-00001-of-00001.bin"]}, WHOLE, []),
+        ({BIN_INDEX: [BIN_SHARD]}, {"pytorch_model.bin": b""}, []),
+        # Loaders take the safetensors first, so these hide nothing.
+        ({BIN_INDEX: [BIN_SHARD]}, WHOLE, [BIN_INDEX, BIN_SHARD]),
+        ({"pytorch_model.bin": b""}, WHOLE, ["pytorch_model.bin"]),
+        ({"pytorch_model.bin": b""}, SHARDED, ["pytorch_model.bin"]),
+        ({"adapter_model.bin": b""}, {"adapter_model.safetensors": b""}, ["adapter_model.bin"]),
         (
             {"ema.safetensors.index.json": ["ema-00001-of-00001.safetensors"]},
             {"ema.safetensors": b""},
@@ -189,10 +198,48 @@ def test_a_failure_keeps_the_old_model_and_the_folder(make_fs, objects, denied, 
     assert sorted(os.listdir(raised.value.__notes__[0].split()[-1])) == sorted(SHARDED)
 
 
-def test_one_who_may_only_write_is_warned_of_old_weights(make_fs, objects, caplog):
-    deny(objects, "stat", "list", "read")
-    save(make_fs(), objects.url, WHOLE)
-    assert objects.names() == list(WHOLE) and "older weights" in caplog.text
+@pytest.mark.parametrize("denied", [["list"], ["stat", "list", "read"]])
+@pytest.mark.parametrize("new", [SHARDED, {"pytorch_model.bin": b""}])
+def test_one_who_may_not_list_still_removes_what_would_hide_weights(make_fs, objects, denied, new):
+    objects.put("model.safetensors")
+    deny(objects, *denied)
+    save(make_fs(), objects.url, new)
+    assert objects.names() == sorted(new)
+
+
+def test_one_who_may_only_write_can_save(make_fs, objects):
+    deny(objects, "stat", "list", "read", "delete")
+    save(make_fs(), objects.url, SHARDED | {"_SUCCESS": b""})
+    assert objects.names() == ["_SUCCESS", *sorted(SHARDED)] and objects.get(INDEX)
+    assert objects.log.count(("put", f"{objects.url}/_SUCCESS")) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "boot", "goes"), [("nfs", "a", 1), ("nfs", "b", 0), ("xfs", "b", 1)]
+)
+def test_only_a_killed_process_has_its_folder_reclaimed(
+    make_fs, objects, tmp_path, monkeypatch, kind, boot, goes
+):
+    def stage_and_die():
+        with fs.staged(objects.url) as local:
+            Path(local, "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fs = make_fs()
+    monkeypatch.setattr(machine, "filesystem_type", lambda device: kind)
+    monkeypatch.setattr(machine, "boot_id", lambda: "a")
+    with pytest.raises(ValueError), fs.staged(objects.url) as kept:
+        Path(kept, "kept").touch()
+        raise ValueError
+    with fs.staged(objects.url) as running:
+        Path(running, "running").touch()
+        with pytest.raises(AssertionError, match="died"):
+            Child(stage_and_die).result()
+        monkeypatch.setattr(machine, "boot_id", lambda: boot)
+        save(fs, objects.url, {})
+        left = sorted(file.name for file in tmp_path.glob("*/*"))
+    assert left == ["kept", *["killed"] * (not goes), "running"]
+    assert len(os.listdir(tmp_path)) == (1 if goes else 3)
 
 
 def test_a_target_that_is_a_file_is_refused_before_the_work(make_fs, objects):

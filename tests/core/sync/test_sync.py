@@ -4,10 +4,12 @@ import logging
 import os
 import random
 import shutil
+import tempfile
 import uuid
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import numpy
 import pytest
 
 import tffs
@@ -89,6 +91,22 @@ def test_a_rewrite_with_the_same_size_and_time_is_copied(place, tmp_path, change
     rewrite_keeping_time(disk / "f", b"two")
     assert synced(place.fs, source.root, target.root) == (["f"], [])
     assert target.files() == {"f": b"two" if changed == "source" else b"one"}
+
+
+@pytest.mark.parametrize("top", [None, *filter(os.path.isdir, ["/dev/shm"])])
+@pytest.mark.parametrize("changed", ["source", "target"])
+def test_writes_through_an_open_memory_map_are_seen(fs, tmp_path, top, changed):
+    with tempfile.TemporaryDirectory(dir=top or tmp_path) as folder:
+        disk = Place(fs, folder)
+        disk.fill({"source/f": b"\0", "target/f": b"\0"})
+        mapped = numpy.memmap(disk / f"{changed}/f", "u1", "r+")
+        mapped[0] = 0
+        for _ in range(1 if changed == "target" else 3):
+            fs.sync(disk / "source", disk / "target")
+            mapped += 1
+            assert synced(fs, disk / "source", disk / "target") == (["f"], [])
+            assert disk.files("source") == disk.files("target")
+        assert synced(fs, disk / "source", disk / "target") == ([], [])
 
 
 def test_an_older_directory_that_takes_a_newer_ones_name_is_copied(place, tmp_path):

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from tffs.core import tree
 from tffs.core.folders import weights
+from tffs.core.folders.scratch import scratch_folder
 from tffs.core.read import Snapshots, read_bytes
 from tffs.core.runtime import TaskGroup, log
 from tffs.core.store import Locate, Location
@@ -21,21 +21,21 @@ from tffs.plugin import Stat
 def staged(
     tasks: TaskGroup, snapshots: Snapshots, copier: tree.Copier, locate: Locate, target: Location
 ) -> Iterator[str]:
-    """Indexes and manifests are uploaded last, in the stages that `weights.upload_order` gives."""
     target.refuse_if_read_only()
-    if target.store.is_local:  # The block may change the working directory.
+    if target.store.scheme == "file":  # The block may change the working directory.
         target = locate(Path(target.path).absolute())
     with contextlib.suppress(PermissionError):  # The user may be allowed only to write.
         if (stat := target.find(fresh=True)) and not stat.is_dir:
             raise path_error(NotADirectoryError, target.path)
-    local, process = tempfile.mkdtemp(prefix="tffs-staged-"), os.getpid()
+    local, process = None, os.getpid()
     try:
-        yield local
-        if os.getpid() == process:  # The folder is not a forked child's to upload or delete.
-            _upload(tasks, snapshots, copier, locate(local), target)
-            shutil.rmtree(local, ignore_errors=True)
+        with scratch_folder() as local:
+            yield local
+            if os.getpid() == process:  # The folder is not a forked child's to upload or delete.
+                _upload(tasks, snapshots, copier, locate(local), target)
+                shutil.rmtree(local, ignore_errors=True)
     except BaseException as error:
-        if os.getpid() == process:
+        if local and os.getpid() == process:
             message = f"The files staged for {target.path} are kept in {local}"
             error.add_note(message)
             log.warning("%s", message)
@@ -47,24 +47,27 @@ def _upload(
 ) -> None:
     entries = tree.descendants(tasks, source, follow_links=True)
     plan = tree.plan_tree(source, entries, target)
-    order = weights.upload_order([name for name, stat in entries if not stat.is_dir])
-    stages = {source.child(name): stage for stage, names in enumerate(order) for name in names}
-    transfers = [each._replace(stage=stages.get(each.source, 0)) for each in plan.transfers]
     # Find the old weights first, because the upload may overwrite the index that names them.
+    new = {folder: list(dict(inside)) for folder, inside in tree.by_directory(entries).items()}
     old = {
-        folder: _superseded(snapshots, source.child(folder), target.child(folder), list(dict(new)))
-        for folder, new in tree.by_directory(entries).items()
+        folder: _superseded(snapshots, source.child(folder), target.child(folder), names)
+        for folder, names in new.items()
     }
-    copied = tree.run_plan(tasks, copier, tree.TransferPlan(transfers)).copied
+    copied = tree.run_plan(tasks, copier, plan).copied
     cause = "The file was written during the upload. Finish writing it inside the block"
     tree.require_copied(source, tree.descendants(tasks, source, follow_links=True), copied, cause)
     for folder, stats in old.items():
-        _remove_unchanged(tasks, target.child(folder), stats)
+        if stats is None:
+            _remove_hiding(target.child(folder), new[folder])
+        else:
+            _remove_unchanged(tasks, target.child(folder), stats)
 
 
 def _superseded(
     snapshots: Snapshots, source: Location, target: Location, new: list[str]
-) -> dict[str, Stat]:
+) -> dict[str, Stat] | None:
+    """None if the user may not look."""
+
     def read(folder: Location, name: str) -> bytes:
         return read_bytes(snapshots, folder.child(name))
 
@@ -73,9 +76,8 @@ def _superseded(
     try:
         old = _files_in(target)
         names = weights.superseded(new, old, partial(read, source), partial(read, target))
-    except PermissionError as error:
-        log.warning("Any older weights stay beside the new ones, and may hide them: %s", error)
-        return {}
+    except PermissionError:
+        return None
     return {name: old[name] for name in names}
 
 
@@ -85,6 +87,19 @@ def _remove_unchanged(tasks: TaskGroup, folder: Location, old: dict[str, Stat]) 
         now = _files_in(folder)
         names = [name for name in old if now.get(name) == old[name]]
         tree.remove_files(tasks, folder, [folder.child(name).path for name in names])
+
+
+def _remove_hiding(folder: Location, new: list[str]) -> None:
+    """With no listing, ask by name. Failing to delete a file that is seen to be there raises."""
+    for file in map(folder.child, weights.hiding_names(new)):
+        try:
+            stat = file.find(fresh=True)
+        except PermissionError:  # It is missing, or may not be read.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                file.store.delete(file.path)
+        else:
+            if stat is not None and not stat.is_dir:
+                file.store.delete(file.path)
 
 
 def _files_in(folder: Location) -> dict[str, Stat]:

@@ -1,11 +1,12 @@
-"""The names in a saved model's folder: which files to upload last, and which old ones to delete."""
+"""The names in a saved model's folder: which old weights a new model replaces."""
 
 import json
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping
 
-_INDEX = re.compile(r"(?P<stem>.+?)(?P<kind>\.[^.]+)?\.index(?P<variant>\.[^.]+)?\.json")
+from tffs.core.tree import SHARD_INDEX
+
 _WHOLE = re.compile(r".+\.(safetensors|bin|pt|pth|h5|msgpack)")
 _SHARD_NUMBER = re.compile(r"-\d{5,}-of-\d{5,}(?=\.)")
 # tffs adds these digits to a shard's name if the plain name is in use.
@@ -17,33 +18,9 @@ _SAFETENSORS_STEM = {
     "adapter_model": "adapter_model",
     "diffusion_pytorch_model": "diffusion_pytorch_model",
 }
-_USUAL_MODEL = re.compile(rf"({'|'.join(_SAFETENSORS_STEM.values())})(\..+)?\.safetensors")
-
-# Indexes of TensorFlow's checkpoints, of torch.distributed's and of tffs's own.
-_OTHER_INDEX = re.compile(r".*\.index|.*\.metadata|.*\.ranks\.json")
-_RANKS_FOLDER = re.compile(r"(.+)\.[0-9a-f]{16}\.ranks")
-# Files that tell a reader that the rest, indexes included, is there.
-_MANIFEST = re.compile(
-    r"(.*[._-])?manifest(\.(json|jsonl|txt|csv|ya?ml))?|.*\.tffs\.json|(model_)?index\.json"
-    r"|trainer_state\.json|checkpoint|latest|_success",
-    re.IGNORECASE,
-)
-
-
-def upload_order(names: Collection[str]) -> list[list[str]]:
-    """The data, then indexes, then manifests, of which those in subfolders come first."""
-    folders = (_RANKS_FOLDER.fullmatch(posixpath.dirname(name)) for name in names)
-    rank_indexes = {folder[1] for folder in folders if folder}
-    waves: dict[tuple[int, int], list[str]] = {}
-    for name in names:
-        base = posixpath.basename(name)
-        if _MANIFEST.fullmatch(base):
-            wave = 2, -name.count("/")
-        else:
-            is_index = _INDEX.fullmatch(base) or _OTHER_INDEX.fullmatch(base)
-            wave = int(bool(is_index) or name in rank_indexes), 0
-        waves.setdefault(wave, []).append(name)
-    return [waves[wave] for wave in sorted(waves)]
+_USUAL_MODELS = {("bin", stem) for stem in _SAFETENSORS_STEM} | {
+    ("safetensors", stem) for stem in _SAFETENSORS_STEM.values()
+}
 
 
 def index_names(whole: str) -> list[str]:
@@ -54,7 +31,7 @@ def index_names(whole: str) -> list[str]:
 
 def whole_name(index: str) -> str | None:
     """The reverse of `index_names`, or None if this is no index's name."""
-    match = _INDEX.fullmatch(index)
+    match = SHARD_INDEX.fullmatch(index)
     return match.expand(r"\g<stem>\g<variant>\g<kind>") if match else None
 
 
@@ -76,12 +53,18 @@ def replaced_weights(old: Mapping[str, Collection[str]], new: Collection[str]) -
 def model_of(name: str) -> str | None:
     """One name for the whole files and indexes of the same weights. None for any other file."""
     name = whole_name(name) or name
-    if not _WHOLE.fullmatch(name) or _SHARD_NUMBER.search(name):
-        return None
-    stem, _, rest = name.partition(".")
-    if stem in _SAFETENSORS_STEM and name.endswith(".bin"):
-        return f"{_SAFETENSORS_STEM[stem]}.{rest.removesuffix('bin')}safetensors"
-    return name
+    return name if _WHOLE.fullmatch(name) and not _SHARD_NUMBER.search(name) else None
+
+
+def hiding_names(new: Collection[str]) -> list[str]:
+    """The files that a loader would take in place of the `new` ones of a folder."""
+    names = []
+    for name in new:
+        if model := model_of(name):
+            names.append(model)
+            if twin := _safetensors_twin(model):
+                names += [twin, *index_names(twin)]
+    return sorted(set(names) - set(new))
 
 
 def superseded(
@@ -92,7 +75,8 @@ def superseded(
 ) -> list[str]:
     """The `old` files of one folder that the `new` ones, which `staged` uploads, replace.
 
-    New shards alone replace nothing, and whatever a new index names stays: other ranks may be
+    Those are the other forms of the same file, and safetensors that would hide a new `.bin`. New
+    shards alone replace nothing, and whatever a new index names stays: other ranks may be
     uploading the rest of the same model.
     """
     models, kept = set(), set(new)
@@ -100,14 +84,26 @@ def superseded(
         if model := model_of(name):
             shards = _shards_in(name, read_new)
             kept |= shards
-            if shards or not _INDEX.fullmatch(name):
-                models.add(model)
+            if shards or not SHARD_INDEX.fullmatch(name):
+                models |= {model, _safetensors_twin(model) or model}
     forms = {name: _shards_in(name, read_old) for name in old if model_of(name) in models}
     replaced = set(replaced_weights(forms, kept))
     # Shards that no index names go only under Hugging Face's names, which are surely not data.
-    usual = set(filter(_USUAL_MODEL.fullmatch, models))
-    replaced |= {name for name in old if usual & set(map(model_of, _wholes_of_shard(name)[:1]))}
+    usual = set(filter(_is_usual, models))
+    replaced |= {name for name in old if usual.intersection(_wholes_of_shard(name)[:1])}
     return sorted(replaced.intersection(old) - kept)
+
+
+def _safetensors_twin(model: str) -> str | None:
+    stem, _, rest = model.partition(".")
+    if stem in _SAFETENSORS_STEM and model.endswith(".bin"):
+        return f"{_SAFETENSORS_STEM[stem]}.{rest.removesuffix('bin')}safetensors"
+    return None
+
+
+def _is_usual(model: str) -> bool:
+    stem, kind = model.partition(".")[0], model.rpartition(".")[2]
+    return (kind, stem) in _USUAL_MODELS
 
 
 def _wholes_of_shard(name: str) -> list[str]:
@@ -120,7 +116,7 @@ def _wholes_of_shard(name: str) -> list[str]:
 def _shards_in(name: str, read: Callable[[str], bytes]) -> set[str]:
     """Empty unless the file is a sound index."""
     try:
-        if _INDEX.fullmatch(name):
+        if SHARD_INDEX.fullmatch(name):
             return set(map(posixpath.normpath, json.loads(read(name))["weight_map"].values()))
     except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):
         pass

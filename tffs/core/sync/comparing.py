@@ -1,14 +1,21 @@
 """Whether two files hold the same bytes. One machine's clock is never compared with another's."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
+import signal
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from stat import S_ISLNK
+from stat import S_ISLNK, S_ISREG
 from typing import NamedTuple
 
+import xxhash
+
+from tffs.cache import machine
 from tffs.core.read import Snapshots
 from tffs.core.runtime import TaskGroup
 from tffs.core.store import Location
@@ -25,11 +32,12 @@ class File(NamedTuple):
     location: Location
     stat: Stat
     ctime_ns: int  # On a disk, when the file last changed. Unlike the mtime, no program can set it.
+    digest: str = ""  # Only in a tmpfs, where writes through a memory map leave no other trace.
 
     @property
     def stamp(self) -> str:
         """Changes whenever the bytes do."""
-        return f"{self.stat.version}/{self.ctime_ns}"
+        return f"{self.stat.version}/{self.ctime_ns}{self.digest}"
 
     @property
     def has_stamp(self) -> bool:
@@ -55,7 +63,31 @@ def describe(location: Location, stat: Stat, *, follow_link: bool = True) -> Fil
         return File(location, stat, 0)
     if S_ISLNK(status.st_mode):
         stat = replace(stat, version="")
-    return File(location, stat, status.st_ctime_ns)
+    digest = ""
+    if S_ISREG(status.st_mode) and machine.filesystem_type(status.st_dev) == "tmpfs":
+        with contextlib.suppress(OSError), open(location.path, "rb") as file:
+            digest = "/" + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return File(location, stat, status.st_ctime_ns, digest)
+
+
+def expose_mapped_writes(file: File) -> None:
+    """Call before reading. A write through a map sets the times only if its page was clean."""
+    if _is_on_disk(file.location) and file.stat.version:
+        with contextlib.suppress(OSError), open(file.location.path, "rb", buffering=0) as opened:
+            if _may_have_writers(opened.fileno()):
+                os.fsync(opened)
+
+
+def _may_have_writers(descriptor: int) -> bool:
+    """Linux grants a lease only if there is none. That spares a new checkpoint the flush."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            # A writer that came meanwhile would otherwise raise SIGIO, which ends the process.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            return False
+    return True
 
 
 def wait_for_clock_tick(files: Iterable[File]) -> None:

@@ -59,6 +59,7 @@ def plan_sync(
     match = match_trees(source, entries, selected, target, existing, select if delete else None)
     record = SyncRecord(source, target, {name for name, _ in entries})
     pairs = _differing(tasks, snapshots, match.pairs, record)
+    pairs = _with_their_indexes(match.pairs, pairs)
     if pairs and select(""):  # This takes a request, which a sync with nothing to do is spared.
         tree.refuse_bytes_in_markers(source)
     return SyncPlan(_changes(source, entries, target, match, pairs), pairs, record)
@@ -126,6 +127,19 @@ def _changes(
     )
 
 
+def _with_their_indexes(
+    every: dict[Location, FilePair], differing: dict[Location, FilePair]
+) -> dict[Location, FilePair]:
+    """Two models of one shape have equal indexes. The runner withdraws only one that it copies."""
+    replaced = [place for place, pair in differing.items() if pair.old is not None]
+    covered = tree.covered_files(every, replaced) if len(replaced) > 1 else {}
+    return {
+        place: pair
+        for place, pair in every.items()
+        if place in differing or len(covered.get(place, ())) > 1
+    }
+
+
 def _differing(
     tasks: TaskGroup, snapshots: Snapshots, pairs: dict[Location, FilePair], record: SyncRecord
 ) -> dict[Location, FilePair]:
@@ -140,6 +154,8 @@ def _differing(
 
     def compare(group: TaskGroup, pair: tuple[str, File, File]) -> None:
         name, file, old = pair
+        comparing.expose_mapped_writes(file)
+        comparing.expose_mapped_writes(old)
         if not file.stat.size or comparing.have_same_checksum(group, snapshots, file, old):
             equal.add(name)
             record.add(name, file, old)

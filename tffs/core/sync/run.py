@@ -43,8 +43,10 @@ def run_sync(
             failures.append(error)  # One busy log must not keep a checkpoint from being copied.
 
     def copy_and_record(group: TaskGroup, transfer: tree.FileTransfer, report: Progress) -> Stat:
+        pair = plan.pairs[transfer.target]
+        comparing.expose_mapped_writes(pair.source)
         read, written = copier.copy_file(group, transfer, report)
-        pair, new = plan.pairs[transfer.target], comparing.describe(transfer.target, written)
+        new = comparing.describe(transfer.target, written)
         if read == transfer.stat and not new.has_coarse_times:
             plan.record.add(pair.name, pair.source, new)
         plan.record.save_if_due()

@@ -26,6 +26,7 @@ from tffs.core.tree.directories import (
 )
 from tffs.core.tree.filters import Filter, Patterns
 from tffs.core.tree.globbing import glob, has_magic, iter_glob
+from tffs.core.tree.indexes import SHARD_INDEX, covered_files
 from tffs.core.tree.listing import (
     LINK,
     REQUESTS_PER_PAGE,

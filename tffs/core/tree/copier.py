@@ -63,6 +63,16 @@ class Copier:
 
         return restart_on_change(attempt, look_again)
 
+    def withdraw(self, index: Location) -> None:
+        """Delete an index. For a user who may not delete, an empty file stops readers too."""
+        index.refuse_if_read_only()
+        try:
+            index.store.delete(index.path)
+        except FileNotFoundError:
+            pass
+        except PermissionError:
+            self._uploads.write_bytes(index, memoryview(b""), Condition())
+
     def start_append(
         self, tasks: TaskGroup, location: Location, attributes: Mapping[str, Any] | None = None
     ) -> tuple[UploadSession, int]:

@@ -27,6 +27,7 @@ class TransferPlan:
     transfers: Sequence[FileTransfer]
     move: bool = False  # Whether each source is deleted once its copy is whole.
     folder_markers: bool = True  # Whether directories are made on object stores too.
+    is_deferred: bool = False  # Whether the copies appear only later, so that no index may go yet.
     delete_first: Sequence[tuple[Location, Stat]] = ()
     delete_last: Sequence[tuple[Location, Stat]] = ()
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tffs.core.runtime import Progress, TaskGroup, no_progress
 from tffs.core.store import Entry, Location
-from tffs.core.tree import checks, directories, listing
+from tffs.core.tree import checks, directories, indexes, listing
 from tffs.core.tree.copier import Copier
 from tffs.core.tree.listing import is_link
 from tffs.core.tree.plan import FileTransfer, TransferPlan, plan_tree
@@ -35,7 +35,8 @@ def run_plan(
 ) -> TransferResult:
     """Delete what is in the way, run the transfers stage by stage, and then delete the rest.
 
-    The first error cancels the transfers under way, and is raised.
+    The first error cancels the transfers under way, and is raised. `indexes` has the rules that
+    keep a checkpoint from being left as a mix of two.
 
     Args:
         progress: Hears each count of bytes, from any thread.
@@ -45,13 +46,18 @@ def run_plan(
     """
     unwatched = contextlib.nullcontext(progress)
     copied: dict[Location, Stat] = {}
+    unfinished: set[Location] = set()
     succeeded: list[FileTransfer] = []
     emptied: list[Location] = []
     deleted: list[Location] = []
 
     def run_one(group: TaskGroup, transfer: FileTransfer) -> None:
         source, stat, target, condition, _ = transfer
+        unfinished.add(target)
         with watch(transfer) if watch else unwatched as report:
+            if transfer.stage and indexes.describes_any(transfer, unfinished.copy()):
+                cause = "It was not copied, because a file of its checkpoint was not. Try again"
+                raise path_error(FileChangedError, source.path, cause)
             if stat.is_dir and not (plan.move and is_link(source)):
                 if plan.folder_markers or target.store.plugin.real_directories:
                     target.refuse_if_read_only()
@@ -65,6 +71,7 @@ def run_plan(
                 copied[source] = copy_file(group, transfer, report)
             else:
                 copied[source], _ = copier.copy_file(group, transfer, report)
+            unfinished.discard(target)
             succeeded.append(transfer)
 
     def delete(places: list[Location]) -> None:
@@ -72,11 +79,20 @@ def run_plan(
             directories.remove_files(tasks, places[0], [place.path for place in places])
             deleted.extend(places)
 
+    def withdraw(_: TaskGroup, index: FileTransfer) -> None:
+        if indexes.must_withdraw(index, (files[each] for each in covered[index.target])):
+            copier.withdraw(index.target)
+
+    transfers = indexes.in_stages(plan.transfers)
+    files = {each.target: each for each in transfers if not each.stat.is_dir}
+    covered = indexes.covered_files((each for each in files if files[each].stage), files)
     stages = defaultdict(list)
-    for transfer in plan.transfers:
+    for transfer in transfers:
         # Links move first, while what they lead to is still there.
         is_early = plan.move and is_link(transfer.source)
-        stages[transfer.stage, not is_early].append((transfer, transfer.stat.size))
+        stages[not is_early, transfer.stage].append((transfer, transfer.stat.size))
+    if not plan.is_deferred:
+        tasks.run_all(withdraw, [files[index] for index in covered])
     delete([place for place, _ in plan.delete_first])
     for stage in sorted(stages):
         copier.run_by_size(tasks, run_one, stages[stage])

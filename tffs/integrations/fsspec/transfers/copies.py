@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,7 @@ def copy_all(
             callback.relative_update(1)
 
     copy_file = partial(_copy_file, core, transaction)
+    plan = replace(plan, is_deferred=transaction is not None)
     tree.run_plan(core.tasks, core.copier, plan, watch=watch, copy_file=copy_file)
 
 
