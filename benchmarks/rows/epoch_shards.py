@@ -94,6 +94,6 @@ def with_s3torchconnector_and_our_parser(venue: Venue) -> Work:
 
     def unpack(shard: Any) -> Iterator[bytes]:
         chunks = iter(lambda: shard.read(256 * 2**10), b"")
-        return map(itemgetter("jpg"), read_samples(chunks, print))
+        return map(itemgetter("jpg"), read_samples(chunks))
 
     return connector_epoch(venue, unpack)

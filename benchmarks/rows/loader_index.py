@@ -30,7 +30,7 @@ def prepare(venue: Venue) -> None:
 
     from tffs.datasets.formats.sample_index import SPAN, FileSummary
 
-    def scan(files: Any, shard: int, progress: Any) -> tuple[FileSummary, Any]:
+    def scan(files: Any, shard: int, progress: Any, wide: None) -> tuple[FileSummary, Any]:
         spans = numpy.empty(PER_SHARD, SPAN)
         spans["size"] = size = SAMPLE_BYTES + shard
         spans["offset"] = numpy.arange(PER_SHARD) * size

@@ -3,7 +3,7 @@
 import click
 
 from tffs.cli.operands import open_filesystem, store_options
-from tffs.cli.output import complain, counted, json_option, print_json, print_lines, shown
+from tffs.cli.output import counted, json_option, print_json, print_lines, shown
 from tffs.cli.progress import progress_bar, quiet_option
 
 
@@ -24,11 +24,8 @@ def index(paths: tuple[str, ...], index_dir: str | None, as_json: bool, quiet: b
     missing = store.read()
     with progress_bar(lambda: sum(files.sizes[file] for file in missing), quiet=quiet) as progress:
         store.build(missing, progress)
-    count, samples = len(files.paths), 0
-    for file, path in enumerate(files.paths):
-        samples += sum(store.summary(file).segments)
-        for cause in store.summary(file).warnings:
-            complain(f"warning: {cause}: {path!r}")
+    count = len(files.paths)
+    samples = sum(sum(store.summary(file).segments) for file in range(count))
     directory = store.directory.path
     if as_json:
         totals = {"files": count, "indexed": len(missing), "samples": samples}

@@ -38,7 +38,7 @@ def skippable(data):
 def test_every_format_may_be_compressed(compress):
     assert list(read_lines([compress(b"a\nb\n")], None)) == ["a", "b"]
     assert list(read_records([compress(tfrecord_of([b"a"]))])) == [b"a"]
-    samples = read_samples([compress(tar_of([("a.txt", b"a")]))], pytest.fail)
+    samples = read_samples([compress(tar_of([("a.txt", b"a")]))])
     assert list(samples) == [{"__key__": "a", "txt": b"a"}]
 
 

@@ -15,8 +15,8 @@ SAMPLES = [
 END_OF_MEMBERS = 8 * 512
 
 
-def read(data, chunk=1 << 18, warn=pytest.fail):
-    return list(read_samples(in_chunks(data, chunk), warn))
+def read(data, chunk=1 << 18):
+    return list(read_samples(in_chunks(data, chunk)))
 
 
 def special(name, kind, **attributes):
@@ -88,7 +88,7 @@ def test_a_cut_is_damage_even_between_members_and_yields_no_partial_sample():
     for cut in range(0, END_OF_MEMBERS + 512, 128):
         seen = []
         with pytest.raises(DamagedAt, match=r"cut short|ends inside"):
-            seen.extend(read_samples([tar_of(MEMBERS)[:cut]], pytest.fail))
+            seen.extend(read_samples([tar_of(MEMBERS)[:cut]]))
         assert seen in ([], SAMPLES[:1])
 
 
@@ -130,16 +130,17 @@ def test_a_long_name_whose_member_is_gone_is_damage():
 
 
 @pytest.mark.parametrize(
-    ("members", "samples", "cause"),
+    ("members", "cause"),
     [
-        ([*MEMBERS, special("c.cls", b"M")], SAMPLES, "Left out 'c.cls'"),
-        ([("0001", b"x"), ("0002", b"y")], [], "none is named"),
+        ([*MEMBERS, special("c.cls", b"M")], "'c.cls' has the tar type"),
+        ([("0001", b"x"), ("0002", b"y")], "none is named"),
+        (MEMBERS[::2] + MEMBERS[1::2], "'a' are not next to each other.*--sort=name"),
+        ([MEMBERS[0], *MEMBERS[2:], MEMBERS[1]], "'a' are not next to each other"),
     ],
 )
-def test_files_that_make_no_sample_are_named_in_a_warning(members, samples, cause):
-    warnings = []
-    assert read(tar_of(members), warn=warnings.append) == samples
-    assert len(warnings) == 1 and cause in warnings[0]
+def test_files_that_would_be_lost_or_make_partial_samples_are_refused(members, cause):
+    with pytest.raises(Refused, match=cause):
+        read(tar_of(members))
 
 
 def test_a_sparse_file_is_refused_rather_than_dropped():
@@ -176,8 +177,6 @@ def test_a_link_to_no_file_of_the_archive_is_refused_rather_than_dropped(target)
         read(tar_of([*MEMBERS, special("c.cls", tarfile.SYMTYPE, linkname=target)]))
 
 
-def test_an_unsorted_archive_warns_once():
-    warnings = []
-    samples = read(tar_of(MEMBERS[::2] + MEMBERS[1::2]), warn=warnings.append)
-    assert len(samples) == 4
-    assert len(warnings) == 1 and "--sort=name" in warnings[0]
+def test_a_key_may_come_again_for_another_whole_sample():
+    again = {"__key__": "a", "png": b"P", "cls": b"3"}
+    assert read(tar_of([*MEMBERS, ("a.png", b"P"), ("a.cls", b"3")])) == [*SAMPLES, again]

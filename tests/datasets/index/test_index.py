@@ -1,10 +1,12 @@
 """The index is built once, shared, and never trusted when it is stale or damaged."""
 
+import gzip
 import multiprocessing
 import os
 import pickle
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +20,7 @@ from tests.support.shards import put_lines
 from tffs.datasets import IndexedDataset
 from tffs.datasets.formats import sample_index
 from tffs.datasets.index import dataset_index, store
+from tffs.plugin import transient
 
 SAVED = Path(__file__).parents[2] / "fixtures" / "loader" / "index-v1"
 
@@ -44,16 +47,22 @@ def test_machines_with_their_own_copy_of_a_path_do_not_replace_each_others_index
     tmp_path, monkeypatch
 ):
     def on_machine(name):
-        (tmp_path / name).rename(data := tmp_path / "data")
-        found = list(IndexedDataset(data))
-        data.rename(tmp_path / name)
-        return found
+        (data := tmp_path / "data").unlink(missing_ok=True)
+        data.symlink_to(name)
+        return list(IndexedDataset(data))
 
     for name in "ab":
         (tmp_path / name).write_text(name)
         on_machine(name)
     monkeypatch.delattr(store, "scan")
     assert on_machine("a") + on_machine("b") == ["a", "b"]
+
+
+def test_a_local_file_that_is_rewritten_with_the_same_size_and_time_is_indexed_again(tmp_path):
+    for text in ("ab\ncd\n", "a\nb\nc\n", "abcde\n"):
+        (path := tmp_path / "a.txt").write_text(text)
+        os.utime(path, (1, 1))
+        assert list(IndexedDataset(path)) == text.split()
 
 
 def test_every_spelling_of_a_local_path_has_the_same_index(put, tmp_path, monkeypatch):
@@ -117,7 +126,8 @@ def test_a_claim_is_waited_for_until_it_stops_changing(spy, tmp_path, clock, mon
         if clock() <= start + 30:
             tffs.write_bytes(claim, b"x" * int(clock()))
 
-    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=clock, sleep=sleep))
+    fake = SimpleNamespace(monotonic=clock, sleep=sleep, time_ns=time.time_ns)
+    monkeypatch.setattr(store, "time", fake)
     assert list(IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)) == expected
     assert clock() - start == 41
     assert list(tmp_path.iterdir()) == [stored]
@@ -134,6 +144,35 @@ def test_a_killed_jobs_claim_is_renewed_before_its_file_is_read(spy, monkeypatch
     spy.before = lambda _, path: path.endswith(".txt") and seen.append(tffs.read_bytes(claim))
     IndexedDataset(f"{spy.url}/*", index_dir=f"{spy.url}/index")
     assert seen and b"old" not in seen
+
+
+def test_dead_claims_are_not_waited_for_and_are_removed(spy, tmp_path, monkeypatch):
+    put_lines(spy.put, [2, 2])
+    IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)
+    built, unbuilt = stored = sorted(tmp_path.iterdir())
+    built.with_suffix(".claim").touch()
+    live, of_no_file = (tmp_path / f"{digit * 32}.v1.claim" for digit in "01")
+    live.touch()
+    for old in (of_no_file, unbuilt.rename(unbuilt.with_suffix(".claim"))):
+        old.touch()
+        os.utime(old, (1, 1))
+    monkeypatch.delattr(store, "_POLL_SECONDS")
+    IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)
+    assert sorted(tmp_path.iterdir()) == [live, *stored]
+
+
+@pytest.mark.parametrize("failing", ["stat", "write", "delete"])
+def test_claims_that_always_fail_are_given_up_at_once(spy, make_fs, monkeypatch, failing):
+    def fail(operation, path):
+        if operation == failing and path.endswith(".claim"):
+            failures.append(path)
+            raise transient(OSError(path))
+
+    monkeypatch.setattr(store, "_SCANS_AT_ONCE", 1)
+    expected, failures, spy.before = put_lines(spy.put, [2] * 5), [], fail
+    dataset = IndexedDataset(f"{spy.url}/*", index_dir=f"{spy.url}/index", fs=make_fs())
+    assert list(dataset) == expected and len(failures) == 3
+    assert len(tffs.glob(f"{spy.url}/index/*.index")) == 5
 
 
 def test_a_folder_that_cannot_be_written_gives_one_warning(spy, put, tmp_path, caplog):
@@ -173,3 +212,17 @@ def test_an_index_of_version_1_is_read():
     assert sample_index.decode_spans(data).tolist() == [(0, 3), (4, 5), (9, 3)]
     with pytest.raises(ValueError, match="another version"):
         sample_index.check(data, ("s3://b/a.jsonl", 12, "other"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "size"),
+    [
+        (b'"warnings": []', b'"warnings": ["The files are apart"]', 12),
+        (b'"columns": []', b'"columns": ["a"]', 12),
+        (b" 12, ", b" 130, ", 130),
+    ],
+)
+def test_an_index_that_was_made_with_too_few_checks_is_not_trusted(old, new, size):
+    data = gzip.compress(gzip.decompress(SAVED.read_bytes()).replace(old, new))
+    with pytest.raises(ValueError, match="fewer checks"):
+        sample_index.check(data, ("s3://b/a.jsonl", size, "etag"))

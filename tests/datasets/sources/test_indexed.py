@@ -1,6 +1,7 @@
 """IndexedDataset gives, by index, what the streaming datasets give."""
 
 import bz2
+import contextlib
 import gzip
 import pickle
 import random
@@ -170,8 +171,25 @@ def test_a_file_that_changes_later_is_an_error(spy):
         list(Loader(dataset, batch_size=1, skip_damaged=True))
 
 
-def test_the_warnings_of_an_archive_are_kept_with_its_index(spy):
+def test_an_archive_in_directory_order_is_refused(spy):
     path = spy.put("a.tar", tar_of([("a.x", b""), ("b.x", b""), ("a.y", b"")]))
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=r"not next to each other.*a\.tar"):
-            IndexedDataset(path)
+    with pytest.raises(tffs.UnsupportedError, match=r"not next to each other.*a\.tar"):
+        IndexedDataset(path)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16", "cp500"])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_text_is_read_in_the_encoding_that_is_named(spy, encoding, compress):
+    path = spy.put("a.txt", compress("café\r\nsüß\n".encode(encoding)))
+    with contextlib.suppress(tffs.CorruptFileError):
+        IndexedDataset(path)  # Its index must not be taken for the other's.
+    dataset = pickle.loads(pickle.dumps(IndexedDataset(path, encoding=encoding)))
+    assert list(dataset) == [dataset[0], dataset[1]] == ["café", "süß"]
+
+
+def test_text_in_another_encoding_names_the_way_out(spy):
+    path = spy.put("a.txt", "café\n".encode("cp1252"))
+    with pytest.raises(tffs.CorruptFileError, match=r"encoding=.*offset 3"):
+        IndexedDataset(path)[0]
+    with pytest.raises(LookupError):
+        IndexedDataset(path, encoding="hex")

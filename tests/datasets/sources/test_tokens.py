@@ -1,4 +1,5 @@
 import io
+import struct
 
 import numpy
 import pytest
@@ -37,7 +38,7 @@ def test_a_header_is_told_from_the_content_and_gives_no_tokens(spy, name, data, 
     assert [window.tolist() for window in dataset] == [[0, 1], [2, 3]]
 
 
-def test_windows_do_not_overlap_or_span_files(spy, caplog):
+def test_windows_do_not_overlap_or_span_files(spy):
     paths = [
         spy.put("c.bin", numpy.arange(10, dtype="<u2").tobytes()),
         spy.put("short.bin", bytes(2)),
@@ -49,7 +50,6 @@ def test_windows_do_not_overlap_or_span_files(spy, caplog):
     assert [window.tolist() for window in dataset] == expected
     assert [window.tolist() for window in dataset.__getitems__([-1, 2])] == expected[:1:-2]
     assert dataset[2].dtype == numpy.uint16 and dataset[2].flags.writeable
-    assert "5 of 25 tokens" in caplog.text
     assert len(TokenDataset(paths[2:], length=2)) == 7
 
 
@@ -79,3 +79,36 @@ def test_files_of_different_types_are_refused(spy):
     paths = [spy.put(f"{code}.npy", npy_of(numpy.zeros(4, code))) for code in ("u2", "i4")]
     with pytest.raises(ValueError, match=r"i4\.npy' holds int32"):
         TokenDataset(paths, length=2)
+
+
+def test_files_that_are_mostly_too_short_are_refused(spy):
+    paths = [spy.put(f"{number}.bin", bytes(size)) for number, size in enumerate([4, 3, 3])]
+    with pytest.raises(ValueError, match=r"too short.*1\.bin"):
+        TokenDataset(paths, length=4, dtype="uint8")
+
+
+def index_of(lengths, *, fairseq=False):
+    """For int32 tokens."""
+    head = struct.pack("<9sQBQ", b"MMIDIDX", 1, 4, len(lengths))
+    offsets = (4 * (numpy.cumsum(lengths) - lengths)).astype("<i8")
+    body = numpy.array(lengths, "<i4").tobytes() + offsets.tobytes()
+    return head + body if fairseq else head + struct.pack("<Q", 1) + body + bytes(8)
+
+
+@pytest.mark.parametrize("fairseq", [False, True])
+@pytest.mark.parametrize("dtype", [None, "uint16"])
+def test_an_index_beside_the_tokens_decides_their_type_and_number(spy, fairseq, dtype):
+    data = numpy.arange(70_000, 70_004, dtype="<i4").tobytes()
+    spy.put("a.idx", index := index_of([3, 1], fairseq=fairseq))
+    dataset = TokenDataset(spy.put("a.bin", data), length=4, dtype=dtype)
+    assert dataset[0].tolist() == [70_000, 70_001, 70_002, 70_003]
+    with pytest.raises(tffs.CorruptFileError, match=r"describes 16 bytes, but it has 8.*a\.bin"):
+        TokenDataset(spy.put("a.bin", data[:8]), length=1, dtype=dtype)
+    spy.put("a.idx", index[:30])
+    with pytest.raises(tffs.CorruptFileError, match=r"cut short.*a\.idx"):
+        TokenDataset(spy.put("a.bin", data), length=1, dtype=dtype)
+
+
+def test_another_kind_of_index_is_ignored(spy):
+    spy.put("a.idx", b"0\n2\n")
+    assert len(TokenDataset(spy.put("a.bin", bytes(4)), length=1, dtype="uint16")) == 2

@@ -55,7 +55,7 @@ def fuzz_tar(data):
         if block[257:262] == b"ustar":
             block[148:156] = b" " * 8
             block[148:156] = b"%06o\0 " % sum(block)
-    check(lambda pieces: tar.read_samples(pieces, lambda cause: None), b"".join(blocks))
+    check(tar.read_samples, b"".join(blocks))
 
 
 def fuzz_lines(data):

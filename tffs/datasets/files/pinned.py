@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from functools import cached_property
 
 from tffs.core import Components, FileSystem, components_of, filesystem_or_default
@@ -13,6 +14,9 @@ from tffs.datasets.files.finder import Paths, Role, find_files, is_pattern
 from tffs.errors import FileChangedError, path_error
 from tffs.formats.urls import base_name, split_query
 from tffs.plugin import Stat
+
+# The kernel dates files by a clock that moves on at least this often.
+_TICK_SECONDS = 0.011
 
 
 class PinnedFiles:
@@ -36,6 +40,7 @@ class PinnedFiles:
         self.paths, self.sizes, self._versions = found.paths, found.sizes, found.versions
         is_relative = any(not path.startswith("/") and ":/" not in path for path in self.paths)
         self._directory = os.getcwd() if is_relative else ""
+        self._change_times: dict[int, int] = {}
 
     @property
     def core(self) -> Components:
@@ -72,8 +77,12 @@ class PinnedFiles:
     def identity(self, index: int) -> tuple[str, int, str]:
         """The full path, size and version. A URL's query is left out, as it may be signed."""
         store, path = self.locate(index)
-        path = os.path.normpath(path) if store.scheme == "file" else split_query(path)[0]
-        return path, self.sizes[index], self._versions[index]
+        size, version = self.sizes[index], self._versions[index]
+        if store.scheme != "file":
+            return split_query(path)[0], size, version
+        if index not in self._change_times:
+            self._change_times[index] = _change_time(path)
+        return os.path.normpath(path), size, f"{version}-{self._change_times[index]:x}"
 
     def open(self, index: int, tasks: TaskGroup | None = None) -> Snapshot:
         """The file at its pinned version. Opening it makes no request."""
@@ -83,3 +92,15 @@ class PinnedFiles:
             return self.core.snapshots.pin(location, stat=stat, tasks=tasks)
         except FileNotFoundError:
             raise path_error(FileChangedError, location.path, "The file was deleted") from None
+
+
+def _change_time(path: str) -> int:
+    """Unlike the time in a local file's version, no program can set this one back."""
+    try:
+        changed = os.stat(path).st_ctime_ns
+    except FileNotFoundError:  # Reading it will say so.
+        return 0
+    # Until the clock moves on, another write would get the same time.
+    if 0 <= (age := (time.time_ns() - changed) / 1e9) < _TICK_SECONDS:
+        time.sleep(_TICK_SECONDS - age)
+    return changed

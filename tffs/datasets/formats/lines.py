@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from tffs.datasets.formats import signatures
 from tffs.formats.chunks import peek
 from tffs.formats.compression import parse_maybe_compressed
-from tffs.formats.errors import DamagedAt, NeedsWholeFile
+from tffs.formats.errors import DamagedAt, NeedsWholeFile, Refused
 
 # In characters, which can take four bytes each.
 MAX_LINE = 256 << 20
@@ -40,13 +41,21 @@ def is_json_lines(name: str) -> bool:
     return bool(_JSON_LINES.search(name))
 
 
+def is_narrow(encoding: str) -> bool:
+    """Whether lines end in ASCII's bytes, and so can be found without decoding them.
+
+    Raises LookupError unless it is a text encoding.
+    """
+    return b"\r\n".decode(encoding, "replace") == "\r\n"
+
+
 def is_text(head: bytes) -> bool:
     return 0 not in head or head.startswith(tuple(_MARKS))
 
 
 def locate_lines(chunks: Iterable[bytes], *, skip_blank: bool) -> Iterator[tuple[int, int]]:
-    """The offset and size of each line of a plain UTF-8 file, for `parse_line`."""
-    head, chunks = peek(chunks)
+    """The offset and size of each line of a plain file in a narrow encoding, for `parse_line`."""
+    head, chunks = _peek_text(chunks)
     if _encoding_of(head) != "utf-8":
         raise NeedsWholeFile
     offset = len(head) - len(head.removeprefix(codecs.BOM_UTF8))
@@ -57,11 +66,23 @@ def locate_lines(chunks: Iterable[bytes], *, skip_blank: bool) -> Iterator[tuple
             offset += len(line)
 
 
-def parse_line(data: bytes | memoryview) -> str:
+def parse_line(data: bytes | memoryview, encoding: str = "utf-8") -> str:
     try:
-        return str(data, "utf-8").rstrip("\r\n")
+        return str(data, encoding).rstrip("\r\n")
     except UnicodeDecodeError as error:
-        raise DamagedAt(f"Not utf-8 text: {error.reason}", error.start) from None
+        raise DamagedAt(_not_text(encoding, error), error.start) from None
+
+
+def _not_text(encoding: str, error: UnicodeDecodeError) -> str:
+    return f"Not {encoding} text: {error.reason}. Pass the file's encoding="
+
+
+def _peek_text(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head, rest = peek(chunks)
+    signatures.refuse_pointer(head)
+    if other := signatures.binary_format(head):
+        raise Refused(f"The file is {other}, and not text. Unpack it, or use the dataset for it")
+    return head, rest
 
 
 def _whole_lines(chunks: Iterator[bytes], offset: int) -> Iterator[bytes]:
@@ -104,7 +125,7 @@ def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[int
 
     This is the decoder inside `io.TextIOWrapper`, used directly so that an error has an offset.
     """
-    head, chunks = peek(chunks)
+    head, chunks = _peek_text(chunks)
     encoding = encoding or _encoding_of(head)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     end = 0
@@ -114,7 +135,7 @@ def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[int
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
-            cause = f"Not {encoding} text: {error.reason}. Pass the file's encoding="
+            cause = _not_text(encoding, error)
             raise DamagedAt(cause, end - len(error.object) + error.start) from None
         except UnicodeError as error:
             raise DamagedAt(f"Not {encoding} text: {error}", end - len(chunk)) from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,8 +39,30 @@ def read_footer(read: Read, size: int) -> Any:
     return footer
 
 
-def column_names(footer: Any) -> list[str]:
-    return list(footer.schema.to_arrow_schema().names)
+def columns_of(footer: Any) -> tuple[list[str], list[Any]]:
+    """The names, and the `value_type` of each."""
+    schema = footer.schema.to_arrow_schema()
+    return list(schema.names), list(map(value_type, schema.types))
+
+
+def value_type(kind: Any) -> Any:
+    """What an Arrow type is in Python, as JSON: a name, a list or dict of such, or None if null."""
+    types = _pyarrow().types
+    if types.is_null(kind):
+        return None
+    if types.is_struct(kind):
+        return {field.name: value_type(field.type) for field in kind}
+    if types.is_map(kind):
+        return [{"key": value_type(kind.key_type), "value": value_type(kind.item_type)}]
+    if types.is_dictionary(kind):
+        return value_type(kind.value_type)
+    if hasattr(kind, "storage_type"):
+        return value_type(kind.storage_type)
+    if hasattr(kind, "value_type"):
+        return [value_type(kind.value_type)]
+    if types.is_integer(kind) or types.is_floating(kind):
+        return "number"
+    return re.sub(r"large_|fixed_size_|_view|[\d\[(].*", "", str(kind))
 
 
 def row_groups(footer: Any) -> list[tuple[int, int]]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
+from tffs.datasets.formats.signatures import POINTER_SIZES
 from tffs.formats.errors import Damaged
 
 VERSION = 1
@@ -45,11 +46,13 @@ class FileSummary(NamedTuple):
     """The samples in each row group, or else in the file."""
 
     columns: list[str]
-    warnings: list[str]
+    types: list[Any]
+    """Each column's `parquet.value_type`."""
 
 
 def encode(identity: Identity, summary: FileSummary, spans: Spans) -> bytes:
-    header = {"version": VERSION, "file": identity, **summary._asdict()}
+    # tffs 0.2 needs the key `warnings`.
+    header = {"version": VERSION, "file": identity, "warnings": [], **summary._asdict()}
     # Most gaps are zero, so they compress far better than offsets.
     gaps = spans["offset"].copy()
     gaps[1:] -= spans["offset"][:-1] + spans["size"][:-1]
@@ -66,6 +69,11 @@ def check(data: bytes, identity: Identity) -> FileSummary:
                 length += len(chunk)
         if (header["version"], *header["file"]) != (VERSION, *identity):
             raise ValueError("it is of another version")
+        # tffs 0.2 noted no types, only warned of a bad archive, and took a pointer for text.
+        if "types" not in header:
+            header["types"] = []
+            if header["warnings"] or header["columns"] or identity[1] in POINTER_SIZES:
+                raise ValueError("it was made with fewer checks")
         summary = FileSummary(*(header[name] for name in FileSummary._fields))
         if length != sum(summary.segments) * SPAN.itemsize:
             raise ValueError("its length is wrong")

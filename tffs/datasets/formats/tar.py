@@ -15,6 +15,7 @@ from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+from tffs.datasets.formats.signatures import refuse_pointer
 from tffs.formats.chunks import MAX_SAMPLE, ChunkReader
 from tffs.formats.compression import parse_maybe_compressed
 from tffs.formats.errors import DamagedAt, NeedsWholeFile, Refused
@@ -29,6 +30,7 @@ MAX_EXTENSIONS = 16 << 20
 
 # An archive that is out of order shows it early, so only its first samples are remembered.
 _REMEMBERED_KEYS = 100_000
+_REMEMBERED_EXTENSIONS = 256
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
@@ -63,13 +65,13 @@ class TarMember(NamedTuple):
     """Of a link, as it is stored."""
 
 
-def read_samples(chunks: Iterable[bytes], warn: Callable[[str], object]) -> Iterator[Sample]:
+def read_samples(chunks: Iterable[bytes]) -> Iterator[Sample]:
     """Group neighbouring files whose names agree up to the first dot of the base name.
 
     If a sample has a link, `chunks` is iterated again from the start, to find its bytes.
     """
     linked = cache(lambda: _read_linked(chunks))
-    return _parse(chunks, lambda reader: _samples(reader, linked, warn))
+    return _parse(chunks, lambda reader: _samples(reader, linked))
 
 
 def _parse(
@@ -80,11 +82,9 @@ def _parse(
     )
 
 
-def locate_samples(
-    chunks: Iterable[bytes], warn: Callable[[str], object]
-) -> Iterator[tuple[int, int]]:
+def locate_samples(chunks: Iterable[bytes]) -> Iterator[tuple[int, int]]:
     """The offset and size of each sample of a plain archive, for `parse_sample`."""
-    files = _files_of_samples(ChunkReader(chunks), warn)
+    files = _files_of_samples(ChunkReader(chunks))
     for key, group in groupby(files, itemgetter(0)):
         start = end = -1
         for _, _, member in group:
@@ -100,18 +100,16 @@ def locate_samples(
 
 def parse_sample(data: bytes | memoryview) -> Sample:
     reader = ChunkReader([data, _ZEROS])
-    samples = list(_samples(reader, dict, lambda cause: None))
+    samples = list(_samples(reader, dict))
     if len(samples) != 1:
         raise DamagedAt("The sample's tar headers are damaged", 0)
     return samples[0]
 
 
-def _samples(
-    reader: ChunkReader, linked: Callable[[], dict[int, bytes]], warn: Callable[[str], object]
-) -> Iterator[Sample]:
+def _samples(reader: ChunkReader, linked: Callable[[], dict[int, bytes]]) -> Iterator[Sample]:
     sample: Sample = {}
     held = 0
-    for key, extension, (name, _, offset, size, kind, target) in _files_of_samples(reader, warn):
+    for key, extension, (name, _, offset, size, kind, target) in _files_of_samples(reader):
         if key != sample.get("__key__"):
             if sample:
                 yield sample
@@ -131,31 +129,35 @@ def _samples(
         yield sample
 
 
-def _files_of_samples(
-    reader: ChunkReader, warn: Callable[[str], object]
-) -> Iterator[tuple[str, str, TarMember]]:
+def _files_of_samples(reader: ChunkReader) -> Iterator[tuple[str, str, TarMember]]:
     """The members that belong to a sample, each with its key and extension."""
     name = last_key = ""
-    first_extensions: dict[int, int] | None = {}  # As hashes, since a name can be huge.
+    # Each key's extensions as bits. Names are held as hashes, since one can be huge.
+    seen: dict[int, int] = {}
+    bit_of: dict[int, int] = {}
+    bits = 0
     for member in _members(reader):
         name, kind = member.name, member.kind
         key, extension = key_and_extension(name)
         if not key:
             continue
         if kind not in _FILES and kind not in _LINKS:
-            warn(f"Left out {name!r:.200}, whose tar type {kind!r} is not a file's")
-            continue
+            raise Refused(f"{name!r:.200} has the tar type {kind!r}, not a file's. Pack it again")
         if key != last_key:
-            last_key = key
-            if first_extensions is not None and _is_split(first_extensions, key, extension):
-                first_extensions = None
-                warn(
-                    f"The files of {key!r} are not next to each other, so they make separate "
-                    "samples. Make the archive with `tar --sort=name`"
-                )
+            _check_whole(seen, last_key, bits)
+            last_key, bits = key, 0
+        if not (bit := bit_of.get(hash(extension))):
+            bit = 1 << min(len(bit_of), _REMEMBERED_EXTENSIONS)
+            if len(bit_of) < _REMEMBERED_EXTENSIONS:
+                bit_of[hash(extension)] = bit
+        bits |= bit
         yield key, extension, member
+    _check_whole(seen, last_key, bits)
     if name and not last_key:
-        warn(f"The archive has files, such as {name!r:.200}, but none is named `key.extension`")
+        raise Refused(
+            f"The archive has files, such as {name!r:.200}, but none is named `key.extension`, so "
+            "it has no samples. Rename them, or leave the archive out"
+        )
 
 
 def key_and_extension(name: str) -> tuple[str, str]:
@@ -210,11 +212,17 @@ def _resolve_links(members: list[TarMember]) -> Iterator[tuple[int, TarMember]]:
                 break
 
 
-def _is_split(first_extensions: dict[int, int], key: str, extension: str) -> bool:
-    """Whether a sample of this key came before, and began with another extension."""
-    if len(first_extensions) < _REMEMBERED_KEYS:
-        first_extensions.setdefault(hash(key), hash(extension))
-    return first_extensions.get(hash(key), hash(extension)) != hash(extension)
+def _check_whole(seen: dict[int, int], key: str, extensions: int) -> None:
+    """A key may come again, as in joined archives, but then some extension does too."""
+    if not key:
+        return
+    if not seen.get(hash(key), extensions) & extensions:
+        raise Refused(
+            f"The files of {key!r:.200} are not next to each other, so they would make partial "
+            "samples. Make the archive with `tar --sort=name`"
+        )
+    if len(seen) < _REMEMBERED_KEYS:
+        seen[hash(key)] = extensions
 
 
 def _members(reader: ChunkReader) -> Iterator[TarMember]:
@@ -276,6 +284,7 @@ def _headers(reader: ChunkReader) -> Iterator[tuple[int, bytes]]:
         if len(header) < _BLOCK:
             if zero_blocks and not any(header):
                 return
+            refuse_pointer(header)
             hint = "" if offset else ", or this is not a tar file"
             raise DamagedAt(f"The archive is cut short{hint}", offset)
         if zero_blocks:

@@ -4,7 +4,8 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 
-from tffs.formats.chunks import MAX_SAMPLE, ChunkReader
+from tffs.datasets.formats.signatures import refuse_pointer
+from tffs.formats.chunks import MAX_SAMPLE, ChunkReader, peek
 from tffs.formats.compression import parse_maybe_compressed
 from tffs.formats.crc import masked_crc32c
 from tffs.formats.errors import DamagedAt
@@ -57,6 +58,8 @@ def is_zlib(head: bytes) -> bool:
 
 
 def _records(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    head, chunks = peek(chunks)
+    refuse_pointer(head)
     read = ChunkReader(chunks).read
     offset = 0
     while header := read(_HEADER.size):

@@ -39,10 +39,12 @@ class DatasetIndex(NamedTuple):
         return len(self.spans) > _MOST_IN_MEMORY
 
 
-def load_index(files: PinnedFiles, index_dir: str | None) -> DatasetIndex:
+def load_index(files: PinnedFiles, index_dir: str | None, wide: str | None) -> DatasetIndex:
     """Reads each file's stored index, and first builds those that are missing."""
-    store, numbers = IndexStore(files, index_dir), range(len(files.paths))
-    identity = repr([VERSION, store.directory.path, *map(files.identity, numbers)])
+    store, numbers = IndexStore(files, index_dir, wide=wide), range(len(files.paths))
+    identity = repr(
+        [VERSION, FileSummary._fields, store.directory.path, *map(store.identity, numbers)]
+    )
     folder = Path(tempfile.gettempdir(), f"tffs-index-{os.getuid()}")
     path = folder / hashlib.sha256(identity.encode()).hexdigest()[:32]
     if index := _map(path):

@@ -9,7 +9,7 @@ import numpy
 
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import FileChunks, read_range
-from tffs.datasets.formats import lines, parquet, tar, tfrecord
+from tffs.datasets.formats import lines, parquet, signatures, tar, tfrecord
 from tffs.datasets.formats.sample_index import SPAN, FileSummary, Spans
 from tffs.formats.chunks import peek
 from tffs.formats.compression import is_compressed, parse_maybe_compressed
@@ -23,13 +23,11 @@ _NAMED = re.compile(
 )
 _PARQUET = (".parquet", ".pq")
 
-_MOST_WARNINGS = 10
-
 
 def scan(
-    files: PinnedFiles, file: int, advance: Callable[[int], object]
+    files: PinnedFiles, file: int, advance: Callable[[int], object], wide: str | None
 ) -> tuple[FileSummary, Spans]:
-    """`advance` is told the size of each chunk that was read."""
+    """`advance` is told the size of each chunk read. `wide` is an encoding that is not narrow."""
     path = files.paths[file]
 
     def reported(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -41,33 +39,33 @@ def scan(
         if not base_name(path).lower().endswith(_PARQUET):
             head, rest = peek(reported(chunks))
             if not _is_parquet(files, file, head):
-                return _scan_stream(head, rest, chunks, base_name(path))
+                return _scan_stream(head, rest, chunks, base_name(path), wide)
         return _scan_parquet(files, file)
 
 
-def parse_whole(
-    kind: str, chunks: Iterable[bytes], name: str, warn: Callable[[str], object]
-) -> Iterator[Any]:
+def parse_whole(kind: str, chunks: Iterable[bytes], name: str, wide: str | None) -> Iterator[Any]:
     """The samples of a file whose access is "parsed": a tar with links, or UTF-16 or UTF-32."""
     if kind == "tar":
-        return tar.read_samples(chunks, warn)
-    return lines.read_lines(chunks, None, skip_blank=lines.is_json_lines(name))
+        return tar.read_samples(chunks)
+    return lines.read_lines(chunks, wide, skip_blank=lines.is_json_lines(name))
 
 
 def _scan_stream(
-    head: bytes, chunks: Iterator[bytes], again: Iterable[bytes], name: str
+    head: bytes, chunks: Iterator[bytes], again: Iterable[bytes], name: str, wide: str | None
 ) -> tuple[FileSummary, Spans]:
     kind = ""
-    warnings: list[str] = []
 
     def locate(plain: Iterator[bytes]) -> Iterator[tuple[int, int]]:
         nonlocal kind
         head, plain = peek(plain)
-        kind = _kind(head, name)
+        signatures.refuse_pointer(head)
+        kind = "lines" if wide else _kind(head, name)
         if kind == "tar":
-            return tar.locate_samples(plain, warnings.append)
+            return tar.locate_samples(plain)
         if kind == "tfrecord":
             return tfrecord.locate_records(plain)
+        if wide:
+            raise NeedsWholeFile
         return lines.locate_lines(plain, skip_blank=lines.is_json_lines(name))
 
     is_plain = tar.is_header(head) or tfrecord.starts_a_record(head)
@@ -79,10 +77,9 @@ def _scan_stream(
         )
         spans = numpy.fromiter(found, SPAN)
     except NeedsWholeFile:
-        warnings.clear()
-        sizes = map(_size_of, parse_whole(kind, again, name, warnings.append))
+        sizes = map(_size_of, parse_whole(kind, again, name, wide))
         access, spans = "parsed", _packed(numpy.fromiter(sizes, numpy.int64))
-    return FileSummary(kind, access, [len(spans)], [], warnings[:_MOST_WARNINGS]), spans
+    return FileSummary(kind, access, [len(spans)], [], []), spans
 
 
 def _kind(head: bytes, name: str) -> str:
@@ -106,11 +103,14 @@ def _is_parquet(files: PinnedFiles, file: int, head: bytes) -> bool:
 
 def _scan_parquet(files: PinnedFiles, file: int) -> tuple[FileSummary, Spans]:
     with files.open(file) as snapshot:
-        footer = parquet.read_footer(partial(read_range, snapshot), files.sizes[file])
+        read, size = partial(read_range, snapshot), files.sizes[file]
+        if size in signatures.POINTER_SIZES:
+            signatures.refuse_pointer(read(0, size))
+        footer = parquet.read_footer(read, size)
     groups = parquet.row_groups(footer)
     counts = [rows for rows, _ in groups]
     sizes = numpy.array([size // max(rows, 1) for rows, size in groups], numpy.int64)
-    summary = FileSummary("parquet", "parsed", counts, parquet.column_names(footer), [])
+    summary = FileSummary("parquet", "parsed", counts, *parquet.columns_of(footer))
     return summary, _packed(sizes.repeat(counts))
 
 

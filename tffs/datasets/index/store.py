@@ -2,6 +2,7 @@
 
 A process claims a file by creating a marker beside its index, and rewrites the marker while it
 works. A marker that stops changing is taken over. If two processes index a file, no harm is done.
+So a claim is never waited for long, and after a request for one fails, none is made.
 """
 
 import contextlib
@@ -9,10 +10,11 @@ import hashlib
 import json
 import os
 import random
+import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from tffs.core import user_cache_dir
+from tffs.core import tree, user_cache_dir
 from tffs.core.runtime import Progress, TaskGroup, log
 from tffs.core.store import Location, PathLike
 from tffs.datasets.files.pinned import PinnedFiles
@@ -21,7 +23,7 @@ from tffs.datasets.formats import sample_index
 from tffs.datasets.index.scan import scan
 from tffs.errors import FileChangedError
 from tffs.formats.errors import Damaged
-from tffs.plugin import Condition
+from tffs.plugin import Condition, Stat
 
 # Parsing holds the GIL, so more files at once would only take memory.
 _SCANS_AT_ONCE = 16
@@ -30,14 +32,29 @@ _REFRESH_SECONDS = 2.0
 _ABANDONED_SECONDS = 10.0
 _POLL_SECONDS = 0.2
 
+# A claim that is this old by its own date is a dead process's, even if clocks differ.
+_EXPIRED_SECONDS = 600
+
+_CLAIM = re.compile(r"[0-9a-f]{32}\.v\d+\.claim")
+
 
 class IndexStore:
-    """With `must_store`, an index that cannot be written is an error, rather than a warning."""
+    """With `must_store`, an index that cannot be written is an error, rather than a warning.
+
+    `wide` is the encoding of text whose lines can be found only by decoding it.
+    """
 
     def __init__(
-        self, files: PinnedFiles, index_dir: PathLike | None, *, must_store: bool = False
+        self,
+        files: PinnedFiles,
+        index_dir: PathLike | None,
+        *,
+        must_store: bool = False,
+        wide: str | None = None,
     ) -> None:
         self._files = files
+        self._wide = wide
+        self._uses_claims = True
         self._must_store = must_store
         self._is_writable = True
         # The version of each other process's claim, and when that was first seen.
@@ -53,7 +70,8 @@ class IndexStore:
 
     def build(self, missing: Iterable[int], progress: Progress) -> None:
         """Index these files, or wait for the processes that do. `progress` counts their bytes."""
-        missing = list(missing)
+        if not (missing := list(missing)):
+            return
         random.Random().shuffle(missing)  # Processes that start together then seldom collide.
 
         def obtain(tasks: TaskGroup, file: int) -> None:
@@ -73,6 +91,11 @@ class IndexStore:
             self._files.core.tasks.run_all(obtain, missing, at_once=_SCANS_AT_ONCE)
             if missing := [file for file in missing if file not in self._found]:
                 time.sleep(_POLL_SECONDS)
+        self._remove_dead_claims()
+
+    def identity(self, file: int) -> sample_index.Identity:
+        path, size, version = self._files.identity(file)
+        return path, size, f"{version} {self._wide}" if self._wide else version
 
     def summary(self, file: int) -> sample_index.FileSummary:
         return self._found[file][0]
@@ -86,7 +109,7 @@ class IndexStore:
         try:
             with self._files.core.snapshots.pin(location, [(0, 1 << 62)]) as snapshot:
                 data = bytes(read_range(snapshot, 0, snapshot.stat.size))
-            summary = sample_index.check(data, self._files.identity(file))
+            summary = sample_index.check(data, self.identity(file))
         except (FileNotFoundError, NotADirectoryError, PermissionError, FileChangedError):
             return False  # S3 denies a missing key to those who may not list.
         except Damaged as damage:
@@ -99,27 +122,31 @@ class IndexStore:
 
     def _try_to_obtain(self, file: int, advance: Callable[[int], None]) -> None:
         """Read the file's index or build it, unless another process is at work on it."""
-        claim, version = self._locate(file, "claim"), ""
-        with contextlib.suppress(OSError):
-            if stat := claim.find(fresh=True):
-                version = stat.version
+        claim, stat = self._claim(file), None
+        with self._optional(), contextlib.suppress(PermissionError):
+            stat = claim.find(fresh=True) if self._uses_claims else None
+        version = stat.version if stat else ""
         if file not in self._claims or self._claims[file][0] != version:
             self._claims[file] = version, time.monotonic()
         is_overdue = time.monotonic() - self._claims[file][1] > _ABANDONED_SECONDS
+        is_overdue = is_overdue or bool(stat and _is_expired(stat))
         if (version and not is_overdue) or self._read(file):
             return
-        try:
-            if self._is_writable:
-                self._write(claim, os.urandom(8), Condition(must_be_absent=not is_overdue))
-        except OSError as error:
-            # The store may only lack conditional writes. If not, writing the index says so.
-            if isinstance(error, FileExistsError) and not is_overdue:
-                return
+        is_claimed = False
+        with self._optional():
+            try:
+                if self._uses_claims:
+                    self._write(claim, os.urandom(8), Condition(must_be_absent=not is_overdue))
+                    is_claimed = True
+            except FileExistsError:
+                if not is_overdue:
+                    return
         try:
             self._build(file, advance)
         finally:
-            with contextlib.suppress(OSError):
-                claim.store.delete(claim.path)
+            if is_claimed:
+                with self._optional():
+                    _remove(claim)
 
     def _build(self, file: int, advance: Callable[[int], None]) -> None:
         refreshed = time.monotonic()
@@ -127,13 +154,13 @@ class IndexStore:
         def keep_claim(count: int) -> None:
             nonlocal refreshed
             advance(count)
-            if self._is_writable and time.monotonic() - refreshed > _REFRESH_SECONDS:
+            if self._uses_claims and time.monotonic() - refreshed > _REFRESH_SECONDS:
                 refreshed = time.monotonic()
-                with contextlib.suppress(OSError):
-                    self._write(self._locate(file, "claim"), os.urandom(8), Condition())
+                with self._optional():
+                    self._write(self._claim(file), os.urandom(8), Condition())
 
-        summary, spans = scan(self._files, file, keep_claim)
-        data = sample_index.encode(self._files.identity(file), summary, spans)
+        summary, spans = scan(self._files, file, keep_claim, self._wide)
+        data = sample_index.encode(self.identity(file), summary, spans)
         self._found[file] = summary, data
         try:
             self._write(self._locate(file, "index"), data, Condition())
@@ -141,16 +168,47 @@ class IndexStore:
             if self._must_store:
                 raise
             if self._is_writable:
-                self._is_writable = False
+                self._is_writable = self._uses_claims = False
                 log.warning("The index is not kept. Pass an index_dir that is writable: %s", error)
+
+    def _remove_dead_claims(self) -> None:
+        """A killed process leaves its claims, also on files that nobody will index again."""
+        folder = self.directory.with_few_tries()
+        with contextlib.suppress(OSError):
+            entries = dict(tree.children(folder)) if self._uses_claims else {}
+            for name, stat in entries.items():
+                if _CLAIM.fullmatch(name) and (
+                    _is_expired(stat) or name.replace(".claim", ".index") in entries
+                ):
+                    _remove(folder.child(name))
+
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        """Around a request for a claim."""
+        try:
+            yield
+        except OSError:
+            self._uses_claims = False
+
+    def _claim(self, file: int) -> Location:
+        return self._locate(file, "claim").with_few_tries()
 
     def _write(self, location: Location, data: bytes, condition: Condition) -> None:
         self._files.core.uploads.write_bytes(location, memoryview(data), condition)
 
     def _locate(self, file: int, ending: str) -> Location:
         # The name covers the version, since machines may each have their own file of this path.
-        digest = hashlib.sha256(json.dumps(self._files.identity(file)).encode()).hexdigest()[:32]
+        digest = hashlib.sha256(json.dumps(self.identity(file)).encode()).hexdigest()[:32]
         return self.directory.child(f"{digest}.v{sample_index.VERSION}.{ending}")
+
+
+def _is_expired(claim: Stat) -> bool:
+    return 0 < claim.mtime_ns < time.time_ns() - _EXPIRED_SECONDS * 10**9
+
+
+def _remove(claim: Location) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        claim.store.delete(claim.path)
 
 
 def index_directory(files: PinnedFiles, index_dir: PathLike | None) -> Location:

@@ -75,10 +75,10 @@ class Cursors:
                 reader.skip(offset - reader.offset)
                 yield reader.read(size)
 
-    def parsed(self, file: int, kind: str, first: int) -> Samples:
+    def parsed(self, file: int, kind: str, wide: str | None, first: int) -> Samples:
         name = base_name(self._files.paths[file])
         with FileChunks(self._files, file) as chunks:
-            yield from islice(parse_whole(kind, chunks, name, lambda cause: None), first, None)
+            yield from islice(parse_whole(kind, chunks, name, wide), first, None)
 
     def rows(self, file: int, group: int, columns: Sequence[str] | None, first: int) -> Samples:
         with self._files.open(file) as snapshot:

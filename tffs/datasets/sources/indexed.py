@@ -1,6 +1,5 @@
 """The map-style dataset of tar, TFRecord, text and Parquet files."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -13,29 +12,24 @@ from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike
 from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
-from tffs.datasets.formats import lines, tar, tfrecord
+from tffs.datasets.formats import lines, tables, tar, tfrecord
 from tffs.datasets.formats.sample_index import FileSummary
 from tffs.datasets.index.dataset_index import DatasetIndex, load_index
 from tffs.datasets.index.store import index_directory
 from tffs.datasets.order.windows import Integers
-from tffs.datasets.sources.cursors import Cursors
+from tffs.datasets.sources.cursors import Cursors, Samples
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
 from tffs.formats.errors import errors_with_path
-
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "tar": tar.parse_sample,
-    "tfrecord": tfrecord.parse_record,
-    "lines": lines.parse_line,
-}
 
 
 class IndexedDataset(MapDataset):
     """Maps an index to the sample that a streaming dataset gives, or to a Parquet row's dict.
 
-    All files must have one format. An encrypted Parquet file, or a `_metadata` file, is an
-    UnsupportedError. The index takes 12 bytes a sample, and over a million samples it is a mapped
-    file in TMPDIR. If `index_dir` cannot be written, the index is built and not kept.
+    All files must have one format, and Parquet files the same columns, to which a folder such as
+    `label=cat/` adds one. An encrypted Parquet file, or a `_metadata` file, is an UnsupportedError.
+    The index takes 12 bytes a sample, and over a million samples it is a mapped file in TMPDIR. If
+    `index_dir` cannot be written, the index is built and not kept.
     """
 
     def __init__(
@@ -44,6 +38,7 @@ class IndexedDataset(MapDataset):
         *,
         index_dir: PathLike | None = None,
         columns: Iterable[str] | None = None,
+        encoding: str | None = None,
         fs: FileSystem | None = None,
     ) -> None:
         """List the files, pin each at its present version, and index those that have no index.
@@ -53,6 +48,7 @@ class IndexedDataset(MapDataset):
                 if no such file exists.
             index_dir: The folder or URL that keeps the index (None: `~/.cache/tffs/index`).
             columns: The Parquet columns to fetch (None: all).
+            encoding: That of text files (None: as a byte order mark says, else UTF-8).
             fs: The FileSystem to read through (None: the one behind `tffs.open` now).
         """
         if isinstance(columns, str):
@@ -62,17 +58,31 @@ class IndexedDataset(MapDataset):
             raise ValueError("columns is empty. For all columns, pass None")
         files = PinnedFiles(paths, fs, keep_order=True)
         directory = index_directory(files, index_dir).path
-        self._source_of = partial(_IndexedSource, index_dir=directory, columns=names)
+        self._source_of = partial(
+            _IndexedSource, index_dir=directory, columns=names, encoding=encoding
+        )
         self._pin(files)
 
 
 class _IndexedSource(SampleSource):
-    def __init__(self, files: PinnedFiles, index_dir: str, columns: list[str] | None) -> None:
+    def __init__(
+        self, files: PinnedFiles, index_dir: str, columns: list[str] | None, encoding: str | None
+    ) -> None:
         self.files, self._index_dir, self._columns = files, index_dir, columns
+        self._wide = None if encoding is None or lines.is_narrow(encoding) else encoding
+        self._parsers: dict[str, Callable[[Any], Any]] = {
+            "tar": tar.parse_sample,
+            "tfrecord": tfrecord.parse_record,
+            "lines": partial(lines.parse_line, encoding=encoding) if encoding else lines.parse_line,
+        }
         self._cursors = Cursors(files)
         self._loaded: DatasetIndex | None = None
         summaries, spans = self._index
-        _check_formats(files, summaries, columns)
+        kind = _one_kind(files, summaries)
+        if kind and ((columns and kind != "parquet") or (encoding and kind != "lines")):
+            only = "columns is only for Parquet, and encoding for text"
+            raise ValueError(f"{only}, but the files are {kind}: {files.paths[0]!r}")
+        self._added = _added_columns(files, summaries, columns) if kind == "parquet" else []
         segments = [len(each.segments) for each in summaries]
         self._first_segments = numpy.cumsum([0, *segments])
         counts = [count for each in summaries for count in each.segments]
@@ -83,7 +93,7 @@ class _IndexedSource(SampleSource):
     @property
     def _index(self) -> DatasetIndex:
         if self._loaded is None:
-            self._loaded = load_index(self.files, self._index_dir)
+            self._loaded = load_index(self.files, self._index_dir, self._wide)
         return self._loaded
 
     def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
@@ -97,15 +107,15 @@ class _IndexedSource(SampleSource):
         offsets = self._index.spans["offset"][run.numbers].tolist()
         if access == "ranges":
             wanted = zip(offsets, self._index.spans["size"][run.numbers].tolist(), strict=True)
-            return self._fetch_ranges(file, wanted, _PARSERS[kind], memory, tasks)
+            return self._fetch_ranges(file, wanted, self._parsers[kind], memory, tasks)
         path, first_segment = self.files.paths[file], int(self._first_segments[file])
         spans = self._index.spans[self.bounds[segment] : self.bounds[segment + 1]]
         if access == "inflated":
             start = partial(self._cursors.inflated, file, spans)
         elif kind == "parquet":
-            start = partial(self._cursors.rows, file, segment - first_segment, self._columns)
+            start = partial(self._rows, file, segment - first_segment)
         else:
-            start = partial(self._cursors.parsed, file, kind)
+            start = partial(self._cursors.parsed, file, kind, self._wide)
         places = (run.numbers - self.bounds[segment]).tolist()
         with errors_with_path(path):
             found = self._cursors.read(tasks, segment, places, len(spans), start)
@@ -113,7 +123,13 @@ class _IndexedSource(SampleSource):
             numbered = zip(found, (run.numbers - self.bounds[first_segment]).tolist(), strict=True)
             return [RawSample(data, None, path, number, "number") for data, number in numbered]
         located = zip(found, offsets, strict=True)
-        return [RawSample(data, _PARSERS[kind], path, at, "inflated") for data, at in located]
+        return [RawSample(data, self._parsers[kind], path, at, "inflated") for data, at in located]
+
+    def _rows(self, file: int, group: int, first: int) -> Samples:
+        added = self._added[file]
+        stored = self._columns and [name for name in self._columns if name not in added]
+        rows = self._cursors.rows(file, group, stored, first)
+        return (row | added for row in rows) if added else rows
 
     def release(self) -> None:
         self._cursors.close()
@@ -123,20 +139,32 @@ class _IndexedSource(SampleSource):
         return {**vars(self), "_loaded": None} if self._index.is_large else vars(self)
 
 
-def _check_formats(
-    files: PinnedFiles, summaries: list[FileSummary], columns: list[str] | None
-) -> None:
+def _one_kind(files: PinnedFiles, summaries: list[FileSummary]) -> str | None:
     kinds: dict[str, str] = {}
     for path, each in zip(files.paths, summaries, strict=True):
-        for cause in each.warnings:
-            warnings.warn(f"{cause}: {path!r}", stacklevel=1)
-        if not any(each.segments):
-            continue
-        kinds.setdefault(each.kind, path)
-        if columns and each.kind != "parquet":
-            raise ValueError(f"columns is only for Parquet, but this file is {each.kind}: {path!r}")
-        if missing := [name for name in columns or () if name not in each.columns]:
-            raise ValueError(f"{path!r} has no column {missing[0]!r}. It has {each.columns}")
+        if any(each.segments):
+            kinds.setdefault(each.kind, path)
     if len(kinds) > 1:
         found = ", and ".join(f"{path!r} is {kind}" for kind, path in kinds.items())
         raise ValueError(f"A dataset's files must have one format, but {found}")
+    return next(iter(kinds), None)
+
+
+def _added_columns(
+    files: PinnedFiles, summaries: list[FileSummary], columns: list[str] | None
+) -> list[dict[str, Any]]:
+    """The values that each Parquet file's folders add to its rows. Refuses rows of two shapes."""
+    added, schemas = [], []
+    partitions = tables.partition_values(files.paths)
+    for path, each, values in zip(files.paths, summaries, partitions, strict=True):
+        stored = dict(zip(each.columns, each.types, strict=True))
+        names = [name for name in columns or values if name in values and name not in stored]
+        added.append({name: values[name] for name in names})
+        schema = dict.fromkeys(values) | stored
+        if not any(each.segments):
+            continue
+        if missing := [name for name in columns or () if name not in schema]:
+            raise ValueError(f"{path!r} has no column {missing[0]!r}. It has {list(schema)}")
+        schemas.append((path, {name: schema[name] for name in columns or schema}))
+    tables.check_one_schema(schemas)
+    return added

@@ -1,6 +1,5 @@
 """Windows of tokens, from flat files."""
 
-import logging
 import math
 import re
 from functools import partial
@@ -11,11 +10,13 @@ import numpy
 from numpy.typing import DTypeLike, NDArray
 
 from tffs.core import FileSystem
-from tffs.core.runtime import TaskGroup, log
+from tffs.core.runtime import TaskGroup
+from tffs.core.store import Location
 from tffs.datasets.checks import at_least
 from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import read_range
+from tffs.datasets.formats import megatron, signatures
 from tffs.datasets.order.windows import Integers
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
@@ -24,26 +25,24 @@ from tffs.formats.arrays import Undecodable
 from tffs.formats.errors import Damaged, Refused, errors_with_path
 from tffs.formats.urls import base_name
 
-# Tokens can look like any signature, so other formats are recognised by the name alone.
+# Tokens can look like a short signature, so the name counts too.
 _PACKED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zip|npz|tar)$")
 _NOT_FLAT = re.compile(r"\.(pth?|safetensors|parquet|arrow|idx|jsonl?)$")
+_UNPACK = "Tokens are read in place, so the file must be unpacked first"
 
-# NumPy writes 128 bytes before a flat array.
-_HEAD = 256
+# Enough for a tar header, and for the 128 bytes that NumPy writes before a flat array.
+_HEAD = 512
 
 # llm.c and modded-nanogpt write 256 int32 first: one of these, a version, the count, and zeros.
 _LLMC_DTYPES = {(20240520).to_bytes(4, "little"): "<u2", (20240801).to_bytes(4, "little"): "<u4"}
 _LLMC_HEADER = 1024
 
-# Nearly every file ends in part of a window, so only a larger share than this is worth a warning.
-_TOLERANCE = 0.01
-
 
 class TokenDataset(MapDataset):
     """Maps an index to a NumPy array of `length` tokens. No window overlaps or spans two files.
 
-    `.npy`, llm.c and modded-nanogpt files give their dtype in a header. Compressed files are
-    refused.
+    `.npy`, llm.c and modded-nanogpt files give their dtype in a header, and Megatron's in the
+    `.idx` beside them. Compressed files and other formats are refused.
     """
 
     def __init__(
@@ -59,7 +58,8 @@ class TokenDataset(MapDataset):
         Args:
             paths: A pattern, or a list of paths, whose order is kept.
             length: The tokens in a window.
-            dtype: How tokens are stored, such as "uint16". A file with a header needs none.
+            dtype: How tokens are stored, such as "uint16". A file with a header or an `.idx`
+                needs none.
             fs: The FileSystem to read through (None: the one behind `tffs.open` now).
         """
         length = at_least(1, length, "length")
@@ -82,10 +82,12 @@ class _TokenSource(SampleSource):
         counts = [count // length for count in tokens]
         if not any(counts):
             raise ValueError(f"No file has a window of {length} tokens: {files.paths[0]!r}")
-        if rest := sum(tokens) - sum(counts) * length:
-            level = logging.WARNING if rest > _TOLERANCE * sum(tokens) else logging.INFO
-            message = "%d of %d tokens fill no window at a file's end, and are left out: %r"
-            log.log(level, message, rest, sum(tokens), files.paths[0])
+        # Only files that are shorter than a window can lose so much.
+        if 2 * sum(counts) * length < sum(tokens):
+            raise ValueError(
+                f"Most tokens are in files too short for a window of {length}, such as "
+                f"{files.paths[counts.index(0)]!r}. Join the files, or lower length"
+            )
         super().__init__(files, counts, f"{files.fingerprint} {length} {first.name}")
 
     def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
@@ -106,14 +108,14 @@ def _describe(
     name = base_name(path).lower()
     with errors_with_path(path):
         if _PACKED.search(name):
-            raise Refused("Tokens are read in place, so the file must be unpacked first")
+            raise Refused(_UNPACK)
         if _NOT_FLAT.search(name):
             raise Refused("The file is no flat array of tokens. Use a pattern like *.bin or *.npy")
         with files.open(file) as snapshot:
             head = bytes(read_range(snapshot, 0, min(_HEAD, size)))
             # The content decides, since Dolma gives the ending .npy to files with no header.
             if not head.startswith(npy.MAGIC):
-                return _describe_raw(path, head, size, dtype)
+                return _describe_raw(files, file, head, dtype)
             if (end := min(npy.data_offset(head), size)) > len(head):
                 head = bytes(read_range(snapshot, 0, end))
         layout = npy.parse(head, size)
@@ -129,19 +131,44 @@ def _describe(
 
 
 def _describe_raw(
-    path: str, head: bytes, size: int, dtype: numpy.dtype[Any] | None
+    files: PinnedFiles, file: int, head: bytes, dtype: numpy.dtype[Any] | None
 ) -> tuple[int, int, numpy.dtype[Any]]:
-    if head[:4] in _LLMC_DTYPES and not any(head[12:]):
+    path, size = files.paths[file], files.sizes[file]
+    signatures.refuse_pointer(head)
+    if signatures.is_surely_compressed(head):
+        raise Refused(_UNPACK)
+    if other := signatures.binary_format(head):
+        raise Refused(f"The file is {other}, and not tokens. Write them with array.tofile")
+    if head[:4] in _LLMC_DTYPES and not any(head[12:256]):
         dtype = numpy.dtype(_LLMC_DTYPES[head[:4]]) if dtype is None else dtype
         count = int.from_bytes(head[8:12], "little")
         if size != _LLMC_HEADER + count * dtype.itemsize:
             raise Damaged(f"Its llm.c header and {count} {dtype} tokens are not {size} bytes")
         return _LLMC_HEADER, count, dtype
+    if described := _describe_by_index(files, file):
+        dtype, expected = described
+        if size != expected:
+            raise Damaged(f"Its .idx describes {expected} bytes, but it has {size}. Copy both anew")
     if dtype is None:
         raise ValueError(f"Pass the tokens' dtype=, such as 'uint16'. {path!r} has no header")
     if size % dtype.itemsize:
         raise Damaged(f"{size} bytes are no whole number of {dtype} tokens")
     return 0, size // dtype.itemsize, dtype
+
+
+def _describe_by_index(files: PinnedFiles, file: int) -> tuple[numpy.dtype[Any], int] | None:
+    store, path = files.locate(file)
+    if not path.endswith(".bin"):
+        return None
+    index = Location(store, f"{path.removesuffix('.bin')}.idx")
+    try:
+        stat = index.find(fresh=True)
+    except PermissionError:  # S3 denies a missing key to those who may not list.
+        return None
+    if stat is None or stat.is_dir:
+        return None
+    with errors_with_path(index.path), files.core.snapshots.pin(index, stat=stat) as snapshot:
+        return megatron.describe(partial(read_range, snapshot), stat.size)
 
 
 def _tokens(dtype: numpy.dtype[Any], data: bytes | memoryview) -> NDArray[Any]:

@@ -15,11 +15,13 @@ from tffs.datasets.checks import check_rank
 from tffs.datasets.drivers import call_site
 from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
+from tffs.datasets.formats.signatures import POINTER_SIZES, refuse_pointer
 from tffs.datasets.order.seeds import shuffled
 from tffs.datasets.order.windows import Integers
 from tffs.datasets.pytorch import check_ranks_agree
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
+from tffs.formats.errors import errors_with_path
 
 
 class FileDataset(MapDataset):
@@ -75,7 +77,7 @@ class FileDataset(MapDataset):
         """Reads through the memory tier, so that a DataLoader's next epoch can hit in it."""
         file = self._order[number]
         with self._files.open(file) as snapshot:
-            return self._files.paths[file], snapshot.read(0, snapshot.stat.size)
+            return _with_path(self._files.paths[file], snapshot.read(0, snapshot.stat.size))
 
 
 class _WholeFileSource(SampleSource):
@@ -98,4 +100,7 @@ class _WholeFileSource(SampleSource):
 
 
 def _with_path(path: str, data: bytes | memoryview) -> tuple[str, bytes]:
+    if len(data) in POINTER_SIZES:
+        with errors_with_path(path):
+            refuse_pointer(data)
     return path, bytes(data)

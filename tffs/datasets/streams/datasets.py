@@ -1,7 +1,6 @@
 """The streaming datasets, one for each format."""
 
 import io
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict, Unpack
 
@@ -39,9 +38,7 @@ class TarDataset(StreamedDataset[dict[str, Any]]):
     """
 
     def _parse(self, chunks: Iterable[bytes], path: str) -> Iterator[dict[str, Any]]:
-        return tar.read_samples(
-            chunks, lambda cause: warnings.warn(f"{cause}: {path!r}", stacklevel=1)
-        )
+        return tar.read_samples(chunks)
 
 
 class LineDataset(StreamedDataset[str]):
