@@ -419,6 +419,20 @@ def test_a_copy_of_an_index_keeps_its_files_for_as_long_as_it_names_them(objects
     assert len(tffs.glob(f"{last}.*.ranks")) == 3 and under_way[0] in objects.names()
 
 
+def test_an_index_is_not_copied_to_where_it_would_lose_its_files(spy):
+    save(2, last := f"{spy.url}/last.ckpt", lambda group: rows(GRID, group))
+    save_step(2, spy.url, 1, lambda group: GRID)
+    step, best = tffs.CheckpointManager(spy.url).path(1), f"{spy.url}/best/model.ckpt"
+    for source, target in (last, best), (step, best), (step, f"{spy.url}/best.ckpt"):
+        with pytest.raises(OSError, match="only the index of the ranks' files"):
+            tffs.copy(source, target)
+    [folder] = tffs.glob(f"{last}.*.ranks")
+    tffs.copy(folder, folder.replace("/last", "/best/last"))
+    tffs.copy(last, best)
+    save(2, last, lambda group: None)
+    assert_same(tffs.load_checkpoint(best), GRID)
+
+
 def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path, monkeypatch):
     write_file = state_file.write_file
 

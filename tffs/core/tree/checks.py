@@ -2,6 +2,8 @@
 
 import errno
 import functools
+import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from tffs.cache.names import Name
@@ -13,6 +15,10 @@ from tffs.plugin import Stat, as_directory
 
 # A key that ends in "/" counts as a directory, so no copy would have the bytes in it.
 _FULL_MARKER = "The folder marker holds bytes, which cannot be copied"
+
+# The index of a checkpoint of many ranks, by the names that such files have, and by its start.
+_CHECKPOINT_NAME = re.compile(r"last|latest|ckpt|checkpoint|\.pth?$|\.ranks\.json$", re.IGNORECASE)
+_RANK_INDEX = re.compile(rb'{"tffs\.checksum":"\w+","version":\d+,"folder":("(?:[^"\\]|\\.)*")')
 
 
 def pair_error(cause: str, source: Location, target: Location) -> OSError:
@@ -145,6 +151,27 @@ def _name_resolver() -> Callable[[Location], Name]:
         return store_id, as_directory(directory) + last
 
     return name_of
+
+
+def refuse_lone_rank_index(source: Location, target: Location, head: Callable[[], bytes]) -> None:
+    """Raise for a copy of an index of ranks that would not load, or only until a step is pruned.
+
+    A copy under the same name is taken for a part of copying the folder too. One in the same
+    directory is safe, as `save_checkpoint` looks for it. Neither costs a request here.
+    """
+    (above, _, name), (new_above, _, new_name) = (p.path.rpartition("/") for p in (source, target))
+    is_beside = source.store is target.store and above == new_above
+    if name == new_name or not _CHECKPOINT_NAME.search(name):
+        return
+    if (not is_beside or name.endswith(".ranks.json")) and (match := _RANK_INDEX.match(head())):
+        folder = json.loads(match[1])
+        there = Location(target.store, target.path.removesuffix(new_name) + folder)
+        if is_beside or there.find(fresh=True) is None:
+            cause = (
+                f"The file is only the index of the ranks' files in {folder!r}. Copy that folder "
+                "to another directory and then the index, or save the state again"
+            )
+            raise pair_error(cause, source, target)
 
 
 def refuse_special_file(source: Location, stat: Stat) -> None:
