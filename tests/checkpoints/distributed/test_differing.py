@@ -120,6 +120,19 @@ def test_a_stage_does_not_get_what_differed_within_another(spy):
     assert_same(tffs.load_checkpoint(path, differing="first"), firsts)
 
 
+@pytest.mark.parametrize("own", [lambda rank: MATRIX + rank, lambda rank: MATRIX[rank:]])
+def test_a_ranks_own_copy_is_not_taken_for_what_another_rank_fills(spy, own):
+    save(2, path := f"{spy.url}/m", lambda group: {"w": MATRIX + 9, "own": own(group.rank)})
+
+    def restore(group):
+        into = {"w": MATRIX * 0} | ({} if group.rank else {"own": MATRIX * 0})
+        with pytest.raises(KeyError, match=r"no tensor for state\['own'\]"):
+            tffs.load_checkpoint(path, into=into, group=group)
+        return tffs.load_checkpoint(path, into=into, strict=False, group=group)["own"]
+
+    assert_same(on_ranks(2, restore), [own(0), own(1)])
+
+
 def test_a_tie_on_one_rank_hides_no_other_ranks_tensor(spy):
     save(2, path := f"{spy.url}/m", lambda group: [MATRIX, MATRIX + 1 if group.rank else MATRIX])
     assert_same(load(2, path), [[MATRIX, MATRIX], [MATRIX, MATRIX + 1]])

@@ -1,6 +1,6 @@
 """`differing=`: which copy a rank gets of a value that differed between the ranks that saved it."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -24,10 +24,15 @@ class CopyChooser:
             raise ValueError(f"differing must be 'error' or 'first', not {differing!r}")
         self._takes_first = differing == "first"
         self._ranks = ranks
+        self.own: dict[Keys, Hashable] = {}
+        """The place and key of each tensor that the last `in_tree` chose as this rank's own."""
 
-    def in_tree(self, tree: Tree, path: str) -> Tree:
+    def in_tree(self, checkpoint: Checkpoint, tree: Tree) -> Tree:
         """The tree with this rank's copies, less the differing values that only others had."""
-        entries = dict(tree.entries)
+        self.own = {}
+        if not checkpoint.ranks_differ:
+            return tree
+        entries, path = dict(tree.entries), checkpoint.path
         refused: list[tuple[str, int]] = []
 
         def without_own(node: Node, saved_size: int) -> Any:
@@ -36,19 +41,25 @@ class CopyChooser:
             return ABSENT
 
         def visit(node: Node) -> Any:
+            """The context is whether the node is in this rank's own value of a Differing."""
             value = node.value
             if type(value) is Differing:
-                if (position := self._position(value)) is None:
+                position = self._own_position(value)
+                if position is None and not self._takes_first:
                     return without_own(node, len(value.positions))
-                return node.visit_as(value.values[position], None)
+                return node.visit_as(value.values[position or 0], position is not None)
             if type(value) is TensorRef:
                 if (own := self._copy(saved := tree.entries[value.key])) is None:
                     assert isinstance(saved, RanksTensor)
                     return without_own(node, saved.saved_world_size)
                 entries[value.key] = own
+                if node.context or own is not saved:
+                    self.own[node.keys] = value.key
             if type(value) is PerRank or not (parts := children(value)):
                 return value
-            visited = ((key, node.visit_child(key, part)) for key, part in parts.items())
+            visited = (
+                (key, node.visit_child(key, part, node.context)) for key, part in parts.items()
+            )
             result = with_children(value, {k: part for k, part in visited if part is not ABSENT})
             if hasattr(value, "_metadata"):
                 metadata = node.visit_child("_metadata", value._metadata)
@@ -90,10 +101,9 @@ class CopyChooser:
             "different values there. Use their placements, or pass differing='first' for rank 0's"
         )
 
-    def _position(self, value: Differing) -> int | None:
+    def _own_position(self, value: Differing) -> int | None:
         is_same_size = len(value.positions) == self._ranks.size
-        own = value.positions[self._ranks.rank] if is_same_size else None
-        return 0 if own is None and self._takes_first else own
+        return value.positions[self._ranks.rank] if is_same_size else None
 
     def _copy(self, entry: Entry) -> Entry | None:
         if not isinstance(entry, RanksTensor) or entry.copy_of is None:

@@ -45,12 +45,14 @@ def restore_state(
         tree = _tree_of(checkpoint, destination.flat_kind)
         if names is not None:
             tree = replace(tree, root=select(tree.root, names, path))
-        if checkpoint.ranks_differ:
-            tree = copies.in_tree(tree, path)
+        tree = copies.in_tree(checkpoint, tree)
         root, targets = tree.root, {}
         if fills:
             matching = Matching(into, tree, names, ranks, path, copies, strict=strict)
-            root, targets = _with_user_objects(tree, into, matching, ranks), matching.targets
+            root, targets = (
+                _with_user_objects(tree, into, matching, ranks, copies),
+                matching.targets,
+            )
             check_shared_memory(files.tasks, matching.by_place, path)
         found, on_path = search(root, (TensorRef, PerRank, StoredNamedTuple))
         refs = [each for each in found if type(each) is TensorRef]
@@ -77,14 +79,17 @@ def _tree_of(checkpoint: Checkpoint, flat_kind: str) -> Tree:
     return Tree({name: TensorRef(name, flat_kind) for name in entries}, entries, left_out)
 
 
-def _with_user_objects(tree: Tree, into: Any, matching: Matching, ranks: Ranks) -> Any:
+def _with_user_objects(
+    tree: Tree, into: Any, matching: Matching, ranks: Ranks, copies: CopyChooser
+) -> Any:
     """The tree with the tensors and classes of `into`, less what only other ranks fill."""
     filled_by_any, used_by_any = ranks.decide(
         (matching.shared_places, matching.used),
         lambda owns: [set().union(*each) for each in zip(*owns, strict=True)],
     )
-    matching.check_complete(used_by_any)
-    changes = dict.fromkeys(filled_by_any, ABSENT) | matching.tensors
+    # What another rank fills is not this rank's own copy.
+    matching.check_complete(used_by_any - set(copies.own.values()) | matching.used)
+    changes = dict.fromkeys(filled_by_any - copies.own.keys(), ABSENT) | matching.tensors
     root = replace_places(tree.root, changes, matching.containers)
     return restore_classes(into, root, has_str_keys=tree.has_str_keys)
 
