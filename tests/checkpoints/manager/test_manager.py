@@ -46,13 +46,6 @@ def test_keeps_the_highest_steps_by_number_and_only_deletes_its_own(bucket, make
     assert set(foreign) < set(bucket.keys()) and len(bucket.keys()) == len(foreign) + 4
 
 
-def test_a_step_below_the_kept_ones_is_not_deleted_by_its_own_save(tmp_path):
-    manager = tffs.CheckpointManager(tmp_path, keep=1)
-    for step in 10, 3:
-        manager.save(step, state_of(step))
-    assert manager.steps() == [3, 10]
-
-
 def test_a_file_that_only_has_a_manifests_name_is_left_alone(tmp_path):
     (tmp_path / "step-1.tffs.json").write_text("mine")
     manager = tffs.CheckpointManager(tmp_path, keep=1)
@@ -130,16 +123,36 @@ def test_the_step_after_a_failed_one_is_saved_and_the_failure_raised(spy, wait):
     assert_same(manager.restore(), (2, state_of(2)))
 
 
-def test_a_background_failure_in_a_multiprocessing_child_is_logged(tmp_path):
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_background_failure_fails_a_multiprocessing_child(tmp_path, method):
     (tmp_path / "file").touch()
-    source = """
-        import multiprocessing
+    source = f"""
+        import functools, multiprocessing
         manager = tffs.CheckpointManager(path + "/file/run")
-        context = multiprocessing.get_context("fork")
-        context.Process(target=lambda: manager.save(5, None, wait=False)).start()
+        save = functools.partial(manager.save, 5, None, wait=False)
+        child = multiprocessing.get_context({method!r}).Process(target=save)
+        child.start()
+        child.join()
+        print(child.exitcode)
     """
     with program(source, tmp_path) as process:
-        assert "The save of step 5" in process.communicate(timeout=100)[1]
+        output, errors = process.communicate(timeout=100)
+    assert "The save of step 5" in errors and output.split() == ["1"]
+
+
+@pytest.mark.parametrize(("then", "status"), [("del manager", 1), ("manager.wait()", 0)])
+def test_a_failed_last_save_fails_the_process_unless_it_was_raised(tmp_path, then, status):
+    (tmp_path / "file").touch()
+    source = f"""
+        import contextlib
+        manager = tffs.CheckpointManager(path + "/file/run")
+        manager.save(5, None, wait=False)
+        with contextlib.suppress(OSError):
+            {then}
+    """
+    with program(source, tmp_path) as process:
+        process.communicate(timeout=100)
+    assert process.returncode == status
 
 
 def test_exit_waits_for_a_save_and_reports_a_failed_one(tmp_path):
@@ -160,6 +173,7 @@ for name in "run", "file/run":
     )
     assert_same(tffs.CheckpointManager(tmp_path / "run").restore(), (5, numpy.ones(1 << 21)))
     assert "The save of step 5" in result.stderr and "file/run" in result.stderr
+    assert result.returncode == 1
 
 
 def test_nothing_saved_is_file_not_found(tmp_path, spy, bucket, make_fs):
@@ -204,6 +218,22 @@ def test_restore_follows_a_saver_that_prunes_under_it(spy, make_fs):
 
     spy.before = save_next
     assert_same(tffs.CheckpointManager(spy.url).restore(), (2, state_of(2)))
+
+
+@pytest.mark.parametrize("step", [1, None])
+def test_a_step_that_is_pruned_while_it_fills_tensors_is_not_taken_for_no_step(spy, make_fs, step):
+    saver = tffs.CheckpointManager(spy.url, fs=make_fs())
+    saver.save(1, {"w": numpy.ones(1 << 20)})
+    reads = itertools.count()
+
+    def delete_after_the_header(operation, path):
+        if operation == "read" and path.endswith(".safetensors") and next(reads) == 1:
+            saver.delete(1)
+
+    spy.before = delete_after_the_header
+    reader = tffs.CheckpointManager(spy.url, fs=make_fs())
+    with pytest.raises(tffs.FileChangedError, match="partly filled"):
+        reader.restore(step, into={"w": numpy.zeros(1 << 20)})
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".json"])
@@ -263,28 +293,39 @@ def test_a_signal_handler_may_save_during_a_save(objects, caplog, keep, step):
 
 
 @pytest.mark.parametrize("step", [10, 11])
-def test_a_second_saving_process_is_named_and_breaks_no_step(objects, caplog, monkeypatch, step):
-    ran = []
+def test_a_second_saving_process_is_an_error_and_breaks_no_step(objects, monkeypatch, step):
+    ran, errors = [], []
+
+    def save(manager, step):
+        try:
+            manager.save(step, state_of(step))
+        except (tffs.FileChangedError, FileExistsError) as error:
+            errors.append(str(error))
 
     def save_elsewhere(manager):
         with monkeypatch.context() as patch:
             patch.setattr(step_saver, "_unfinished", set())
-            pickle.loads(pickle.dumps(manager)).save(step, state_of(step))
+            save(pickle.loads(pickle.dumps(manager)), step)
         ran.append(manager)
 
     for manager in at_each_request(objects, save_elsewhere, None):
-        caplog.clear()
-        try:
-            manager.save(10, state_of(10))
-        except tffs.FileChangedError as error:
-            assert step == 11 and "Another process saves" in str(error)
-        else:
-            objects.before = lambda operation, path: None
-            assert ("Another process saves" in caplog.text) == (step == 10 and manager in ran)
-            assert 10 in manager.steps()
+        errors.clear()
+        save(manager, 10)
+        objects.before = lambda operation, path: None
+        assert all("Another process saves" in each or "below step 11" in each for each in errors)
+        assert errors or (10 in manager.steps() and not (step == 10 and manager in ran))
 
 
-def test_a_pruner_unlists_a_step_whose_data_it_took_for_a_leftover(objects, caplog):
+def test_a_step_that_another_process_has_just_saved_is_not_replaced(tmp_path):
+    one, other = tffs.CheckpointManager(tmp_path), tffs.CheckpointManager(tmp_path)
+    one.save(1, "one")
+    other.save(2, "other")
+    with pytest.raises(tffs.FileChangedError, match="Pass group="):
+        one.save(2, "one")
+    assert one.restore() == (2, "other") and len(os.listdir(tmp_path)) == 4
+
+
+def test_a_pruner_unlists_a_step_whose_data_it_took_for_a_leftover(objects):
     manager = tffs.CheckpointManager(objects.url)
     manager.save(10, None)
     manifest = objects.get("step-10.tffs.json")
@@ -294,17 +335,19 @@ def test_a_pruner_unlists_a_step_whose_data_it_took_for_a_leftover(objects, capl
         and "safetensors" in path
         and objects.put("step-10.tffs.json", manifest)
     )
-    manager.save(11, None)
-    assert manager.steps() == [11] and "Another process saves" in caplog.text
+    with pytest.raises(tffs.FileChangedError, match="Another process saves"):
+        manager.save(11, None)
+    assert manager.steps() == [11]
 
 
 def test_a_resumed_run_may_save_its_steps_again(tmp_path, caplog):
     (tmp_path / f"step-1.{'0' * 16}.tffs.safetensors").touch()  # From a save that was killed.
     for _ in range(2):
         manager = tffs.CheckpointManager(tmp_path)
+        manager.rewind(1)
         for step in 1, 2, 2, 3:
             manager.save(step, None)
-    assert "Another process" not in caplog.text and len(os.listdir(tmp_path)) == 6
+    assert not caplog.messages and len(os.listdir(tmp_path)) == 6
 
 
 def test_a_failed_first_save_does_not_make_the_earlier_run_a_rival(spy, caplog):

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
@@ -13,6 +14,8 @@ import tffs
 from tests.support.object_store import objects
 from tests.support.tensors import FIXTURES, assert_same
 from tffs.checkpoints.manager import manager as manager_module
+from tffs.core.store import RetryPolicy
+from tffs.plugin import path_error, transient
 
 __all__ = ["objects"]
 
@@ -63,8 +66,10 @@ def test_best_sees_a_step_that_another_manager_replaced(tmp_path):
         watcher.best()
     saver.save(2, None, metrics={"loss": 2})
     assert watcher.best() == 2
-    saver.save(1, None, metrics={"loss": 1})
-    assert watcher.best() == 1
+    saver.save(3, None, metrics={"loss": 3})
+    assert watcher.best() == 2
+    saver.save(3, None, metrics={"loss": 1})
+    assert watcher.best() == 3
 
 
 def test_a_save_does_not_read_every_kept_manifest_again(objects):
@@ -74,23 +79,81 @@ def test_a_save_does_not_read_every_kept_manifest_again(objects):
     assert objects.counts()["read"] <= 2
 
 
-def test_a_mistyped_monitor_is_named_when_steps_are_pruned(tmp_path, caplog):
-    manager = tffs.CheckpointManager(tmp_path, keep_best=1, monitor="los")
+@pytest.mark.parametrize("metrics", [{"loss": 1}, {"los": math.nan}, None])
+def test_nothing_is_pruned_while_no_step_has_the_monitored_metric(tmp_path, caplog, metrics):
+    manager = tffs.CheckpointManager(tmp_path, keep=1, keep_best=1, monitor="los")
+    for step in 1, 2, 3:
+        manager.save(step, None, metrics=metrics)
+    assert manager.steps() == [1, 2, 3] and caplog.text.count("has a number for 'los'") == 1
+    manager.save(4, None, metrics={"los": 1})
+    assert manager.steps() == [4]
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("step", [510, 500])
+def test_saving_below_the_highest_step_is_refused_until_a_rewind(tmp_path, step, wait):
+    saved(tmp_path, [400, 500, 600])
+    before = sorted(os.listdir(tmp_path))
+    manager = tffs.CheckpointManager(tmp_path, keep=2)
+    assert manager.restore(500) == (500, 500)
+    with pytest.raises(FileExistsError, match=r"below step 600.*rewind"), manager:
+        manager.save(step, "new", wait=wait)
+    assert sorted(os.listdir(tmp_path)) == before
+    manager.rewind(500)
+    for later in 510, 520:
+        manager.save(later, later)
+    assert manager.steps() == [510, 520] and manager.restore() == (520, 520)
+
+
+def test_a_run_goes_on_below_the_damaged_steps_that_it_skipped(tmp_path):
+    saver = saved(tmp_path, [400, 500, 600])
+    damaged = Path(saver.path(600))
+    damaged.write_bytes(b"damaged")
+    manager = tffs.CheckpointManager(tmp_path, keep=2)
+    assert manager.restore(skip_damaged=True) == (500, 500)
+    for step in 510, 520:
+        manager.save(step, step)
+    assert manager.steps() == [510, 520] and manager.restore() == (520, 520)
+    assert damaged.exists()
+    manager.save(610, 610)
+    assert len(os.listdir(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("rules", [{}, {"keep_best": 1, "monitor": "loss"}])
+def test_a_manifest_that_always_fails_holds_up_no_save_and_no_pruning(spy, make_fs, clock, rules):
+    def fail(operation, path):
+        if operation == "read" and path.endswith("step-1.tffs.json"):
+            raise transient(path_error(OSError, path, "Internal error"))
+
+    for step in 1, 2, 3:
+        tffs.CheckpointManager(spy.url).save(step, None, metrics={"loss": step})
+    fs = make_fs(retry_time=300, retry=RetryPolicy(sleep=clock.tick, clock=clock))
+    spy.before, start = fail, clock()
+    manager = tffs.CheckpointManager(spy.url, keep=1, fs=fs, **rules)
+    manager.save(4, None, metrics={"loss": 0})
+    assert manager.steps() == [1, 4] and clock() - start < 2
+
+
+def test_a_step_is_not_pruned_on_metrics_that_could_not_be_read(spy, make_fs):
+    failures = iter([True])
+
+    def fail_once(operation, path):
+        if operation == "read" and path.endswith("step-1.tffs.json") and next(failures, False):
+            raise path_error(PermissionError, path)
+
     for step in 1, 2:
-        manager.save(step, None, metrics={"loss": 1})
-    assert "none has a number for 'los'" in caplog.text
+        tffs.CheckpointManager(spy.url).save(step, None, metrics={"loss": step})
+    spy.before = fail_once
+    manager = tffs.CheckpointManager(spy.url, keep_best=1, monitor="loss", fs=make_fs())
+    manager.save(3, None, metrics={"loss": 3})
+    assert manager.best() == 1
 
 
-def test_saving_below_the_highest_step_warns_until_a_rewind(tmp_path, caplog):
-    manager = saved(tmp_path, [100, 200, 300], keep=3)
-    assert not caplog.messages
-    manager.save(110, 110)
-    assert "below step 300" in caplog.text and "rewind" in caplog.text
-    caplog.clear()
-    manager.rewind(110)
-    manager.save(120, 120)
-    assert manager.steps() == [110, 120] and len(os.listdir(tmp_path)) == 4
-    assert manager.restore() == (120, 120) and not caplog.messages
+def test_following_many_steps_lists_them_once(objects, make_fs):
+    saved(objects.url, range(30))
+    objects.log.clear()
+    assert list(tffs.CheckpointManager(objects.url, fs=make_fs()).follow(timeout=0)) == [*range(30)]
+    assert objects.counts() == {"list": 2, "stat": 29}
 
 
 def test_rewind_takes_the_save_in_flight_too(spy):

@@ -26,7 +26,6 @@ from tffs.core.read import restart_on_change
 from tffs.core.runtime import log
 from tffs.core.store import Location, PathLike
 from tffs.errors import CorruptFileError, FileChangedError, path_error
-from tffs.plugin import Stat
 
 # `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.
 _SHORTEST_POLL, _LONGEST_POLL = 0.1, 5.0
@@ -44,7 +43,7 @@ class CheckpointManager:
         keep: Keep this many of the highest steps.
         keep_every: Keep each step that is a multiple of this.
         keep_best: Keep this many steps with the best value of the metric named `monitor`. Of
-            equals the earliest is best, and NaN never is.
+            equals the earliest is best, and NaN never is. Until a step has a value, none is pruned.
         mode: Whether the best is the "min" or the "max".
         group: A torch.distributed group. All of its ranks then call `save`, `wait` and `restore`,
             and any one of them may call the rest. Such a manager does not pickle, and a signal
@@ -85,6 +84,9 @@ class CheckpointManager:
         progress: ProgressOption = False,
     ) -> None:
         """Save what `save_checkpoint` takes as `step`, which is replaced if it exists.
+
+        Raises FileExistsError if there is a later step, which `rewind` would delete, and
+        FileChangedError if another process saves the same step.
 
         First waits for the save before. If that failed, this step is saved all the same, and then
         the failure is raised. With `wait=False`, returns as soon as the state has been copied.
@@ -132,10 +134,11 @@ class CheckpointManager:
         """Load a step, by default the highest, as `load_checkpoint` does. Returns (step, state).
 
         Raises FileNotFoundError only if the store answers that there is no such step, and
-        FileChangedError if a saver keeps pruning steps before they can be read.
+        FileChangedError if a saver keeps pruning steps before they can be read, or prunes the one
+        that `into` was being filled from.
 
         With `skip_damaged`, a damaged step gets a warning, and the one before it is tried. If none
-        is sound, that is a CorruptFileError.
+        is sound, that is a CorruptFileError. The next save unlists the skipped steps above it.
         """
         self._await_save()
         ranks, path = self._ranks, self._directory.path
@@ -145,7 +148,10 @@ class CheckpointManager:
             names, destination = checked_keys(keys), Destination(framework, device)
             copies = CopyChooser(differing, ranks)
 
+            begun: list[Location] = []
+
             def read(location: Location) -> Any:
+                begun.append(location)
                 return restore_state(
                     self._core, ranks, location, names, into, destination, progress, copies, strict
                 )
@@ -160,10 +166,18 @@ class CheckpointManager:
                     except CorruptFileError as error:
                         if not skip_damaged:
                             raise
+                        self._saver.damaged.add(chosen)
                         log.warning("Skipped step %d of %s: %s", chosen, path, error)
                 raise path_error(CorruptFileError, path, "Every step is damaged")
 
-            return restart_on_change(attempt)
+            try:
+                return restart_on_change(attempt)
+            except FileNotFoundError as error:
+                if into is None or not begun:
+                    raise
+                # A caller would take "no such step" to mean that its tensors are untouched.
+                cause = "The step was pruned while it was being read, so into= is partly filled"
+                raise path_error(FileChangedError, begun[-1].path, cause) from error
 
     def path(self, step: int) -> str:
         """The step's path for `load_checkpoint`, `open_tensors` and the command line."""
@@ -230,14 +244,18 @@ class CheckpointManager:
             save.wait()
 
     def _follow(self, timeout: float) -> Iterator[int]:
-        given: dict[int, Stat] = {}
+        given: dict[int, str] = {}  # The version of each yielded step's manifest.
         since = time.monotonic()
         while True:
-            steps = self._files.look().steps  # Each time, as steps may be pruned meanwhile.
-            if new := [step for step, stat in steps.items() if given.get(step) != stat]:
-                step = min(new)
-                given[step] = steps[step]
-                yield step
+            steps = self._files.look().steps
+            if new := sorted(n for n, stat in steps.items() if given.get(n) != stat.version):
+                for step in new:
+                    # A step may be pruned or replaced while the caller works on those before it.
+                    is_first = step == new[0]
+                    stat = steps[step] if is_first else self._files.manifest(step).find(fresh=True)
+                    if stat is not None:
+                        given[step] = stat.version
+                        yield step
                 since = time.monotonic()
             elif (waited := time.monotonic() - since) < timeout:
                 time.sleep(min(max(waited / 10, _SHORTEST_POLL), _LONGEST_POLL, timeout - waited))

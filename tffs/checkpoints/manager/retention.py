@@ -36,8 +36,12 @@ class Retention:
         if not (self.keep or self.keep_every or self.keep_best):
             return set()
         older = sorted(steps)[: -(self.keep or 1)]
-        best = self.ranked(metrics)[: self.keep_best or 0]
-        return {step for step in older if not self.keep_every or step % self.keep_every} - set(best)
+        unwanted = {step for step in older if not self.keep_every or step % self.keep_every}
+        if not self.keep_best:
+            return unwanted
+        # Any step may be the best while none has a score, and so may one whose metrics are unknown.
+        best = self.ranked(metrics)[: self.keep_best]
+        return unwanted.intersection(metrics).difference(best) if best else set()
 
     def ranked(self, metrics: Metrics) -> list[int]:
         """The steps that have a score, best first. Of equals, the earliest is first."""

@@ -17,6 +17,8 @@ from tffs.errors import CorruptFileError, UnsupportedError, path_error
 from tffs.formats.errors import errors_with_path
 from tffs.plugin import Stat
 
+_UNREADABLE = FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError
+
 
 class StepListing(NamedTuple):
     steps: dict[int, Stat]
@@ -26,10 +28,17 @@ class StepListing(NamedTuple):
     missing: set[str]
     """Rank indexes whose folder exists but whose file does not."""
 
+    @classmethod
+    def empty(cls) -> "StepListing":
+        return cls({}, defaultdict(set), set())
+
 
 class StepFiles:
-    def __init__(self, core: Components, directory: Location) -> None:
-        self.directory = directory
+    """With `for_pruning`, a manifest that the store fails to serve soon counts as unreadable."""
+
+    def __init__(self, core: Components, directory: Location, *, for_pruning: bool = False) -> None:
+        self.directory = directory.with_few_tries() if for_pruning else directory
+        self._unreadable = (OSError,) if for_pruning else _UNREADABLE
         self._core = core
         self._manifests: dict[int, StepManifest] = {}  # As `all_metrics` last read them.
 
@@ -39,7 +48,7 @@ class StepFiles:
             listing = self.list()
         except FileNotFoundError as error:
             self.check_store_exists(error)
-            return StepListing({}, defaultdict(set), set())
+            return StepListing.empty()
         if not listing.steps and self.directory.store.plugin.real_directories:
             return self.list()  # A disk's listing can miss both a new step and the pruned one.
         return listing
@@ -116,8 +125,6 @@ class StepFiles:
 
     def _try_manifest(self, step: int) -> StepManifest | None:
         """None if the step has no manifest that this process can read and understand."""
-        with contextlib.suppress(
-            FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError
-        ):
+        with contextlib.suppress(*self._unreadable):
             return self.read_manifest(step)
         return None

@@ -18,8 +18,6 @@ from tffs.core import Components
 from tffs.core.runtime import log
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 
-_ONE_SAVER = "Another process saves to this directory too. Pass group=, or give each its own"
-
 # Data files whose manifest this process has yet to write. A signal handler's save must spare them.
 _unfinished: set[str] = set()
 
@@ -32,12 +30,16 @@ class StepSaver:
     ) -> None:
         self._core = core
         self._files = files
+        self._old_files = StepFiles(core, files.directory, for_pruning=True)
         self._path = files.directory.path
         self._retention = retention
         self._ranks = ranks
         self._seen: set[str] = set()  # Data files that its saves wrote or listed.
         self._has_listed = False
         self._last_begun = ""  # The data file of its latest save.
+        self._has_warned_of_monitor = False
+        self.damaged: set[int] = set()
+        """The steps that a restore skipped. A save below them unlists them."""
 
     def save(
         self,
@@ -59,26 +61,29 @@ class StepSaver:
             _unfinished.add(name)
             # These requests need none of the data, so they are made while it is on its way.
             task = self._core.tasks.pool.submit(partial(self._prepare, step, name, group))
+            has_data = group is not None  # A failed write leaves nothing, but other ranks' may.
             try:
                 write_data()
+                has_data = True
+                replaced, abandoned = self._core.tasks.result_of(task)
             except Exception:
                 if not task.cancel():
                     with contextlib.suppress(Exception):
                         task.result()
-                if group is not None:
+                if has_data:
                     with cleaning_up(), contextlib.suppress(FileNotFoundError):
-                        self._files.remove_data([name])
+                        self._old_files.remove_data([name])
                 raise
-            replaced = self._core.tasks.result_of(task)
             self._files.write_manifest(step, StepManifest(name, metrics))
         finally:
             _unfinished.discard(name)
-        is_lost = False
+        self._files.remove_manifests(abandoned)  # Their data stays until the run has passed them.
+        self.damaged -= {step, *abandoned}
+        clash = None
         with cleaning_up():  # The step is saved, and the next save prunes again.
-            is_lost = not self._check_and_prune(step, name, replaced)
-        if is_lost:
-            cause = f"Step {step} was pruned while it was being saved. {_ONE_SAVER}"
-            raise path_error(FileChangedError, self._path, cause)
+            clash = self._check_and_prune(step, name, replaced)
+        if clash:
+            raise self._second_saver(clash)
 
     def delete(self, steps: Collection[int], listing: StepListing) -> None:
         names = {name for step in steps for name in listing.data[step]}
@@ -100,58 +105,60 @@ class StepSaver:
             else:
                 group.write(core, file, child(name.removesuffix(".json")), report)
 
-    def _prepare(self, step: int, name: str, group: GroupSave | None) -> set[str]:
-        """Write a group's index. Returns the data file that this save replaces, if any."""
+    def _prepare(self, step: int, name: str, group: GroupSave | None) -> tuple[set[str], set[int]]:
+        """Check that the step may be committed, and write a group's index.
+
+        Returns the data file that this save replaces, if any, and the damaged steps above it.
+        """
+        try:
+            listing = self._files.list()
+        except (FileNotFoundError, PermissionError, UnsupportedError):
+            listing = StepListing.empty()
         if not self._has_listed:  # Files from before the first save are no sign of a second saver.
-            with contextlib.suppress(FileNotFoundError, PermissionError, UnsupportedError):
-                self._seen.update(*self._files.list().data.values())
+            self._seen.update(*listing.data.values())
             self._has_listed = True
+        is_latest = self._last_begun == name  # Or else a signal handler has saved since.
+        later = {each for each in listing.steps if each > step and is_latest}
+        if sound := later - self.damaged:
+            cause = (
+                f"Cannot save step {step} below step {max(sound)}, which restore() and pruning "
+                "would take for the newest. To go on from an earlier step, first call rewind() "
+                "with it, which deletes the later ones. Give a new run its own directory"
+            )
+            raise path_error(FileExistsError, self._path, cause)
         if group is not None:
             child = self._files.directory.child
             group.write_index(self._core, child(name), child(name.removesuffix(".json")))
-        return {self._files.data_in_use(step)} - {""}
+        replaced = {self._old_files.data_in_use(step)} - {""}
+        if step in listing.steps and replaced - self._seen:
+            raise self._second_saver(f"Step {step} has been saved already")
+        return replaced, later
 
-    def _check_and_prune(self, step: int, name: str, replaced: set[str]) -> bool:
-        """False if another process has pruned the step's data."""
+    def _check_and_prune(self, step: int, name: str, replaced: set[str]) -> str | None:
+        """Returns what went wrong, if the save has clashed with another process's."""
         spared = _unfinished.copy()
         task = self._core.tasks.pool.submit(partial(self._has_rank_files, name))
         listing = self._files.list()
         is_whole = self._core.tasks.result_of(task) and name in listing.data[step] - listing.missing
         if not is_whole and self._remove_if_broken(step):
-            return False
-        if (listing.data[step] | replaced) - self._seen:
-            log.warning("Step %d of %s was saved twice. %s", step, self._path, _ONE_SAVER)
-        if self._last_begun == name:  # Or else a signal handler has saved since.
-            self._warn_of_later_steps(step, listing.steps)
+            return f"Step {step} was pruned while it was being saved"
+        is_saved_twice = bool(listing.data[step] - self._seen)
         self._seen.update(*listing.data.values())
+        if is_saved_twice:
+            return f"Step {step} was saved twice at once, and holds only one of the two states"
         for names in listing.data.values():
             names -= spared
-        self._prune(step, listing, replaced)
-        return True
+        return self._prune(step, listing, replaced)
 
-    def _warn_of_later_steps(self, step: int, steps: Collection[int]) -> None:
-        if (highest := max(steps, default=step)) > step:
-            log.warning(
-                "Step %d of %s was saved below step %d, which restore() and pruning take for the "
-                "newest. To go on from an earlier step, first call rewind() with it",
-                step,
-                self._path,
-                highest,
-            )
-
-    def _prune(self, saved: int, listing: StepListing, unused: set[str]) -> None:
+    def _prune(self, saved: int, listing: StepListing, unused: set[str]) -> str | None:
         """Other data of step `saved` or above may be a save still under way, so it stays."""
-        files, retention, (steps, data, _) = self._files, self._retention, listing
+        files, retention, (steps, data, _) = self._old_files, self._retention, listing
         metrics = files.all_metrics(listing) if retention.keep_best else {}
+        if len(metrics) > 1 and not retention.ranked(metrics) and not self._has_warned_of_monitor:
+            self._has_warned_of_monitor = True
+            message = "No step of %s is pruned until one has a number for %r. Step %d has %s"
+            log.warning(message, self._path, retention.monitor, saved, metrics.get(saved))
         old = retention.unwanted(steps, metrics) - {saved}
-        if old and metrics.get(saved) and not retention.ranked(metrics):
-            log.warning(
-                "keep_best keeps no step of %s: none has a number for %r. Step %d has %s",
-                self._path,
-                retention.monitor,
-                saved,
-                metrics[saved],
-            )
         to_read = old | {step for step in steps if step < saved and len(data.get(step, ())) > 1}
         in_use = dict(zip(to_read, self._core.tasks.map(files.data_in_use, to_read), strict=True))
         old = {step for step in old if in_use[step]}  # Never one whose manifest is unreadable.
@@ -165,7 +172,12 @@ class StepSaver:
         # An orphan may have got its manifest since the listing, if another process was saving it.
         suspects = [step for step, names in orphans.items() if names]
         if any(list(self._core.tasks.map(self._remove_if_broken, suspects))):
-            log.warning("A step of %s was pruned as it was saved. %s", self._path, _ONE_SAVER)
+            return f"Step {saved} is saved, but an earlier step was pruned while it was being saved"
+        return None
+
+    def _second_saver(self, what: str) -> OSError:
+        advice = "Another process saves to this directory too. Pass group=, or give each its own"
+        return path_error(FileChangedError, self._path, f"{what}. {advice}")
 
     def _remove_if_broken(self, step: int) -> bool:
         """Unlist a step whose data is gone.
