@@ -109,6 +109,20 @@ def test_local_paths_may_have_a_scheme_or_a_colon(tmp_path, monkeypatch):
     assert tffs.read_bytes(f"file://{tmp_path}/run:/12:30") == b"x"
 
 
+def test_a_file_url_is_the_path_that_it_stands_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "my model é 100%"
+    tffs.write_bytes((folder / "a#b?").as_uri(), b"x")
+    (folder / "a#b?").rename(folder / "a%20b")
+    (listed,) = tffs.glob(f"{folder.as_uri()}/*")
+    for url in (listed, (folder / "a%20b").as_uri(), f"file://{folder.name}/a%20b"):
+        assert tffs.read_bytes(url) == b"x"
+    tffs.write_bytes(f"file://localhost{tmp_path}/f", b"y")
+    with pytest.raises(ValueError, match="host 'elsewhere'"):
+        tffs.write_bytes("file://elsewhere/f", b"z")
+    assert tffs.listdir(tmp_path) == ["f", folder.name]
+
+
 def test_configure_leaves_open_files_alone(spy):
     tffs.configure(block_size=2)
     file = tffs.open(spy.put("f", b"abcdef"), "rb")

@@ -9,7 +9,7 @@ import click
 
 from tffs.cli.output import S3_FLAGS
 from tffs.core import Components, FileSystem, components_of, parse_size, tree
-from tffs.core.store import Location, from_fsspec_url
+from tffs.core.store import Location, from_file_url, from_fsspec_url
 from tffs.errors import path_error
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -79,7 +79,7 @@ def expand(core: Components, operand: str) -> list[str]:
 
 def refuse_special_directory(operand: str, verb: str) -> None:
     """As coreutils do, refuse the local directories `.`, `..` and `/`."""
-    path = from_fsspec_url(operand).removeprefix("file://")
+    path = from_file_url(from_fsspec_url(operand))
     if "://" not in path and (
         path.rstrip("/").rpartition("/")[2] in (".", "..")
         or (path and os.path.abspath(path).strip("/") == "")

@@ -14,6 +14,7 @@ from tffs.plugin import Plugin, Stat, registry
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(rf"({registry.SCHEME_PATTERN}):(//?)")
+_ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
 _FSSPEC_URL = re.compile(rf"tffs://({registry.SCHEME_PATTERN})(?:://|/|\Z)", re.IGNORECASE)
 
 
@@ -94,6 +95,33 @@ def from_fsspec_url(text: str) -> str:
     return "/" + rest.removeprefix("/") if url[1].lower() == "file" else f"{url[1]}://{rest}"
 
 
+def from_file_url(text: str) -> str:
+    """The local path of a `file:` URL. Other paths stay as they are."""
+    url = _URL.match(text)
+    if url is None or url[1].lower() != "file":
+        return text
+    path = text[url.end() :] if url[2] == "//" else text[url.end() - 1 :]
+    host = path.partition("/")[0]
+    if host.lower() in ("localhost", "127.0.0.1", os.uname().nodename.lower()):
+        path = path[len(host) :] or "/"
+    elif host and not os.path.lexists(host):  # fsspec's users write relative paths so.
+        raise ValueError(
+            f"{text!r} names the host {host!r}, which is not this machine. "
+            "Pass a plain path, or three slashes before an absolute one"
+        )
+    return _unescaped(path) if "%" in path else path
+
+
+def _unescaped(path: str) -> str:
+    """Undo a URL's escapes, but not in a name that exists with them, as f"file://{path}" gives."""
+    done = ""
+    for name in re.split("(/)", path):
+        plain = _ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), os.fsencode(name))
+        is_literal = "%" in name and os.path.lexists(done + name)
+        done += name if is_literal else os.fsdecode(plain)
+    return done
+
+
 class Stores:
     """The stores of one FileSystem, by scheme."""
 
@@ -134,7 +162,7 @@ class Stores:
             return self.locate(from_fsspec_url(text))
         store = self._store(scheme, text)
         if store.scheme == "file":
-            return Location(store, rest if url[2] == "//" else "/" + rest)
+            return Location(store, from_file_url(text))
         return Location(store, f"{store.scheme}://{rest}")
 
     def close(self) -> None:
