@@ -1,12 +1,18 @@
-"""Puts off Python's signal handlers during work that they could not safely re-enter."""
+"""Puts off signal handlers during work that they could not re-enter, and knows their errors."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of each answer, slowly.
 import contextlib
 import ctypes
+import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
+from typing import cast
+
+from tffs._interpreter.frames import callers
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -58,3 +64,27 @@ def _replace(number: int, old: Handler, new: Handler) -> None:
         with contextlib.suppress(ValueError):  # An embedding program has another main thread.
             _signal.signal(number, new)
         sigaction(number, action, None)
+
+
+def raised_by_handler(error: BaseException) -> BaseException | None:
+    """The exception of a signal handler, if `error` is one or was raised in place of one."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return None
+    outer, link = set(callers(sys._getframe(1))), cast(BaseException | None, error)
+    seen, found = set(), None
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+        if link is not error and frames and frames[0] in outer:
+            break  # A caller was already handling this one.
+        if any(_is_handler(frame) for frame in frames if frame not in outer):
+            found = link  # urllib3 gives its own error the traceback of the cause.
+        link = link.__cause__ or link.__context__
+    return found
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """A handler is known by its argument, the frame that it interrupted."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    arguments = [*map(values.get, names), *values.get(rest or "", ())]
+    return any(type(argument) is FrameType for argument in arguments)

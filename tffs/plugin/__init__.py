@@ -2,6 +2,7 @@
 
 from tffs._interpreter.forks import hold_forks
 from tffs._interpreter.signals import hold_signals
+from tffs._interpreter.signals import raised_by_handler as raised_by_handler
 from tffs.errors import path_error
 from tffs.plugin.attempts import current_attempt, transient
 from tffs.plugin.contract import CONTRACT_VERSION, Plugin, as_directory

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import httptools
 
-from tffs.plugin import current_attempt
+from tffs.plugin import current_attempt, raised_by_handler
 from tffs_s3.http.headers import parse_size
 from tffs_s3.http.native import NativeSocket, NativeTLSSocket
 from tffs_s3.http.sockets import BUSY_STORE_SECONDS, StallDetector, connect, shut_down
@@ -54,8 +54,8 @@ class ConnectionPool:
             response = Response(self, connection)
             try:
                 return response.start(head, body, timeout, expects_body)
-            except (ConnectionError, ssl.SSLError):
-                if response.has_begun:
+            except (ConnectionError, ssl.SSLError) as error:
+                if response.has_begun or raised_by_handler(error):
                     raise
                 # The store closed it while it was idle, which is no failure of the request.
         return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
@@ -266,7 +266,7 @@ class Response:
                 if done < size and time.monotonic() > deadline:
                     break
         except OSError as error:
-            if not done:
+            if not done or raised_by_handler(error):
                 raise
             self._failure = error.with_traceback(None)  # Raised by the next call.
         return done

@@ -18,7 +18,7 @@ import time
 from functools import partial
 from typing import Any
 
-from tffs.plugin import current_attempt, hold_forks
+from tffs.plugin import current_attempt, hold_forks, raised_by_handler
 from tffs_s3.http.errors import OUT_OF_DESCRIPTORS
 
 # A lookup that takes longer than this is waiting for a name server, and holds no lock.
@@ -109,7 +109,7 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
                 on_failure.pop_all()
                 return connection
         except OSError as error:
-            if not addresses:
+            if not addresses or raised_by_handler(error):
                 if error.strerror:
                     error.strerror += f" ({host}:{port})"
                 raise

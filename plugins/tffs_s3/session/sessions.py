@@ -189,6 +189,8 @@ class Session:
             client.head_object(Bucket=address.bucket, Key="k")
         except Intercepted as intercepted:
             request = intercepted.args[0]
+            # botocore's frames hold it in a cycle, which would keep each caller's variables.
+            intercepted.__traceback__ = None
         else:
             return "a botocore hook answers requests itself"
         target = urlsplit(request.url)

@@ -1,15 +1,65 @@
 """A handler may write to S3 whatever its own thread was setting up."""
 
 import datetime
+import os
 import signal
+import sys
+import threading
+import traceback
 
 import boto3
 import pytest
 from botocore.credentials import DeferredRefreshableCredentials
 
+from tests.support import faults
+from tests.support.hostile import HostileProxy
 from tests.support.programs import output_of
+from tests.support.waiting import until
 
 TWO_PARTS = bytes((5 << 20) + 1)
+
+
+@pytest.mark.parametrize(
+    ("transport", "kind", "moment"),
+    [
+        ("auto", ConnectionResetError, "reply"),
+        ("auto", TimeoutError, "body"),
+        ("boto3", ConnectionResetError, "reply"),
+    ],
+)
+def test_a_handlers_error_is_not_taken_for_the_networks(bucket, make_fs, transport, kind, moment):
+    bucket.put("f", bytes(1000))
+    error = kind("The step is over its time")
+
+    def give_up(*_):
+        raise error
+
+    def interrupt(exchange):
+        if moment == "body":
+            exchange.write(exchange.head_of(exchange.forward()) + bytes(10))
+        until(lambda: is_receiving(moment))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        faults.stall(exchange)
+
+    before = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with HostileProxy(bucket.server) as proxy:
+            options = bucket.options(endpoint_url=proxy.endpoint, transport=transport)
+            fs = make_fs(options=options)
+            fs.stat(f"{bucket.url}/f")  # The next request reuses the connection.
+            proxy.script(interrupt, on="GetObject")
+            with pytest.raises(kind) as caught:
+                fs.read_bytes(f"{bucket.url}/f")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert caught.value.args == error.args
+
+
+def is_receiving(moment):
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+    return moment == "reply" or "connections.py _receive" in {
+        f"{os.path.basename(frame.filename)} {frame.name}" for frame in stack
+    }
 
 
 def test_a_signal_during_the_imports_of_a_first_use(bucket):

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from tffs._interpreter.forks import repair_after_fork
+from tffs._interpreter.signals import raised_by_handler
 from tffs.cache.stats import Ticket
 from tffs.core.read.pinning import Snapshots
 from tffs.core.read.snapshot import Snapshot
@@ -168,7 +169,9 @@ class Pipeline(Generic[Result]):
         try:
             if (reply := read.receive()) is None:
                 return
-        except OSError:
+        except OSError as error:
+            if raised_by_handler(error):
+                raise
             self._give_up(descriptor)
             return
         file.snapshot = self._snapshots.adopt(location, *reply, ticket)

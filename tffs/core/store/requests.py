@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from tffs._interpreter.signals import raised_by_handler
 from tffs.core.runtime import Metrics, log
 from tffs.core.store.attempts import Request, Try, note_retry
 from tffs.core.store.connections import ConnectionLimit
@@ -84,7 +85,12 @@ class Requests:
         if request.tasks is not None:
             request.tasks.check()
         if not is_transient(error):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # A cycle would keep each caller's variables, and so its unclosed files.
+        if interruption := raised_by_handler(error):  # The plugin took it for the network's.
+            raise interruption
         backoff = request.backoff = request.backoff or Backoff(self._policy)
         backoff.note(error)
         may_wait = request.waits_out_outages and self._policy.waits_out_outages
