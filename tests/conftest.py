@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.buckets import Server, moto_server
 from tests.support.filesystems import Clock, new_filesystem
 from tests.support.spy import Spy
+from tffs._interpreter import shutdown
 from tffs.core import default
 from tffs_s3.http import sockets
 
@@ -23,6 +24,9 @@ os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:1",  # A test that names no endpoint is refused at once.
     GCSFS_NO_TELEMETRY="true",  # Or gcsfs asks a metadata server where it runs.
 )
+
+# Tests drop writers and fail saves on purpose, which must not decide pytest's own exit status.
+shutdown._fail_after_interpreter = lambda: None
 
 settings.register_profile(
     "seeded",

@@ -1,5 +1,4 @@
 import csv
-import gc
 import gzip
 import json
 import os
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 
 import tffs
-from tests.support.waiting import until
 from tffs import gfile
 from tffs.gfile import GFile
 from tffs.gfile import read_file_to_string as content
@@ -45,11 +43,14 @@ def test_a_failed_block_publishes_nothing(top):
     assert content(f"{top}/f") == "good"
 
 
-def test_a_file_that_is_never_closed_is_discarded_aloud(top, caplog):
-    GFile(f"{top}/f", "w").write("lost")
-    gc.collect()
-    until(lambda: f"{top}/f" in caplog.text)
-    assert not gfile.exists(f"{top}/f")
+def test_a_file_that_is_never_closed_lands(top):
+    GFile(f"{top}/f", "w").write("one")
+    log = GFile(f"{top}/f", "a")
+    log.write(" two")
+    log.flush()
+    log.write(" three")
+    del log
+    assert content(f"{top}/f") == "one two three"
 
 
 def test_plus_modes_read_what_is_published(top):

@@ -3,7 +3,7 @@
 A call that would meet a known difference is not made. These are all of them, as tffs behaves, and
 each has a test of its own under tests/gfile:
 
-- An exception in `with`, or a file that is never closed, discards what was not flushed.
+- An exception in `with` discards what was not flushed.
 - A `GFile` of a missing file fails at once. Use after `close()` is a FailedPreconditionError.
 - A write, copy or rename into a missing directory creates it. A write in mode `r+` adds to the end.
 - `read(n)` of text reads on to the end of a character. `read(None)` and `readline(n)` work.

@@ -156,7 +156,7 @@ def test_a_forked_childs_exit_leaves_the_upload_and_the_parents_exit_aborts_its_
         kept.close()
         left_open.write(bytes(40 << 20))
     """
-    output_of(source, bucket.url, bucket.server.environment)
+    output_of(source, bucket.url, bucket.server.environment, status=1)
     assert (bucket.keys(), bucket.open_uploads()) == (["kept"], [])
     assert bucket.get("kept") == b"k" * (20 << 20)
 

@@ -23,6 +23,32 @@ tffs.configure(max_block_age=60)
 tffs.CheckpointManager(sys.argv[1]).save(1, numpy.ones(3 << 20, "f4"), wait=False)
 """
 
+CHILDREN = """
+import multiprocessing, sys, threading
+from tffs._interpreter.shutdown import after_exit_hooks, fail_at_exit
+
+def fail_late():
+    threading.main_thread().join()
+    after_exit_hooks(lambda: (print("cleaned up", end=" "), fail_at_exit()))
+
+def work():
+    threading.Thread(target=fail_late).start()
+
+def status_of(method, target):
+    child = multiprocessing.get_context(method).Process(target=target)
+    child.start()
+    child.join()
+    return child.exitcode
+
+if __name__ == "__main__":
+    statuses = [status_of(method, work) for method in ("fork", "forkserver", "spawn")]
+    fail_at_exit()
+    print([*statuses, status_of("fork", int)], end=" ")
+    sys.unclosed = open("unclosed", "w")
+    sys.unclosed.write("kept")
+    work()
+"""
+
 
 def restored(fs, path):
     step, state = tffs.CheckpointManager(path, fs=fs).restore()
@@ -70,9 +96,18 @@ def test_a_file_that_logging_closes_at_exit_is_published_and_no_other(bucket):
         left_open = tffs.open(path + "/left open", "wb")
         left_open.write(bytes(9 << 20))
     """
-    output_of(source, bucket.url, bucket.server.environment)
+    output_of(source, bucket.url, bucket.server.environment, status=1)
     assert (bucket.keys(), bucket.open_uploads()) == (["log"], [])
     assert bucket.get("log") == b"x" * (9 << 20) + b"\n"
+
+
+def test_a_failure_at_exit_sets_the_status_and_loses_no_other_output(tmp_path):
+    (tmp_path / "children.py").write_text(CHILDREN)
+    command = [sys.executable, tmp_path / "children.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert result.stdout == "cleaned up " * 3 + "[1, 1, 1, 0] cleaned up "
+    assert (tmp_path / "unclosed").read_text() == "kept"
 
 
 def test_a_child_that_clears_its_exit_hooks_keeps_its_threads(tmp_path):

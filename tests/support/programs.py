@@ -31,9 +31,9 @@ def program(source, path, environment=None):
             process.kill()
 
 
-def output_of(source, path, environment=None):
-    """Run a program that must succeed. Returns what it printed."""
+def output_of(source, path, environment=None, *, status=0):
+    """Run a program that must end with `status`, and no traceback. Returns what it printed."""
     with program(source, path, environment) as process:
         output, errors = process.communicate(timeout=100)
-    assert process.returncode == 0 and "Traceback" not in errors, errors
+    assert process.returncode == status and "Traceback" not in errors, errors
     return output

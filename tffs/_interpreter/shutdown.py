@@ -16,8 +16,13 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from tffs._interpreter.frames import callers, has_returned
+
 _cleanups = contextlib.ExitStack()
 _failed_processes: set[int] = set()  # A forked child does not inherit its parent's failure.
+
+_main_frame = list(callers(sys._current_frames().get(threading.main_thread().ident or 0)))[-1:]
+_cleanups.callback(_main_frame.clear)  # It holds the program's globals.
 
 
 def after_exit_hooks(cleanup: Callable[[], None]) -> Callable[[], None]:
@@ -31,6 +36,11 @@ def fail_at_exit() -> None:
     Any thread may call it, up to and in the cleanups of `after_exit_hooks`.
     """
     _failed_processes.add(os.getpid())
+
+
+def main_has_returned() -> bool:
+    """Whether the program ran to its last line, with no exception and no `sys.exit`."""
+    return any(map(has_returned, _main_frame))
 
 
 class _LastHook:

@@ -28,7 +28,8 @@ class GFile:
     """A file in mode r, w, a, r+, w+ or a+: UTF-8 text, or bytes with b. For one thread at a time.
 
     Writes always go to the end. `flush()`, `close()` and a clean exit from `with` publish them, and
-    reads in a `+` mode see what has been published. Positions and sizes count bytes.
+    reads in a `+` mode see what has been published. A file that is never closed is published when
+    it is collected or at exit, unless an exception ended it. Positions and sizes count bytes.
     """
 
     def __init__(self, name: Path, mode: str = "r") -> None:

@@ -77,6 +77,7 @@ class FlushableWriter:
 
     def _open(self, *, append: bool) -> None:
         self._writer = self._fs.open(self._path, "ab" if append else "wb")
+        self._writer._lands_unclosed = True
         self._in_place = append and self._is_local
         self._size = self._writer.tell()
 

@@ -37,7 +37,7 @@ def test_exit_publishes_no_open_file(tmp_path):
         os.wait()
         print(len(os.listdir(path)))
     """
-    assert output_of(source, tmp_path) == "2\n"
+    assert output_of(source, tmp_path, status=1) == "2\n"
     assert os.listdir(tmp_path) == []
 
 

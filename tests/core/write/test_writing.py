@@ -52,13 +52,12 @@ def test_nothing_but_a_close_publishes(place, mode, data):
     assert place.files() == {"f": b"old"}
 
 
-def test_forgetting_to_close_is_logged_unless_nothing_is_lost(local, caplog):
+def test_forgetting_to_close_is_an_error_unless_nothing_is_lost(local, caplog):
     local.fs.open(local / "empty", "w")
     local.fs.open(local / "appended", "a").write("kept")
     local.fs.open(local / "forgotten", "w").write("lost")
-    assert [message for message in caplog.messages if local.root in message] == [
-        f"{local / 'forgotten'!r} was never closed, so what was written to it is discarded"
-    ]
+    (message,) = [message for message in caplog.messages if local.root in message]
+    assert message.startswith(f"{local / 'forgotten'!r} is not written: It was never closed")
 
 
 @pytest.mark.parametrize(("mode", "data"), NEW)

@@ -190,6 +190,14 @@ class UploadSession:
         else:
             self._clean_up()
 
+    @property
+    def is_usable(self) -> bool:
+        return not self._ended and self._process == os.getpid()
+
+    def has_target(self) -> bool:
+        """Whether something has the file's name now."""
+        return Location(self._store, self._upload.path).find(fresh=True) is not None
+
     def check_usable(self) -> None:
         if self._process != os.getpid():
             cause = "A file that is open for writing cannot be used in a forked child"
@@ -289,7 +297,7 @@ class UploadSession:
 
     def _stop(self) -> bool:
         """Start no more requests. Returns whether it falls to the caller to clean up."""
-        if self._ended or self._process != os.getpid():
+        if not self.is_usable:
             return False
         self._ended = True
         self._tasks.cancel()

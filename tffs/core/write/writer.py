@@ -1,12 +1,18 @@
-"""File objects for writing. Only `close()`, or a clean exit from `with`, publishes."""
+"""File objects for writing. `close()`, or a clean exit from `with`, publishes."""
 
+import contextlib
 import io
+import sys
 import threading
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
 from tffs._interpreter.forks import repair_after_fork
+from tffs._interpreter.shutdown import fail_at_exit
 from tffs.core.runtime import byte_view, log
+from tffs.core.write import unclosed
+from tffs.core.write.endings import Ending, Opening
 from tffs.core.write.uploads import UploadSession
 from tffs.errors import UnsupportedError, path_error
 from tffs.plugin import Stat
@@ -17,18 +23,27 @@ _LARGEST_KEPT = 16 << 20
 
 
 class Writer(io.BufferedIOBase):
-    """Threads may share it, and each `write` stays in one piece. In a forked child it raises."""
+    """Threads may share it, and each `write` stays in one piece. In a forked child it raises.
+
+    One that is never closed is discarded, and the process then exits with status 1.
+    """
+
+    # fsspec's and TensorFlow's files land when they are dropped, and programs count on that.
+    _lands_unclosed = False
 
     def __init__(self, session: UploadSession, name: str, mode: str, position: int = 0) -> None:
         self.name = name
         self.mode = mode
         self._session = session
-        self._start = self._position = position
+        self._position = position
+        self._was_written = False
         self._lock = threading.RLock()
         self._inherited = False
         self._claims_to_seek = False
         self._published: Stat | None = None
+        self._opening = Opening()
         repair_after_fork(self)
+        unclosed.watch(self)
 
     def writable(self) -> bool:
         self._check_open()
@@ -57,16 +72,12 @@ class Writer(io.BufferedIOBase):
                 self._session.check_usable()
             self._session.write(view, borrow=type(data) is bytes and len(data) <= _LARGEST_KEPT)
             self._position += len(view)
+            self._was_written = True
         return len(view)
 
     def close(self) -> None:
         """Publish the file."""
-        with self._lock:
-            if not self.closed:
-                try:
-                    self._published = self._session.commit()
-                finally:
-                    super().close()
+        self._publish()
 
     def discard(self) -> None:
         """Close the file, and leave the target as it was."""
@@ -84,16 +95,53 @@ class Writer(io.BufferedIOBase):
             self._discard(hurry=not issubclass(kind, Exception))
 
     def __del__(self) -> None:
-        if not self.closed:
-            super().close()
-            self._session.abort_from_finalizer()
-            written = self._position > self._start
-            if written and not (self._inherited or self._session.writes_in_place):
-                message = "%r was never closed, so what was written to it is discarded"
-                log.warning(message, self.name)
+        unclosed.finalize(self, sys._getframe().f_back)
 
     def __repr__(self) -> str:
         return f"<tffs file {self.name!r}, mode {self.mode!r}>"
+
+    @property
+    def _is_unsettled(self) -> bool:
+        return not self.closed and self._session.is_usable
+
+    def _end_unclosed(self, ending: Ending, wrappers: Sequence[Any] = ()) -> None:
+        """Publish or discard, for a program that has not said which. No caller gets an error."""
+        if not self._is_unsettled:
+            return
+        # tffs's own wrappers keep nothing back.
+        is_wrapped = any(not type(each).__module__.startswith("tffs.") for each in wrappers)
+        try:
+            if (self._was_written or is_wrapped) and self._may_publish(ending):
+                for wrapper in wrappers:
+                    wrapper.close()
+                self._publish()
+        except Exception as error:
+            log.error("%r is not written: %s. The exit status will be 1", self.name, error)
+            fail_at_exit()
+        finally:
+            super().close()
+            self._session.abort_from_finalizer()
+
+    def _may_publish(self, ending: Ending) -> bool:
+        """Raises if a file that may be whole has to be discarded."""
+        if self._session.writes_in_place:
+            return self._lands_unclosed
+        if ending is Ending.INTERRUPTED:
+            log.warning("%r is left as it was, because its writing was interrupted", self.name)
+            return False
+        if not self._lands_unclosed:
+            raise ValueError("It was never closed. Use `with`, or call close() or discard()")
+        if ending is Ending.UNKNOWN and self.mode == "wb" and self._session.has_target():
+            raise ValueError("It may be unfinished, so the old file stays. Close it once whole")
+        return True
+
+    def _publish(self) -> None:
+        with self._lock:
+            if not self.closed:
+                try:
+                    self._published = self._session.commit()
+                finally:
+                    super().close()
 
     def _discard(self, *, hurry: bool) -> None:
         with self._lock:
@@ -140,4 +188,6 @@ class TextWriter(io.TextIOWrapper):
             self._writer.__exit__(kind, error, traceback)
 
     def __del__(self) -> None:
-        """The binary writer's own finalizer discards."""
+        """The binary writer's own finalizer ends the file."""
+        with contextlib.suppress(OSError, ValueError):
+            self.flush()
