@@ -1,5 +1,6 @@
 """Builds the parts of a FileSystem, hands each the few others that it uses, and closes them."""
 
+import copy
 import operator
 import time
 import weakref
@@ -109,6 +110,13 @@ class Components:
                 cache, self._disk_tier, self.copier, self.budget, here, retry_time
             )
         return self._local_copies
+
+    def cancellable(self) -> "Components":
+        """A view for one call, whose writes and tree operations end when its `tasks` do."""
+        view = copy.copy(self)
+        view.tasks = self.tasks.child()
+        view.uploads = Uploads(view.tasks, self.budget)
+        return view
 
     def invalidate_all(self) -> None:
         self.stats.invalidate_where(lambda name: True)

@@ -1,8 +1,13 @@
 import asyncio
+import signal
 import threading
 
 import fsspec
 import pytest
+
+from tests.support.programs import program
+from tests.support.waiting import until
+from tffs.plugin import transient
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
@@ -38,6 +43,49 @@ def test_more_calls_run_at_once_than_asyncio_has_threads(spy, top):
         return await asyncio.gather(*(fs._cat_file(f"{top}/{n}") for n in range(count)))
 
     assert asyncio.run(read_all()) == [b"data"] * count
+
+
+def test_many_loops_share_a_few_threads(spy, top):
+    spy.put("f", b"data")
+    fs = fsspec.filesystem("tffs", asynchronous=True, max_connections=2, stat_ttl=0, hedge=False)
+    threads = set()
+    spy.before = lambda operation, path: threads.add(threading.current_thread())
+    for _ in range(20):
+        asyncio.run(fs._info(f"{top}/f"))
+    assert 1 <= len(threads) <= 2
+
+
+def test_ctrl_c_does_not_wait_for_a_store_that_hangs():
+    source = """
+        import asyncio, fsspec, threading, tffs_memory
+        tffs_memory.MemoryPlugin.stat = lambda *_: print("waiting") or threading.Event().wait()
+        asyncio.run(fsspec.filesystem("tffs", asynchronous=True)._info("memory/f"))
+    """
+    with program(source, "") as process:
+        assert process.stdout.readline() == "waiting\n"
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+
+
+def test_a_cancelled_write_is_not_tried_again(objects):
+    fs = fsspec.filesystem("tffs", asynchronous=True, max_connections=1)
+    cancelled = threading.Event()
+
+    def fail_once(operation, path):
+        objects.before = lambda operation, path: None
+        cancelled.wait(30)
+        raise transient(ConnectionError("No answer"))
+
+    async def cancel():
+        write = asyncio.create_task(fs._pipe_file(f"{objects.url}/f", b"stale"))
+        await asyncio.to_thread(until, lambda: objects.log)
+        write.cancel()
+        await asyncio.wait([write])
+        cancelled.set()
+        return await fs._exists(f"{objects.url}/f")  # The one thread has ended the write by then.
+
+    objects.before = fail_once
+    assert not asyncio.run(cancel())
 
 
 def test_plain_wrappers_take_an_asynchronous_instance(top):

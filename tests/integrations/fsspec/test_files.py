@@ -1,4 +1,3 @@
-import gc
 import gzip
 import io
 import itertools
@@ -101,18 +100,21 @@ def test_many_files_move_in_parallel(fs, spy, top, tmp_path, call):
 
 @pytest.mark.parametrize("mode", ["wb", "w"])
 @pytest.mark.parametrize("compression", [None, "gzip", "zip", "bz2", "xz"])
-def test_only_a_clean_close_publishes(fs, top, mode, compression):
+def test_a_file_lands_unless_an_exception_ends_it(fs, top, mode, compression):
     path, content = f"{top}/f", b"data" if "b" in mode else "data"
     with pytest.raises(KeyError), fs.open(path, mode, compression=compression) as file:
         file.write(content)
         raise KeyError
-    fs.open(path, mode, compression=compression).write(content)
-    gc.collect()
+    with pytest.raises(KeyError), fsspec.open(f"tffs://{path}", mode, compression) as file:
+        file.write(content)
+        raise KeyError
     assert not fs.exists(path)
     with fs.open(path, mode, compression=compression) as file:
         file.write(content)
-    with fs.open(path, mode.replace("w", "r"), compression=compression) as file:
-        assert file.read() == content
+    fs.open(f"{path}-unclosed", mode, compression=compression).write(content)
+    for name in (path, f"{path}-unclosed"):
+        with fs.open(name, mode.replace("w", "r"), compression=compression) as file:
+            assert file.read() == content
 
 
 def test_fsspec_open_infers_compression_and_makes_parents(tmp_path):
@@ -166,6 +168,8 @@ def test_a_transaction_publishes_at_its_end(fs, folder, tmp_path):
         write_in_every_way(fs, folder, tmp_path)
         with pytest.raises(KeyError), fs.open(f"{folder}/given-up", "wb"):
             raise KeyError
+        with pytest.raises(KeyError), fsspec.open(f"tffs://{folder}/closed-for-it", "wb"):
+            raise KeyError
         assert fs.cat(f"{folder}/[!.]*") == {f"{folder}/old": b"old"}
     contents = {name.rpartition("/")[2]: data for name, data in fs.cat(f"{folder}/*").items()}
     expected = {"old": b"binary", "text": b"text", "piped": b"piped", "put": b"put"}
@@ -178,6 +182,23 @@ def test_a_failed_transaction_leaves_nothing(fs, folder, tmp_path):
         write_in_every_way(fs, folder, tmp_path)
         raise KeyError
     assert fs.cat(f"{folder}/*") == {f"{folder}/old": b"old"}
+
+
+@pytest.mark.parametrize(("denied", "size"), [("put", 1), ("part", 40 << 20), ("read", 1)])
+def test_a_denied_transaction_raises_what_no_library_ignores(fs, objects, denied, size):
+    def deny(operation, path):
+        if operation == denied:
+            raise PermissionError(13, "No such right", path)
+
+    objects.before = deny
+    mode = "ab" if denied == "read" else "wb"
+    with (
+        pytest.raises(OSError, match="No such right") as caught,
+        fs.transaction,
+        fs.open(f"{objects.url}/f", mode) as file,
+    ):
+        file.write(bytes(size))
+    assert not isinstance(caught.value, PermissionError) and objects.names() == []
 
 
 def test_a_transaction_refuses_to_append_in_place(fs, tmp_path):

@@ -169,7 +169,7 @@ def test_walk_gives_what_fsspec_would_in_a_few_requests(fs, objects, folders, ar
     assert list(fs.walk(f"{folders}/top.txt")) == list(Plain().walk(f"{folders}/top.txt"))
 
 
-def test_walk_can_be_pruned_and_tells_what_it_cannot_list(fs, objects, folders, caplog):
+def test_walk_can_be_pruned_and_tells_what_it_cannot_list(fs, objects, folders):
     def refuse(operation, path):
         raise PermissionError(f"Denied: {path}")
 
@@ -178,9 +178,9 @@ def test_walk_can_be_pruned_and_tells_what_it_cannot_list(fs, objects, folders, 
     assert [name for name, _, _ in steps] == [f"{folders}/5"]
     assert objects.counts() == {"list": 2}
     objects.before = refuse
-    assert list(fs.walk(folders)) == [] and "Denied" in caplog.text
+    assert list(fs.walk(folders, on_error="omit")) == []
     with pytest.raises(PermissionError):
-        list(fs.walk(folders, on_error="raise"))
+        list(fs.walk(folders))
 
 
 def test_a_pattern_over_many_folders_takes_a_few_requests(fs, objects, folders):

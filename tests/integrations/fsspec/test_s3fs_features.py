@@ -63,8 +63,9 @@ def test_a_new_bucket_is_announced_and_only_such_a_one_is_removed(bucket, caplog
     s3 = connect(bucket)
     s3.mkdir(bucket.name)
     assert not caplog.text
-    s3.rmdir(bucket.name)
-    assert bucket.name in s3.ls("") and "leaves the bucket" in caplog.text
+    with pytest.raises(tffs.UnsupportedError, match="aws s3 rb"):
+        s3.rmdir(bucket.name)
+    assert bucket.name in s3.ls("")
     s3.mkdir(f"{bucket.name}-new")
     assert f"Made the bucket s3://{bucket.name}-new" in caplog.text
 

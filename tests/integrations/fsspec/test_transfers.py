@@ -163,7 +163,7 @@ def test_an_s3_argument_of_one_call_is_refused_and_not_ignored(fs, top, argument
     assert not fs.exists(f"{top}/f")
 
 
-@pytest.mark.parametrize("name", ["f[1]", "f?", "f*"])
+@pytest.mark.parametrize("name", ["f[1]", "f?"])
 def test_a_name_that_exists_is_no_pattern_in_any_call(fs, folder, tmp_path, name):
     top, local, match = f"{folder}/odd", tmp_path / "local", "f1"
     fs.pipe({f"{top}/{name}": b"itself", f"{top}/{match}": b"match"})
@@ -183,6 +183,26 @@ def test_a_name_that_exists_is_no_pattern_in_any_call(fs, folder, tmp_path, name
     fs.pipe(f"{top}/{name}", b"itself")
     fs.rm(f"{top}/{name}")
     assert fs.cat(f"{top}/{name}") == {f"{top}/{match}": b"match"}
+
+
+def test_a_name_that_is_also_a_pattern_for_others_is_refused(fs, folder):
+    name, other = f"{folder}/odd/*.csv", f"{folder}/odd/1.csv"
+    fs.pipe(name, b"itself")
+    assert fs.cat(name) == b"itself"
+    fs.pipe(other, b"match")
+    for call in (fs.cat, fs.rm, lambda name: fs.mv(name, f"{folder}/to/")):
+        with pytest.raises(ValueError, match=r"\[\*\]\.csv' for it alone"):
+            call(name)
+    assert fs.cat(fs.glob(name)) == {name: b"itself", other: b"match"}
+    fs.rm(f"{folder}/odd/[*].csv")
+    assert fs.ls(f"{folder}/odd") == [other]
+
+
+def test_a_file_url_is_the_path_that_it_stands_for(fs, top, tmp_path):
+    fs.pipe(f"file://localhost{tmp_path}/a%20b", b"data")
+    fs.put((tmp_path / "a b").as_uri(), f"{top}/f")
+    fs.get(f"{top}/f", (tmp_path / "c d").as_uri())
+    assert (tmp_path / "c d").read_bytes() == b"data"
 
 
 def test_a_directory_that_exists_is_no_pattern(fs, folder, tmp_path):

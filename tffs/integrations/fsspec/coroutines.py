@@ -1,20 +1,30 @@
 """fsspec's async methods, each of which runs the plain method in a thread.
 
 The filesystems do not extend `AsyncFileSystem`, whose plain methods fail once `asynchronous` is
-set. A call runs to its end even if its task is cancelled.
+set. The threads are tffs's own: asyncio's are too few, and the exit of a program waits for them.
 """
 
 import asyncio
-import weakref
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-# asyncio's own executor has few threads, which would limit the requests in flight. Each loop has
-# its own here, so that a forked child does not wait on its parent's threads.
-_executors: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, ThreadPoolExecutor]
-_executors = weakref.WeakKeyDictionary()
+from tffs.core import Components
+
+
+class _Running(threading.local):
+    core: Components | None = None
+
+
+_running = _Running()
+
+
+def core_for_call(core: Components) -> Components:
+    """In the thread of an async call, the view of `core` that is cancelled with that call."""
+    view = _running.core
+    return view if view is not None and view.tasks.pool is core.tasks.pool else core
 
 
 class BothModes:
@@ -54,7 +64,25 @@ async def walk(fs: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
 
 
 async def _run(fs: Any, call: Callable[[], Any]) -> Any:
-    loop = asyncio.get_running_loop()
-    if loop not in _executors:
-        _executors[loop] = ThreadPoolExecutor(fs._core.budget.connections, "tffs-async")
-    return await loop.run_in_executor(_executors[loop], call)
+    """A cancelled call starts no further write, which could replace a newer one."""
+    core = fs._core.cancellable()
+    outcome: Future[Any] = Future()
+
+    def work() -> None:
+        if outcome.set_running_or_notify_cancel():
+            _running.core = core
+            try:
+                outcome.set_result(call())
+            except BaseException as error:
+                outcome.set_exception(error)
+            finally:
+                _running.core = None
+
+    task = core.tasks.pool.submit(work)
+    if core.tasks.pool.is_closed:
+        task.run()
+    try:
+        return await asyncio.wrap_future(outcome)
+    except asyncio.CancelledError:
+        core.tasks.cancel()
+        raise

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
 from tffs.core import Components, components_of, filesystem_or_default
-from tffs.core.store import Location, from_fsspec_url
+from tffs.core.store import Location, from_file_url, from_fsspec_url
 from tffs.core.tree import FileTransfer
 from tffs.core.write import TextWriter
 from tffs.errors import UnsupportedError, path_error
@@ -34,6 +34,13 @@ _URL = re.compile(rf"({SCHEME_PATTERN})://")
 
 # A caller may drop an instance in a transaction, and ask fsspec for it again to end that.
 _in_transaction: dict[int, "TffsFileSystem"] = {}
+
+
+def _local_names(paths: Any) -> Any:
+    """fsspec would take a `file://` URL's host and escapes for a part of the name."""
+    if isinstance(paths, list | tuple):
+        return [_local_names(path) for path in paths]
+    return from_file_url(stringify_path(paths))
 
 
 class _WeaklyCached(type(AbstractFileSystem)):  # type: ignore[misc]
@@ -75,7 +82,7 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
 
     @property
     def _core(self) -> Components:
-        return components_of(self._filesystem)
+        return coroutines.core_for_call(components_of(self._filesystem))
 
     def start_transaction(self) -> Any:
         _in_transaction[id(self)] = self
@@ -97,8 +104,8 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
             return [cls._strip_protocol(each) for each in path]
         name = stringify_path(path).removeprefix("tffs://")
         if url := _URL.match(name):
-            rest = name[url.end() :]
-            name = f"{url[1]}/{rest.removeprefix('/') if url[1] == 'file' else rest}"
+            rest = from_file_url(name).removeprefix("/") if url[1] == "file" else name[url.end() :]
+            name = f"{url[1]}/{rest}"
         return name.rstrip("/")
 
     def _locate(self, path: Any, /, **arguments: Any) -> Location:
@@ -182,11 +189,11 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
         path: Any,
         maxdepth: int | None = None,
         topdown: bool = True,
-        on_error: Any = "omit",
+        on_error: Any = None,
         detail: bool = False,
         **kwargs: Any,
     ) -> Iterator[tuple[str, Any, Any]]:
-        """By default, a directory that cannot be listed is left out, with a warning."""
+        """By default, a missing directory is left out, and one that cannot be listed raises."""
         top, location = self._strip_protocol(path), self._locate(path)
         return listing.walk(location, top, self._describe, maxdepth, topdown, on_error, detail)
 
@@ -323,13 +330,13 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
     # Transfers. They refuse a key whose `..` would lead outside a target on a disk.
 
     def _locate_local(self, path: Any) -> Location:
-        return self._core.locate(LocalFileSystem._strip_protocol(path))
+        return self._core.locate(LocalFileSystem._strip_protocol(_local_names(path)))
 
     def _side(self, paths: Any, **arguments: Any) -> Side:
         return Side(self, paths, partial(self._locate, **arguments))
 
     def _local_side(self, paths: Any) -> Side:
-        return Side(LocalFileSystem(), paths, self._locate_local)
+        return Side(LocalFileSystem(), _local_names(paths), self._locate_local)
 
     def get_file(
         self,
@@ -425,8 +432,9 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
     # Making and removing.
 
     def mkdir(self, path: Any, create_parents: bool = True, **kwargs: Any) -> None:
-        """Remembers no folder, because fsspec's tests demand that an empty prefix stays missing."""
-        directories.make(self._locate(path), parents=create_parents, exist_ok=False)
+        location = self._locate(path)
+        directories.make(location, parents=create_parents, exist_ok=False)
+        made_folders.add(location)
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
         location = self._locate(path)

@@ -277,7 +277,9 @@ class TffsS3FileSystem(TffsFileSystem):
         self, path: Any, create_parents: bool = True, *, acl: str | None = None, **kwargs: Any
     ) -> None:
         """If `path` is a missing bucket, make it, with `acl` and in `region_name`."""
-        if not self.split_path(path)[1]:
+        if self.split_path(path)[1]:
+            super().mkdir(path, create_parents)
+        else:
             buckets.make_if_missing(self._locate(path), kwargs.get("region_name"), acl)
 
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:

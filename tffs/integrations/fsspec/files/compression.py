@@ -1,4 +1,4 @@
-"""A compressed file for writing that, like any other, only a clean `close()` publishes."""
+"""A compressed file for writing that is published or discarded as any other is."""
 
 import io
 from collections.abc import Callable
@@ -13,12 +13,11 @@ class _Sink:
     closed = False
 
     def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+        self.writer: Writer | None = writer
         self._position = writer.tell()
-        self.is_dropping = False
 
     def write(self, data: Any) -> int:
-        count = memoryview(data).nbytes if self.is_dropping else self._writer.write(data)
+        count = memoryview(data).nbytes if self.writer is None else self.writer.write(data)
         self._position += count
         return count
 
@@ -49,6 +48,7 @@ class CompressingWriter(io.BufferedIOBase):
 
     def write(self, data: Any, /) -> int:
         self._writer.writable()  # Raises if it was discarded.
+        self._writer._was_written = True  # The compressor may keep the bytes for now.
         self._compressor.write(data)
         return memoryview(data).nbytes
 
@@ -60,7 +60,7 @@ class CompressingWriter(io.BufferedIOBase):
 
     def discard(self) -> None:
         self._writer.discard()
-        self._abandon()
+        self._end_stream()
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
@@ -68,10 +68,15 @@ class CompressingWriter(io.BufferedIOBase):
         else:
             self.discard()
 
-    def _abandon(self) -> None:
+    def _end_stream(self) -> None:
+        """Close the compressor alone. After a failure, the writer can never be published."""
         if not self.closed and hasattr(self, "_compressor"):
             super().close()
-            self._sink.is_dropping = True
-            self._compressor.close()
+            if not self._writer._is_unsettled:
+                self._sink.writer = None
+            try:
+                self._compressor.close()
+            finally:
+                self._sink.writer = None  # Some compressors are in a cycle, and outlive this.
 
-    __del__ = _abandon  # The writer's own finalizer discards.
+    __del__ = _end_stream  # The writer's own finalizer ends the file.

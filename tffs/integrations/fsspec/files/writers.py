@@ -1,25 +1,42 @@
 """tffs's own writers, with the members that fsspec's users and transactions expect of a file."""
 
 import io
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from tffs.core import Components, start_upload
 from tffs.core.runtime import byte_view
 from tffs.core.store import Location
-from tffs.core.write import UploadSession, Writer
+from tffs.core.write import Ending, UploadSession, Writer
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import made_folders
 from tffs.plugin import Condition, Stat
 
 
 class FsspecWriter(Writer):
+    _lands_unclosed = True
+
     def __init__(self, session: UploadSession, location: Location, mode: str, size: int) -> None:
         super().__init__(session, location.path, mode, size)
         self._location = location
 
     def close(self) -> None:
-        super().close()
+        """Publish the file, unless an exception is passing through the code that closes it.
+
+        `fsspec.open`, pandas and pyarrow close a file whether they have finished it or not.
+        """
+        ending = self._opening.at_close() if self._is_unsettled else Ending.FINISHED
+        if ending is Ending.UNKNOWN:
+            self._was_written = True  # An empty file is a result too.
+            self._end_unclosed(ending)
+        elif ending is Ending.FINISHED or self._may_publish(ending):
+            self._publish()
+        else:
+            self._discard(hurry=not isinstance(sys.exception(), Exception))
+
+    def _publish(self) -> None:
+        super()._publish()
         if self._published is not None:
             made_folders.note_written(self._location)
 
@@ -35,22 +52,40 @@ class PendingWriter(FsspecWriter):
     Until then the file keeps its last part in memory.
     """
 
+    _lands_unclosed = False
     _settled = False
 
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except PermissionError as error:
+            raise _transaction_error(error, self.name) from error
+
     def close(self) -> None:
+        if self._is_unsettled and self._opening.at_close() is Ending.INTERRUPTED:
+            self.discard()
         io.BufferedIOBase.close(self)
 
     def commit(self) -> None:
         with self._lock:
             if not self._settled:
                 self._settled = True
-                self.close()
-                self._published = self._session.commit()
+                io.BufferedIOBase.close(self)
+                try:
+                    self._published = self._session.commit()
+                except PermissionError as error:
+                    raise _transaction_error(error, self.name) from error
                 made_folders.note_written(self._location)
 
     def _discard(self, *, hurry: bool) -> None:
         self._settled = True
         super()._discard(hurry=hurry)
+
+
+def _transaction_error(error: PermissionError, path: str) -> OSError:
+    """Lightning ignores a PermissionError from a transaction, and deletes its older checkpoint."""
+    cause = f"The transaction was denied this write ({error.strerror or error})"
+    return path_error(OSError, path, f"{cause}. Check the credentials and their rights")
 
 
 def open_writer(
@@ -64,7 +99,12 @@ def open_writer(
     if kind == "a" and pending and location.store.plugin.real_directories:
         cause = "A transaction cannot append to this file, since that happens in place"
         raise path_error(UnsupportedError, location.path, cause)
-    session, size = start_upload(core, location, kind, attributes)
+    try:
+        session, size = start_upload(core, location, kind, attributes)
+    except PermissionError as error:
+        if pending:
+            raise _transaction_error(error, location.path) from error
+        raise
     return (PendingWriter if pending else FsspecWriter)(session, location, f"{kind}b", size)
 
 

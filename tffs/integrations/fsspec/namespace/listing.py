@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tffs.core import tree
-from tffs.core.runtime import TaskGroup, log
+from tffs.core.runtime import TaskGroup
 from tffs.core.store import Entry, Location
 from tffs.integrations.fsspec.namespace import made_folders
 from tffs.plugin import DIRECTORY, Stat
@@ -172,9 +172,10 @@ def _list_tree(tasks: TaskGroup, top: Location, depth: int | None, prefix: str) 
 
 
 def _report(error: OSError, on_error: Any) -> None:
-    if on_error == "raise":
-        raise error
     if callable(on_error):
         on_error(error)
-    elif not isinstance(error, FileNotFoundError):
-        log.warning("walk leaves out a directory that it cannot list: %s", error)
+    elif on_error == "raise":
+        raise error
+    elif on_error is None and not isinstance(error, FileNotFoundError):
+        error.add_note('To leave out what cannot be listed, pass on_error="omit".')
+        raise error

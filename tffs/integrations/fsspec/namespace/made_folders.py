@@ -1,4 +1,4 @@
-"""The folders that this process made on object stores, where `makedirs` writes nothing.
+"""The folders that this process made on object stores, where making one writes nothing.
 
 Libraries make a folder and then check that it is there. A marker object would pass that check too,
 but other tools take a marker for a file. A folder is forgotten once it holds a file, so that it

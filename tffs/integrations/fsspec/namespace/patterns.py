@@ -1,4 +1,4 @@
-"""Patterns as in fsspec, except that a name which exists is never taken for one.
+"""Patterns as in fsspec, except that a name which exists is never taken for one in silence.
 
 The functions take any fsspec filesystem, because `put` applies the same rules to local names.
 """
@@ -10,7 +10,6 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from tffs.core.runtime import log
 from tffs.integrations.fsspec.namespace.listing import Info, check_depth
 
 # A part of a path that may well be a real name. `*` is too common in patterns to ask the store.
@@ -27,9 +26,6 @@ def glob(fs: AbstractFileSystem, path: Any, maxdepth: int | None, **kwargs: Any)
         kwargs["prefix"] = re.split(r"[*?[]", name, maxsplit=1)[0].rpartition("/")[2]
     pattern = escape(literal) + name[len(literal) :] + slash
     found: dict[str, Info] = AbstractFileSystem.glob(fs, pattern, maxdepth, detail=True, **kwargs)
-    if name in found and len(found) > 1:
-        log.warning("%r exists, so it is not taken for a pattern", name)
-        return {name: found[name]}
     return found
 
 
@@ -43,6 +39,11 @@ def expand(
     found: dict[str, Info | None] = {}
     for name in names:
         matches = glob(fs, name, maxdepth) if has_magic(name) else {name: None}
+        if name in matches and len(matches) > 1 and not matches.keys() <= set(names):
+            raise ValueError(
+                f"{name!r} exists, and is also a pattern that matches other names. Pass "
+                f"{escape(name)!r} for it alone, or the list that glob() gives for all of them"
+            )
         # A pattern has used up one level.
         depth = maxdepth if maxdepth is None or name in matches else maxdepth - 1
         for match, info in matches.items():

@@ -3,6 +3,7 @@
 from tffs.cache.names import Name
 from tffs.core.runtime import log
 from tffs.core.store import Location
+from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import directories, made_folders
 from tffs.integrations.fsspec.s3 import extras
 
@@ -21,11 +22,15 @@ def make_if_missing(bucket: Location, region: str | None, acl: str | None) -> No
 
 
 def remove_if_made(bucket: Location) -> None:
-    """Remove an empty bucket if this process made it, and otherwise warn that it stays."""
+    """Remove an empty bucket if this process made it, and otherwise raise.
+
+    Tools prune the empty parents of a file, and must not take a bucket and its settings along.
+    """
     if bucket.name in _made:
         extras.send("delete", bucket, "remove_bucket")
         _made.discard(bucket.name)
         made_folders.forget(bucket)
     else:
         directories.remove(bucket)  # Raises if the bucket is missing or not empty.
-        log.warning("rmdir leaves the bucket %s, which this process did not make", bucket.path)
+        cause = "rmdir removes only a bucket that this process made. Use `aws s3 rb`"
+        raise path_error(UnsupportedError, bucket.path, cause)

@@ -31,6 +31,9 @@ def copy_all(
 ) -> None:
     """`callback` counts files, and each of its branches the bytes of one."""
     plan, names = make_plan(core.tasks, request, condition_for, missing_ok=missing_ok)
+    if not plan.transfers and isinstance(target := request.target.paths, str):
+        # fsspec's own tests demand that the folder of a copy exists only if it holds a file.
+        made_folders.note_written(request.target.locate(target))
     callback, lock = callback or DEFAULT_CALLBACK, threading.Lock()
     callback.set_size(len(plan.transfers))
 

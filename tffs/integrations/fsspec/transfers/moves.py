@@ -35,6 +35,8 @@ def _rename_whole(core: Components, request: TransferRequest) -> bool:
         return False
     if tree.has_magic(stringify_path(given)) and not patterns.is_literal(request.source.fs, given):
         return False
+    if "*" in stringify_path(given):
+        patterns.expand(request.source.fs, given, False, None)  # Raises if it is ambiguous.
     source, target = request.source.locate(given), request.target.locate(to)
     if source.name == target.name:
         return True
