@@ -36,6 +36,7 @@ def test_it_is_kept_in_the_cache_folder_and_only_a_changed_file_is_read_again(sp
     IndexedDataset(f"{spy.url}/*")
     assert files_read(spy) == {"000.txt": 1, "001.txt": 1}
     assert len(os.listdir(f"{os.environ['XDG_CACHE_HOME']}/tffs/index")) == 2
+    assert not os.stat(f"{os.environ['XDG_CACHE_HOME']}/tffs").st_mode & 0o077
     spy.put("001.txt", b"same size, but other lines at all.\n\n")
     dataset = IndexedDataset(f"{spy.url}/*")
     assert files_read(spy) == {"001.txt": 1}

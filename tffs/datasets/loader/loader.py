@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice, tee
 from typing import Any
 
+from tffs._interpreter.generators import closed_at_exit
 from tffs.core.runtime import log
 from tffs.datasets import pytorch
 from tffs.datasets.checks import at_least, check_rank
@@ -95,6 +96,7 @@ class Loader:
         """The batches in a whole epoch, which is the same on every rank."""
         return self._count_batches(self._samples_after(()), self._rank()[1])
 
+    @closed_at_exit
     def __iter__(self) -> Iterator[Any]:
         # A pass begins at its first batch, since Lightning makes iterators that it never uses.
         own = self._passes.begin()

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from tffs._interpreter.forks import repair_after_fork
+from tffs._interpreter.generators import closed_at_exit
 from tffs.core.runtime import Task, TaskGroup
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import FileChunks, read_range
@@ -68,6 +69,7 @@ class Cursors:
             _trim(self._open, _MOST_OPEN)
         return found
 
+    @closed_at_exit
     def inflated(self, file: int, spans: Spans, first: int) -> Samples:
         with FileChunks(self._files, file) as chunks:
             reader = ChunkReader(parse_maybe_compressed(chunks, iter, may_be_zlib=True))
@@ -75,11 +77,13 @@ class Cursors:
                 reader.skip(offset - reader.offset)
                 yield reader.read(size)
 
+    @closed_at_exit
     def parsed(self, file: int, kind: str, wide: str | None, first: int) -> Samples:
         name = base_name(self._files.paths[file])
         with FileChunks(self._files, file) as chunks:
             yield from islice(parse_whole(kind, chunks, name, wide), first, None)
 
+    @closed_at_exit
     def rows(self, file: int, group: int, columns: Sequence[str] | None, first: int) -> Samples:
         with self._files.open(file) as snapshot:
             fetch, size = partial(read_range, snapshot), self._files.sizes[file]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, Self
 
+from tffs._interpreter.generators import closed_at_exit
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.order.plan import EpochPlan, Stretch
 from tffs.datasets.sources.prefetch import fetch_epoch
@@ -33,6 +34,7 @@ class MapDataset:
             return [self[index] for index in indices]
         return [sample.decode() for sample in self._read(list(map(self._number_of, indices)))]
 
+    @closed_at_exit
     def __iter__(self) -> Iterator[Any]:
         """In order, and fetched ahead."""
         if _overrides_getitem(self) or not len(self):

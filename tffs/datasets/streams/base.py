@@ -9,6 +9,7 @@ from itertools import chain, cycle, islice, repeat
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, TypeVar
 
+from tffs._interpreter.generators import closed_at_exit
 from tffs.core import FileSystem
 from tffs.datasets import pytorch
 from tffs.datasets.checks import at_least, check_rank
@@ -190,6 +191,7 @@ class StreamedDataset(ABC, Generic[Sample]):
             self._epoch.begun = start.epoch
         return start
 
+    @closed_at_exit
     def _run(
         self, progress: StreamProgress, chosen: int | None, is_only_pass: bool
     ) -> Iterator[Sample]:
