@@ -75,6 +75,9 @@ def test_an_attribute_that_is_not_a_field_is_saved_or_refused(tmp_path):
     assert_same(round_trip(tmp_path, [Run(5)]), [{"step": 5, "ema": MATRIX * 5}])
     [run] = tffs.load_checkpoint(tmp_path / "m", into=[Run(0)])
     assert_same(vars(run), {"step": 5, "ema": MATRIX * 5})
+    run.best = 0.5
+    tffs.save_checkpoint(tmp_path / "m", run)
+    assert tffs.load_checkpoint(tmp_path / "m", into=Run(0)).best == 0.5
     moments = type("Subclass", (Moments,), {})(1, 2)
     for value in run, moments:
         value.log = print

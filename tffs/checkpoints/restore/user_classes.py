@@ -86,7 +86,10 @@ def _as_class(node: Node, fields: dict[Any, Any]) -> Any:
         raise _misfit(like, node.keys, f"{saved!r:.100}")
     if type(like) is not Namespace:
         declared = own if isinstance(like, tuple) else {f.name for f in dataclasses.fields(like)}
-        if not own & declared <= fields.keys() <= own | declared:
+        # A dataclass may have been given attributes that a new instance lacks.
+        takes_more = hasattr(like, "__dict__") and not isinstance(like, tuple)
+        known = {name for name in fields if type(name) is str} if takes_more else declared
+        if not own & declared <= fields.keys() <= known:
             raise _misfit(like, node.keys, f"the fields {list(fields)}, not {list(own)}")
     return with_children(like, fields)
 
