@@ -11,6 +11,7 @@ import tffs.cli
 from tests.support.checkpoint_contents import MATRIX, differing_state
 from tests.support.ranks import on_ranks, rows, shard
 from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
+from tffs.checkpoints.distributed import merge
 from tffs.checkpoints.formats.native import checksums
 
 TABLE = random_array("f4", (1024, 512))
@@ -166,6 +167,16 @@ def test_a_rank_hashes_a_replica_once_more_and_a_shard_of_its_own_never(spy, mon
     save(2, f"{spy.url}/m", lambda group: [TABLE, rows(TABLE, group)])
     # Whoever writes a tensor hashes it before and after.
     assert Counter(sizes) == {TABLE.nbytes: 2 + 1, TABLE.nbytes // 2: 2 + 2}
+
+
+def test_a_loaders_state_does_not_make_rank_0_merge_each_ranks_model(spy, monkeypatch):
+    outlined, outline = [], merge._outline
+    monkeypatch.setattr(merge, "_outline", lambda *copy: outlined.append(1) or outline(*copy))
+    model = {f"w{index}": MATRIX + index for index in range(50)}
+    save(4, path := f"{spy.url}/m", lambda g: {"model": model, "at": g.rank, "tied": model["w0"]})
+    assert len(outlined) < len(model)
+    loaded = tffs.load_checkpoint(path, differing="first")
+    assert list(loaded) == ["model", "at", "tied"] and loaded["tied"] is loaded["model"]["w0"]
 
 
 def test_index_version_2_still_opens():

@@ -81,7 +81,7 @@ def test_1024_ranks_and_1000_tensors_make_a_small_index():
     nodes = [each for name in held for each in (name, {"tensor": name, "as": "torch"})]
     shared = json.dumps([{"dict": [*nodes, "rng", {"per_rank": [0]}]}, held])
     planner = SavePlanner(
-        [RankState(shared, [rank, rank % 8], [0, 0], [rank], {}) for rank in range(1024)]
+        [RankState([shared], [rank, rank % 8], [0, 0], [rank], {}) for rank in range(1024)]
     )
     assert planner.compared[5] == [*list(held)[1::3], *list(held)[2::3]]
     buffers = list(held)[2:150:3]  # These differ on every rank.

@@ -63,7 +63,7 @@ def test_any_shards_restore_into_any_others(spy, saved, restored):
 
 
 def test_replicated_tensors_are_written_once_by_all_and_fetched_once(spy, make_fs):
-    state = {"w": BIG, "tied": BIG[0]}
+    state = {f"w.{index}": each for index, each in enumerate(BIG)} | {"tied": BIG[0]}
     save(4, path := f"{spy.url}/m", lambda group: state)
     files = tffs.glob(f"{path}.*.ranks/*")
     assert [list(safetensors.numpy.load(tffs.read_bytes(each))) for each in files] == [

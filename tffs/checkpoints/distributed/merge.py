@@ -33,7 +33,7 @@ class RankTensorInfo(NamedTuple):
 class RankSet:
     """Ranks that describe their tensors alike."""
 
-    ranks: list[int]
+    ranks: tuple[int, ...]
     tensors: dict[str, RankTensorInfo]
 
 

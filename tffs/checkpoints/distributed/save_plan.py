@@ -18,8 +18,11 @@ from tffs.formats.arrays import dtype_named
 class RankState(NamedTuple):
     """What one rank has to save."""
 
-    shared: str
-    """Its tree and tensors, as JSON. Most ranks have the same text, which is then parsed once."""
+    parts: list[str]
+    """Trees whose union is its state, each with its tensors, as JSON.
+
+    Most ranks have the same text for most parts, which is then parsed and merged once.
+    """
     shards: list[int | None]
     """The shard that it holds of each `RankTensorInfo.layout`."""
     meshes: list[int]
@@ -108,13 +111,16 @@ def spread(sizes: Sequence[int], count: int) -> list[int]:
 def _merge(states: Sequence[RankState]) -> MergedState:
     by_text: defaultdict[str, list[int]] = defaultdict(list)
     for rank, state in enumerate(states):
-        by_text[state.shared].append(rank)
+        for text in state.parts:
+            by_text[text].append(rank)
     trees = []
+    rank_sets: dict[tuple[int, ...], RankSet] = {}
     for text, ranks in by_text.items():
         document, tensors = json.loads(text)
-        infos = {name: RankTensorInfo(*each) for name, each in tensors.items()}
-        trees.append((state_json.decode(document)[0], RankSet(ranks, infos)))
-    own = [(each.own_trees, RankSet([rank], each.own_tensors)) for rank, each in enumerate(states)]
+        rank_set = rank_sets.setdefault(key := tuple(ranks), RankSet(key, {}))
+        rank_set.tensors.update((name, RankTensorInfo(*each)) for name, each in tensors.items())
+        trees.append((state_json.decode(document)[0], rank_set))
+    own = [(each.own_trees, RankSet((rank,), each.own_tensors)) for rank, each in enumerate(states)]
     return MergedState(trees, own)
 
 

@@ -15,7 +15,7 @@ from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.state.names import UniqueNames
 from tffs.checkpoints.state.per_rank import PerRank
 from tffs.checkpoints.state.stored import TensorRef
-from tffs.checkpoints.state.walk import ABSENT, Node, other_attributes, place, walk
+from tffs.checkpoints.state.walk import ABSENT, Keys, Node, other_attributes, place, walk
 
 # Hugging Face's loaders ask which framework wrote a file.
 TORCH_METADATA = {"format": "pt"}
@@ -33,6 +33,8 @@ class CollectedState:
         """Each tensor under the name of each of its places."""
         self.tied_to: dict[str, str] = {}
         """For each of those names, the first name of the same tensor."""
+        self.top_keys: dict[str, Keys] = {}
+        """For each of those names, the first key of its place, if it has one."""
         self.shards: dict[str, Shard] = {}
         self.own: set[str] = set()
         """The names of the tensors inside a PerRank."""
@@ -81,7 +83,7 @@ class CollectedState:
                 "but the fields"
             )
         name = self._names.claim(".".join(map(str, node.keys)).encode(errors="replace").decode())
-        self.tensors[name] = tensor
+        self.tensors[name], self.top_keys[name] = tensor, node.keys[:1]
         identity = is_bytes, is_own, tensor.identity, shard and (shard.shape, shard.splits)
         first = self.tied_to[name] = self._first_names.setdefault(identity, name)
         if shard:

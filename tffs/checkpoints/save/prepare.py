@@ -14,6 +14,7 @@ from tffs.checkpoints.formats.sharding import Splits
 from tffs.checkpoints.save.collect import CollectedState
 from tffs.checkpoints.save.group_save import GroupSave
 from tffs.checkpoints.save.state_file import StateFile, take_sums
+from tffs.checkpoints.state.walk import Keys, plain_key
 from tffs.core.runtime import TaskGroup
 
 
@@ -39,7 +40,7 @@ def prepare_save(tasks: TaskGroup, ranks: Ranks, state: Any) -> tuple[GroupSave 
         writes = [None] * ranks.size if any(planner.compared) else plan([{}] * ranks.size)
         return [(token, *own) for own in zip(planner.compared, writes, strict=True)]
 
-    token, compared, writes = ranks.scatter(_rank_state(collected), merge)
+    token, compared, writes = ranks.scatter(_rank_state(collected, state), merge)
     sums = take_sums(tasks, {name: collected.tensors[name] for name in compared})
     if writes is None:
         digests = {name: xxhash.xxh3_64_intdigest(each.sums) for name, each in sums.items()}
@@ -60,7 +61,7 @@ def _single_file(state: Any) -> StateFile:
     return StateFile(stored, {state_json.METADATA_KEY: text, **collected.metadata})
 
 
-def _rank_state(collected: CollectedState) -> RankState:
+def _rank_state(collected: CollectedState, state: Any) -> RankState:
     layouts: dict[tuple[Splits, int | None, int], int] = {}
     shared: dict[str, RankTensorInfo] = {}
     own: dict[str, RankTensorInfo] = {}
@@ -76,6 +77,10 @@ def _rank_state(collected: CollectedState) -> RankState:
         else:
             shared[name] = info
     numbers, meshes = [number for _, number, _ in layouts], [mesh for _, _, mesh in layouts]
-    return RankState(
-        json.dumps([collected.tree, shared]), numbers, meshes, collected.own_trees, own
-    )
+    parts = [(collected.tree, shared)]
+    if type(state) is dict and shared:  # So a loader's state does not set the whole model apart.
+        by_key: dict[Keys, dict[str, RankTensorInfo]] = {(plain_key(key),): {} for key in state}
+        for name, info in shared.items():
+            by_key[collected.top_keys[name]][name] = info
+        parts = list(zip(state_json.split_dict(collected.tree), by_key.values(), strict=True))
+    return RankState(list(map(json.dumps, parts)), numbers, meshes, collected.own_trees, own)

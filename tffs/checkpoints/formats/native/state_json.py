@@ -105,6 +105,11 @@ def _encode_container(node: Node) -> Any:
     return result
 
 
+def split_dict(node: dict[str, Any]) -> list[Any]:
+    """The JSON of a dict with one item, for each item in the JSON of a dict."""
+    return [{"dict": node["dict"][at : at + 2]} for at in range(0, len(node["dict"]), 2)]
+
+
 def to_text(tree: Any, aliases: Mapping[str, str]) -> str:
     document = {"version": VERSION, "state": tree, "aliases": aliases}
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
