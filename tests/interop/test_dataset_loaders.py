@@ -54,7 +54,6 @@ def test_persistent_workers_share_one_file_and_follow_the_epoch(bucket, pattern,
     assert orders[0] == orders[2] != orders[1]
 
 
-@pytest.mark.filterwarnings("ignore:With samples_per_rank")
 def test_uneven_ranks_get_the_same_batches_with_samples_per_rank(bucket, pattern):
     put_lines(bucket.put, [30, 3, 11])
     for rank in range(2):
@@ -84,6 +83,61 @@ def test_a_stateful_loader_resumes_and_goes_on_to_the_next_epoch(
         assert list(resumed) == list(batches) != []
     resumed.dataset.set_epoch(4)
     assert list(resumed) == list(make(4))
+
+
+@pytest.mark.parametrize(
+    ("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)]
+)
+def test_workers_count_the_epochs_together(tmp_path, method, persistent):
+    put_lines(lambda name, data: (tmp_path / name).write_bytes(data), [40] * 6)
+
+    def make(**options):
+        return DataLoader(LineDataset(f"{tmp_path}/*", shuffle=True), 4, num_workers=2, **options)
+
+    chosen, orders = make(), []
+    for epoch in range(4):
+        chosen.dataset.set_epoch(epoch)
+        orders.append(list(chosen))
+    loader = make(persistent_workers=persistent, multiprocessing_context=method)
+    assert list(loader) == orders[0]
+    assert list(islice(loader, 5)) == orders[1][:5]
+    assert list(loader) == orders[2]
+    with pytest.raises(RuntimeError, match="StatefulDataLoader"):
+        loader.dataset.state_dict()
+    loader.dataset.set_epoch(2)
+    next(iter(loader))
+    assert [list(loader), list(loader)] == orders[2:]
+
+
+def test_two_loaders_of_one_stream_each_give_every_sample(tmp_path):
+    lines = put_lines(lambda name, data: (tmp_path / name).write_bytes(data), [8] * 8)
+    loader = DataLoader(LineDataset(f"{tmp_path}/*", shuffle=True), 4, num_workers=2)
+    for batches in zip(*zip(loader, loader, strict=True), strict=True):
+        assert sorted(flat(batches)) == lines
+
+
+def test_workers_refuse_an_epoch_that_came_late_and_a_state_that_a_look_took(tmp_path):
+    put_lines(lambda name, data: (tmp_path / name).write_bytes(data), [100, 100])
+    loader = StatefulDataLoader(LineDataset(f"{tmp_path}/*", shuffle=True), 4, num_workers=2)
+    state = loader.state_dict()
+    loader.dataset.set_epoch(3)
+    with pytest.raises(RuntimeError, match=r"set_epoch\(3\) came after"):
+        list(loader)
+    loader.dataset.set_epoch(0)
+    loader.load_state_dict(state)
+    next(iter(loader))
+    with pytest.raises(RuntimeError, match="Load the state again"):
+        list(loader)
+
+
+def test_a_state_from_a_short_last_batch_gives_no_empty_epoch(tmp_path):
+    put_lines(lambda name, data: (tmp_path / name).write_bytes(data), [6])
+    loader = StatefulDataLoader(LineDataset(f"{tmp_path}/*"), 4)
+    states = [loader.state_dict() for _ in loader]
+    loader.load_state_dict(states[-1])
+    loader.dataset.set_epoch(1)
+    with pytest.raises(RuntimeError, match=r"Resume with set_epoch\(0\)"):
+        list(loader)
 
 
 def test_a_sampler_splits_a_file_dataset(bucket, pattern):

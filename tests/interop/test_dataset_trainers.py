@@ -1,4 +1,4 @@
-"""Under real loaders and trainers: each sample once an epoch, in a new order, or else a warning."""
+"""Under real loaders and trainers: each sample once an epoch, in a new order, or else an error."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def runs(tmp_path):
 
 
 def check(ranks, advice):
-    """A run that `advice` names goes wrong and says that. Any other is right, and silent."""
+    """A run that `advice` names is refused with that advice. Any other is right, and silent."""
     assert advice.keys() <= ranks[0].keys()
     for name in ranks[0]:
         for run in zip(*(results[name] for results in ranks), strict=True):
@@ -33,7 +33,7 @@ def check(ranks, advice):
             is_whole = all(sorted(epoch) == list(range(job.SAMPLES)) for epoch in epochs)
             is_right = is_whole and len(set(epochs)) == job.EPOCHS
             if name in advice:
-                assert not is_right and advice[name] in said, name
+                assert "Refused: " in said and advice[name] in said, (name, said)
             else:
                 assert (is_right, said) == (True, ""), name
 
@@ -41,15 +41,15 @@ def check(ranks, advice):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_under_a_stateful_loader(runs, workers):
     job.with_stateful_loader(runs, workers)
-    check([runs.results], {"next": "Resume with set_epoch(1)", "unset": "dataset.set_epoch(n)"})
+    advice = {"next": "Resume with set_epoch(1)", "same, ended": "Go on with set_epoch(1)"}
+    check([runs.results], advice | ({"next, last batch": advice["next"]} if workers else {}))
 
 
 def test_under_lightning(runs):
     job.with_lightning(runs)
     advice = {
-        "plain": "Use torchdata's StatefulDataLoader",
+        "plain": "use torchdata's StatefulDataLoader",
         "stateful": "give the dataset a __len__",
-        "sized, last step": "save once the epoch's loop has ended",
     }
     check([runs.results], advice)
 
@@ -78,12 +78,15 @@ def test_under_accelerate_and_trainer_on_two_ranks(runs):
             rank.kill()
     advice = {
         "split twice": "rank=0, world_size=1",
+        "three shards": "Set samples_per_rank",
+        "own seeds": "has seed=",
+        "own files": "has files=",
         "dispatched, set on loader": "dispatch_batches=False",
         "dispatched, set on dataset": "set_epoch(1) on the prepared loader",
-        "dispatched, set on nowhere": "Resume with set_epoch(1)",
+        "dispatched, set on nowhere": "dispatch_batches=False",
         "sharded, set on dataset": "set_epoch(1) on the prepared loader",
         "sharded, set on nowhere": "Call set_epoch(n) first",
-        "last step": "go on with the next epoch",
+        "skipped, unset": "Call set_epoch(n) on the prepared loader",
         "Trainer": "Give the dataset a __len__",
     }
     check([json.loads((runs.folder / f"{rank}.json").read_text()) for rank in "01"], advice)

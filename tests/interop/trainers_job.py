@@ -1,7 +1,7 @@
 """Trains on a streaming dataset or a Loader under each driver, stops at every step, and resumes.
 
 `python -m tests.interop.trainers_job FOLDER` is one of two ranks. Each writes FOLDER/RANK.json,
-which has for each run the samples of each epoch, and the warnings.
+which has for each run the samples of each epoch, and its error or warnings.
 """
 
 import copy
@@ -9,6 +9,8 @@ import json
 import os
 import sys
 import warnings
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -50,10 +52,13 @@ class Runs:
         return Loader(dataset, batch_size=batch_size, shuffle=True, collate_fn=collate_fn)
 
     def add(self, name, batches):
-        """`batches` has (epoch, samples) pairs."""
+        """`batches` has (epoch, samples) pairs, or is a function that gives them or is refused."""
         epochs = [[] for _ in range(EPOCHS)]
-        for epoch, samples in batches:
-            epochs[epoch] += samples
+        try:
+            for epoch, samples in batches() if callable(batches) else batches:
+                epochs[epoch] += samples
+        except (RuntimeError, ValueError) as error:
+            self._log.write_text(f"Refused: {error}")
         self.results.setdefault(name, []).append((epochs, self._log.read_text()))
         self._log.write_text("")
 
@@ -86,11 +91,22 @@ def with_stateful_loader(runs, workers):
         return StatefulDataLoader(runs.dataset(), BATCH, collate_fn=collate, num_workers=workers)
 
     loader = make()
-    for seen, state in stops_in_epoch_1(loader, loader.dataset.set_epoch):
+    stops = stops_in_epoch_1(loader, loader.dataset.set_epoch)
+    for step, (seen, state) in enumerate(stops, 1):
         for name, first, is_set in [("same", 1, True), ("next", 2, True), ("unset", 1, False)]:
             loader = make()
             loader.load_state_dict(state)
-            runs.add(name, [*seen, *loop(loader, first, is_set and loader.dataset.set_epoch)])
+            rest = loop(loader, first, is_set and loader.dataset.set_epoch)
+            runs.add(f"{name}, last batch" if step == len(stops) else name, chain(seen, rest))
+
+    loader = make()
+    seen = list(loop(loader, EPOCHS - 1))  # One pass, which is epoch 0.
+    seen, state = [(0, samples) for _, samples in seen], loader.state_dict()
+    for name, first, is_set in [("same", 0, True), ("next", 1, True), ("unset", 1, False)]:
+        loader = make()
+        loader.load_state_dict(state)
+        rest = loop(loader, first, is_set and loader.dataset.set_epoch)
+        runs.add(f"{name}, ended", chain(seen, rest))
 
 
 def with_lightning(runs):
@@ -151,7 +167,18 @@ def with_lightning(runs):
         stops += [(f"{name}, last step", 2 * steps, f"step={2 * steps}")]
         for run, step, file in [*stops, ("epoch's end", steps, "epoch=0")]:
             resumed = loader(runs.dataset(kind), BATCH, collate_fn=collate)
-            runs.add(run, fit(resumed, seen[:step], folder / f"{file}.ckpt"))
+            runs.add(run, partial(fit, resumed, seen[:step], folder / f"{file}.ckpt"))
+    for file, step in [("step=8", 8), ("step=12", 12), ("epoch=0", 6)]:
+        if step == 8:
+            folder = runs.folder / "workers"
+            loader = StatefulDataLoader(
+                runs.dataset(SizedLines), BATCH, collate_fn=collate, **persistent
+            )
+            seen = fit(loader, [], None, saving_in(folder))
+        resumed = StatefulDataLoader(
+            runs.dataset(SizedLines), BATCH, collate_fn=collate, **persistent
+        )
+        runs.add("workers", partial(fit, resumed, seen[:step], folder / f"{file}.ckpt"))
 
     class NoteEnds(lightning.Callback):
         """Lightning validates, and steps its schedulers, at what it takes for the last batch."""
@@ -170,7 +197,7 @@ def with_lightning(runs):
 
 
 def with_accelerate(runs):
-    from accelerate import Accelerator, DataLoaderConfiguration
+    from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 
     def prepare(dataset, dispatch, *, stateful=False, workers=0):
         config = DataLoaderConfiguration(
@@ -180,7 +207,7 @@ def with_accelerate(runs):
         return Accelerator(cpu=True, dataloader_config=config).prepare(loader)
 
     for dispatch in (True, False):
-        runs.add("split twice", list(loop(prepare(runs.dataset(), dispatch, workers=1))))
+        runs.add("split twice", loop(prepare(runs.dataset(), dispatch, workers=1)))
         runs.add("whole", list(loop(prepare(runs.dataset(**WHOLE), dispatch, workers=1))))
         stops = stops_in_epoch_1(prepare(runs.dataset(**WHOLE), dispatch, stateful=True))
         for step, (seen, state) in enumerate(stops, 1):
@@ -188,9 +215,20 @@ def with_accelerate(runs):
                 loader = prepare(dataset := runs.dataset(**WHOLE), dispatch, stateful=True)
                 loader.load_state_dict(copy.deepcopy(state))
                 set_epoch = {"loader": loader.set_epoch, "dataset": dataset.set_epoch}.get(where)
-                is_last = step == len(stops)
                 name = f"{'dispatched' if dispatch else 'sharded'}, set on {where}"
-                runs.add("last step" if is_last else name, [*seen, *loop(loader, 1, set_epoch)])
+                if step < len(stops) and dispatch and torch.distributed.get_rank():
+                    runs.add(name, [])  # Rank 0 is refused before it sends anything.
+                elif step < len(stops):
+                    runs.add(name, chain(seen, loop(loader, 1, set_epoch)))
+                elif where == "loader":
+                    runs.add("last step", chain(seen, loop(loader, 2, set_epoch)))
+
+        seen = list(islice(loop(prepare(runs.dataset(**WHOLE), dispatch)), 2))
+        # A dispatcher would refuse on the one rank that reads, and leave the other waiting.
+        for name, is_set in [("skipped", True), ("skipped, unset", False)][: 2 - dispatch]:
+            loader = prepare(runs.dataset(**WHOLE), dispatch)
+            rest = [(0, batch.tolist()) for batch in skip_first_batches(loader, 2)]
+            runs.add(name, chain(seen, rest, loop(loader, 1, is_set and loader.set_epoch)))
 
     def registered(batch_size):
         accelerator = Accelerator(cpu=True)
@@ -208,6 +246,25 @@ def with_accelerate(runs):
     accelerator, resumed = registered(3)
     accelerator.load_state(runs.folder / "accelerate")
     runs.add("Loader", [*seen[: len(loader) + 1], *loop(resumed, 1)])
+
+
+def with_own_ranks(runs, rank, early):
+    """`early` was made with a seed of each rank's own, before there was a process group."""
+
+    def batches(dataset, workers=0):
+        return loop(DataLoader(dataset, BATCH, collate_fn=collate, num_workers=workers))
+
+    def three(**options):
+        return LineDataset([f"{runs.folder}/{first}.txt" for first in (0, 6, 12)], **options)
+
+    runs.add("equal shares", batches(runs.dataset(), 1))
+    runs.add("three shards", batches(three(), 1))
+    runs.add("own seeds", lambda: batches(runs.dataset(seed=42 + rank)))
+    runs.add("own seeds", batches(early, 1))
+    runs.add("own files", lambda: batches(LineDataset(f"{runs.folder}/{6 * rank}.txt")))
+    assert len(list(batches(three(samples_per_rank=8)))) == 2 * EPOCHS
+    with torch.no_grad():
+        assert len(list(three())) == (12, 6)[rank]
 
 
 def with_trainer(runs):
@@ -255,12 +312,12 @@ def with_trainer(runs):
         trainer.train(checkpoint)
         return seen
 
-    runs.add("split twice", train(runs.dataset(), []))
+    runs.add("split twice", partial(train, runs.dataset(), []))
     for name, kind in [("Trainer", LineDataset), ("Trainer, sized", SizedLines)]:
         runs.add("whole", seen := train(runs.dataset(kind, **WHOLE), []))
-        for step in (1, *range(steps + 1, 2 * steps + 1)):
+        for step in (1, *range(steps, 2 * steps + 1)):
             checkpoint = f"{runs.folder}/trainer/checkpoint-{step}"
-            resumed = train(runs.dataset(kind, **WHOLE), seen[:step], checkpoint)
+            resumed = partial(train, runs.dataset(kind, **WHOLE), seen[:step], checkpoint)
             runs.add(name if step > steps else "Trainer, first epoch", resumed)
 
     runs.add("Loader", seen := train(None, []))
@@ -271,8 +328,10 @@ def with_trainer(runs):
 
 if __name__ == "__main__":
     folder, rank = sys.argv[1], int(os.environ["RANK"])
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     runs = Runs(folder, rank)
+    early = runs.dataset(seed=rank)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    with_own_ranks(runs, rank, early)
     with_accelerate(runs)
     with_trainer(runs)
     Path(folder, f"{rank}.json").write_text(json.dumps(runs.results))

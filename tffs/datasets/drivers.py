@@ -1,7 +1,8 @@
 """What the loader or trainer that drives a dataset will do with its samples.
 
-These libraries tell a dataset nothing, so the facts are read from the call stack. A forked worker
-inherits its parent's stack. A library that is not recognised only goes without the warnings.
+These libraries tell a dataset nothing, so the facts are read from the call stack, here and nowhere
+else. They serve to refuse a set-up, except for Lightning's counters: `fit_epoch` and
+`recount_lightning`. A forked worker inherits its parent's stack.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
-from tffs.datasets.pytorch import distributed_rank
+from tffs.datasets.pytorch import distributed_rank, is_grad_enabled
 
 _LIGHTNING = ["lightning", "pytorch_lightning"]
 
@@ -32,11 +33,17 @@ class DriverFacts(NamedTuple):
     fit_is_midway: bool = False
     """Lightning resumes in the middle of that epoch."""
 
-    trainer_step: int | None = None
-    """The steps made so far, if `transformers.Trainer` is fetching training batches."""
+    trainer_progress: float = 0
+    """The epochs behind `transformers.Trainer`, by its own state, if it is training."""
+
+    evaluates: bool = False
+    """No gradients are taken, so the ranks need not keep step, and the order does not matter."""
 
     resumes_midway: bool | None = None
     """If a StatefulDataLoader is applying a state, whether it was taken before its loop ended."""
+
+    gives_nothing: bool = False
+    """That loader will ask for no sample, as the state's last batch was a short one."""
 
     reads_ahead: str = ""
     """If the driver fetches batches before it uses them, how to stop it."""
@@ -50,11 +57,20 @@ class DriverFacts(NamedTuple):
 
 
 def current_driver() -> DriverFacts:
-    driver = DriverFacts()
+    driver = DriverFacts(evaluates=not is_grad_enabled())
     for look in (_accelerate, _stateful_loader, _lightning, _trainer):
         with contextlib.suppress(AttributeError):  # Another version may lack what is read here.
             driver = driver.or_else(look())
     return driver
+
+
+def current_batching() -> tuple[int, bool]:
+    """The size of the batch that a DataLoader is fetching, and whether it drops a short one."""
+    frame = _find(["torch"], "_IterableDatasetFetcher.fetch")
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        names = frame.f_locals if frame else {}
+        return len(names["possibly_batched_index"]), names["self"].drop_last
+    return 1, False
 
 
 def _accelerate() -> DriverFacts:
@@ -62,7 +78,7 @@ def _accelerate() -> DriverFacts:
     is_distributed = (distributed_rank() or (0, 1))[1] > 1
     dispatches = is_distributed and bool(_find(["accelerate"], "DataLoaderDispatcher."))
     reads_ahead = dispatches or not getattr(loader, "use_stateful_dataloader", True)
-    fix = "Give Accelerate use_stateful_dataloader=True, dispatch_batches=False"
+    fix = "give Accelerate use_stateful_dataloader=True, dispatch_batches=False"
     return DriverFacts(
         counts_epochs=bool(_find(["accelerate"], f"{type(loader).__name__}.__iter__")),
         splits_again=dispatches or bool(_find(["accelerate"], "IterableDatasetShard.")),
@@ -74,12 +90,16 @@ def _stateful_loader() -> DriverFacts:
     loader = _self(["torchdata"], "StatefulDataLoader.")
     if loader is None or not loader.next_iter_state:
         return DriverFacts()
-    return DriverFacts(resumes_midway=not loader.next_iter_state.get("_iterator_finished"))
+    state = loader.next_iter_state
+    is_midway = not state.get("_iterator_finished")
+    has_ended = bool((state.get("fetcher_state") or {}).get("fetcher_ended"))
+    return DriverFacts(resumes_midway=is_midway, gives_nothing=is_midway and has_ended)
 
 
 def _lightning() -> DriverFacts:
     loop = _self(_LIGHTNING, "_FitLoop.")
-    if loop is None or _find(_LIGHTNING, "_EvaluationLoop."):
+    # A hook may read a dataset too, but not through a fetcher.
+    if not (loop and _find(_LIGHTNING, "_DataFetcher.")) or _find(_LIGHTNING, "_EvaluationLoop."):
         return DriverFacts()
     # On a resume, the iteration begins before Lightning has corrected `current_epoch`.
     epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
@@ -87,14 +107,26 @@ def _lightning() -> DriverFacts:
         return DriverFacts(fit_epoch=epochs.processed)
     if batches.is_last_batch and batches.total.completed < batches.total.processed:
         return DriverFacts(fit_epoch=epochs.processed + 1)
-    is_midway = batches.current.ready > 0 and not batches.is_last_batch
+    is_midway = loop.epoch_loop.restarting and batches.current.ready and not batches.is_last_batch
     reads_ahead = ""
     if fetcher := _self(_LIGHTNING, "_PrefetchDataFetcher."):
         try:
             len(fetcher.combined_loader.flattened[0])
         except TypeError:
-            reads_ahead = "For Lightning, give the dataset a __len__, or save at an epoch's end"
-    return DriverFacts(fit_epoch=epochs.processed, fit_is_midway=is_midway, reads_ahead=reads_ahead)
+            reads_ahead = "give the dataset a __len__ before Lightning saves it"
+    return DriverFacts(
+        fit_epoch=epochs.processed, fit_is_midway=bool(is_midway), reads_ahead=reads_ahead
+    )
+
+
+def _trainer() -> DriverFacts:
+    if _find(["transformers"], "Trainer.evaluat"):
+        return DriverFacts(evaluates=True)
+    trainer = _self(["transformers"], "Trainer.train")
+    is_callback = _find(["transformers"], "CallbackHandler.")
+    if trainer is None or trainer.args.ignore_data_skip or is_callback:
+        return DriverFacts()
+    return DriverFacts(trainer_progress=trainer.state.epoch or 0)
 
 
 def recount_lightning(batches: int, left: int) -> bool:
@@ -113,19 +145,6 @@ def recount_lightning(batches: int, left: int) -> bool:
             for name in ("ready", "started", "processed", "completed"):
                 setattr(counts, name, getattr(counts, name) + change)
     return loop is not None
-
-
-def _trainer() -> DriverFacts:
-    trainer = _self(["transformers"], "Trainer.train")
-    if trainer is None or _find(["transformers"], "Trainer.evaluat"):
-        return DriverFacts()
-    return DriverFacts(trainer_step=trainer.state.global_step)
-
-
-def is_single_use_worker() -> bool:
-    """Whether this is a DataLoader's worker that will exit at the end of the epoch."""
-    frame = _find(["torch", "torchdata"], "_worker_loop")
-    return frame is not None and not frame.f_locals.get("persistent_workers", True)
 
 
 def _self(packages: list[str], name: str) -> Any:

@@ -1,7 +1,9 @@
 """What a dataset needs from torch, taken only if the program has imported it."""
 
 import contextlib
+import inspect
 import json
+import multiprocessing
 import os
 import sys
 from collections.abc import Mapping
@@ -34,8 +36,8 @@ def check_ranks_agree(site: str, share: tuple[int, int], facts: Mapping[str, obj
         return
     key = f"tffs/datasets/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{site}"
     own = json.dumps([share[0], facts])
-    # The store may have gone with a rank that has finished.
-    with contextlib.suppress(RuntimeError):
+    # The store may have gone with a rank that has finished, and torch's name for it is private.
+    with contextlib.suppress(RuntimeError, AttributeError):
         store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
         rank, theirs = json.loads(store.compare_set(key, "", own))
         for name, value in json.loads(own)[1].items():
@@ -45,6 +47,27 @@ def check_ranks_agree(site: str, share: tuple[int, int], facts: Mapping[str, obj
                     "so their shares would lose and repeat samples. Give every rank the same "
                     "files, arguments and state. For data of its own, pass rank=0, world_size=1"
                 )
+
+
+def loader_seed() -> int:
+    """A number that the workers of one DataLoader iterator have in common."""
+    info = _loaded("torch.utils.data", "get_worker_info")()
+    return int(getattr(info, "seed", info.id) - info.id)
+
+
+def is_single_use_worker() -> bool:
+    """Whether this is a DataLoader's worker that will exit at the end of the epoch."""
+    # torch tells a worker only through the arguments of its process.
+    process = vars(multiprocessing.current_process())
+    if not loader_worker() or "_target" not in process:
+        return False
+    names = inspect.signature(process["_target"]).parameters
+    return not dict(zip(names, process["_args"], strict=False)).get("persistent_workers", True)
+
+
+def is_grad_enabled() -> bool:
+    is_enabled = _loaded("torch", "is_grad_enabled")
+    return is_enabled is None or bool(is_enabled())
 
 
 def register_as_iterable(kind: type) -> None:

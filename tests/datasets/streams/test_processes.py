@@ -11,8 +11,6 @@ import tffs
 from tests.support.shards import put_lines
 from tffs.datasets import FileDataset, LineDataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:The dataset repeats")
-
 
 @pytest.fixture
 def dataset(put, tmp_path):
@@ -45,11 +43,12 @@ def test_a_copy_keeps_the_epoch_and_then_goes_its_own_way(dataset):
     copy = pickle.loads(pickle.dumps(dataset))
     order += samples
     dataset.set_epoch(5)
-    assert list(copy) == list(copy) == order != list(dataset)
+    assert list(copy) == order != list(dataset)
+    assert (copy.state_dict()["epoch"], dataset.state_dict()["epoch"]) == (4, 5)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize(("workers", "expected"), [(1, [0, 7]), (0, [0, 0])])
+@pytest.mark.parametrize(("workers", "expected"), [(1, [0, 7]), (0, [0, 1])])
 def test_set_epoch_reaches_a_running_worker_and_no_other_child(
     dataset, become_worker, workers, expected
 ):

@@ -8,8 +8,6 @@ from tests.support.shards import put_lines
 from tests.support.web import WebServer
 from tffs.datasets import LineDataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:With samples_per_rank|The dataset repeats")
-
 SAVED = Path(__file__).parents[2] / "fixtures" / "records" / "state-v1.json"
 
 
@@ -43,9 +41,11 @@ def test_resuming_at_any_sample_gives_exactly_the_rest(make, options):
     whole = list(dataset)
     for count in range(len(whole) + 1):
         resumed = make(**options)
+        dataset.set_epoch(3)
         resumed.load_state_dict(state_after(dataset, count))
         assert list(resumed) == whole[count:]
 
+    dataset.set_epoch(3)
     state, chained = state_after(dataset, 0), []
     for _ in whole:
         resumed.load_state_dict(state)

@@ -8,8 +8,6 @@ import pytest
 from tests.support.shards import put_lines
 from tffs.datasets import LineDataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:With samples_per_rank|The dataset repeats")
-
 LAYOUTS = [[24], [1, 23], [0, 9, 0, 15], [5, 5, 5], [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9]]
 
 

@@ -21,16 +21,34 @@ class StreamPosition(NamedTuple):
 
 
 class StreamProgress:
-    """Counts the samples of one iteration, and works out its position when asked."""
+    """Counts the samples of one pass, and works out its position when asked."""
 
     def __init__(
-        self, settings: StreamSettings, start: StreamPosition, buffer: ShuffleBuffer[Any] | None
+        self,
+        settings: StreamSettings,
+        start: StreamPosition,
+        buffer: ShuffleBuffer[Any] | None,
+        last: "StreamProgress | None",
     ) -> None:
         self.settings = settings
         self.start = start
         self.buffer = buffer
         self.yielded = start.yielded
+        self.has_begun = self.is_open = self.has_ended = False
         self._parts = deque([(start.part, start.samples_before_part)])
+        last = last and last.in_force()
+        self._outer: StreamProgress | None = last if last and last.is_open else None
+
+    @property
+    def given(self) -> int:
+        return self.yielded - self.start.yielded
+
+    def in_force(self) -> "StreamProgress":
+        """This pass or, once it is over, the one that it ran inside, unless that is only a look."""
+        outer = self._outer
+        if outer is None or self.is_open or not outer.is_open or outer.given <= 1:
+            return self
+        return outer if self.has_ended or outer.given >= self.given else self
 
     def begin_part(self, part: int, samples_before: int) -> None:
         self._parts.append((part, samples_before))
