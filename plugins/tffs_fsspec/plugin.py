@@ -1,11 +1,11 @@
 """Chooses the backend for a scheme, and for each path."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tffs.errors import UnsupportedError
 from tffs.plugin import Condition, Download, Page, Plugin, Stat, Upload, hold_forks, path_error
+from tffs_fsspec.common.identity import store_identity, without_secrets
 from tffs_fsspec.generic.backend import GenericBackend
 
 if TYPE_CHECKING:  # These need packages that may be missing.
@@ -20,8 +20,6 @@ class FsspecPlugin(Plugin):
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         self._scheme = scheme
-        # Options can name another endpoint or user. They may be secret, so only a digest shows.
-        self._id = hashlib.sha256(repr(sorted(options.items())).encode()).hexdigest()[:32]
         self._reader: GenericBackend | WebBackend | None = None
         self._cloud: CloudBackend | None = None
         self._import_error: ImportError | None = None
@@ -35,6 +33,8 @@ class FsspecPlugin(Plugin):
             self._import_error = error  # Raised by the first call, which has a path to name.
         # If a package is missing, a write should say that.
         self.read_only = self._cloud is None and self._import_error is None
+        is_generic = self._cloud is None and isinstance(self._reader, GenericBackend)
+        self._id = store_identity(options, objects_hold_files=is_generic)
 
     @staticmethod
     def serves(scheme: str) -> bool:
@@ -72,6 +72,9 @@ class FsspecPlugin(Plugin):
 
     def store_id(self) -> str:
         return self._id
+
+    def real_path(self, path: str) -> str:
+        return without_secrets(self._cloud.real_path(path) if self._cloud else path)
 
     def close(self) -> None:
         for backend in (self._reader, self._cloud):

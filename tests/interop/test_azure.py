@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import pytest
 from adlfs import AzureBlobFileSystem
+from azure.core.exceptions import ClientAuthenticationError
 from azure.storage.blob import BlobServiceClient, ContentSettings
 from fsspec.asyn import get_loop, sync
 
@@ -20,7 +21,7 @@ from tests.support import faults
 from tests.support.azurite import ACCOUNT, azurite, connection_string
 from tests.support.filesystems import noise
 from tests.support.hostile import HostileProxy
-from tests.support.other_clouds import check_checkpoints
+from tests.support.other_clouds import check_checkpoints, check_network_faults
 from tests.support.programs import output_of
 from tffs.testing import ConformanceSuite
 from tffs_fsspec.cloud import azure, backend
@@ -322,3 +323,42 @@ def test_a_fork_and_a_save_at_exit_work(fs, endpoint, url):
     assert output_of(source, url, {"AZURE_STORAGE_CONNECTION_STRING": named}) == "0\n"
     assert fs.listdir(url) == ["child", "first", "fresh", "parent", "run"]
     assert tffs.CheckpointManager(f"{url}/run", fs=fs).restore() == (1, {"a": 1})
+
+
+def test_faults_of_the_network_are_retried(fs, url, proxy, monkeypatch):
+    check_network_faults(fs, url, proxy, monkeypatch)
+
+
+def test_a_token_that_cannot_be_fetched_is_asked_for_again(fs, url, monkeypatch):
+    errors, head = [ClientAuthenticationError("No token")], azure.AzureClient.head
+
+    async def fail_first(client, address):
+        if errors:
+            raise errors.pop()
+        return await head(client, address)
+
+    monkeypatch.setattr(azure.AzureClient, "head", fail_first)
+    assert not fs.exists(url) and fs.metrics()["retries"] == 1
+
+
+@either_size
+def test_an_append_and_a_rename_keep_headers_metadata_and_tags(fs, url, container, top, data):
+    settings = ContentSettings(content_type="a/b")
+    container.upload_blob(
+        top, data, content_settings=settings, metadata={"m": "1"}, tags={"t": "2"}
+    )
+    with fs.open(url, "ab") as file:
+        file.write(b"+")
+    fs.rename(url, f"{url}2")
+    blob = container.get_blob_client(f"{top}2")
+    found = blob.get_blob_properties()
+    assert (found.content_settings.content_type, found.metadata["m"]) == ("a/b", "1")
+    assert (blob.get_blob_tags(), fs.read_bytes(f"{url}2")) == ({"t": "2"}, data + b"+")
+
+
+@pytest.mark.parametrize("other", ["abfs://box", f"az://box@{ACCOUNT}.dfs.core.windows.net"])
+def test_a_write_shows_at_once_under_another_spelling(make_fs, endpoint, url, other):
+    fs = make_fs(options=options_for(endpoint) | options_for(endpoint, "abfs"))
+    for data in (b"old", b"new"):
+        fs.write_bytes(url, data)
+        assert fs.read_bytes(url.replace("az://box", other)) == data

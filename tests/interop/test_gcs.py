@@ -3,19 +3,25 @@
 A proxy answers for those as Google's documentation says. Nothing here shows that GCS agrees.
 """
 
+import gzip
+import json
 import traceback
 import uuid
 from urllib.parse import parse_qs
 
+import fsspec
 import pytest
 from gcp_storage_emulator.server import create_server
+from gcsfs.credentials import GoogleCredentials
+from gcsfs.retry import HttpError
+from google.auth.exceptions import RefreshError, TransportError
 
 import tffs
 from tests.support import faults
 from tests.support.buckets import free_port
 from tests.support.filesystems import noise
 from tests.support.hostile import HostileProxy
-from tests.support.other_clouds import check_checkpoints
+from tests.support.other_clouds import check_checkpoints, check_network_faults
 from tffs_fsspec.cloud import gcs
 
 CHUNK = 256 << 10
@@ -146,3 +152,52 @@ def test_no_error_shows_the_address_of_an_upload(fs, url, proxy, status):
     with pytest.raises(OSError, match=url) as caught:
         fs.write_bytes(url, b"data")
     assert "upload_id=" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_faults_of_the_network_are_retried(fs, url, proxy, monkeypatch):
+    check_network_faults(fs, url, proxy, monkeypatch)
+
+
+@pytest.mark.parametrize("error", [RefreshError("down"), TransportError("down")])
+def test_a_failed_refresh_of_the_credentials_is_retried(fs, url, monkeypatch, error):
+    errors = [error]
+
+    def refresh(credentials, *arguments):
+        if errors:
+            raise HttpError({"code": 401, "message": "Invalid Credentials"}) from errors.pop()
+
+    fs.write_bytes(url, b"old")
+    monkeypatch.setattr(GoogleCredentials, "maybe_refresh", refresh)
+    fs.write_bytes(url, b"new")
+    assert (fs.read_bytes(url), fs.metrics()["retries"]) == (b"new", 1)
+
+
+def test_a_read_is_one_conditional_request_for_the_stored_bytes(fs, url, proxy, monkeypatch):
+    stored = gzip.compress(bytes(1000))
+    generation = fs.write_bytes(url, stored).version.partition(":")[2]
+    monkeypatch.setattr(fsspec.get_filesystem_class("gs"), "_cat_file", None)
+    as_gcs = faults.alter(headers={"content-encoding": "gzip", "x-goog-generation": generation})
+    proxy.script(as_gcs, on=lambda request: "alt=media" in request.target)
+    assert fs.read_bytes(url) == stored
+    assert f"ifGenerationMatch={generation}" in proxy.requests[-1].target
+
+
+def test_an_append_and_a_copy_keep_the_metadata_and_the_key(fs, url, proxy):
+    def describe(exchange):
+        reply = exchange.forward()
+        reply.body = json.dumps(json.loads(reply.body) | described).encode()
+        exchange.send(reply)
+
+    described = {
+        "contentType": "a/b",
+        "metadata": {"m": "1"},
+        "kmsKeyName": "k/cryptoKeyVersions/1",
+    }
+    fs.write_bytes(url, b"old")
+    proxy.script(describe, on=lambda it: it.target.endswith(url.rpartition("/")[2]), times=None)
+    fs.open(url, "ab").close()
+    fs.copy(url, f"{url}2")
+    for start in [each for each in proxy.requests if b'"name"' in each.body[:9]][1:]:
+        sent = json.loads(start.body)
+        assert (sent["contentType"], sent["metadata"]["m"]) == ("a/b", "1")
+        assert parse_qs(start.target)["kmsKeyName"] == ["k"]

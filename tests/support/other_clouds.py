@@ -1,8 +1,13 @@
-"""The checkpoint jobs that Azure's and GCS's tests share."""
+"""The checks that Azure's and GCS's tests share."""
 
+import errno
+import socket
+
+import aiohttp
 import numpy
 
 import tffs
+from tests.support import faults
 from tests.support.ranks import on_ranks, rows
 from tests.support.tensors import assert_same, random_array
 
@@ -35,3 +40,20 @@ def check_checkpoints(fs, url):
     assert tffs.verify(manager.path(2), fs=fs).checked == ["w"]
     manager.delete(2)
     assert not fs.exists(f"{url}/many")
+
+
+def check_network_faults(fs, url, proxy, monkeypatch):
+    """A 502, a failed lookup and a missing route are each retried. No real name is looked up."""
+    errors = [socket.gaierror(socket.EAI_NONAME, "No name"), OSError(errno.ENETUNREACH, "No route")]
+    resolve = aiohttp.TCPConnector._resolve_host
+
+    async def fail_first(connector, *arguments, **options):
+        if errors:
+            raise errors.pop()
+        return await resolve(connector, *arguments, **options)
+
+    monkeypatch.setattr(aiohttp.TCPConnector, "_resolve_host", fail_first)
+    proxy.script(faults.answer(502, b"<html>Bad Gateway</html>"))
+    fs.write_bytes(url, b"data")
+    assert (fs.metrics()["retries_connection"], fs.metrics()["retries_reply"]) == (2, 1)
+    assert fs.read_bytes(url) == b"data"

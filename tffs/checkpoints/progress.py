@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from tffs.core.runtime import Progress, bytes_bar
+from tffs.errors import hide_secrets
 from tffs.formats.urls import base_name
 
 ProgressOption = bool | Progress | None
@@ -20,7 +21,9 @@ def reporting(option: ProgressOption, path: str, total: int) -> Iterator[Progres
         if callable(option):
             report = option
         else:
-            report = stack.enter_context(bytes_bar(base_name(path.rstrip("/")), total))
+            report = stack.enter_context(
+                bytes_bar(base_name(hide_secrets(path).rstrip("/")), total)
+            )
         lock, left = threading.Lock(), total
 
         def advance(count: int) -> None:

@@ -31,6 +31,7 @@ from tffs.cli.output import (
 from tffs.core import Components, FileSystem, components_of, tree
 from tffs.core.runtime import Progress
 from tffs.core.store import Entry, join
+from tffs.errors import hide_secrets
 from tffs.plugin import Stat, as_directory
 
 PIECE_BYTES = 1 << 20
@@ -107,7 +108,7 @@ def du(
             for match, its_filter in expand_filtered(core, operand, select).items():
                 totals += _totals(core, match, its_filter, max_depth)
     if as_json:
-        print_json([{"path": path, "size": size, "files": files} for path, size, files in totals])
+        print_json([{"path": hide_secrets(at), "size": size, "files": n} for at, size, n in totals])
     else:
         text = format_size if human_readable else str
         rows = [(text(size), counted(files, "file"), shown(path)) for path, size, files in totals]
@@ -229,7 +230,7 @@ def _totals(
 def _as_json(path: str, entry: Stat) -> dict[str, Any]:
     time = _time(entry)
     return {
-        "path": path,
+        "path": hide_secrets(path),
         "type": "directory" if entry.is_dir else "file",
         "size": entry.size,
         "modified": time and time.isoformat(),

@@ -19,7 +19,7 @@ from tffs.cli.output import (
 from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import UNSET, Components, tree
 from tffs.core.store import join
-from tffs.errors import path_error
+from tffs.errors import is_about, path_error
 
 if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
@@ -138,7 +138,7 @@ def _files(core: Components, pattern: str) -> dict[str, int]:
     try:
         return {path: size for path, size, _ in find_files(core, pattern, remember=True)}
     except IsADirectoryError as error:
-        if error.filename != pattern:
+        if not is_about(error, pattern):
             raise
         entries = tree.descendants(core.tasks, location)
         return {join(pattern, name): stat.size for name, stat in entries if not stat.is_dir}

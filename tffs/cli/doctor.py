@@ -15,9 +15,8 @@ import tffs
 from tffs.cli.operands import open_filesystem, store_options
 from tffs.cli.output import counted, format_size, print_lines, with_flags
 from tffs.core import FileSystem, components_of, tree
-from tffs.core.runtime import hide_url_secrets
 from tffs.core.store import Location
-from tffs.errors import CorruptFileError, UnsupportedError, escaped, path_error
+from tffs.errors import CorruptFileError, UnsupportedError, escaped, hide_secrets, path_error
 
 _LATENCY_TRIES = 5
 _READ_BYTES = 256 << 20
@@ -175,7 +174,7 @@ def _speed(size: int, seconds: float) -> str:
 
 def _cause(error: Exception) -> str:
     """Without the path, which may be a signed URL. People paste this report."""
-    return hide_url_secrets(getattr(error, "strerror", None) or str(error))
+    return hide_secrets(getattr(error, "strerror", None) or str(error))
 
 
 def _advice(check: str, error: Exception) -> str:

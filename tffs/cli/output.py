@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from tffs.cli.progress import clear_bars
-from tffs.errors import escaped
+from tffs.errors import escaped, hide_secrets
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -22,7 +22,8 @@ S3_FLAGS = {
 
 
 def shown(name: str) -> str:
-    """A name for standard output: escaped for a terminal, and exact for a pipe."""
+    """A name for standard output, without a URL's secrets. It is escaped only for a terminal."""
+    name = hide_secrets(name)
     return escaped(name) if sys.stdout.isatty() else name
 
 
@@ -76,7 +77,7 @@ def with_flags(message: str) -> str:
 
 def complain(message: str) -> None:
     clear_bars()
-    sys.stderr.write(f"tffs: {escaped(with_flags(message))}\n")
+    sys.stderr.write(f"tffs: {escaped(hide_secrets(with_flags(message)))}\n")
 
 
 def report(error: Exception) -> None:

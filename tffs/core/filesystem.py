@@ -17,6 +17,7 @@ from tffs.core.opening import ReadBinary, ReadText, TextOptions, WriteBinary, Wr
 from tffs.core.runtime import byte_view
 from tffs.core.settings import UNSET, Settings, read_settings
 from tffs.core.store import PathLike, as_text
+from tffs.errors import hide_secrets
 from tffs.plugin import Condition, Stat
 
 if TYPE_CHECKING:
@@ -123,7 +124,9 @@ class FileSystem:
     def read_many(self, paths: Iterable[PathLike]) -> Iterator[bytes]:
         """Yield each file's bytes in order, while later files are fetched in parallel."""
         if isinstance(paths, _ONE_PATH):
-            raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
+            raise TypeError(
+                hide_secrets(f"Expected a list of paths, not the single path {paths!r}")
+            )
         core = self._core
         return read.read_many(core.snapshots, core.tasks, core.budget, core.locate, paths)
 
@@ -137,7 +140,9 @@ class FileSystem:
         """
         location = self._core.locate(path)
         if if_version is not None and not (overwrite and isinstance(if_version, str)):
-            raise ValueError(f"if_version must be a Stat.version, with overwrite=True: {path!r}")
+            raise ValueError(
+                f"if_version must be a Stat.version, with overwrite=True: {location.path!r}"
+            )
         view = byte_view(data)
         condition = Condition(must_be_absent=not overwrite, version=if_version)
         return self._core.uploads.write_bytes(location, view, condition)

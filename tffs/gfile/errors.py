@@ -7,7 +7,7 @@ import sys
 from types import TracebackType
 from typing import Any, ClassVar
 
-from tffs.errors import CorruptFileError, FileChangedError, UnsupportedError
+from tffs.errors import CorruptFileError, FileChangedError, UnsupportedError, hide_secrets
 
 
 class OpError(OSError):
@@ -127,7 +127,7 @@ def new_error(
     kind: type[OpError], path: str, cause: str | None = None, *, also: type[Exception] = OSError
 ) -> OpError:
     """An error of `kind` that is an instance of `also` too."""
-    return _build(kind, also, (kind._errno, cause or os.strerror(kind._errno), path))
+    return _build(kind, also, (kind._errno, cause or os.strerror(kind._errno), hide_secrets(path)))
 
 
 def translate(error: OSError, kind: type[OpError] | None = None) -> OpError:

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from tffs.core import components_of, filesystem_or_default
+from tffs.errors import quotable
 from tffs.gfile.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -35,7 +36,7 @@ class GFile:
     def __init__(self, name: Path, mode: str = "r") -> None:
         self._name = name
         self._mode = mode
-        self._path = os.fsdecode(name)
+        self._path = quotable(os.fsdecode(name))
         kind = mode.replace("b", "", 1)
         if kind not in _MODES:
             cause = f"The mode must be one of {', '.join(_MODES)}, with or without b, not {mode!r}"

@@ -50,6 +50,9 @@ class Condition:
 
     `attributes` describes the new file in one backend's own terms, such as S3's `ContentType`.
     Only a caller that knows the backend gives any, so other plugins never see them.
+
+    `inherits_from` is the path of a file in the same store that is being copied or appended to.
+    The new file should keep that file's metadata, tags and encryption, if the store has any.
     """
 
     must_be_absent: bool = False
@@ -57,6 +60,7 @@ class Condition:
     attributes: Mapping[str, Any] | None = field(
         default=None, kw_only=True, compare=False, repr=False
     )
+    inherits_from: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def check(self, path: str, current: Stat | None) -> None:
         """Raise unless a target whose stat is `current` (None if missing) may be replaced."""

@@ -6,12 +6,22 @@ hierarchical namespace has not run against one.
 
 import contextlib
 import errno
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from azure.core import MatchConditions
-from azure.core.exceptions import HttpResponseError, ResourceExistsError, ResourceNotFoundError
+from azure.core.exceptions import (
+    ClientAuthenticationError,
+    HttpResponseError,
+    IncompleteReadError,
+    ResourceExistsError,
+    ResourceNotFoundError,
+    ServiceRequestError,
+    ServiceResponseError,
+)
 from azure.storage.blob import __version__ as sdk_version
 from azure.storage.blob.aio import BlobPrefix
 
@@ -33,6 +43,8 @@ _FOLDER_KEYS = ("hdi_isfolder", "is_directory")
 
 _TIMEOUT_OPTIONS = ("timeout", "connection_timeout", "read_timeout")
 
+_URL_START = re.compile(r"^[^:]+://(?:(?:([^/@]+)@)?([^/.]+)\.(?:dfs|blob)\.core\.windows\.net/?)?")
+
 # Sizes and ranges are those of the stored bytes. Older SDKs may refuse this argument.
 _SDK = tuple(map(int, sdk_version.split(".")[:2]))
 _AS_STORED = {"decompress": False} if _SDK >= (12, 26) else {}
@@ -51,17 +63,33 @@ class _BlockUploader(PartUploader):
         _check_name(address)
         super().__init__(address, condition, mark)
         self._sizes: dict[int, int] = {}
+        self._encryption: dict[str, str] = {}
+        self._description: dict[str, Any] = {"metadata": {MARK: mark}}
 
     def size(self, index: int) -> int:
         return _FIRST_BLOCK_BYTES << (index // _BLOCKS_OF_ONE_SIZE)
 
+    async def inherit(self, client: "AzureClient", source: ObjectAddress) -> None:
+        blob = client.blob(source)
+        found = await blob.get_blob_properties(**client.arguments)
+        found.content_settings.content_md5 = None  # An append changes it.
+        self._description = {
+            "metadata": {**found.metadata, MARK: self._mark},
+            "content_settings": found.content_settings,
+            "tags": await blob.get_blob_tags(**client.arguments) if found.tag_count else None,
+        }
+        # A scope belongs to an account, and another container may demand its own.
+        if found.encryption_scope and source.bucket == self._address.bucket:
+            self._encryption = {"encryption_scope": found.encryption_scope}
+
     async def send(self, client: "AzureClient", index: int, data: bytes) -> None:
-        await client.blob(self._address).stage_block(self._id(index), data, **client.arguments)
+        arguments = {**client.arguments, **self._encryption}
+        await client.blob(self._address).stage_block(self._id(index), data, **arguments)
         self._sizes[index] = len(data)
 
     async def publish(self, client: "AzureClient", whole: bytes | None) -> Stat:
         blob = client.blob(self._address)
-        arguments = {**client.arguments, "metadata": {MARK: self._mark}}
+        arguments = {**client.arguments, **self._encryption, **self._description}
         if self._condition.must_be_absent:
             arguments["match_condition"] = MatchConditions.IfMissing
         elif self._condition.version is not None:
@@ -162,10 +190,32 @@ class AzureClient(CloudClient):
         return True
 
     @staticmethod
+    def path_speller(options: Mapping[str, Any]) -> Callable[[str], str]:
+        # As in adlfs, these settings win over the account in a URL.
+        is_fixed = os.environ.get("AZURE_STORAGE_CONNECTION_STRING") or any(
+            map(options.get, ("account_name", "connection_string"))
+        )
+        usual = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")
+
+        def respell(start: re.Match[str]) -> str:
+            container, account = start.groups()
+            other = "" if is_fixed or account in (None, usual) else f"@{account}/"
+            return f"az://{other}{container + '/' if container else ''}"
+
+        return lambda path: _URL_START.sub(respell, path)
+
+    @staticmethod
     def translate(path: str, error: Exception) -> OSError:
         status = getattr(error, "status_code", None) or 0
         if not isinstance(error, HttpResponseError) or status < 400:
-            return network_error(path, error)
+            failure = network_error(path, error)
+            if type(failure) is not OSError:
+                return failure
+            if isinstance(error, ClientAuthenticationError):  # A token could not be fetched.
+                return transient(path_error(PermissionError, path, str(error)))
+            if isinstance(error, ServiceRequestError | ServiceResponseError | IncompleteReadError):
+                return transient(path_error(ConnectionError, path, failure.strerror))
+            return failure
         code = _code_of(error)
         if code == "InvalidBlockList":
             cause = "Azure gave the upload up, as another write met it. Write the file again"

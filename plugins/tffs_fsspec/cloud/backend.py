@@ -23,6 +23,7 @@ class CloudBackend:
     ) -> None:
         self._class = filesystem_class
         self._clients = ClientPool(filesystem_class, client_class, options)
+        self.real_path = client_class.path_speller(options)
 
     def serves(self, path: str) -> bool:
         """False for two kinds of URL, which only the generic backend reads.
@@ -85,7 +86,11 @@ class CloudBackend:
         return Page([*dict.fromkeys(found)], page.next_token)
 
     def write(self, path: str, condition: Condition) -> Upload:
-        return CloudUpload(self._clients, self._file_address(path), condition)
+        source = condition.inherits_from
+        upload = CloudUpload(self._clients, self._file_address(path), condition)
+        if source is not None and self.serves(source):
+            upload.inherit(self._parse(source))
+        return upload
 
     def delete(self, path: str) -> None:
         address = self._file_address(path)

@@ -1,7 +1,7 @@
 """The requests that each cloud supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -25,6 +25,7 @@ class PartUploader(ABC):
     """The requests of one upload. A condition that fails is a FileChangedError."""
 
     parallel: bool
+    held_back = 0  # Bytes of the last part that only `publish` sends.
 
     def __init__(self, address: ObjectAddress, condition: Condition, mark: str) -> None:
         self._address = address
@@ -33,6 +34,10 @@ class PartUploader(ABC):
 
     @abstractmethod
     def size(self, index: int) -> int: ...
+
+    @abstractmethod
+    async def inherit(self, client: Any, source: ObjectAddress) -> None:
+        """Have the new object keep the headers, metadata, tags and encryption key of `source`."""
 
     @abstractmethod
     async def send(self, client: Any, index: int, data: bytes) -> None: ...
@@ -90,6 +95,11 @@ class CloudClient(ABC):
 
     @abstractmethod
     async def remove_directory(self, address: ObjectAddress) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def path_speller(options: Mapping[str, Any]) -> Callable[[str], str]:
+        """A function that gives every URL of an object the same spelling."""
 
     @staticmethod
     @abstractmethod

@@ -1,16 +1,19 @@
-"""Google Cloud Storage's JSON API, through the requests that gcsfs signs and sends.
+"""Google Cloud Storage's JSON API, on the session and with the credentials of gcsfs.
 
-This relies on gcsfs's undocumented `_call`, which makes its own retries inside each of tffs's
-tries. Zonal buckets, and names that end in `#` and digits, cannot be written.
+gcsfs's own requests would retry inside each of tffs's tries, lose some statuses, and undo gzip. So
+this takes only its undocumented `_get_headers` and `_get_params`. Zonal buckets, and names that end
+in `#` and digits, cannot be written.
 """
 
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
+
+from google.auth.exceptions import RefreshError, TransportError
 
 from tffs.errors import FileChangedError
 from tffs.plugin import DIRECTORY, Condition, Page, Stat, path_error, transient
@@ -22,10 +25,35 @@ from tffs_fsspec.cloud.client import (
     network_error,
     object_stat,
 )
+from tffs_fsspec.common.errors import causes_of, status_error
 from tffs_fsspec.common.versions import mark_of
 
 # Every chunk but the last must be a multiple of 256 KiB.
 _CHUNK_BYTES = 16 << 20
+
+_CANCELLED = 499
+
+_INHERITED = (
+    "cacheControl",
+    "contentDisposition",
+    "contentEncoding",
+    "contentLanguage",
+    "contentType",
+)
+
+
+class _Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, body: bytes) -> None:
+        self.status = status
+        self.message = ""
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            self.message = str(json.loads(body)["error"]["message"])
 
 
 class _ResumableUploader(PartUploader):
@@ -38,13 +66,24 @@ class _ResumableUploader(PartUploader):
         self._session: str | None = None
         self._stored = 0
         self._start_of_last, self._last = 0, b""
+        self._description: dict[str, Any] = {"metadata": {MARK: mark}}
+        self._kms_key: str | None = None
 
     def size(self, index: int) -> int:
         return _CHUNK_BYTES
 
+    async def inherit(self, client: "GcsClient", source: ObjectAddress) -> None:
+        item = await client.item(source)
+        self._description = {name: item[name] for name in _INHERITED if item.get(name)}
+        self._description["metadata"] = {**(item.get("metadata") or {}), MARK: self._mark}
+        # A key serves one location, and another bucket may have its own.
+        if item.get("kmsKeyName") and source.bucket == self._address.bucket:
+            self._kms_key = item["kmsKeyName"].partition("/cryptoKeyVersions/")[0]
+
     async def send(self, client: "GcsClient", index: int, data: bytes) -> None:
         if len(data) < _CHUNK_BYTES:
-            self._last = data  # Only the request that publishes may be this short.
+            # Only the request that publishes may be this short.
+            self._last, self.held_back = data, len(data)
             return
         start = index * _CHUNK_BYTES
         while self._stored < start + len(data):
@@ -61,7 +100,7 @@ class _ResumableUploader(PartUploader):
     async def discard(self, client: "GcsClient") -> None:
         if self._session is not None:
             # As in gcsfs, the cancellation goes without the upload's condition.
-            await client.fs._call("DELETE", re.sub(r"&ifGenerationMatch=\d+", "", self._session))
+            await client.call("DELETE", re.sub(r"&ifGenerationMatch=\d+", "", self._session))
             self._session = None
 
     async def _post(self, client: "GcsClient", start: int, data: bytes, total: object) -> Any:
@@ -69,7 +108,7 @@ class _ResumableUploader(PartUploader):
         self._session = self._session or await self._begin(client)
         rest = data[self._stored - start :]
         span = f"{self._stored}-{start + len(data) - 1}" if rest else "*"
-        headers, body = await client.fs._call(
+        _, headers, body = await client.call(
             "POST", self._session, headers={"Content-Range": f"bytes {span}/{total}"}, data=rest
         )
         if total != "*" and body and "Range" not in headers:
@@ -84,17 +123,18 @@ class _ResumableUploader(PartUploader):
         _, bucket, key = self._address
         version = self._condition.version
         generation = "0" if self._condition.must_be_absent else version and mark_of(version)
-        endpoint = client.fs.base.removesuffix("/storage/v1/")
-        headers, _ = await client.fs._call(
+        kind = self._description.get("contentType", "application/octet-stream")
+        reply = await client.call(
             "POST",
-            f"{endpoint}/upload/storage/v1/b/{quote(bucket, safe='')}/o",
+            client.url_of(bucket, service="upload/"),
             uploadType="resumable",
             name=key,
             ifGenerationMatch=generation,
-            headers={"X-Upload-Content-Type": "application/octet-stream"},
-            json={"name": key, "metadata": {MARK: self._mark}},
+            kmsKeyName=self._kms_key,
+            headers={"X-Upload-Content-Type": kind, "Content-Type": "application/json"},
+            data=json.dumps({"name": key, **self._description}).encode(),
         )
-        return str(headers["Location"])
+        return reply.headers["Location"]
 
 
 class GcsClient(CloudClient):
@@ -109,19 +149,65 @@ class GcsClient(CloudClient):
     async def close(self) -> None:
         await self.fs.session.close()
 
+    def url_of(self, bucket: str, key: str = "", *, service: str = "") -> str:
+        root = self.fs.base.removesuffix("storage/v1/") + service
+        url = f"{root}storage/v1/b/{quote(bucket, safe='')}/o"
+        return f"{url}/{quote(key, safe='')}" if key else url
+
+    async def call(
+        self,
+        method: str,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        data: bytes | None = None,
+        **query: object,
+    ) -> _Reply:
+        """One request. With `Accept-Encoding: gzip`, GCS sends an object's bytes as stored."""
+        is_media = query.get("alt") == "media"
+        async with self.fs.session.request(
+            method,
+            url,
+            params=self.fs._get_params(query),
+            headers=self.fs._get_headers(headers),
+            data=data,
+            timeout=self.fs.requests_timeout,
+            auto_decompress=not is_media,
+        ) as response:
+            reply = _Reply(response.status, response.headers, await response.read())
+        if reply.status == 404:
+            raise FileNotFoundError
+        if reply.status >= 400 and reply.status != _CANCELLED:
+            raise _Refusal(reply.status, reply.body)
+        return reply
+
+    async def item(self, address: ObjectAddress) -> Any:
+        return json.loads((await self.call("GET", self.url_of(address.bucket, address.key))).body)
+
     async def head(self, address: ObjectAddress) -> tuple[Stat, str | None]:
-        item = await self.fs._call("GET", "b/{}/o/{}", address.bucket, address.key, json_out=True)
+        item = await self.item(address)
         return _describe(item), (item.get("metadata") or {}).get(MARK)
 
     async def get(self, address: ObjectAddress, start: int, end: int, version: str) -> bytes:
-        """gcsfs reads some buckets by gRPC, with no condition, so the version is checked after."""
+        generation = mark_of(version)
         try:
-            data = await self.fs._cat_file(f"{address.bucket}/{address.key}", start=start, end=end)
-        except Exception:
-            await self._require(address, version)  # A shorter version refuses the range.
-            raise
-        await self._require(address, version)
-        return bytes(data)
+            status, headers, data = await self.call(
+                "GET",
+                self.url_of(address.bucket, address.key, service="download/"),
+                headers={"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"},
+                alt="media",
+                ifGenerationMatch=generation,
+            )
+        except _Refusal as refusal:
+            if refusal.status != 400:
+                raise
+            # A zonal bucket serves only gRPC, which gcsfs speaks.
+            name, status, headers = f"{address.bucket}/{address.key}", 206, {}
+            data = bytes(await self.fs._cat_file(name, start=start, end=end))
+        if headers.get("x-goog-generation") != generation:  # The condition may have been ignored.
+            await self._require(address, version)
+        is_whole = status == 200 and version.startswith(f"{len(data)}:")
+        return data[start:end] if is_whole else data
 
     async def _require(self, address: ObjectAddress, version: str) -> None:
         Condition(version=version).check(address.url, (await self.head(address))[0])
@@ -133,22 +219,21 @@ class GcsClient(CloudClient):
     async def list(
         self, start: ObjectAddress, token: str | None, *, flat: bool, limit: int
     ) -> Page:
-        page = await self.fs._call(
+        reply = await self.call(
             "GET",
-            "b/{}/o",
-            start.bucket,
+            self.url_of(start.bucket),
             prefix=start.key or None,
             delimiter=None if flat else "/",
             maxResults=limit,
             pageToken=token,
-            json_out=True,
         )
+        page = json.loads(reply.body)
         entries = [(prefix, DIRECTORY) for prefix in page.get("prefixes", ())]
         entries += [(item["name"], _describe(item)) for item in page.get("items", ())]
         return Page(entries, page.get("nextPageToken"))
 
     async def delete(self, address: ObjectAddress) -> None:
-        await self.fs._call("DELETE", "b/{}/o/{}", address.bucket, address.key)
+        await self.call("DELETE", self.url_of(address.bucket, address.key))
 
     async def make_directory(self, address: ObjectAddress) -> None:
         await _ResumableUploader(_marker(address), Condition(), "").publish(self, b"")
@@ -158,11 +243,25 @@ class GcsClient(CloudClient):
             await self.delete(_marker(address))
 
     @staticmethod
+    def path_speller(options: Mapping[str, Any]) -> Callable[[str], str]:
+        return lambda path: "gs://" + path.partition("://")[2]
+
+    @staticmethod
     def translate(path: str, error: Exception) -> OSError:
-        """gcsfs keeps no status for 403, or in some versions for 412."""
-        if isinstance(error, FileExistsError) or getattr(error, "code", None) == 412:
-            return path_error(FileChangedError, path, "The file is not the required version")
-        if type(error) is OSError and str(error).startswith("Forbidden"):
+        if isinstance(error, _Refusal):
+            if error.status in (412, 416):
+                return path_error(FileChangedError, path, "The file is not the required version")
+            failure = status_error(path, error.status, error.message)
+            return transient(failure) if "Invalid Credentials" in error.message else failure
+        causes = causes_of(error)
+        for cause in reversed(causes):
+            if isinstance(cause, RefreshError | TransportError):
+                text = f"Could not refresh the credentials: {cause}"
+                is_outage = isinstance(cause, TransportError) or getattr(cause, "retryable", False)
+                return transient(
+                    path_error(ConnectionError if is_outage else PermissionError, path, text)
+                )
+        if type(error) is OSError and str(error).startswith("Forbidden"):  # From gcsfs's own calls.
             return path_error(PermissionError, path, str(error).partition("\n")[2])
         return network_error(path, error)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import get_loop
 
+from tffs.errors import is_about
 from tffs.plugin import current_attempt, hold_forks, path_error, transient
 from tffs_fsspec.cloud.client import CloudClient
 from tffs_fsspec.common.downloads import CALLS_AT_ONCE
@@ -21,7 +22,7 @@ from tffs_fsspec.common.waiter import Waiter
 
 Result = TypeVar("Result")
 
-# A request shows no progress, so it is given the time that its bytes take at this speed.
+# A transfer shows no progress, so it gets the time that all running ones take at this speed.
 _SLOWEST_BYTES_PER_SECOND = 64 << 10
 
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
@@ -40,6 +41,7 @@ class ClientPool:
         self._clients: dict[str, CloudClient] = {}
         self._opening = asyncio.Lock()
         self._slots = threading.Semaphore(CALLS_AT_ONCE)
+        self._moving: list[int] = []  # The size of each running transfer.
         self._pools = contextlib.AsyncExitStack()
         keeper = asyncio.run_coroutine_threadsafe(_keep_open(self._pools), self._loop)
         self.close = weakref.finalize(self, call_soon, os.getpid(), self._loop, keeper.cancel)
@@ -60,11 +62,17 @@ class ClientPool:
         with waiter.holding(self._slots) if size else contextlib.nullcontext():
             future = asyncio.run_coroutine_threadsafe(call(), self._loop)
             try:
-                return waiter.result_of(future, size / _SLOWEST_BYTES_PER_SECOND)
+                self._moving.append(size)
+                return waiter.result_of(future, self._seconds_to_move if size else lambda: 0)
             except Exception as error:  # On the loop, a TimeoutError would lose its path.
-                if isinstance(error, OSError) and error.filename == path:
+                if isinstance(error, OSError) and is_about(error, path):
                     raise
                 raise self._translate(path, error) from None
+            finally:
+                self._moving.remove(size)
+
+    def _seconds_to_move(self) -> float:
+        return sum(self._moving) / _SLOWEST_BYTES_PER_SECOND
 
     def _translate(self, path: str, error: Exception) -> OSError:
         """A request's query can hold a signature or an upload's id, so no error may show it."""

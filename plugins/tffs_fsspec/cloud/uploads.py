@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class CloudUpload(Upload):
-    """PartUploader are copied, because a request that was cancelled may still be sending them."""
+    """Parts are copied, because a request that was cancelled may still be sending them."""
 
     def __init__(self, clients: ClientPool, address: ObjectAddress, condition: Condition) -> None:
         self._clients = clients
@@ -25,6 +25,10 @@ class CloudUpload(Upload):
         self._mark = os.urandom(16).hex()
         self._uploader = clients.client_class.uploader_class(address, condition, self._mark)
         self.parallel = self._uploader.parallel
+
+    def inherit(self, source: ObjectAddress) -> None:
+        with contextlib.suppress(FileNotFoundError):  # The read of its bytes says so.
+            self._clients.run(Waiter(source.url), lambda it: self._uploader.inherit(it, source))
 
     def part_size(self, index: int) -> int:
         return self._uploader.size(index)
@@ -52,7 +56,7 @@ class CloudUpload(Upload):
         # A version that the store never gave must not be sent as a condition: it might hold.
         if self._condition.version is not None and (landed := self._check_target()):
             return landed
-        size = len(whole) if whole is not None else 0
+        size = self._uploader.held_back if whole is None else len(whole)
         try:
             return self._run(lambda client: self._uploader.publish(client, whole), size)
         except (FileChangedError, FileNotFoundError) as error:

@@ -1,11 +1,14 @@
 """Turns a library's exception, or an HTTP status, into an error of the plugin contract."""
 
+import errno
 import socket
 import ssl
 
 from tffs.plugin import path_error, transient
 
 _KEPT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+
+_NO_ROUTE = (errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTUNREACH, errno.EHOSTDOWN)
 
 
 def status_error(path: str, status: int, reason: str) -> OSError:
@@ -16,7 +19,7 @@ def status_error(path: str, status: int, reason: str) -> OSError:
     if status in (401, 403, 407):
         return path_error(PermissionError, path, cause)
     error = path_error(OSError, path, cause)
-    if status in (408, 429, 500, 502, 503, 504):
+    if status in (408, 429) or (status >= 500 and status not in (501, 505, 507)):
         return transient(error, throttled=status == 429)
     return error
 
@@ -32,9 +35,8 @@ def as_plugin_error(path: str, error: Exception) -> OSError:
             return path_error(ConnectionError, path, cause)
         if isinstance(link, TimeoutError):
             return transient(path_error(TimeoutError, path, cause))
-        if isinstance(link, socket.gaierror) and link.errno != socket.EAI_AGAIN:
-            return path_error(ConnectionError, path, cause)
-        if isinstance(link, ConnectionError | EOFError | socket.gaierror):
+        has_no_route = isinstance(link, OSError) and link.errno in _NO_ROUTE
+        if has_no_route or isinstance(link, ConnectionError | EOFError | socket.gaierror):
             refused = isinstance(link, ConnectionRefusedError)
             kind = ConnectionRefusedError if refused else ConnectionError
             return transient(path_error(kind, path, cause))

@@ -45,7 +45,7 @@ def aiohttp_error(path: str, error: Exception) -> OSError:
     if isinstance(error, aiohttp.ClientConnectorError):
         failure = as_plugin_error(path, error)
         if type(failure) is OSError:
-            return path_error(ConnectionError, path, str(error))
+            return transient(path_error(ConnectionError, path, str(error)))
         return failure
     if isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError):
         kind = TimeoutError if isinstance(error, TimeoutError) else ConnectionError

@@ -1,11 +1,15 @@
 """Stats for stores that may or may not say which version of a file they hold."""
 
 import os
+import time
 from datetime import UTC, datetime
 
 from tffs.plugin import Stat
 
 _UNKNOWN = "unknown:"
+
+# Some stores keep a file's time only to the even second.
+_TICK_NS = 2 * 10**9
 
 
 def file_stat(size: int, mtime_ns: int, mark: object, expected: str | None = None) -> Stat:
@@ -22,6 +26,18 @@ def file_stat(size: int, mtime_ns: int, mark: object, expected: str | None = Non
     else:
         version = f"{size}:{mark}"
     return Stat(size, mtime_ns, is_dir=False, version=version)
+
+
+def time_mark(size: int, mtime_ns: int, expected: str | None) -> str:
+    """The mark of a file that has only a time of change.
+
+    A file that has just been written can change again and keep its time. So each look at it adds a
+    random suffix, and what is cached then is not trusted for longer than a stat.
+    """
+    if expected is not None and expected.startswith(f"{size}:{mtime_ns}~"):
+        return mark_of(expected)
+    is_recent = mtime_ns % 10**9 == 0 and abs(time.time_ns() - mtime_ns) < _TICK_NS
+    return f"{mtime_ns}~{os.urandom(8).hex()}" if is_recent else str(mtime_ns)
 
 
 def stat_in_version(version: str | None, offset: int) -> Stat | None:

@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tffs.plugin import current_attempt, path_error, transient
@@ -39,14 +39,17 @@ class Waiter:
             slots.release()
 
     def result_of(
-        self, future: "concurrent.futures.Future[Result]", more_seconds: float = 0
+        self,
+        future: "concurrent.futures.Future[Result]",
+        more_seconds: Callable[[], float] = lambda: 0,
     ) -> Result:
-        seconds = self.seconds + more_seconds
-        deadline = time.monotonic() + seconds
+        """The wait is longer by the most that `more_seconds` says while it lasts."""
+        seconds, start = self.seconds, time.monotonic()
         try:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
                 self.check()
-                if time.monotonic() > deadline:
+                seconds = max(seconds, self.seconds + more_seconds())
+                if time.monotonic() > start + seconds:
                     cause = f"No reply within {seconds:g} seconds"
                     raise transient(path_error(TimeoutError, self.path, cause))
         except BaseException:

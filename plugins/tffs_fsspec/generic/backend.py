@@ -8,7 +8,7 @@ from tffs.errors import FileChangedError
 from tffs.plugin import DIRECTORY, Download, Page, Stat, as_directory, path_error
 from tffs_fsspec.common.downloads import PieceDownload
 from tffs_fsspec.common.spools import Spool, SpoolCache
-from tffs_fsspec.common.versions import as_nanoseconds, file_stat, stat_in_version
+from tffs_fsspec.common.versions import as_nanoseconds, file_stat, stat_in_version, time_mark
 from tffs_fsspec.common.waiter import Waiter
 from tffs_fsspec.generic.checks import SharedChecks
 from tffs_fsspec.generic.instances import Instance, InstancePool
@@ -116,4 +116,5 @@ def _describe(info: Mapping[str, Any], size: int, expected: str | None) -> Stat:
     changed = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
     mtime_ns = as_nanoseconds(changed)
     mark = next((str(info[key]).strip('"') for key in _MARK_KEYS if info.get(key)), None)
-    return file_stat(size, mtime_ns, mark or mtime_ns or changed, expected)
+    mark = mark or (time_mark(size, mtime_ns, expected) if mtime_ns else changed)
+    return file_stat(size, mtime_ns, mark, expected)

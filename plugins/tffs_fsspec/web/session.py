@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import aiohttp
 import yarl
 
+from tffs.errors import is_about
 from tffs.plugin import path_error
 from tffs_fsspec.common.event_loops import aiohttp_error, allow_lookups_at_exit, call_soon
 from tffs_fsspec.common.waiter import Waiter
+from tffs_fsspec.web.credentials import Credentials
 
 Result = TypeVar("Result")
 
@@ -33,11 +35,14 @@ class WebSession:
     def __init__(self, filesystem_class: Any, options: Mapping[str, Any]) -> None:
         own = {"asynchronous": True, "skip_instance_cache": True}
         self._settings = filesystem_class(**{**options, **own})
+        self._credentials = Credentials(self._settings.kwargs, self._settings.client_kwargs)
         self._guess_encoding = "encoded" not in options
         started: Future[_Running] = Future()
         threading.Thread(
-            target=lambda settings: asyncio.run(_serve(settings, started)),
-            args=(self._settings,),
+            target=lambda settings, credentials: asyncio.run(
+                _serve(settings, credentials, started)
+            ),
+            args=(self._settings, self._credentials),
             name="tffs-http",
             daemon=True,
         ).start()
@@ -52,9 +57,10 @@ class WebSession:
         async def request() -> aiohttp.ClientResponse:
             # The caller keeps the deadline. aiohttp's own would cut off a long download.
             arguments = {"timeout": aiohttp.ClientTimeout(), **self._settings.kwargs}
-            arguments["headers"] = {**(arguments.get("headers") or {}), **headers}
+            url = self._url(waiter.path)
+            arguments["headers"] = {**self._credentials.headers_for(url, waiter.path), **headers}
             arguments["auto_decompress"] = False  # Ranges and sizes are those of the bytes sent.
-            return await self._client.get(self._url(waiter.path), **arguments)
+            return await self._client.get(url, **arguments)
 
         return WebReply(self, self.run(request, waiter))
 
@@ -69,7 +75,7 @@ class WebSession:
         try:
             return waiter.result_of(asyncio.run_coroutine_threadsafe(call(), self._loop))
         except Exception as error:  # On the loop, a TimeoutError would lose its path.
-            if isinstance(error, OSError) and error.filename == path:
+            if isinstance(error, OSError) and is_about(error, path):
                 raise
             raise aiohttp_error(path, error) from error
 
@@ -99,10 +105,11 @@ class WebReply:
 _Running = tuple[asyncio.AbstractEventLoop, aiohttp.ClientSession, asyncio.Event]
 
 
-async def _serve(settings: Any, started: "Future[_Running]") -> None:
+async def _serve(settings: Any, credentials: Credentials, started: "Future[_Running]") -> None:
     allow_lookups_at_exit(asyncio.get_running_loop())
     try:
         arguments = {"requote_redirect_url": False, **settings.client_kwargs}
+        arguments["trace_configs"] = [*(arguments.get("trace_configs") or ()), *credentials.traces]
         client = await settings.get_client(**arguments)
     except Exception as error:
         started.set_exception(error)

@@ -75,12 +75,25 @@ def test_throttling_earns_more_tries_even_among_other_errors(clock):
 
 def test_sustained_throttling_slows_later_requests_until_it_ends(clock):
     trial = Trial(clock)
-    trial.run(failures(12, throttled=True))
+    for number in range(12):
+        with pytest.raises(OSError, match="Gave up"):
+            trial.run(failures(100, throttled=True), f"s3://b/{number}")
     trial.waits.clear()
     for _ in range(100):
         trial.run([])
     assert trial.waits[0] > 0.1
     assert len(trial.waits) < 60
+
+
+def test_a_key_that_is_always_throttled_does_not_slow_the_others(clock):
+    trial = Trial(clock)
+    for _ in range(3):
+        with pytest.raises(OSError, match="Gave up"):
+            trial.run(failures(1000, throttled=True), "s3://b/hot")
+        start = clock()
+        for _ in range(100):
+            trial.run([])
+        assert clock() - start < 0.006
 
 
 def test_a_cancelled_group_makes_no_further_try(clock):

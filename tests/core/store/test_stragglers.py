@@ -83,7 +83,7 @@ def test_a_minority_that_is_late_is_repeated(clock):
 
 def test_nothing_is_repeated_while_the_store_throttles(clock):
     store = Store(clock)
-    store.throttle.refused()
+    store.throttle.refused("s3://b/k")
     store.start()
     assert store.wait(1) == 0
 

@@ -15,6 +15,7 @@ import tffs
 from tests.support.filesystems import noise
 from tffs.core.store import RetryPolicy
 from tffs_fsspec import FsspecPlugin
+from tffs_fsspec.common import versions
 from tffs_fsspec.generic import checks
 
 DATA = noise(50_000)
@@ -288,3 +289,15 @@ def test_tffs_is_never_served_back_to_itself(monkeypatch):
     assert not FsspecPlugin.serves("tffs")
     monkeypatch.setitem(fsspec_registry._registry, "shelf", fsspec.get_filesystem_class("tffs"))
     assert not FsspecPlugin.serves("shelf")
+
+
+def test_a_change_within_the_second_of_a_write_shows_within_the_ttl(fs, shelf, clock, monkeypatch):
+    now = SimpleNamespace(time_ns=lambda: 1_700_000_000_500_000_000)
+    monkeypatch.setattr(versions, "time", now)
+    shelf.describe = lambda data: {"size": len(data), "mtime": 1_700_000_000}
+    assert fs.read_bytes("shelf://b/d/g") == b"g"
+    shelf.files["b/d/g"], now.time_ns = b"h", lambda: 1_700_000_006_000_000_000
+    for _ in range(2):
+        clock.tick(6)
+        assert fs.read_bytes("shelf://b/d/g") == b"h"
+    assert shelf.reads == 2

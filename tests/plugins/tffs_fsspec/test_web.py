@@ -1,5 +1,8 @@
+import errno
 import gzip
+import io
 import pickle
+import socket
 import ssl
 import subprocess
 import sys
@@ -152,10 +155,73 @@ def test_options_are_fsspec_storage_options(web, make_fs):
         make_fs(options={"http": {"client_kwargs": {"nonsense": 1}}})
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"Authorization": "Bearer hush"}},
+        {"headers": {"X-Api-Key": "hush"}},
+        {"client_kwargs": {"headers": {"PRIVATE-TOKEN": "hush"}}},
+    ],
+)
+def test_credentials_reach_one_host_only(web, make_fs, options):
+    fs = make_fs(options={"http": options})
+    with WebServer() as other:
+        url = other.put("f", b"public")
+        web.before = lambda request: request.answer(302, headers={"Location": url})
+        assert fs.read_bytes(f"{web.url}/moved") == b"public"
+        with pytest.raises(PermissionError, match="name each host"):
+            fs.read_bytes(url)
+    assert ["hush" in str(headers) for _, headers in web.requests + other.requests] == [True, False]
+
+
+def test_headers_can_be_given_for_each_host(web, make_fs):
+    with WebServer() as other:
+        headers = {web.url: {"X-Api-Key": "hush"}, "User-Agent": "mine"}
+        fs = make_fs(options={"http": {"headers": headers}})
+        assert fs.read_bytes(other.put("f", b"a")) + fs.read_bytes(web.put("f", b"b")) == b"ab"
+    sent = [(each["X-Api-Key"], each["User-Agent"]) for _, each in web.requests + other.requests]
+    assert sent == [("hush", "mine"), (None, "mine")]
+
+
+@pytest.mark.parametrize(
+    "error", [socket.gaierror(socket.EAI_NONAME, "No name"), OSError(errno.ENETUNREACH, "No route")]
+)
+def test_a_failed_lookup_or_route_is_retried(web, fs, monkeypatch, error):
+    errors, real = [error], socket.getaddrinfo
+
+    def look_up(host, *arguments, **options):
+        if errors:
+            raise errors.pop()
+        return real("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert fs.read_bytes(web.put("f", b"x").replace("127.0.0.1", "localhost")) == b"x"
+    assert fs.metrics()["retries_connection"] == 1
+
+
 def test_other_options_mean_another_store_and_show_no_secret():
     ids = [FsspecPlugin("ftp", {"password": word}).store_id() for word in ("hunter2", "other")]
     assert ids[0] != ids[1]
     assert "hunter2" not in ids[0]
+
+
+@pytest.mark.parametrize("scheme", ["https", "ftp"])
+def test_equal_objects_in_the_options_mean_the_same_store(scheme):
+    options = [{"nested": dict(items)} for items in ([("a", 1), ("b", 2)], [("b", 2), ("a", 1)])]
+    plugins = [FsspecPlugin(scheme, {**each, "key": object()}) for each in options]
+    assert plugins[0].store_id() == plugins[1].store_id()
+
+
+def test_an_object_that_may_be_the_store_is_known_by_what_it_holds():
+    archives = [io.BytesIO(b"a"), io.BytesIO(b"a"), io.BytesIO(b"b"), threading.Lock()]
+    ids = [FsspecPlugin("zip", {"fo": each}).store_id() for each in [*archives, threading.Lock()]]
+    assert ids[0] == ids[1] and len(set(ids)) == 4
+    archives[0].read()  # A forked child makes a new plugin, perhaps after such a change.
+    assert [FsspecPlugin("zip", {"fo": each}).store_id() for each in archives] == ids[:4]
+
+
+def test_urls_that_differ_only_in_their_query_are_different_files(web, fs):
+    assert [fs.read_bytes(web.put(f"get?id={n}", n.encode())) for n in "12"] == [b"1", b"2"]
 
 
 def test_https_checks_the_certificate(make_fs):

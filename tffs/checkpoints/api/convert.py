@@ -101,7 +101,7 @@ def _renamed(source: Checkpoint, names: list[str], prefixes: Sequence[str]) -> d
 
 
 def _no_tensor(source: Checkpoint, what: str) -> ValueError:
-    return ValueError(f"No tensor of {source.path} {what}")
+    return ValueError(f"No tensor of {source.path!r} {what}")
 
 
 def _count_infinite(array: Array) -> int:

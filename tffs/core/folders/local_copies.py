@@ -167,7 +167,7 @@ class LocalCopies:
                 raise path_error(FileChangedError, top.path, cause) from error
             is_the_caches = "://" not in str(error.filename)
             if is_the_caches and not isinstance(error, TimeoutError):
-                need = f"The copy of {top.path} needs a writable local disk, with hard links"
+                need = f"The copy of {top.path!r} needs a writable local disk, with hard links"
                 error.add_note(f"{need}. Set TFFS_DISK_CACHE_DIR in place of {self._here.path}")
             raise
 

@@ -4,7 +4,7 @@ from tffs._interpreter.new_bytes import HUGE_PAGE, NewBytes
 from tffs.core.runtime.bars import bytes_bar
 from tffs.core.runtime.budget import Budget
 from tffs.core.runtime.buffers import byte_view, new_memory
-from tffs.core.runtime.logs import hide_url_secrets, log, log_to_stderr_if_asked
+from tffs.core.runtime.logs import log, log_to_stderr_if_asked
 from tffs.core.runtime.metrics import Metrics, Progress, no_progress
 from tffs.core.runtime.pool import Pool, Task
 from tffs.core.runtime.tasks import Cancelled, LookAhead, TaskGroup

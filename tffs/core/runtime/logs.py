@@ -2,13 +2,10 @@
 
 import logging
 import os
-import re
 
-from tffs.errors import escaped
+from tffs.errors import escaped, hide_secrets
 
 log = logging.getLogger("tffs")
-
-_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
 
 _stderr = logging.StreamHandler()
 _stderr.setFormatter(logging.Formatter("%(asctime)s tffs[%(process)d] %(message)s"))
@@ -23,17 +20,10 @@ def log_to_stderr_if_asked() -> None:
         log.addHandler(_stderr)
 
 
-def hide_url_secrets(text: str) -> str:
-    """A query has no reliable end, so all the text after its start is dropped."""
-    start, scheme_end, rest = _PASSWORD.sub("***@", text).partition("://")
-    path, question_mark, _ = rest.partition("?")
-    return start + scheme_end + path + ("?***" if question_mark else "")
-
-
 def _make_safe(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple):
         record.args = tuple(
-            escaped(hide_url_secrets(str(each))) if isinstance(each, str | BaseException) else each
+            escaped(hide_secrets(str(each))) if isinstance(each, str | BaseException) else each
             for each in record.args
         )
     return True

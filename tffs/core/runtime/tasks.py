@@ -108,12 +108,15 @@ class TaskGroup:
 
         The first failure cancels that group, and is raised once the other calls have ended.
         """
-        items = list(items)
-        remaining = iter(items)  # The threads share it: taking the next item is atomic.
+        remaining = deque(items)  # Unlike an iterator, it can be shared even without the GIL.
         failures: list[Exception] = []
 
         def take_items() -> None:
-            for item in remaining:
+            while True:
+                try:
+                    item = remaining.popleft()
+                except IndexError:
+                    return
                 try:
                     group.check()
                     work(group, item)
@@ -122,7 +125,7 @@ class TaskGroup:
                     group.cancel()
                     return
 
-        count = min(len(items), at_once or self.pool.max_threads)
+        count = min(len(remaining), at_once or self.pool.max_threads)
         with self.child() as group:
             try:
                 if count <= 1:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tffs._interpreter.forks import hold_forks
 from tffs.cache.blocks import FileKey
 from tffs.core.runtime.logs import log
+from tffs.errors import hide_secrets
 
 FORMAT_VERSION = 1
 
@@ -27,7 +28,8 @@ class Trace:
         """Note the start and end of each range that one call reads."""
         inside = [[start, end - start] for start, end in spans if end > start]
         if inside:
-            where = {"path": file.name[1], "file_version": file.version, "size": file.size}
+            path = hide_secrets(file.name[1])
+            where = {"path": path, "file_version": file.version, "size": file.size}
             self._append({"process": os.getpid(), **where, "ranges": inside, "bulk": bulk})
 
     def close(self) -> None:

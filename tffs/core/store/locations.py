@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tffs.cache.names import Name
 from tffs.core.store.store import Store, join
-from tffs.errors import UnsupportedError, path_error
+from tffs.errors import UnsupportedError, path_error, quotable
 from tffs.plugin import Plugin, Stat, registry
 
 PathLike = str | os.PathLike[str]
@@ -77,8 +77,8 @@ Locate = Callable[[PathLike], Location]
 def as_text(path: PathLike) -> str:
     text = os.fspath(path)
     if not isinstance(text, str):
-        raise TypeError(f"A path must be a str or os.PathLike of str, not {text!r}")
-    return text
+        raise TypeError(f"A path must be a str or os.PathLike of str, not {type(text).__name__}")
+    return quotable(text)
 
 
 def from_fsspec_url(text: str) -> str:
@@ -155,7 +155,7 @@ class Stores:
             if scheme in ("gs", "az", "hf", "http", "https", "tffs", *registry.schemes()):
                 raise ValueError(
                     f"{text!r} has one slash after its scheme, which is what pathlib makes of a "
-                    f"URL. Pass the str '{scheme}://{rest}' instead"
+                    f"URL. Pass the str {quotable(f'{scheme}://{rest}')!r} instead"
                 )
             return Location(self._store("file", text), text)
         if scheme == "tffs":
@@ -163,7 +163,7 @@ class Stores:
         store = self._store(scheme, text)
         if store.scheme == "file":
             return Location(store, from_file_url(text))
-        return Location(store, f"{store.scheme}://{rest}")
+        return Location(store, quotable(f"{store.scheme}://{rest}"))
 
     def close(self) -> None:
         self._closed = True

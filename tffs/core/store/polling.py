@@ -82,5 +82,5 @@ class PolledRead:
     def _fail(self, error: OSError) -> None:
         self._failure = type(error)
         if is_throttled(error):
-            self._throttle.refused()
+            self._throttle.refused(self._request.path)
         note_retry(self._metrics, self._request, error)

@@ -14,6 +14,7 @@ from tffs.core.store.hedging import Race
 from tffs.core.store.polling import PolledRead
 from tffs.core.store.retries import Backoff, Outages, RetryPolicy, Throttle
 from tffs.core.store.stragglers import HedgePolicy, Watch, Watchdog
+from tffs.errors import remove_secrets
 from tffs.plugin import SentRead
 from tffs.plugin.attempts import is_throttled, is_transient, running
 
@@ -84,6 +85,7 @@ class Requests:
         """Return when it is time for the next try, or raise `error` if there is to be none."""
         if request.tasks is not None:
             request.tasks.check()
+        remove_secrets(error, request.path)
         if not is_transient(error):
             try:
                 raise error
@@ -137,7 +139,7 @@ class Requests:
         except BaseException as error:
             failure = type(error)
             if is_throttled(error):
-                self._throttle.refused()
+                self._throttle.refused(request.path)
             raise
         finally:
             running.attempt = outer
@@ -146,6 +148,6 @@ class Requests:
                 self.metrics.requests[request.operation] += count
                 if failure in (None, FileNotFoundError):
                     self.outages.answered(request.path)
-        if self._throttle.pause:
-            self._throttle.succeeded()
+        if count:  # A call that only prepares says nothing about the store.
+            self._throttle.succeeded(request.path)
         return result

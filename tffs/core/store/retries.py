@@ -46,18 +46,26 @@ class RetryPolicy(NamedTuple):
 class Throttle:
     """A pause before every request to one store, which grows while the store is throttling.
 
-    The two factors balance when about one request in five is refused.
+    The two factors balance when about one request in five is refused. A path counts once until it
+    has been served, so one that is always refused slows only its own requests.
     """
 
     _LEAST, _MOST = 0.005, 2.0
+    _MOST_PATHS = 10_000
 
     def __init__(self) -> None:
         self.pause = 0.0
+        self._refused: set[str] = set()
 
-    def refused(self) -> None:
-        self.pause = min(max(self.pause * 1.5, self._LEAST), self._MOST)
+    def refused(self, path: str) -> None:
+        if path not in self._refused:
+            if len(self._refused) >= self._MOST_PATHS:
+                self._refused.clear()
+            self._refused.add(path)
+            self.pause = min(max(self.pause * 1.5, self._LEAST), self._MOST)
 
-    def succeeded(self) -> None:
+    def succeeded(self, path: str) -> None:
+        self._refused.discard(path)
         self.pause = self.pause * 0.9 if self.pause > self._LEAST else 0.0
 
 

@@ -12,7 +12,7 @@ from tffs.core.sync import checks, comparing
 from tffs.core.sync.comparing import File
 from tffs.core.sync.match import FilePair, TreeMatch, match_trees
 from tffs.core.sync.records import SyncRecord
-from tffs.errors import path_error
+from tffs.errors import is_about, path_error
 from tffs.plugin import Condition, Stat, as_directory
 
 
@@ -71,7 +71,7 @@ def _list(
     try:
         return tree.descendants(tasks, top, follow_links=follow_links, skip=select.excludes_all_in)
     except (FileNotFoundError, NotADirectoryError) as error:
-        if error.filename not in (top.path, as_directory(top.path)):
+        if not (is_about(error, top.path) or is_about(error, as_directory(top.path))):
             raise  # A subdirectory has just gone, so the listing is not complete.
         return []
 

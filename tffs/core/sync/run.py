@@ -9,7 +9,7 @@ from tffs.core.runtime import Progress, TaskGroup, no_progress
 from tffs.core.store import Location
 from tffs.core.sync import comparing
 from tffs.core.sync.plan import SyncPlan
-from tffs.errors import FileChangedError
+from tffs.errors import FileChangedError, is_about
 from tffs.plugin import Stat
 
 
@@ -38,7 +38,7 @@ def run_sync(
         try:
             yield progress
         except (FileChangedError, FileNotFoundError) as error:
-            if error.filename != transfer.source.path:
+            if not is_about(error, transfer.source.path):
                 raise
             failures.append(error)  # One busy log must not keep a checkpoint from being copied.
 

@@ -10,7 +10,7 @@ from tffs.cache.names import Name
 from tffs.core.store import Entry, Location
 from tffs.core.tree import listing
 from tffs.core.write import check_file_target
-from tffs.errors import UnsupportedError, path_error
+from tffs.errors import UnsupportedError, hide_secrets, path_error
 from tffs.plugin import Stat, as_directory
 
 # A key that ends in "/" counts as a directory, so no copy would have the bytes in it.
@@ -23,7 +23,7 @@ _RANK_INDEX = re.compile(rb'{"tffs\.checksum":"\w+","version":\d+,"folder":("(?:
 
 def pair_error(cause: str, source: Location, target: Location) -> OSError:
     """An error that names both paths, as those of `os.rename` do."""
-    return OSError(errno.EINVAL, cause, source.path, None, target.path)
+    return OSError(errno.EINVAL, cause, hide_secrets(source.path), None, hide_secrets(target.path))
 
 
 def is_same(one: Location, other: Location) -> bool:

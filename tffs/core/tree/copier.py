@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from tffs.core.store import Location
 from tffs.core.tree.checks import refuse_lone_rank_index, refuse_special_file
 from tffs.core.tree.plan import FileTransfer
 from tffs.core.write import Uploads, UploadSession, needs_new_upload
-from tffs.errors import FileChangedError, UnsupportedError
+from tffs.errors import FileChangedError, UnsupportedError, is_about
 from tffs.plugin import Condition, Stat
 
 Item = TypeVar("Item")
@@ -41,6 +42,8 @@ class Copier:
         Returns the stats of what was read and what was written.
         """
         source, stat, target, condition, _ = transfer
+        if source.store is target.store:
+            condition = replace(condition, inherits_from=source.path)
 
         def head() -> bytes:
             with self._snapshots.pin(source, stat=stat) as snapshot:
@@ -61,7 +64,7 @@ class Copier:
 
         def look_again(error: OSError) -> bool:
             nonlocal stat
-            if not isinstance(error, FileChangedError) or error.filename != source.path:
+            if not isinstance(error, FileChangedError) or not is_about(error, source.path):
                 return needs_new_upload(error)
             stat = source.stat(fresh=True)
             return True
@@ -96,7 +99,9 @@ class Copier:
                     session.run_steps(steps)
                     copied = sum(map(upload.part_size, range(len(steps))))
                 except (UnsupportedError, PermissionError):  # A policy may forbid only copies.
-                    unchanged = Condition(version=old.stat.version, attributes=attributes)
+                    unchanged = Condition(
+                        version=old.stat.version, attributes=attributes, inherits_from=location.path
+                    )
                     session = self._uploads.start(location, unchanged)
                     copied = 0
                 self._add_contents(tasks, old, session, copied)

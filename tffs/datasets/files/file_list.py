@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
+from tffs.errors import quotable
+
 FileRow = tuple[str, int, str]
 """A file's path, size and version."""
 
@@ -27,10 +29,12 @@ class PackedStrings(Sequence[str]):
     def __getitem__(self, index: Any) -> str:
         if index < 0:
             index = range(len(self))[index]
-        return self._data[self._ends[index] : self._ends[index + 1]].decode(errors="surrogatepass")
+        data = self._data[self._ends[index] : self._ends[index + 1]]
+        return quotable(data.decode(errors="surrogatepass"))
 
     def __iter__(self) -> Iterator[str]:
-        return (self._data[a:b].decode(errors="surrogatepass") for a, b in pairwise(self._ends))
+        packed = (self._data[a:b] for a, b in pairwise(self._ends))
+        return (quotable(data.decode(errors="surrogatepass")) for data in packed)
 
 
 class FileList:

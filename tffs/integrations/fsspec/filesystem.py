@@ -19,7 +19,7 @@ from tffs.core import Components, components_of, filesystem_or_default
 from tffs.core.store import Location, from_file_url, from_fsspec_url
 from tffs.core.tree import FileTransfer
 from tffs.core.write import TextWriter
-from tffs.errors import UnsupportedError, path_error
+from tffs.errors import UnsupportedError, hide_secrets, path_error
 from tffs.integrations.fsspec import coroutines
 from tffs.integrations.fsspec.files import readers, reads, writers
 from tffs.integrations.fsspec.files.compression import CompressingWriter
@@ -299,7 +299,9 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
     ) -> list[Any]:
         """The ranges of each file are of one version, and are merged whatever `max_gap` is."""
         if isinstance(paths, str):
-            raise TypeError(f"Expected a list of paths, not the single path {paths!r}")
+            raise TypeError(
+                hide_secrets(f"Expected a list of paths, not the single path {paths!r}")
+            )
         locate, names = partial(self._locate, **kwargs), self._strip_protocol(list(paths))
         return reads.read_ranges(self._core, locate, names, starts, ends, on_error)
 

@@ -13,6 +13,7 @@ from tffs.core import Components, tree
 from tffs.core.read import reader_of
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.core.store import Location
+from tffs.errors import is_about
 from tffs.integrations.fsspec.files.writers import open_in_transaction
 from tffs.integrations.fsspec.namespace import directories, made_folders
 from tffs.integrations.fsspec.transfers.plans import TransferRequest, make_plan
@@ -45,7 +46,7 @@ def copy_all(
             with branch:
                 yield progress_of(branch, transfer.stat)
         except FileNotFoundError as error:
-            if not missing_ok or error.filename != transfer.source.path:
+            if not missing_ok or not is_about(error, transfer.source.path):
                 raise
         with lock:
             callback.relative_update(1)
