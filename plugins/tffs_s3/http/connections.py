@@ -12,7 +12,14 @@ import httptools
 from tffs.plugin import current_attempt, raised_by_handler
 from tffs_s3.http.headers import parse_size
 from tffs_s3.http.native import NativeSocket, NativeTLSSocket
-from tffs_s3.http.sockets import BUSY_STORE_SECONDS, StallDetector, connect, shut_down
+from tffs_s3.http.sockets import (
+    BUSY_STORE_SECONDS,
+    StallDetector,
+    connect,
+    shut_down,
+    timeout_for_body,
+)
+from tffs_s3.http.tls import GuardedContext
 
 Connection = ssl.SSLSocket | NativeSocket
 
@@ -27,15 +34,12 @@ _PROGRESS_SECONDS = 0.5
 # S3 closes a connection that has been idle for about 20 s, and a NAT may drop one silently.
 _LONGEST_IDLE_SECONDS = 15.0
 
-# After a large body is sent, the store still has to take it in and store it.
-SLOWEST_INGEST = 2 << 20
-
 
 class ConnectionPool:
     """The connections to one host. Threads share it through atomic deque operations alone."""
 
     def __init__(
-        self, host: str, port: int, tls: ssl.SSLContext | None, *, fast_tls: bool = False
+        self, host: str, port: int, tls: GuardedContext | None, *, fast_tls: bool = False
     ) -> None:
         self._idle: deque[tuple[Connection, float]] = deque()
         self._address = (host, port)
@@ -154,10 +158,12 @@ class Response:
         self, head: bytes, body: Sequence[memoryview], timeout: float, expects_body: bool
     ) -> "Response":
         self._stalls = StallDetector(timeout)
+        if body:
+            timeout = timeout_for_body(timeout, sum(map(len, body)))
         try:
             current_attempt().on_interrupt(self.interrupt)
             sent_whole = self._send(head, body, timeout)
-            self._receive_head(timeout + sum(map(len, body)) / SLOWEST_INGEST, expects_body)
+            self._receive_head(expects_body)
             self._reusable &= sent_whole
         except BaseException:
             self._reusable = False
@@ -287,10 +293,8 @@ class Response:
             return False  # The store may have refused early, and said why.
         return True
 
-    def _receive_head(self, timeout: float, expects_body: bool) -> None:
+    def _receive_head(self, expects_body: bool) -> None:
         connection = self._connection
-        if connection.gettimeout() != timeout:
-            connection.settimeout(timeout)
         data, start = b"", 0
         while True:
             while (end := data.find(b"\r\n\r\n", start) + 4) < 4:

@@ -283,7 +283,7 @@ def _libssl() -> _CLibrary:
         raise NotImplementedError("this process has more than one OpenSSL")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     probe = context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="probe")
-    _ssl_pointer(library.keeping_gil, getattr(probe, "_sslobj", None), context)
+    _ssl_pointer(library.keeping_gil, getattr(probe, "_sslobj", None), probe.context)
     return library
 
 

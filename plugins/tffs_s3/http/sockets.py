@@ -1,17 +1,14 @@
 """Opens the sockets of both transports, so that no step hangs and a fork may come at any time.
 
-The resolver and OpenSSL have process-wide locks, which a child must not inherit taken. Forks are
-held off while those two compute, and not while they wait for the network.
+The resolver has process-wide locks, which a child must not inherit taken. Forks are held off while
+it computes, and not while it waits for the network.
 """
 
 import contextlib
 import encodings.idna  # noqa: F401 (a first lookup would import it, perhaps during a fork)
 import itertools
-import os
 import queue
-import select
 import socket
-import ssl
 import struct
 import threading
 import time
@@ -19,7 +16,6 @@ from functools import partial
 from typing import Any
 
 from tffs.plugin import current_attempt, hold_forks, raised_by_handler
-from tffs_s3.http.errors import OUT_OF_DESCRIPTORS
 
 # A lookup that takes longer than this is waiting for a name server, and holds no lock.
 _LOOKUP_HOLD_SECONDS = 0.25
@@ -29,6 +25,13 @@ _LOOKUP_HOLD_SECONDS = 0.25
 _NO_LINGER = struct.pack("ii", 1, 0)
 
 _SLOWEST_BYTES_PER_SECOND = 256
+
+# This much of a body can wait in the buffers of kernels and proxies, where no progress shows. It
+# gets one more timeout for each step, so that the first try of 5 s is enough at 0.1 MB/s.
+_MOST_BUFFERED, _BUFFERED_STEP = 8 << 20, 400 << 10
+
+# After a large body has arrived, the store still has to store it.
+_SLOWEST_INGEST = 2 << 20
 
 # S3 sends a blank every few seconds while it completes an upload or copies, for minutes at times.
 BUSY_STORE_SECONDS = 900.0
@@ -58,37 +61,9 @@ class StallDetector:
             raise TimeoutError
 
 
-class TLSContext(ssl.SSLContext):
-    def load_verify_locations(
-        self, cafile: Any = None, capath: Any = None, cadata: Any = None
-    ) -> None:
-        # urllib3 asks again for each connection, and parsing a whole bundle is slow.
-        if vars(self).get("_loaded") != (cafile, capath, cadata):
-            is_folder = cafile is not None and os.path.isdir(cafile)
-            try:
-                with hold_forks():
-                    file, folder = (None, cafile) if is_folder else (cafile, capath)
-                    super().load_verify_locations(file, folder, cadata)
-            except OSError as error:
-                if error.errno in OUT_OF_DESCRIPTORS:
-                    raise
-                cause = f"cannot load the CA bundle {cafile or capath!r}: {error}"
-                raise ssl.SSLCertVerificationError(1, cause) from error
-            self._loaded = (cafile, capath, cadata)
-
-    def wrap_socket(self, sock: socket.socket, **options: Any) -> ssl.SSLSocket:  # type: ignore[override]
-        timeout = sock.gettimeout()
-        with hold_forks():
-            secured = super().wrap_socket(sock, do_handshake_on_connect=False, **options)
-        try:
-            allow_interrupt(secured)
-            secured.setblocking(False)
-            _shake_hands(secured, time.monotonic() + (timeout or 60))
-            secured.settimeout(timeout)
-        except BaseException:
-            secured.close()
-            raise
-        return secured
+def timeout_for_body(timeout: float, size: int) -> float:
+    """How long the store may seem silent during a request that sends `size` bytes."""
+    return timeout * (1 + min(size, _MOST_BUFFERED) / _BUFFERED_STEP) + size / _SLOWEST_INGEST
 
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:
@@ -162,18 +137,3 @@ def _look_up(host: str, port: int, timeout: float) -> list[Any]:
     if isinstance(answer, Exception):
         raise OSError(getattr(answer, "errno", None), f"Cannot look up {host}: {answer}")
     return answer
-
-
-def _shake_hands(connection: ssl.SSLSocket, deadline: float) -> None:
-    while True:
-        try:
-            with hold_forks():
-                return connection.do_handshake()
-        except ssl.SSLWantReadError:
-            event = select.POLLIN
-        except ssl.SSLWantWriteError:
-            event = select.POLLOUT
-        poller = select.poll()
-        poller.register(connection, event)
-        if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
-            raise TimeoutError

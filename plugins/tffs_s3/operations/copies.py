@@ -1,13 +1,13 @@
 """Uploads whose bytes the store takes from one version of an object: copies and appends."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from urllib.parse import quote, urlencode
+from typing import Any
 
 from tffs.errors import FileChangedError, UnsupportedError
 from tffs.plugin import Condition, Stat, path_error
 from tffs_s3.operations.downloads import head, stat_from_head
+from tffs_s3.operations.inheritance import MISSING_METADATA
 from tffs_s3.operations.uploads import S3Upload, equal_parts
 from tffs_s3.options import LARGEST_PART, SMALLEST_PART
 from tffs_s3.protocol.addresses import Address
@@ -30,6 +30,7 @@ class _UploadFromObject(S3Upload):
     ) -> None:
         super().__init__(client, target, condition, None)
         self._source = source
+        self._heir = self._inherit_from(source)
         self._stat = stat
         version = {"VersionId": source.version_id} if source.version_id else {}
         self._from_source = {
@@ -91,7 +92,7 @@ class S3Append(_UploadFromObject):
 
 
 class S3Copy(_UploadFromObject):
-    """The copy gets the source's headers, metadata and tags, unless it is given its own."""
+    """The copy gets its source's headers, metadata, tags and KMS key, unless it is given others."""
 
     def __init__(
         self, client: Client, source: Address, stat: Stat, target: Address, condition: Condition
@@ -101,60 +102,40 @@ class S3Copy(_UploadFromObject):
         self._part_size = equal_parts(target, stat.size, _COPY_PART)
         self._unmarked_tries = 0
         count = -(-stat.size // self._part_size)
-        self.steps = self._steps(count) if count > 1 else []
+        in_parts = count > 1 and (stat.size > LARGEST_PART or self._can_describe_source())
+        self.steps = self._steps(count) if in_parts else []
 
     def commit(self) -> Stat:
-        if not self._client.is_aws() and (self._parts or self._condition == Condition()):
-            self._check_source()  # moto ignores CopySourceIfMatch.
         if self._parts:
+            if not self._client.is_aws():
+                self._check_source()  # moto ignores CopySourceIfMatch.
             return super().commit()
+        source = self._check_source()
         copy = partial(self._publish, "CopyObject", self._stat.size, **self._from_source)
         if "Tagging" in self._attributes:
             copy = partial(copy, TaggingDirective="REPLACE")
-        if self._attributes or self._directive == "REPLACE":
-            return copy(MetadataDirective="REPLACE", Headers=self._source_headers())
-        if self._condition == Condition():
-            return copy()
-        # Adding the mark means sending all the headers again, so it is left out if that could
-        # change one. S3 cannot show some metadata as a header, and then says that it is missing.
+        with refusals_as_errors(self._address.url):
+            if self._attributes or self._directive == "REPLACE":
+                headers = self._marked(self._heir.headers(source))
+                return copy(MetadataDirective="REPLACE", Headers=headers)
+            # Adding the mark means sending all the headers again, so it is left out if that could
+            # change one.
+            if self._condition != Condition():
+                if MISSING_METADATA not in source:
+                    headers = self._marked(self._heir.headers(source))
+                    if "".join(headers.values()).isascii() and MARK in headers:
+                        return copy(MetadataDirective="REPLACE", Headers=headers)
+                self._unmarked_tries += 1
+            return copy(Headers=self._heir.encryption(source))
+
+    def _can_describe_source(self) -> bool:
+        """A copy in parts must send the metadata and tags. In one request, the store keeps them."""
+        return MISSING_METADATA not in self._check_source() and self._heir.read_tags() is not None
+
+    def _description(self) -> dict[str, Any]:
         source = self._check_source()
-        headers = self._inherited(source)
-        is_plain = "".join(headers.values()).isascii() and "x-amz-missing-meta" not in source
-        if is_plain and MARK in headers:
-            return copy(MetadataDirective="REPLACE", Headers=headers)
-        self._unmarked_tries += 1
-        return copy()
-
-    def _new_headers(self) -> dict[str, str]:
-        headers = self._source_headers()
-        if "Tagging" not in self._attributes and (tags := self._tags()):
-            headers["x-amz-tagging"] = urlencode(tags, quote_via=quote)
-        return headers
-
-    def _source_headers(self) -> dict[str, str]:
-        source = self._check_source()
-        if "x-amz-missing-meta" in source:
-            self._warn_of_loss("metadata", "S3 cannot send it as a header")
-        return self._inherited(source)
-
-    def _inherited(self, source: Mapping[str, str]) -> dict[str, str]:
-        in_place = self._source.url == self._address.url
-        return self._marked({} if self._directive == "REPLACE" else source, in_place=in_place)
-
-    def _tags(self) -> list[tuple[str, str]]:
-        try:
-            reply = self._client.call("GetObjectTagging", self._source, Key=self._source.key)
-        except Refusal as refusal:
-            if refusal.status == 403:
-                self._warn_of_loss("tags", "reading them needs s3:GetObjectTagging")
-            elif not refusal.may_dislike_header:  # Otherwise the store does not support tags.
-                raise refusal.as_error(self._source.url) from None
-            return []
-        return [(tag["Key"], tag["Value"]) for tag in reply.fields.get("TagSet", ())]
-
-    def _warn_of_loss(self, what: str, cause: str) -> None:
-        message = "The copy %s may lack %s of its source: %s"
-        logging.getLogger("tffs").warning(message, self._address.url, what, cause)
+        tagging = self._heir.tagging(source, always_ask=True)
+        return {"Headers": self._marked(self._heir.headers(source)), **tagging}
 
     def _is_ours(self, headers: Mapping[str, str]) -> bool:
         # With no mark, the source's ETag at the target is the only sign that a try has landed.

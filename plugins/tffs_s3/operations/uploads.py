@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,17 +12,20 @@ from tffs.errors import FileChangedError
 from tffs.plugin import Condition, Stat, Upload, current_attempt, path_error, transient
 from tffs_s3.http.headers import parse_time
 from tffs_s3.mocks import mock_ended
+from tffs_s3.operations.claims import claimed
 from tffs_s3.operations.downloads import head, stat_from_head
+from tffs_s3.operations.inheritance import Inheritance, explain_refusal
+from tffs_s3.operations.orphans import OrphanedUploads
 from tffs_s3.options import LARGEST_PART
-from tffs_s3.protocol.addresses import Address, is_directory_bucket
+from tffs_s3.protocol.addresses import Address, is_directory_bucket, parse
 from tffs_s3.protocol.attributes import (
     CREATING_OPERATIONS,
+    ENCRYPTION,
     LARGEST_METADATA,
     MARK,
     METADATA,
     NEW_OBJECT,
     checked,
-    inherited_headers,
 )
 from tffs_s3.protocol.checksums import crc32c_header, md5_header
 from tffs_s3.protocol.replies import (
@@ -61,6 +63,10 @@ class S3Upload(Upload):
         self._address = address
         self._condition = condition
         self._attributes, self._directive = _read_attributes(address, condition)
+        self._inheritance: Inheritance | None = None
+        if condition.inherits_from is not None:
+            self._inherit_from(parse(condition.inherits_from))
+        self._orphans = OrphanedUploads(client, address)
         self._size = size
         self._part_size = equal_parts(address, size or 0, client.options.part_size)
         self._mark = os.urandom(16).hex()
@@ -80,7 +86,8 @@ class S3Upload(Upload):
         return self._part_size
 
     def put(self, data: memoryview) -> Stat:
-        extra = {} if self._condition == Condition() else {"Headers": self._new_headers()}
+        is_plain = self._condition == Condition() and self._inheritance is None
+        extra = {} if is_plain else self._description()
         return self._publish("PutObject", len(data), Body=[data], **extra)
 
     def write(self, index: int, data: memoryview) -> None:
@@ -102,6 +109,7 @@ class S3Upload(Upload):
     def commit(self) -> Stat:
         if not self._parts:
             return self.put(memoryview(b""))
+        self._orphans.abort(self._upload_id)
         parts = [self._parts[index] for index in range(len(self._parts))]
         return self._publish(
             "CompleteMultipartUpload",
@@ -113,6 +121,7 @@ class S3Upload(Upload):
     def abort(self) -> None:
         self._aborted = True
         if self._upload_id is not None and not self._outlived_mock():
+            self._orphans.abort(self._upload_id)
             try:
                 self._call("AbortMultipartUpload", UploadId=self._upload_id)
             except Refusal as refusal:
@@ -135,7 +144,9 @@ class S3Upload(Upload):
 
     def _create(self) -> str:
         """Offer CRC32C, which is far cheaper than a signed payload, and use it if accepted."""
-        create = partial(self._call, "CreateMultipartUpload", Headers=self._new_headers())
+        create = partial(
+            self._orphans.watch, self._call, "CreateMultipartUpload", **self._description()
+        )
         if not self._checksummed or "checksums" in self._client.lacks:
             reply = create()
         else:
@@ -151,24 +162,33 @@ class S3Upload(Upload):
         self._uses_crc = reply.headers.get("x-amz-checksum-algorithm", "").upper() == "CRC32C"
         # A hedge's loser may replace the winner's part, which is harmless if their ETags are equal.
         self.may_hedge = (
-            reply.headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
+            reply.headers.get(ENCRYPTION, "AES256") == "AES256"
             and "SSECustomerKey" not in self._client.options.extra_args
             and not is_directory_bucket(self._address.bucket)
         )
         return str(reply.fields["UploadId"])
 
-    def _new_headers(self) -> dict[str, str]:
-        """An append asks for the headers of the file that it replaces, with the directive COPY."""
-        if self._directive == "COPY" and self._condition.version is not None:
-            # If the file has gone, the write's condition says so.
-            with contextlib.suppress(FileNotFoundError), refusals_as_errors(self._address.url):
-                return self._marked(head(self._client, self._address), in_place=True)
-        return self._marked({}, in_place=False)
+    def _inherit_from(self, source: Address) -> Inheritance:
+        replaces = self._directive == "REPLACE"
+        self._inheritance = Inheritance(
+            self._client, source, self._address, self._attributes, replaces_metadata=replaces
+        )
+        return self._inheritance
 
-    def _marked(self, source: Mapping[str, str], *, in_place: bool) -> dict[str, str]:
-        """What the new object inherits from `source`, and this upload's mark if there is room."""
+    def _description(self) -> dict[str, Any]:
+        """The parameters that describe the new object, beside those that the caller gave."""
+        if (heir := self._inheritance) is not None:
+            # If the source has gone, the write's condition or the read of its bytes says so.
+            with contextlib.suppress(FileNotFoundError), refusals_as_errors(heir.source.url):
+                found = head(self._client, heir.source)
+                tagging = heir.tagging(found, always_ask=False)
+                return {"Headers": self._marked(heir.headers(found)), **tagging}
+        return {"Headers": self._marked({})}
+
+    def _marked(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """Add this upload's mark, if there is room."""
         given = {**self._client.options.extra_args, **self._attributes}
-        headers = inherited_headers(source, given, in_place=in_place) | {MARK: self._mark}
+        headers = {**inherited, MARK: self._mark}
         metadata = [item for item in headers.items() if item[0].startswith(METADATA)]
         metadata += given.get("Metadata", {}).items()
         if sum(len(name + value) for name, value in metadata) > LARGEST_METADATA:
@@ -178,7 +198,7 @@ class S3Upload(Upload):
     def _publish(self, operation: str, size: int, **parameters: Any) -> Stat:
         url = self._address.url
         with refusals_as_errors(url):
-            if landed := self._check_first(operation):
+            if landed := self._check_first():
                 return landed
             try:
                 reply = self._call_on_condition(operation, parameters)
@@ -206,16 +226,13 @@ class S3Upload(Upload):
                 return
             marker = page["NextPartNumberMarker"]
 
-    def _check_first(self, operation: str) -> Stat | None:
+    def _check_first(self) -> Stat | None:
         """Check a condition that other stores ignore. Returns the stat if an earlier try landed.
 
-        MinIO ignores If-Match for a missing key, and If-None-Match on a copy. moto ignores more.
+        MinIO ignores If-Match for a missing key, and If-None-Match on a copy. Some ignore all.
         """
-        condition = self._condition
-        is_doubtful = condition.version is not None or (
-            condition.must_be_absent and operation != "PutObject"
-        )
-        return self._check_target() if is_doubtful and not self._client.is_aws() else None
+        is_doubtful = self._condition != Condition() and not self._client.is_aws()
+        return self._check_target() if is_doubtful else None
 
     def _check_target(self) -> Stat | None:
         """Raise unless the condition holds, or return the stat of what this upload wrote."""
@@ -245,19 +262,13 @@ class S3Upload(Upload):
             except Refusal as refusal:
                 if not refusal.may_dislike_header:
                     raise
-        stat, is_ours = self._stat_target()
-        if not is_ours:
-            condition.check(url, stat)
-        reply = self._call(operation, **parameters)
+        with claimed(self._client, self._address, self._mark):
+            stat, is_ours = self._stat_target()
+            if not is_ours:
+                condition.check(url, stat)
+            reply = self._call(operation, **parameters)
         # Only now is it certain that the condition was what the store refused.
-        if feature not in self._client.lacks:
-            self._client.lacks.add(feature)
-            logging.getLogger("tffs").warning(
-                "The store of %s refuses %s: tffs checks first and then writes, "
-                "so two racing writers may both succeed",
-                url,
-                feature,
-            )
+        self._client.lacks.add(feature)
         return reply
 
     def _call_with(
@@ -329,6 +340,7 @@ class S3Upload(Upload):
                 return self._client.call(operation, self._address, **parameters)
             except Refusal as refusal:
                 if not _wants_md5(refusal):
+                    explain_refusal(refusal, parameters)
                     raise
             self._client.lacks.add(_SIGNED_BODIES)
         if "Body" in parameters and "ChecksumCRC32C" not in parameters:

@@ -43,10 +43,9 @@ _CONTENT_HEADERS = (
     "expires",
 )
 _STORAGE_HEADERS = ("x-amz-storage-class", "x-amz-website-redirect-location")
-_ENCRYPTION_HEADERS = (
-    "x-amz-server-side-encryption",
-    "x-amz-server-side-encryption-aws-kms-key-id",
-)
+
+ENCRYPTION = "x-amz-server-side-encryption"
+KMS_KEY = "x-amz-server-side-encryption-aws-kms-key-id"
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -71,19 +70,16 @@ def checked(given: Mapping[str, Any], allowed: Iterable[str], owner: str) -> dic
     return arguments
 
 
-def inherited_headers(
-    source: Mapping[str, str], given: Mapping[str, Any], *, in_place: bool
-) -> dict[str, str]:
-    """The headers that a new object takes from `source`, apart from what is `given` anew.
-
-    One that replaces its source `in_place` is also stored and encrypted as that was.
-    """
+def described_headers(source: Mapping[str, str], *, with_metadata: bool) -> dict[str, str]:
+    """The headers of `source` that describe its content, as a request must send them."""
     names: tuple[str, ...] = _CONTENT_HEADERS
-    if in_place:
-        names += _STORAGE_HEADERS + (() if "ServerSideEncryption" in given else _ENCRYPTION_HEADERS)
-    if "Metadata" not in given:
+    if with_metadata:
         names += tuple(name for name in source if name.startswith(METADATA) and name != MARK)
     return {name: _as_text(source[name]) for name in names if name in source}
+
+
+def storage_headers(source: Mapping[str, str]) -> dict[str, str]:
+    return {name: _as_text(source[name]) for name in _STORAGE_HEADERS if name in source}
 
 
 def user_metadata(headers: Mapping[str, str]) -> dict[str, str]:

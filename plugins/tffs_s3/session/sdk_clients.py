@@ -1,16 +1,19 @@
 """Sets up botocore's sessions and clients, so that each call is one try and a fork is safe."""
 
 import os
+import ssl
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+import botocore.httpsession
 import botocore.session
 from botocore.config import Config
 
 from tffs.plugin import hold_forks
 from tffs_s3.mocks import mocked_store
 from tffs_s3.options import S3Options
+from tffs_s3.protocol.addresses import is_directory_bucket
 from tffs_s3.protocol.checksums import md5_header
 from tffs_s3.transport import sdk, sdk_connections
 
@@ -33,6 +36,7 @@ class _GuardedSession(botocore.session.Session):  # type: ignore[misc]
     """
 
     def create_client(self, *arguments: Any, **options: Any) -> Any:
+        _follow_truststore()
         with hold_forks():
             client = super().create_client(*arguments, **options)
         sdk_connections.harden(client)
@@ -41,6 +45,7 @@ class _GuardedSession(botocore.session.Session):  # type: ignore[misc]
 
 def new_botocore_session(options: S3Options) -> _GuardedSession:
     """This avoids boto3's session, since boto3 cannot be imported while the interpreter exits."""
+    _follow_truststore()
     core = _GuardedSession(profile=options.profile_name)
     if not _loaders:
         _loaders.append(core.get_component("data_loader"))
@@ -103,13 +108,28 @@ def new_client(
     events.register_first("needs-retry.s3", _leave_redirects_to_us)
     if timeout is None:
         events.register_first("before-send.s3", _intercept)
+        events.register("provide-client-params.s3", _sign_for_directory_bucket)
     if mocked:
         events.register_last("before-send", _stay_in_mock)
     return client
 
 
+def _follow_truststore() -> None:
+    """Once truststore has replaced `ssl`'s class, the one that botocore kept cannot be set up."""
+    if ssl.SSLContext.__module__ != "ssl":
+        botocore.httpsession.SSLContext = ssl.SSLContext
+
+
 def _intercept(request: Any, **_: object) -> None:
     raise Intercepted(request)
+
+
+def _sign_for_directory_bucket(
+    params: dict[str, Any], context: dict[str, Any], **_: object
+) -> None:
+    """This signs with the caller's own keys. botocore's session would end a URL in 5 minutes."""
+    if is_directory_bucket(params.get("Bucket", "")):
+        context["signing"] = {"signing_name": "s3express"}
 
 
 def _stay_in_mock(**_: object) -> None:

@@ -19,7 +19,7 @@ from tffs.plugin import current_attempt, hold_forks, path_error
 from tffs_s3.http import native
 from tffs_s3.http.connections import ConnectionPool, Response
 from tffs_s3.http.errors import OUT_OF_DESCRIPTORS, network_error
-from tffs_s3.http.sockets import TLSContext
+from tffs_s3.http.tls import GuardedContext
 from tffs_s3.options import S3Options
 from tffs_s3.protocol.addresses import Address, is_ordinary_bucket
 from tffs_s3.protocol.replies import Refusal, Reply
@@ -46,7 +46,7 @@ class Session:
         self._clients: dict[tuple[str | None, float | None, object], Any] = {}
         self._routes: dict[tuple[str, str | None], lean.Route | str] = {}
         self._pools: dict[tuple[str, str], ConnectionPool] = {}
-        self._tls: ssl.SSLContext | None = None
+        self._tls: GuardedContext | None = None
         with self._setting_up(url):
             if options.session:
                 session = options.session()
@@ -111,11 +111,13 @@ class Session:
         if self._credentials:
             self._credentials.current(url)
         # botocore's default for a URL is version 2, which newer buckets refuse.
-        signature = self._signature or self._options.config.get("signature_version", "s3v4")
+        # It chooses well only for an access point in many regions, which needs version 4A.
+        version = None if parameters.get("Bucket", "").endswith(".mrap") else "s3v4"
+        signature = self._signature or self._options.config.get("signature_version", version)
         client = self._client(region, None, signature, url)
         try:
             return str(client.generate_presigned_url(method, parameters, seconds))
-        except (exceptions.ParamValidationError, exceptions.UnknownClientMethodError) as error:
+        except exceptions.BotoCoreError as error:
             raise ValueError(f"Cannot sign {url!r}: {error}") from None
 
     def close(self) -> None:
@@ -213,14 +215,14 @@ class Session:
             region=signature[1] if signature else "",
         )
 
-    def _tls_context(self) -> ssl.SSLContext:
+    def _tls_context(self) -> GuardedContext:
         """Trusts what botocore's own connections would."""
         if self._tls is None:
             verify = self._options.verify
             if verify is None:
                 configured = self._botocore.get_config_variable("ca_bundle")
                 verify = configured or os.environ.get("REQUESTS_CA_BUNDLE") or True
-            context = TLSContext(ssl.PROTOCOL_TLS_CLIENT)
+            context = GuardedContext(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
             if verify is False:
                 context.check_hostname = False
                 context.verify_mode = ssl.CERT_NONE

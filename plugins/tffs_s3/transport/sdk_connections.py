@@ -10,14 +10,13 @@ changes what this relies on.
 import http.client
 import io
 import socket
-import ssl
 from typing import Any
 
 from botocore import awsrequest
 
 from tffs.plugin import current_attempt
 from tffs_s3.http import sockets
-from tffs_s3.http.connections import SLOWEST_INGEST
+from tffs_s3.http.tls import GuardedContext
 
 
 def harden(client: Any) -> None:
@@ -69,19 +68,30 @@ class _WatchedResponse(http.client.HTTPResponse):
 
 
 class _InterruptibleConnection(http.client.HTTPConnection):
-    _sent = 0  # Bytes of the request that is under way.
+    _body_size = 0  # Of the request that is under way.
+
+    def putheader(self, header: Any, *values: Any) -> None:
+        if header.lower() == "content-length":
+            self._body_size = int(values[0])
+        super().putheader(header, *values)
+
+    def endheaders(self, *args: Any, **options: Any) -> None:
+        super().endheaders(*args, **options)
+        self._allow_for_body()
 
     def send(self, data: Any) -> None:
         if self.sock is not None:  # Otherwise `connect` runs first, and allows the interrupt.
             sockets.allow_interrupt(self.sock)
         super().send(data)
-        self._sent += len(data)
 
     def getresponse(self) -> http.client.HTTPResponse:
-        if timeout := self.sock.gettimeout():
-            self.sock.settimeout(timeout + self._sent / SLOWEST_INGEST)
-        self._sent = 0
+        self._allow_for_body()  # urllib3 has just set its timeout for reading.
+        self._body_size = 0
         return super().getresponse()
+
+    def _allow_for_body(self) -> None:
+        if self._body_size and self.timeout:
+            self.sock.settimeout(sockets.timeout_for_body(self.timeout, self._body_size))
 
 
 class _PlainConnection(awsrequest.AWSHTTPConnection, _InterruptibleConnection):  # type: ignore[misc]
@@ -94,9 +104,11 @@ class _PlainConnection(awsrequest.AWSHTTPConnection, _InterruptibleConnection): 
 class _SecureConnection(awsrequest.AWSHTTPSConnection, _InterruptibleConnection):  # type: ignore[misc]
     response_class = _WatchedResponse
 
+    ssl_context: Any
+
     def _new_conn(self) -> socket.socket:
-        if type(self.ssl_context) is ssl.SSLContext:
-            self.ssl_context.__class__ = sockets.TLSContext  # This keeps botocore's settings.
+        if self.ssl_context is not None and type(self.ssl_context) is not GuardedContext:
+            self.ssl_context = GuardedContext(self.ssl_context)
         return _connect(self)
 
 

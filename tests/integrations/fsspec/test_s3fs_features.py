@@ -8,6 +8,7 @@ import pytest
 import tffs
 from tests.support.s3fs_features import S3fsFeatures, connect
 from tffs.integrations.fsspec.s3 import versions
+from tffs.integrations.fsspec.s3_filesystem import TffsS3FileSystem
 from tffs_s3.protocol.replies import Refusal
 from tffs_s3.session.client import Client
 from tffs_s3.session.sessions import Session
@@ -166,3 +167,13 @@ def test_no_pattern_or_tree_spans_the_buckets(bucket):
     with pytest.raises(ValueError, match="bucket"):
         s3.rm("s3://", recursive=True)
     assert bucket.keys() == ["f"]
+
+
+def test_a_url_in_a_directory_bucket_is_signed_for_s3express(monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setattr(Session, "send", lambda *arguments: None)  # Nothing reaches AWS.
+    monkeypatch.setattr("tffs_s3.http.sockets.connect", None)
+    s3 = TffsS3FileSystem(key="directory", secret="bucket", skip_instance_cache=True)
+    url = s3.url("s3://data--use1-az4--x-s3/f", expires=3600)
+    assert url.startswith("https://data--use1-az4--x-s3.s3express-use1-az4.us-east-1.amazonaws.com")
+    assert "%2Fus-east-1%2Fs3express%2Faws4_request" in url and "Expires=3600" in url

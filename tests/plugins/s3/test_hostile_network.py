@@ -186,9 +186,10 @@ def test_a_write_whose_reply_is_lost_knows_its_own_object(bucket, proxy, connect
     fs.copy(path, f"{path}2")
     assert bucket.get("f2") == b"two"
     proxy.script(faults.lose_reply, on="PutObject")
+    proxy.script(faults.answer(404), on="HeadObject")  # As if the file came just after this look.
     with raises_naming(FileExistsError, path):  # The same bytes do not make it ours.
         fs.write_bytes(path, b"two", overwrite=False)
-    assert proxy.injected == 4
+    assert proxy.injected == 5
 
 
 def test_a_multipart_upload_survives_a_fault_at_each_step(bucket, proxy, connect):

@@ -85,14 +85,15 @@ class Requests:
         """Return when it is time for the next try, or raise `error` if there is to be none."""
         if request.tasks is not None:
             request.tasks.check()
+        # The plugin may have taken a signal handler's error for the network's.
+        if is_transient(error) and (interruption := raised_by_handler(error)):
+            raise interruption
         remove_secrets(error, request.path)
         if not is_transient(error):
             try:
                 raise error
             finally:
                 del error  # A cycle would keep each caller's variables, and so its unclosed files.
-        if interruption := raised_by_handler(error):  # The plugin took it for the network's.
-            raise interruption
         backoff = request.backoff = request.backoff or Backoff(self._policy)
         backoff.note(error)
         may_wait = request.waits_out_outages and self._policy.waits_out_outages

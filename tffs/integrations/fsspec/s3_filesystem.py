@@ -45,7 +45,7 @@ class TffsS3FileSystem(TffsFileSystem):
 
     `open`, `pipe`, `put` and `copy` take S3's arguments, such as `ContentType`, `Metadata` and
     `ACL`, which win over `s3_additional_kwargs`. `copy` keeps the headers that it is not given.
-    An append keeps them too, but resets the ACL and drops the tags.
+    An append keeps them too. Both keep the tags and the KMS key, and reset the ACL.
     """
 
     protocol: tuple[str, ...] = ("s3", "s3a")
@@ -178,8 +178,6 @@ class TffsS3FileSystem(TffsFileSystem):
         if kwargs.get("version_id"):
             self._require_version_aware(path, "version_id")
         if "r" not in mode:
-            if "a" in mode and hasattr(self._locate(path).store.plugin, "extras"):
-                kwargs.setdefault("MetadataDirective", "COPY")
             return super()._open(path, mode, *args, **kwargs)
         version_id = None
         if self.version_aware:  # The reader stays on its version, whatever is written later.

@@ -74,12 +74,36 @@ def test_a_copy_with_no_mark_knows_its_object_only_after_a_lost_reply(bucket, pl
     assert bucket.keys() == ["free", "taken"]
 
 
-def test_tags_that_cannot_be_read_are_warned_of(bucket, plain_proxy, connect, caplog):
+@pytest.mark.parametrize("data", [b"abc", TWO_PARTS], ids=["whole", "in parts"])
+def test_an_append_keeps_headers_metadata_and_tags(bucket, plain_proxy, connect, data):
+    path = put_with_headers(bucket, "f", data, UNUSUAL_HEADERS["not ASCII"])
+    before = description(bucket, "f")
+    connect(plain_proxy).open(path, "ab").close()
+    assert description(bucket, "f") == before
+
+
+def test_tags_that_cannot_be_read_are_kept_by_the_store_or_are_an_error(
+    bucket, plain_proxy, connect
+):
+    fs, source = connect(plain_proxy), put_with_headers(bucket, "source", TWO_PARTS, {})
+    plain_proxy.script(faults.refuse(403, "AccessDenied"), on="GetObjectTagging", times=None)
+    fs.copy(source, f"{bucket.url}/copy")
+    with raises_naming(PermissionError, source, "s3:GetObjectTagging"):
+        fs.open(source, "ab").close()
+    assert description(bucket, "copy")[1] == description(bucket, "source")[1] == TAGS
+    fs.open(bucket.put("untagged", b"abc"), "ab").close()
+
+
+def test_metadata_that_no_header_shows_is_kept_by_the_store_or_is_an_error(
+    bucket, plain_proxy, connect
+):
     fs, source = connect(plain_proxy), bucket.put("source", TWO_PARTS)
-    for status, code in ((501, "NotImplemented"), (403, "AccessDenied")):
-        plain_proxy.script(faults.refuse(status, code), on="GetObjectTagging")
-        fs.copy(source, f"{bucket.url}/{status}")
-        assert ("s3:GetObjectTagging" in caplog.text) == (status == 403)
+    hide = faults.alter(headers={"x-amz-missing-meta": "1"})
+    plain_proxy.script(hide, on="HeadObject", times=None)
+    fs.copy(source, f"{bucket.url}/copy")
+    assert "x-amz-metadata-directive" not in plain_proxy.seen("CopyObject")[0].headers
+    with raises_naming(OSError, source, "would be lost"):
+        fs.open(source, "ab").close()
 
 
 @pytest.mark.parametrize(("old", "new"), [(PART, 0), ((16 << 20) + 1, 10), (PART + 7, PART + 20)])
@@ -107,10 +131,12 @@ def test_an_append_copies_the_old_bytes_inside_the_store(bucket, plain_proxy, co
 )
 def test_a_store_that_copies_no_parts_is_sent_the_bytes(bucket, plain_proxy, connect, refusal):
     plain_proxy.script(refusal, on="UploadPartCopy", times=None)
-    fs, path = connect(plain_proxy), bucket.put("f", TWO_PARTS)
+    fs, path = connect(plain_proxy), put_with_headers(bucket, "f", TWO_PARTS, {"x-amz-meta-a": "b"})
     with fs.open(path, "ab") as file:
         file.write(b"+")
     fs.copy(path, f"{path}2")
+    headers, tags = description(bucket, "f2")
+    assert (headers["content-type"], headers["x-amz-meta-a"], tags) == ("text/csv", "b", TAGS)
     assert (bucket.get("f2"), bucket.open_uploads()) == (TWO_PARTS + b"+", [])
 
 

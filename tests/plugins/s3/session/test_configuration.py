@@ -242,14 +242,13 @@ def test_known_keys_need_no_list_permission(bucket, plain_proxy, connect):
             action(f"{path}-missing")
 
 
-def test_a_store_that_refuses_conditions_still_works(bucket, plain_proxy, connect, caplog):
+def test_a_store_that_refuses_conditions_still_works(bucket, plain_proxy, connect):
     def is_conditional(request):
         return any(name.endswith(("if-match", "if-none-match")) for name in request.headers)
 
     plain_proxy.script(faults.refuse(501, "NotImplemented"), on=is_conditional, times=None)
     fs, path = connect(plain_proxy), f"{bucket.url}/f"
     stat = fs.write_bytes(path, noise(2 << 20), overwrite=False)
-    assert "racing writers" in caplog.text
     with raises_naming(FileExistsError, path):
         fs.write_bytes(path, b"", overwrite=False)
     fs.copy(path, f"{path}2")
