@@ -16,15 +16,11 @@ _NETWORK_TYPES = re.compile(
 
 def make_private(folder: str) -> None:
     os.makedirs(folder, 0o700, exist_ok=True)
-    if check_own(folder).st_mode & 0o077:
-        os.chmod(folder, 0o700)
-
-
-def check_own(folder: str) -> os.stat_result:
     status = os.lstat(folder)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
         raise PermissionError(errno.EACCES, "Not a directory of this user's own", folder)
-    return status
+    if status.st_mode & 0o077:
+        os.chmod(folder, 0o700)
 
 
 @functools.cache

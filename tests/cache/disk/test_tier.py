@@ -190,7 +190,7 @@ def test_it_is_private_and_deletes_only_its_own_files(process, spy, directory):
 def test_a_planted_link_in_place_of_its_folder_is_not_used(process, spy, directory, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     directory.mkdir()
-    (directory / f"tffs-v4-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
+    (directory / f"tffs-v3-{os.geteuid()}").symlink_to(tmp_path / "elsewhere")
     assert process().read_bytes(spy.put("f", DATA)) == DATA
     assert not list((tmp_path / "elsewhere").iterdir())
 

@@ -65,12 +65,6 @@ _ADD_UP = """
 """
 
 
-def remove_index(root: str) -> None:
-    for name in "index.sqlite-journal", "index.sqlite":
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{root}/{name}")
-
-
 class Index:
     """One connection, for one thread at a time. The other methods run inside `transact`."""
 
@@ -111,7 +105,9 @@ class Index:
         """Delete a damaged index. The next one is built from the files."""
         self.close()
         if self.is_current():  # Or another process has been quicker.
-            remove_index(self._root)
+            for path in (self._path + "-journal", self._path):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
 
     def keep_journal_in_memory(self) -> None:
         """For one transaction, so that eviction works on a full disk."""
