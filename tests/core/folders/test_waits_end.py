@@ -57,7 +57,7 @@ def interrupts(work, prepare, count):
         interrupt(work, lambda frame: lines.append(line_of(frame)))
     visits, rng = Counter(lines), random.Random(0)
     weights = [8 if "cache/disk" in file else 1 for file, _ in visits]
-    for line in rng.choices(list(visits), weights, k=int(os.environ.get("STRIKES", count))):
+    for line in rng.choices(list(visits), weights, k=count):
         prepare()
         due = (n == stop for stop in [rng.randrange(visits[line])] for n in itertools.count())
         yield [interrupt(work, lambda frame: line_of(frame) == line and next(due))]  # noqa: B023
@@ -111,7 +111,7 @@ def test_after_ctrl_c_this_process_and_another_go_on(process, spy, job):
     def is_acquired(each):
         return any(not isinstance(owner, set) for owner in list(each._held.values()))
 
-    Child(run, seconds=int(os.environ.get("STRIKES", 200))).result()
+    Child(run, seconds=200).result()
 
 
 def test_the_wait_for_a_stopped_eviction_ends(process, spy, monkeypatch):

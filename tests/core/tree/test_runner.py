@@ -89,6 +89,19 @@ def test_targets_must_fit_in_their_directory_on_a_disk(local, names):
         tree.check_plan(plan, inside=components_of(local.fs).locate(local / "out"))
 
 
+def test_the_second_of_two_targets_that_a_disk_confuses_fails(local):
+    local.fill({"one": b"1", "two": bytes(5 << 20)})  # The large one goes second.
+
+    def ignore_case(each):
+        if each.target.path.endswith("/a") and not os.path.exists(local / "a"):
+            os.link(local / "A", local / "a")
+        return contextlib.nullcontext(lambda count: None)
+
+    plan = tree.TransferPlan([transfer(local, "one", "A"), transfer(local, "two", "a")])
+    with pytest.raises(FileExistsError):
+        run(local, plan, watch=ignore_case)
+
+
 def test_names_that_a_disk_may_confuse_replace_only_files_of_their_own(local):
     local.fill({"one": b"1", "two": b"2", "f": b""})
     local.fill({"ONE": b"3"})

@@ -46,12 +46,9 @@ def plan_tree(
     occupied = listing.parents(name + "/" * stat.is_dir for name, stat in entries)
     files = {name: stat for name, stat in entries if not stat.is_dir}
     directories = {name + "/" for name, stat in entries if stat.is_dir} - occupied
-    only_new = confusable_names(target, files) if overwrite else files
-    create, replace = Condition(must_be_absent=True), Condition()
+    condition = Condition(must_be_absent=not overwrite)
     transfers = (
-        FileTransfer(
-            source.child(name), stat, target.child(name), create if name in only_new else replace
-        )
+        FileTransfer(source.child(name), stat, target.child(name), condition)
         for name, stat in (dict.fromkeys(sorted(directories), DIRECTORY) | files).items()
     )
     plan = TransferPlan(tuple(transfers), move=move)
@@ -80,6 +77,20 @@ def check_plan(plan: TransferPlan, *, inside: Location | None = None) -> None:
         and not (each.stat.is_dir or each.condition.must_be_absent or each.source == each.target)
     ]
     checks.check_overlap((each.source for each in plan.transfers), replaced)
+
+
+def guard_confusable(transfers: Sequence[FileTransfer]) -> Sequence[FileTransfer]:
+    """Make the second of two files fail, if the disk takes their targets for one."""
+    files = [each.target for each in transfers if not each.stat.is_dir]
+    if len(files) < 2:
+        return transfers
+    only_new = confusable_names(Location(files[0].store, ""), [file.path for file in files])
+    return [
+        each._replace(condition=Condition(must_be_absent=True))
+        if each.target.path in only_new
+        else each
+        for each in transfers
+    ]
 
 
 def confusable_names(top: Location, names: Collection[str]) -> set[str]:

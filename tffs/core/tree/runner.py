@@ -14,7 +14,7 @@ from tffs.core.store import Entry, Location
 from tffs.core.tree import checks, directories, indexes, listing
 from tffs.core.tree.copier import Copier
 from tffs.core.tree.listing import is_link
-from tffs.core.tree.plan import FileTransfer, TransferPlan, plan_tree
+from tffs.core.tree.plan import FileTransfer, TransferPlan, guard_confusable, plan_tree
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import DIRECTORY, Condition, Stat
 
@@ -83,7 +83,7 @@ def run_plan(
         if indexes.must_withdraw(index, (files[each] for each in covered[index.target])):
             copier.withdraw(index.target)
 
-    transfers = indexes.in_stages(plan.transfers)
+    transfers = indexes.in_stages(guard_confusable(plan.transfers))
     files = {each.target: each for each in transfers if not each.stat.is_dir}
     covered = indexes.covered_files((each for each in files if files[each].stage), files)
     stages = defaultdict(list)
