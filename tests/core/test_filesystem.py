@@ -117,6 +117,8 @@ def test_a_file_url_is_the_path_that_it_stands_for(tmp_path, monkeypatch):
     (listed,) = tffs.glob(f"{folder.as_uri()}/*")
     for url in (listed, (folder / "a%20b").as_uri(), f"file://{folder.name}/a%20b"):
         assert tffs.read_bytes(url) == b"x"
+    (folder / "a b").write_bytes(b"meant")
+    assert tffs.read_bytes((folder / "a b").as_uri()) == b"meant"
     tffs.write_bytes(f"file://localhost{tmp_path}/f", b"y")
     with pytest.raises(ValueError, match="host 'elsewhere'"):
         tffs.write_bytes("file://elsewhere/f", b"z")

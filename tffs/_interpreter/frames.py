@@ -52,6 +52,8 @@ def is_unwinding(error: BaseException) -> bool:
 def is_freeing_exception() -> bool:
     """Whether this thread runs finalizers because a handler has ended, and freed its traceback."""
     for frame in callers(sys._getframe(1)):
+        if not frame.f_code.co_exceptiontable:
+            continue
         # The last few instructions, the current one, and the next.
         nearby = frame.f_code.co_code[max(frame.f_lasti - 10, 0) : frame.f_lasti + 4 : 2]
         if _POP_EXCEPT in nearby[:-1]:

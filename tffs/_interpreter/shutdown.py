@@ -20,6 +20,7 @@ from tffs._interpreter.frames import callers, has_returned
 
 _cleanups = contextlib.ExitStack()
 _failed_processes: set[int] = set()  # A forked child does not inherit its parent's failure.
+_succeeded_children: set[int] = set()
 
 _main_frame = list(callers(sys._current_frames().get(threading.main_thread().ident or 0)))[-1:]
 _cleanups.callback(_main_frame.clear)  # It holds the program's globals.
@@ -40,7 +41,7 @@ def fail_at_exit() -> None:
 
 def main_has_returned() -> bool:
     """Whether the program ran to its last line, with no exception and no `sys.exit`."""
-    return any(map(has_returned, _main_frame))
+    return os.getpid() in _succeeded_children or any(map(has_returned, _main_frame))
 
 
 class _LastHook:
@@ -77,6 +78,8 @@ def _hook_exit_of_child() -> None:
     def clean_up_and_leave(status: int) -> NoReturn:
         try:
             if os.getpid() == process and threading.current_thread() is threading.main_thread():
+                if not status:
+                    _succeeded_children.add(process)
                 _cleanups.close()
                 for stream in filter(None, (sys.stdout, sys.stderr)):
                     stream.flush()

@@ -151,7 +151,13 @@ def test_what_a_handler_writes_or_closes_lands(open_file, tmp_path):
             raise
         finally:
             dump("finally")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["whole"] * 4
+            try:
+                raise ValueError
+            except ValueError:
+                late = open_file(tmp_path / "second try", "w")
+            late.write("whole")
+            late.close()
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["whole"] * 5
 
 
 # Each runs in a forked child that exits as any program does.
@@ -167,6 +173,7 @@ ENDINGS = {
         0,
         "old",
     ),
+    "has a child": ("run(lambda: globals().update(file=new()) or file.write('new'))", 0, "new"),
     "drops ours": ("tffs.open(path, 'w').write('new')", 1, "old"),
     "wraps ours": ("file = io.TextIOWrapper(tffs.open(path, 'wb')); file.write('new')", 1, "old"),
     "recovers": ("try: json.dump([1, os], tffs.open(path, 'w'))\nexcept TypeError: pass", 0, "old"),
@@ -175,8 +182,9 @@ ENDINGS = {
 
 def test_the_end_of_a_program_lands_a_file_or_fails(tmp_path):
     source = f"""
-        import fsspec, io, json, os, tffs.gfile, tffs.integrations.fsspec
+        import fsspec, io, json, multiprocessing, os, tffs.gfile, tffs.integrations.fsspec
         new = lambda: tffs.gfile.GFile(path, "w")
+        run = lambda work: multiprocessing.get_context("fork").Process(target=work).start()
         tffs.gfile.exists(folder := path)
         for name, (code, *_) in {ENDINGS!r}.items():
             path = f"{{folder}}/{{name}}"

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.filesystems import noise
 from tffs import FileChangedError, UnsupportedError
+from tffs.core.write import UploadSession
 
 NEW = [("wb", b"new"), ("w", "new")]
 
@@ -83,6 +84,19 @@ def test_an_inherited_writer_raises_and_the_parent_goes_on(place, mode, data):
         file.write(data)
         file.close()
     assert place.files() == {"closed": b"newnew", "dropped": b"newnew"}
+
+
+def test_a_handler_cannot_write_or_close_in_the_middle_of_a_write(memory, monkeypatch):
+    def interrupted(*arguments, write=UploadSession.write, **options):
+        for use in (lambda: file.write(b"handler"), file.close):
+            with pytest.raises(RuntimeError, match="signal handler"):
+                use()
+        write(*arguments, **options)
+
+    with memory.fs.open(memory / "f", "wb") as file, monkeypatch.context() as patch:
+        patch.setattr(UploadSession, "write", interrupted)
+        file.write(b"whole")
+    assert memory.files() == {"f": b"whole"}
 
 
 def test_an_empty_file_is_published(place):

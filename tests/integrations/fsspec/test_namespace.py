@@ -61,6 +61,7 @@ def test_makedirs_leaves_no_marker_and_makes_no_bucket(bucket):
     fs, top = fsspec.url_to_fs(f"tffs://s3/{bucket.name}", options=bucket.options())
     fs.makedirs(f"{top}/a/b")
     fs.mkdir(f"{top}/c")
+    assert fs.ls(f"{top}/c") == []
     fs.makedirs(top, exist_ok=True)
     assert bucket.keys() == []
     with pytest.raises(FileNotFoundError, match="bucket does not exist"):

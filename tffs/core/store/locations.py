@@ -113,12 +113,13 @@ def from_file_url(text: str) -> str:
 
 
 def _unescaped(path: str) -> str:
-    """Undo a URL's escapes, but not in a name that exists with them, as f"file://{path}" gives."""
+    """Undo a URL's escapes, but not in a name that exists only with them, as listings give."""
     done = ""
     for name in re.split("(/)", path):
         plain = _ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), os.fsencode(name))
-        is_literal = "%" in name and os.path.lexists(done + name)
-        done += name if is_literal else os.fsdecode(plain)
+        meant = done + os.fsdecode(plain)
+        is_literal = "%" in name and os.path.lexists(done + name) and not os.path.lexists(meant)
+        done = done + name if is_literal else meant
     return done
 
 

@@ -31,7 +31,10 @@ class Opening:
         handled = sys.exception()
         self._in_handler = handled is not None
         self._in_finalizer = frames.is_freeing_exception()
-        self._earlier = {None, _mark(handled), _mark(_uncaught())}
+        self._earlier = {None, _mark(_uncaught())}
+        while handled is not None and self._is_later(handled):
+            self._earlier.add(_mark(handled))
+            handled = handled.__context__
 
     def at_close(self) -> Ending:
         error = sys.exception()

@@ -36,7 +36,7 @@ class Writer(io.BufferedIOBase):
         self.mode = mode
         self._session = session
         self._position = position
-        self._was_written = False
+        self._was_written = self._is_writing = False
         self._lock = threading.RLock()
         self._inherited = False
         self._claims_to_seek = False
@@ -70,9 +70,15 @@ class Writer(io.BufferedIOBase):
             self._check_open()
             if self._inherited:
                 self._session.check_usable()
-            self._session.write(view, borrow=type(data) is bytes and len(data) <= _LARGEST_KEPT)
-            self._position += len(view)
-            self._was_written = True
+            if self._is_writing:
+                raise self._reentry_error()
+            borrow = type(data) is bytes and len(data) <= _LARGEST_KEPT
+            try:
+                self._was_written = self._is_writing = True
+                self._session.write(view, borrow=borrow)
+                self._position += len(view)
+            finally:
+                self._is_writing = False
         return len(view)
 
     def close(self) -> None:
@@ -137,6 +143,8 @@ class Writer(io.BufferedIOBase):
 
     def _publish(self) -> None:
         with self._lock:
+            if self._is_writing:
+                raise self._reentry_error()
             if not self.closed:
                 try:
                     self._published = self._session.commit()
@@ -148,13 +156,16 @@ class Writer(io.BufferedIOBase):
             super().close()
             self._session.abort(hurry=hurry)
 
+    def _reentry_error(self) -> RuntimeError:
+        return RuntimeError(f"A signal handler cannot use the file it interrupted: {self.name!r}")
+
     def _check_open(self) -> None:
         if self.closed:
             raise ValueError(f"I/O operation on closed file: {self.name!r}")
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._inherited = True
+        self._inherited, self._is_writing = True, False
 
 
 class TextWriter(io.TextIOWrapper):
