@@ -36,9 +36,11 @@ def test_convert_writes_safetensors(run, spy):
     numpy.testing.assert_equal(converted, TENSORS)
 
 
-def test_convert_fills_a_directory_and_warns_of_what_it_leaves_out(run):
-    numpy.savez("model.npz", words=numpy.array(["a"]), **TENSORS)
-    assert "warning: " in run("convert", "model.npz", "out/", warns=True).errors
+def test_convert_fills_a_directory_and_leaves_out_only_text_and_what_is_excluded(run):
+    numpy.savez("model.npz", words=numpy.array(["a"]), z=numpy.array([1j]), **TENSORS)
+    errors = run("convert", "model.npz", "out/", status=1).errors
+    assert "'z': safetensors has no dtype for complex128" in errors and "--exclude" in errors
+    run("convert", "model.npz", "out/", "--exclude", "z")
     assert tffs.load_tensors("out/model.safetensors").keys() == TENSORS.keys()
     assert "replace the source" in run("convert", "model.npz", "./model.npz", status=1).errors
 
@@ -46,7 +48,7 @@ def test_convert_fills_a_directory_and_warns_of_what_it_leaves_out(run):
 def test_convert_does_not_replace_a_model_with_nothing(run):
     safetensors.numpy.save_file(TENSORS, "model.safetensors")
     numpy.savez("model.npz", words=numpy.array(["a"]))
-    result = run("convert", "model.npz", "model.safetensors", status=1, warns=True)
+    result = run("convert", "model.npz", "model.safetensors", status=1)
     assert "model.npz: It has no tensor that can be saved" in result.errors
     assert tffs.load_tensors("model.safetensors").keys() == TENSORS.keys()
 
@@ -81,8 +83,7 @@ def test_convert_chooses_renames_and_casts_and_reads_nothing_else(run, spy):
         ("--exclude *", 1, "is left to convert"),
         ("--strip-prefix a.", 1, "'a.w' and 'w' would both be named 'w'"),
         ("--exclude b", 0, "matches 'b'"),
-        ("--strip-prefix b", 0, "starts with 'b'"),
-        ("--dtype float16", 0, "1 values of 'w' are too large for float16"),
+        ("--dtype float16", 1, "to float16, which cannot hold its value 1000000"),
     ],
 )
 def test_convert_names_an_option_that_misses_or_loses_something(run, options, status, cause):

@@ -5,6 +5,7 @@ import pickle
 import random
 import shutil
 import tempfile
+from argparse import Namespace
 
 import dill
 import numpy
@@ -130,7 +131,7 @@ def test_tensorflow_checkpoints_load_as_tensorflow_loads_them(
     expected = {name: numpy.asarray(reader.get_tensor(name), loaded[name].dtype) for name in shapes}
     assert_same(loaded, expected)
     assert loaded["v/0/.ATTRIBUTES/VARIABLE_VALUE"].dtype == dtype
-    assert "Left out" not in caplog.text
+    assert not [each for each in caplog.records if each.name == "tffs"]
 
 
 def test_a_tensorflow_index_of_many_blocks_loads(tmp_path):
@@ -182,6 +183,17 @@ def test_training_state_comes_back_as_it_was(tmp_path, save):
     for name, part in parts.items():
         part.load_state_dict(loaded[name])
     assert type(tffs.load_checkpoint(tmp_path / "m", framework="numpy")["rng"]) is numpy.ndarray
+
+
+def test_torchs_own_values_and_a_tensors_attributes_come_back(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.scale = torch.full((1,), 3.0)
+    args = Namespace(kind=torch.bfloat16, device=torch.device("cuda", 1), size=torch.Size([2]))
+    state = {"args": args, "w": weight, "f8": torch.ones(1).to(torch.float8_e5m2)}
+    torch.save(state, tmp_path / "m")
+    loaded = tffs.load_checkpoint(tmp_path / "m")
+    assert_same(loaded, state)
+    assert_same(loaded["w"].scale, weight.scale)
 
 
 def test_one_tensor_of_a_torch_file_takes_one_more_round_trip(spy, tmp_path):
@@ -258,8 +270,7 @@ def test_a_whole_module_gives_its_state_dict_and_the_rest_by_name(tmp_path, capl
     module = torch.nn.Sequential(Buffered())
     torch.save(module, tmp_path / "m", pickle_module=pickler)
     assert_same(tffs.load_tensors(tmp_path / "m", framework="torch"), dict(module.state_dict()))
-    [warning] = caplog.messages
-    assert warning.startswith("Left out '0.mask', '0.table' of")
+    assert not caplog.messages
     others = {"0.mask": module[0].mask, "0.table": module[0].table}
     assert_same(tffs.load_tensors(tmp_path / "m", keys=others, framework="torch"), others)
     with tffs.open_tensors(tmp_path / "m", framework="torch") as lazy:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import io
 import os
 import pickle
 import secrets
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy
@@ -15,12 +17,17 @@ from torch.distributed.checkpoint import filesystem as stock
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from tffs.checkpoints.formats.torch import dcp
-from tffs.checkpoints.frameworks.torch_internals import dcp_file_prefix
+from tffs.checkpoints.frameworks.torch_internals import (
+    dcp_file_prefix,
+    default_store,
+    is_wrapper_subclass,
+)
 from tffs.checkpoints.readers.dcp import DTYPES, open_data
 from tffs.checkpoints.readers.dcp_items import ItemReader, fetch_ends
-from tffs.checkpoints.readers.files import Access, OpenFiles
+from tffs.checkpoints.readers.files import Access, OpenFiles, with_fresh_stats
 from tffs.checkpoints.save.upload import cleaning_up
 from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
+from tffs.checkpoints.tensors.casts import check_cast
 from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core import FileSystem, components_of, filesystem_or_default, tree
 from tffs.core.runtime import TaskGroup
@@ -54,7 +61,8 @@ class _Streams:
 class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
     """For `dcp.save` and `dcp.async_save`. An old checkpoint stays whole until the new one is.
 
-    With `use_collectives=False` each rank replaces its own part, so a failed save can leave a mix.
+    With `use_collectives=False` each rank replaces its own part, so give each save a new folder.
+    tffs's readers refuse a folder whose ranks are from different saves.
     """
 
     def __init__(self, path: PathLike, *, fs: FileSystem | None = None) -> None:
@@ -79,6 +87,10 @@ class StorageWriter(stock.FileSystemWriter):  # type: ignore[misc]
         # Metadata from a save with the other `use_collectives` would name deleted files.
         is_other = dcp.RANK_METADATA.fullmatch if self.use_collectives else dcp.METADATA.__eq__
         self._replaced = [*filter(is_other, names), *data]
+        if not self.use_collectives:
+            self.save_id = _shared_save_id(self.path)
+        if not self.use_collectives and self.rank == 0:
+            self._replaced += filter(_is_of_absent_rank, sorted(names))
         infix = f"{secrets.token_hex(4)}_" if data else ""
         return [
             dataclasses.replace(plan, storage_data=dcp_file_prefix(f"__{rank}_{infix}"))
@@ -114,24 +126,15 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
 
     def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
         super().set_up_storage_reader(metadata, *args, **kwargs)
+        if kwargs.get("rank") and not kwargs.get("use_collectives", True):
+            with errors_with_path(self.path):
+                both = metadata, self.read_metadata(rank=0)
+                dcp.check_one_save(each.storage_meta.save_id for each in both)
         self._described = metadata.state_dict_metadata
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        with self._opened(plan.items) as (tasks, sources):
-            fetch_ends(tasks, sources.values())
-            values = [each for each in plan.items if each.type == LoadItemType.BYTE_IO]
-            data = tasks.map(ItemReader.data, [sources[each.storage_index] for each in values])
-            for request, value in zip(values, data, strict=True):
-                planner.load_bytes(request, io.BytesIO(value))
-            targets = (
-                (each, planner.resolve_tensor(each).detach())
-                for each in plan.items
-                if each.type != LoadItemType.BYTE_IO
-            )
-            for group in in_groups(targets, lambda pair: pair[1].nbytes, _GROUP_BYTES):
-                self._fill(ReadBatch(tasks), sources, group)
-                for request, target in group:
-                    planner.commit_tensor(request, target)
+        with self._opened(plan.items) as (files, sources):
+            files.read_twice(partial(self._read, files.tasks, sources, plan.items, planner))
         done = torch.futures.Future()
         done.set_result(None)
         return done
@@ -141,26 +144,42 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
         return True
 
     @contextlib.contextmanager
-    def _opened(self, requests: list[Any]) -> Iterator[tuple[TaskGroup, dict[Any, ItemReader]]]:
+    def _opened(self, requests: list[Any]) -> Iterator[tuple[OpenFiles, dict[Any, ItemReader]]]:
         core = components_of(self._tffs)
-        index = core.locate(join(self.path, dcp.METADATA))
+        index = with_fresh_stats(core.locate(join(self.path, dcp.METADATA)))
         with errors_with_path(index.path):
             indexes = (each.storage_index for each in requests)
             items = {each: dcp.item_of(vars(self.storage_data[each])) for each in indexes}
-        for name in {item.file for item in items.values()}:
-            self._tffs.invalidate(join(self.path, name))  # torch's writer uses its names again.
         files = OpenFiles(core, Access.PARTS)
         with contextlib.closing(files), files.tasks as tasks:
             data = open_data(files, index, items.values())
             yield (
-                tasks,
+                files,
                 {at: ItemReader(tasks, at.fqn, data[it.file], it) for at, it in items.items()},
             )
+
+    def _read(
+        self, tasks: TaskGroup, sources: dict[Any, ItemReader], requests: list[Any], planner: Any
+    ) -> None:
+        fetch_ends(tasks, sources.values())
+        values = [each for each in requests if each.type == LoadItemType.BYTE_IO]
+        data = tasks.map(ItemReader.checked_data, [sources[each.storage_index] for each in values])
+        for request, value in zip(values, data, strict=True):
+            planner.load_bytes(request, io.BytesIO(value))
+        targets = (
+            (each, planner.resolve_tensor(each).detach())
+            for each in requests
+            if each.type != LoadItemType.BYTE_IO
+        )
+        for group in in_groups(targets, lambda pair: _size(pair[1]), _GROUP_BYTES):
+            self._fill(ReadBatch(tasks), sources, group)
+            for request, target in group:
+                planner.commit_tensor(request, target)
 
     def _fill(
         self, batch: ReadBatch, sources: dict[Any, ItemReader], group: list[tuple[Any, Any]]
     ) -> None:
-        copies = []
+        copies, unusual = [], []
         for request, target in (pair for pair in group if pair[1].numel()):
             index, source = request.storage_index, sources[request.storage_index]
             described = self._described[index.fqn]
@@ -170,8 +189,10 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
                 raise ValueError(
                     f"A part of {index.fqn!r} is {request.lengths}, not {target.shape}"
                 )
-            if name not in DTYPES:
-                raise TypeError(f"Cannot load {index.fqn!r}: NumPy has no dtype for {dtype}")
+            may_be_wrapper = source.item.is_compressed and is_wrapper_subclass(target)
+            if name not in DTYPES or may_be_wrapper or not source.is_plain:
+                unusual.append((request, target))
+                continue
             is_direct = target.is_cpu and target.dtype == dtype and type(target) is torch.Tensor
             host = target if is_direct else torch.empty(target.shape, dtype=dtype, device="cpu")
             here = (each.sizes for each in described.chunks if each.offsets == index.offset)
@@ -180,10 +201,53 @@ class StorageReader(stock.FileSystemReader):  # type: ignore[misc]
             box = tuple(range(start, start + length) for start, length in starts)
             entry = source.as_chunk(TensorInfo.of(name, tuple(sizes)))
             entry.plan_copy(batch, box, _as_array(host, dtype_named(name)))
-            copies.append((target, host))
+            copies.append((index.fqn, target, host))
         batch.run()
-        for target, host in copies:
-            target.copy_(host)  # Onto itself it moves no data, but autograd sees the change.
+        for name, target, host in copies:
+            self._copy(name, target, host)
+        readers = [sources[request.storage_index] for request, _ in unusual]
+        data = batch.tasks.map(ItemReader.checked_data, readers)
+        for (request, target), value in zip(unusual, data, strict=True):
+            self._copy(request.storage_index.fqn, target, _unpickled_part(value, request))
+
+    def _copy(self, name: str, target: Any, source: Any) -> None:
+        dtypes = [str(each.dtype).removeprefix("torch.") for each in (source, target)]
+        if source.dtype != target.dtype and type(source) is torch.Tensor and {*dtypes} <= DTYPES:
+            saved, wanted = map(dtype_named, dtypes)
+            check_cast(_as_array(source, saved), wanted, f"{name!r} of {self.path!r}")
+        target.copy_(source)  # Onto itself it moves no data, but autograd sees the change.
+
+
+def _shared_save_id(path: str) -> str:
+    """The first rank to begin this save chooses it, and no rank waits for another."""
+    own = dcp.SHARED_ID + secrets.token_hex(8)
+    if not torch.distributed.is_initialized():
+        return own
+    store, key = default_store(), f"tffs/dcp/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+    number = store.add(f"{key}/rank-{torch.distributed.get_rank()}", 1)
+    return str(store.compare_set(f"{key}/{number}", "", own).decode())
+
+
+def _is_of_absent_rank(name: str) -> bool:
+    """Whether a larger job left the file, which a load would take for a part of the new save."""
+    match = dcp.RANK_METADATA.fullmatch(name) or dcp.DATA_FILE.fullmatch(name)
+    world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    return match is not None and int(match[1]) >= world_size
+
+
+def _size(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _unpickled_part(data: bytes, request: Any) -> Any:
+    """Only torch can rebuild a subclass, and only the subclass knows how to cut itself."""
+    tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    for axis, (start, length) in enumerate(
+        zip(request.storage_offsets, request.lengths, strict=True)
+    ):
+        if length < tensor.size(axis):
+            tensor = tensor.narrow(axis, start, length)
+    return tensor
 
 
 def _as_array(tensor: Any, dtype: numpy.dtype[Any]) -> Any:

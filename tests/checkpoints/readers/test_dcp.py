@@ -3,13 +3,14 @@
 import os
 import pickle
 import shutil
+from argparse import Namespace
 
 import pytest
 from click.testing import CliRunner
 
 import tffs
 from tests.support.checkpoint_contents import counting
-from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder
+from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, put_folder, zip_of
 from tffs.checkpoints.formats.sharding import tile
 from tffs.checkpoints.tensors.snapshots import FileWindow
 from tffs.cli.app import program
@@ -65,6 +66,22 @@ def test_keys_open_only_the_files_that_hold_them(spy):
 def test_it_is_not_hidden_by_another_file_in_its_folder(folder):
     shutil.copy(FIXTURES / "torch/state.pt", folder / "meta.pt")  # As Lightning adds.
     assert_same(tffs.load_tensors(folder), FLAT)
+
+
+@pytest.mark.parametrize("name", ["common.pt", "meta.pt"])
+@pytest.mark.parametrize("inside", ["", "/.metadata"])
+def test_the_state_that_megatron_or_lightning_put_beside_it_is_restored(folder, name, inside):
+    more = {"args": Namespace(lr=0.1), "model": {"extra": counting("f4", 2)}, "step": 7}
+    (folder / name).write_bytes(zip_of({"m/data.pkl": pickle.dumps(more, 2)}))
+    expected = STATE | more | {"model": MODEL | more["model"]}
+    assert_same(tffs.load_checkpoint(f"{folder}{inside}", framework="numpy"), expected)
+    assert ("model.extra" in tffs.load_tensors(f"{folder}{inside}")) == (name == "common.pt")
+
+
+def test_into_gives_back_the_empty_dicts_of_which_dcp_saves_no_trace(folder):
+    into = {"model": {"hooks": {}}, "optimizer": {"state": {"w": {}}}, "step": 0}
+    state = tffs.load_checkpoint(folder, into=into, framework="numpy")
+    assert state["model"]["hooks"] == {} and state["optimizer"] == into["optimizer"]
 
 
 def test_nothing_in_its_metadata_runs(folder):

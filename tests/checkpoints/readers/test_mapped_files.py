@@ -99,7 +99,7 @@ def test_shards_that_cannot_fit_or_are_missing_are_refused_before_any_download(
         spy.put(shards[name], safetensors.numpy.save({name: tensors[name]}))
         with pytest.raises(OSError, match=cause):
             tffs.load_tensors(path, mmap=True, fs=fs)
-    assert [read[0] for read in spy.reads] == [path]
+    assert {read[0] for read in spy.reads} == {path}
     assert_same(tffs.load_tensors(path, mmap=True, fs=make_fs(disk_cache_dir=tmp_path)), tensors)
 
 
@@ -130,6 +130,21 @@ def test_ranks_share_one_download(fs, spy):
     loaded = on_ranks(2, lambda group: tffs.load_tensors(path, mmap=True, group=group, fs=fs))
     assert file_under(loaded[0]["w"]) == file_under(loaded[1]["w"]) != 0
     assert len(spy.reads) == 1
+
+
+@pytest.mark.parametrize("offset", [60, -1], ids=["header", "tensor"])
+def test_a_damaged_local_copy_is_fetched_again(fs, spy, offset):
+    tffs.save_checkpoint(path := f"{spy.url}/f", TENSORS)
+    local = Path(fs.cached_path(path))
+    data, before = bytearray(local.read_bytes()), local.stat()
+    data[offset] ^= 1
+    local.chmod(0o644)
+    local.write_bytes(data)
+    os.utime(local, ns=(before.st_atime_ns, before.st_mtime_ns))
+    spy.reads.clear()
+    for _ in range(2):
+        assert_same(tffs.load_tensors(path, mmap=True, fs=fs), TENSORS)
+        assert len(spy.reads) == 1
 
 
 @pytest.mark.parametrize(("end", "cause"), [(-1, "'w' fails its checksum"), (0, "empty")])

@@ -30,11 +30,20 @@ def with_stated_size(data, size):
 
 
 @pytest.mark.parametrize("name", ["stored.npz", "deflated.npz"])
-def test_npz_loads_in_native_order_and_leaves_objects_out(name):
-    path = FIXTURES / "numpy" / name
-    assert_same(tffs.load_tensors(path), NUMPY_ARRAYS | {"big_endian": MATRIX.astype("f8")})
-    with pytest.raises(tffs.UnsupportedError, match="objects is a pickle"):
-        tffs.open_tensors(path)["objects"]
+def test_npz_loads_in_native_order(name):
+    others = {"big_endian": MATRIX.astype("f8"), "objects": numpy.array([{}])}
+    assert_same(tffs.load_tensors(FIXTURES / "numpy" / name), NUMPY_ARRAYS | others)
+
+
+def test_an_array_of_objects_loads_and_nothing_in_it_runs(spy, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "ran").mkdir, ()
+
+    data = npy_of(numpy.array({"conv": [MATRIX, MATRIX[0]], "trap": Trap()}))
+    loaded = tffs.load_tensors(spy.put("m", data))[""].item()
+    assert_same(loaded["conv"], [MATRIX, MATRIX[0]])
+    assert "placeholder" in repr(loaded["trap"]) and not (tmp_path / "ran").exists()
 
 
 def test_npy_is_one_unnamed_array(spy):

@@ -73,11 +73,11 @@ def test_a_whole_load_fetches_each_byte_once_and_caches_only_the_head(spy, model
     assert tffs.metrics()["bytes_cached"] <= 256 << 10
 
 
-def test_a_small_file_costs_one_request_cold_and_none_warm(spy, make_fs):
+def test_a_small_file_costs_one_read_cold_and_one_stat_warm(spy, make_fs):
     path, fs = spy.put("m", safetensors.numpy.save({"x": numpy.ones(999)})), make_fs()
     for _ in range(2):
         tffs.load_tensors(path, fs=fs)
-        assert len(spy.requests) == 1
+    assert spy.requests == [("read", path), ("stat", path)]
 
 
 @pytest.mark.parametrize("size", [10, 3 * MIB])
@@ -109,12 +109,12 @@ def test_open_tensors_never_mixes_versions(spy, model):
         lazy["layer3"]
 
 
-def test_a_packed_dtype_is_listed_and_does_not_stop_the_others(spy):
+def test_a_packed_dtype_is_listed_and_the_others_load_by_name(spy):
     path = spy.put("m", file_with({"p": entry(0, 1, [2], "F4"), "b": entry(1, 2)}, b"12"))
-    assert list(tffs.load_tensors(path)) == ["b"]
+    assert list(tffs.load_tensors(path, keys=["b"])) == ["b"]
     assert tffs.open_tensors(path).info("p").dtype == "float4_e2m1fn"
     with pytest.raises(tffs.UnsupportedError, match="'p': F4 packs"):
-        tffs.load_tensors(path, keys=["p"])
+        tffs.load_tensors(path)
 
 
 def test_bad_arguments_say_what_is_wrong(spy):

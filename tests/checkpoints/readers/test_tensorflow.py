@@ -21,7 +21,7 @@ def test_dtypes_strings_and_slices_load(spy, name):
         "rows": MATRIX,
         "columns": contents.counting("int32", 2, 100),
     }
-    assert_same(tffs.load_tensors(f"{put_folder(spy, 'tf')}/{name}"), expected)
+    assert_same(tffs.load_tensors(f"{put_folder(spy, 'tf')}/{name}", keys=expected), expected)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_what_cannot_be_decoded_is_listed_and_says_why():
     with pytest.raises(tffs.UnsupportedError, match="only TensorFlow can decode a variant"):
         lazy[name]
     with pytest.raises(tffs.UnsupportedError, match="slices are not in this checkpoint"):
-        tffs.load_tensors(FIXTURES / "tf/plain", keys=["half"])
+        tffs.load_tensors(FIXTURES / "tf/plain")
     with pytest.raises(tffs.UnsupportedError, match="V1 TensorFlow"):
         tffs.load_tensors(FIXTURES / "tf/v1")
 
@@ -66,7 +66,7 @@ def test_snappy_blocks_and_big_endian_data_load(spy):
 @pytest.mark.parametrize("name", ["strings", "rows", "columns", "float64"])
 def test_a_flipped_bit_fails_the_crc(spy, name):
     prefix = f"{put_folder(spy, 'tf')}/plain"
-    value = tffs.load_tensors(prefix)[name]
+    value = tffs.open_tensors(prefix)[name]
     pattern = b"x" * 200 if name == "strings" else value[-1, -3:].tobytes()
     data = (FIXTURES / "tf" / DATA).read_bytes()
     shard = spy.put(f"tf/{DATA}", data.replace(pattern, pattern[:-1] + bytes([pattern[-1] ^ 1])))

@@ -3,8 +3,10 @@ import pickle
 import sys
 import tracemalloc
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import ml_dtypes
 import numpy
 import pytest
 
@@ -58,8 +60,23 @@ def test_nested_state_is_rebuilt(saved):
     expected = OrderedDict(weight=MATRIX)
     expected._metadata = OrderedDict({"": {"version": 1}})
     assert_same(state["state_dict"], expected)
-    assert repr(state["args"]) == "<placeholder for argparse.Namespace>"
-    assert_same(state["args"].state, {"lr": 0.1, "mean": numpy.ones(2, "f4")})
+    assert type(state["args"]) is argparse.Namespace
+    assert_same(vars(state["args"]), {"lr": 0.1, "mean": numpy.ones(2, "f4")})
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_the_values_that_saved_state_holds_come_back_from_a_pickle_too(spy, protocol):
+    paths = [Path("/a/b"), PurePosixPath("c"), PureWindowsPath("C:/d")]
+    state = {
+        "args": argparse.Namespace(out=paths, inner=argparse.Namespace()),
+        "counts": defaultdict(int, a=1),
+        "names": numpy.array([["a", None]], object),
+        "half": MATRIX.astype(ml_dtypes.bfloat16),
+    }
+    path = spy.put("m", zip_of({"m/data.pkl": pickle.dumps(state, protocol)}))
+    loaded = tffs.load_checkpoint(path)
+    assert_same(loaded, state)
+    assert loaded["counts"]["b"] == 0
 
 
 def test_without_torch_a_checkpoint_loads_as_numpy_but_torch_is_never_faked(monkeypatch):
@@ -76,17 +93,15 @@ def test_a_whole_module_has_the_names_of_its_state_dict():
     assert list(tffs.load_tensors(TORCH / "module.pt")) == expected
 
 
-def test_undecodable_tensors_do_not_stop_the_others():
+def test_undecodable_tensors_are_listed_and_the_others_load_by_name():
     path = TORCH / "unusual.pt"
     expected = {"conjugate": numpy.array([1 - 2j], "c8"), "negative": numpy.array([-2], "f4")}
-    assert_same(tffs.load_tensors(path), expected)
+    assert_same(tffs.load_tensors(path, keys=expected), expected)
     lazy = tffs.open_tensors(path)
     for name, shape in {"sparse": (3, 3), "quantized": (4,), "meta": (2, 2)}.items():
         assert lazy.info(name).shape == shape
         with pytest.raises(tffs.UnsupportedError, match=f"{name} tensors are not supported"):
             lazy[name]
-    assert "not a plain" in lazy.info("objects").problem
-    assert "sparse" in repr(tffs.load_checkpoint(path, framework="numpy")["sparse"])
 
 
 def test_nothing_is_imported_or_run(spy, tmp_path):
@@ -111,8 +126,8 @@ def test_parts_that_a_pickle_shares_stay_shared(spy):
     path = spy.put("m", torch_file(pickle.dumps([owner, owner.weights], 2)[2:-1]))
     loaded, weights = tffs.load_checkpoint(path)
     assert_same(weights, [MATRIX])
-    assert loaded.state["weights"] is weights is loaded.state["cycle"][1]
-    assert loaded.state["cycle"][0] is loaded
+    assert loaded.weights is weights is loaded.cycle[1]
+    assert loaded.cycle[0] is loaded
 
 
 def test_a_tensor_that_is_a_key_loads_as_a_placeholder_around_its_array(spy):

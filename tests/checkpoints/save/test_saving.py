@@ -1,5 +1,4 @@
 import json
-import re
 import tracemalloc
 from collections import Counter, OrderedDict, deque
 
@@ -55,12 +54,6 @@ def test_converting_holds_a_few_tensors(tmp_path, monkeypatch):
     lazy = tffs.open_tensors(tmp_path / "a.npz")
     assert peak_of(lambda: tffs.save_tensors(tmp_path / "b", lazy, max_shard_size="10MB")) < 8 * MIB
     assert_same(tffs.load_tensors(tmp_path / "b"), model)
-
-
-def test_converting_names_what_it_leaves_out(tmp_path, caplog):
-    tffs.save_tensors(tmp_path / "m", tffs.open_tensors(FIXTURES / "tf/plain"))
-    assert re.findall(r"Left out '(\w+)'", caplog.text) == ["complex128", "half", "strings"]
-    assert_same(tffs.load_tensors(tmp_path / "m")["rows"], MATRIX)
 
 
 def test_a_source_that_fails_midway_publishes_nothing(spy, tmp_path):

@@ -1,5 +1,6 @@
 import io
 import itertools
+import shutil
 import zipfile
 
 import numpy
@@ -9,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tffs
+from tests.support.checkpoint_builders import tensor, torch_file
 from tests.support.checkpoint_contents import MATRIX, stored_state
-from tests.support.tensors import FIXTURES, assert_same, fetched, random_array
+from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, fetched, random_array
 from tffs.checkpoints.formats.native import checksums
 from tffs.checkpoints.tensors import checked_region
 
@@ -151,10 +153,52 @@ def test_verify_finds_the_tensor_of_a_damaged_torch_storage(tmp_path):
     with zipfile.ZipFile(source) as archive:
         storage = archive.read(next(name for name in archive.namelist() if "/data/" in name))
     flip(path, data.index(storage))
-    sound = tffs.load_tensors(source)
-    [name] = [n for n, each in tffs.load_tensors(path).items() if (each != sound[n]).any()]
+    [name] = [n for n, each in tffs.load_tensors(source).items() if each.tobytes() == storage]
     with pytest.raises(tffs.CorruptFileError, match=f"Tensor '{name}': .* fails its CRC"):
         tffs.verify(path)
+
+
+COUNT = 600_000
+STORAGE_VIEWS = {
+    "whole": [((COUNT,), (1,), 0)],
+    "tied": [((2, COUNT // 2), (COUNT // 2, 1), 0), ((COUNT // 2, 2), (1, COUNT // 2), 0)],
+    "halves": [((COUNT // 2,), (1,), 0), ((COUNT // 2 - 9,), (1,), COUNT // 2 + 5)],
+    "overlapping": [((COUNT - 9,), (1,), 0), ((COUNT - 9,), (1,), 5)],
+    "strided": [((COUNT // 2,), (2,), 0)],
+}
+
+
+@pytest.mark.parametrize("views", STORAGE_VIEWS.values(), ids=STORAGE_VIEWS)
+def test_a_flipped_bit_in_a_torch_storage_fails_every_load(tmp_path, spy, views):
+    storage = numpy.arange(COUNT, dtype="f4")
+    tensors = (tensor(shape, steps, offset=at, count=COUNT) for shape, steps, at in views)
+    data = torch_file(b"(" + b"".join(tensors) + b"l", storage.tobytes())
+    expected = [
+        numpy.ndarray(shape, "f4", storage, 4 * at, [4 * step for step in steps])
+        for shape, steps, at in views
+    ]
+    reads = [
+        lambda path: list(tffs.load_tensors(path).values()),
+        lambda path: list(tffs.load_tensors(path, mmap=True).values()),
+        lambda path: list(tffs.open_tensors(path).values()),
+        lambda path: tffs.load_checkpoint(path, into=[numpy.zeros(v[0], "f4") for v in views]),
+    ]
+    (local := tmp_path / "m").write_bytes(data)
+    for read in reads:
+        assert_same(read(local), expected)
+    flip(local, data.index(storage[1000:1002].tobytes()))
+    remote = spy.put("m", local.read_bytes())
+    for read, path in [*((read, local) for read in reads), (reads[0], remote)]:
+        with pytest.raises(tffs.CorruptFileError, match="fails its CRC"):
+            read(path)
+
+
+def test_a_flipped_bit_in_a_dcp_chunk_fails_the_load(tmp_path):
+    folder = shutil.copytree(FIXTURES / "dcp", tmp_path / "dcp")
+    plain = numpy.arange(4).tobytes()
+    [path] = [each for each in folder.iterdir() if plain in each.read_bytes()]
+    flip(path, path.read_bytes().index(plain))
+    assert_corrupt(folder, "fails its CRC", path)
 
 
 def test_a_converted_state_does_not_keep_the_old_checksums(tmp_path):

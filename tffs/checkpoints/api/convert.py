@@ -9,6 +9,7 @@ import numpy
 from tffs.checkpoints.api.lazy_tensors import Tensors
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.tensors.batch import ReadBatch
+from tffs.checkpoints.tensors.casts import check_cast
 from tffs.checkpoints.tensors.entries import Entry, TensorInfo
 from tffs.checkpoints.tensors.strided import Finish
 from tffs.core.runtime import log
@@ -20,6 +21,7 @@ _CAST = ("float16", "bfloat16", "float32", "float64")
 
 @dataclass(frozen=True, slots=True)
 class _CastTensor(Entry):
+    path: str
     name: str
     source: Entry
     dtype: str
@@ -32,18 +34,10 @@ class _CastTensor(Entry):
         read = self.source.plan(batch)
 
         def finish() -> Array:
-            source = read()
-            with numpy.errstate(over="ignore", invalid="ignore"):
-                result = source.astype(dtype_named(self.dtype))
-            infinite = _count_infinite(result)
-            if infinite and (lost := infinite - _count_infinite(source)):
-                log.warning(
-                    "%d values of %r are too large for %s, and became infinite",
-                    lost,
-                    self.name,
-                    self.dtype,
-                )
-            return result
+            source, dtype = read(), dtype_named(self.dtype)
+            check_cast(source, dtype, f"{self.name!r} of {self.path!r}")
+            with numpy.errstate(invalid="ignore"):
+                return source.astype(dtype)
 
         return finish
 
@@ -58,12 +52,14 @@ def converted(
     """A view that reads through `tensors`. The patterns match the names as they are there."""
     source = tensors._checkpoint
     names = _chosen(source, include, exclude)
-    found = source.look_up(names)
+    found = tensors._files.read_twice(lambda: source.look_up(names))
     entries: dict[str, Entry] = {}
     for new_name, name in _renamed(source, names, prefixes).items():
         entry, info = found[name], found[name].info
         must_cast = info.dtype in _CAST and info.dtype != dtype and not info.problem
-        entries[new_name] = _CastTensor(name, entry, dtype) if dtype and must_cast else entry
+        if dtype and must_cast:
+            entry = _CastTensor(source.path, name, entry, dtype)
+        entries[new_name] = entry
     checkpoint = replace(source, entries=entries, names=entries.keys(), read_headers=None)
     return Tensors(checkpoint, tensors._files, tensors._destination)
 
@@ -90,8 +86,6 @@ def _renamed(source: Checkpoint, names: list[str], prefixes: Sequence[str]) -> d
     """The old name of each new one."""
     new_names = names
     for prefix in prefixes:
-        if not any(name.startswith(prefix) for name in new_names):
-            log.warning("%s", _no_tensor(source, f"starts with {prefix!r}"))
         new_names = [name.removeprefix(prefix) for name in new_names]
     old_names: dict[str, str] = {}
     for new_name, name in zip(new_names, names, strict=True):
@@ -102,7 +96,3 @@ def _renamed(source: Checkpoint, names: list[str], prefixes: Sequence[str]) -> d
 
 def _no_tensor(source: Checkpoint, what: str) -> ValueError:
     return ValueError(f"No tensor of {source.path!r} {what}")
-
-
-def _count_infinite(array: Array) -> int:
-    return int(numpy.count_nonzero(numpy.isinf(array)))

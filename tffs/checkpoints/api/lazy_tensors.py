@@ -1,12 +1,13 @@
 """The mapping that `open_tensors` returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy
 
 from tffs.checkpoints.frameworks.destination import Destination
-from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.readers.checkpoint import Checkpoint, check_readable
 from tffs.checkpoints.readers.files import OpenFiles
 from tffs.checkpoints.tensors.batch import ReadBatch
 from tffs.checkpoints.tensors.entries import Entry, TensorInfo
@@ -32,7 +33,7 @@ class Tensors(Mapping[str, Any]):
         """A value's `dtype` name, `shape` and `nbytes`, and its `problem` if it cannot be read."""
         if self._checkpoint.read_headers is not None:
             self._check_open()
-        return self._checkpoint.entry(name).info
+        return self._entry(name).info
 
     def slice(self, name: str) -> "TensorSlice":
         """Index the result with integers, slices, `...` and None to read only that part.
@@ -53,7 +54,7 @@ class Tensors(Mapping[str, Any]):
                 array = numpy.array(array, order="C")
             return self._destination.deliver([(array, "numpy")])[0]
 
-        return TensorSlice(read)
+        return TensorSlice(lambda index: self._files.read_twice(partial(read, index)))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self._checkpoint else default
@@ -64,7 +65,7 @@ class Tensors(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         entry = self._readable(name)
-        return self._destination.load(self._tasks, {entry: "numpy"})[entry]
+        return self._load(self._destination, [entry])[entry]
 
     def __contains__(self, name: object) -> bool:
         return name in self._checkpoint
@@ -87,10 +88,17 @@ class Tensors(Mapping[str, Any]):
     def __reduce__(self) -> Any:
         raise TypeError("Open tensors cannot be pickled: call open_tensors in each process")
 
+    def _entry(self, name: str) -> Entry:
+        return self._files.read_twice(partial(self._checkpoint.entry, name))
+
+    def _load(self, destination: Destination, entries: Iterable[Entry]) -> dict[Entry, Any]:
+        saved_as = dict.fromkeys(entries, "numpy")
+        return self._files.read_twice(partial(destination.load, self._tasks, saved_as))
+
     def _readable(self, name: str) -> Entry:
         self._check_open()
-        entry = self._checkpoint.entry(name)
-        self._checkpoint.check_readable(name, entry)
+        entry = self._entry(name)
+        check_readable(self._checkpoint.path, {name: entry}, "their names")
         return entry
 
     def _check_open(self) -> None:

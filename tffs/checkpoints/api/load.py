@@ -6,9 +6,8 @@ from typing import Any
 from tffs.checkpoints.api.lazy_tensors import Tensors
 from tffs.checkpoints.distributed.process_groups import ranks_of
 from tffs.checkpoints.frameworks.destination import Destination
-from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.progress import ProgressOption, reporting
-from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.readers.checkpoint import Checkpoint, check_readable
 from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.mapped_files import MappedFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
@@ -42,8 +41,8 @@ def load_tensors(
     asked for with the same query.
 
     Nested names are joined with ".", a repeated name gets "#2", and an unnamed array is "".
-    TensorFlow's strings are object arrays of bytes. A value that cannot be decoded is left out
-    with a warning, unless `keys` names it.
+    TensorFlow's strings are object arrays of bytes, and its iterators are skipped. A tensor that
+    cannot be decoded, such as a sparse one, is an UnsupportedError unless `keys` leaves it out.
 
     Args:
         framework: "numpy", "torch" or "jax". A value that it has no dtype for stays a NumPy
@@ -63,17 +62,16 @@ def load_tensors(
         names, destination = checked_keys(keys), Destination(framework or "numpy", device)
         copies = CopyChooser(differing, ranks)
 
-        def load(checkpoint: Checkpoint, files: OpenFiles) -> tuple[dict[str, Any], list[LeftOut]]:
-            checkpoint = copies.in_entries(checkpoint, checkpoint.names if names is None else names)
-            entries, skipped = checkpoint.readable_entries(names)
-            path = checkpoint.path
+        def load(checkpoint: Checkpoint, files: OpenFiles) -> dict[str, Any]:
+            checkpoint = copies.in_entries(checkpoint)
+            entries = checkpoint.default_entries() if names is None else checkpoint.look_up(names)
+            check_readable(path := checkpoint.path, entries)
             if isinstance(files, MappedFiles):
                 loaded = _map(files, path, entries, destination, progress)
             else:
                 new = {name: (entry, "numpy") for name, entry in entries.items()}
                 loaded = read_tensors(files.tasks, path, ranks, {}, new, destination, progress)
-            left_out = [*checkpoint.left_out, *skipped] if names is None else []
-            return {name: loaded[entry] for name, entry in entries.items()}, left_out
+            return {name: loaded[entry] for name, entry in entries.items()}
 
         may_guess = not progress and ranks.size == 1
         access = Access.MAPPED if mmap else Access.GUESSING if may_guess else Access.PLAIN
@@ -95,9 +93,8 @@ def open_tensors(
     destination = Destination(framework or "numpy", device)
     core, copies = components_of(fs), CopyChooser(differing, ranks_of(None))
 
-    def keep(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Tensors, list[LeftOut]]:
-        left_out = [*checkpoint.left_out, *checkpoint.unlisted_left_out()]
-        return Tensors(copies.in_entries(checkpoint, ()), files, destination), left_out
+    def keep(checkpoint: Checkpoint, files: OpenFiles) -> Tensors:
+        return Tensors(copies.in_entries(checkpoint), files, destination)
 
     location = core.locate(path)
     return use_checkpoint(core, location, keep, Access.LAZY, float4=destination.takes_float4)

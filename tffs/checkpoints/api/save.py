@@ -12,6 +12,7 @@ from tffs.checkpoints.formats.native import checksums, state_json
 from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption, reporting
+from tffs.checkpoints.readers.checkpoint import check_readable
 from tffs.checkpoints.save.collect import TORCH_METADATA
 from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.upload import Fetch, contents_of, write_file
@@ -19,12 +20,15 @@ from tffs.checkpoints.save.weight_files import write_shards, write_whole
 from tffs.checkpoints.tensors.batch import in_groups
 from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core import FileSystem, components_of, parse_size
-from tffs.core.runtime import log
 from tffs.core.store import PathLike
 from tffs.errors import UnsupportedError, path_error
 
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20
+
+# Text is no weight, and every TensorFlow checkpoint has some.
+_TEXT_DTYPES = ("string", "<U", ">U", "|S")
+_EXCLUDE = "`tffs convert --exclude`"
 
 
 def save_tensors(
@@ -39,7 +43,7 @@ def save_tensors(
     """Save named NumPy arrays or torch tensors as safetensors, all or nothing.
 
     Tied tensors are written once for each name. Strings and complex128 are a TypeError. Given the
-    result of `open_tensors`, it leaves those out with a warning, and holds a few tensors at a time.
+    result of `open_tensors`, it skips text and iterators, and holds a few tensors at a time.
 
     Args:
         metadata: Text to keep beside the tensors. For torch's, "format" defaults to "pt".
@@ -157,24 +161,24 @@ def _live_tensor(name: str, value: Any) -> LiveTensor:
 def _lazy_source(tensors: Tensors) -> tuple[dict[str, TensorInfo], Fetch, bool]:
     """Like `_source`, but each group of tensors is read only when it is about to be written."""
     checkpoint, infos = tensors._checkpoint, {}
-    for name in tensors:
+    found = tensors._files.read_twice(checkpoint.default_entries)
+    check_readable(checkpoint.path, found, _EXCLUDE)
+    for name, entry in found.items():
         _check_name(name)
-        info = tensors.info(name)
-        if info.problem or info.dtype not in safetensors.CODES:
-            reason = info.problem or f"safetensors has no dtype for {info.dtype}"
-            log.warning("Left out %s: %s", f"{name!r:.200}", reason)
-        else:
+        if (info := entry.info).dtype in safetensors.CODES:
             infos[name] = info
+        elif not info.dtype.startswith(_TEXT_DTYPES):
+            cause = f"Cannot save {name!r:.200}: safetensors has no dtype for {info.dtype}"
+            cause += f". Choose the others with {_EXCLUDE}"
+            raise path_error(UnsupportedError, checkpoint.path, cause)
     # An empty model must not take the place of a good one, unless the source is empty too.
-    if not infos and (checkpoint.names or checkpoint.left_out or checkpoint.build_tree):
+    if not infos and (checkpoint.names or checkpoint.build_tree):
         raise path_error(UnsupportedError, checkpoint.path, "It has no tensor that can be saved")
 
     def read(names: list[str]) -> list[LiveTensor]:
         tensors._check_open()
-        entries = checkpoint.look_up(names)
-        saved_as = dict.fromkeys(entries.values(), "numpy")
-        arrays = Destination("numpy", None).load(tensors._tasks, saved_as)
-        return [replace(_live_tensor(n, arrays[entries[n]]), is_kept=False) for n in names]
+        arrays = tensors._load(Destination("numpy", None), map(found.__getitem__, names))
+        return [replace(_live_tensor(n, arrays[found[n]]), is_kept=False) for n in names]
 
     def fetch(names: Sequence[str]) -> Iterator[LiveTensor]:
         for group in in_groups(names, lambda name: infos[name].nbytes, _GROUP_BYTES):

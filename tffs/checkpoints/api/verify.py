@@ -1,10 +1,8 @@
 """Reads all of a checkpoint, to find damage before it is needed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.files import Access, OpenFiles
@@ -37,7 +35,7 @@ def verify(
     """
     core = components_of(fs)
 
-    def use(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Verified, Sequence[LeftOut]]:
+    def use(checkpoint: Checkpoint, files: OpenFiles) -> Verified:
         entries = checkpoint.look_up([*checkpoint.names, *checkpoint.unlisted])
         readable = {name: entry for name, entry in entries.items() if not entry.problem}
         distinct = {_unit(entry): (entry, name) for name, entry in reversed(readable.items())}
@@ -49,7 +47,7 @@ def verify(
             sound = {_unit(entry) for found in results for entry in found}
         checked = [name for name, entry in entries.items() if _unit(entry) in sound]
         unchecked = [name for name, entry in entries.items() if _unit(entry) not in sound]
-        return Verified(checked, unchecked), checkpoint.left_out
+        return Verified(checked, unchecked)
 
     return use_checkpoint(core, core.locate(path), use, Access.UNCACHED)
 

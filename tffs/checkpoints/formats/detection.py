@@ -1,8 +1,10 @@
 """Tells tensor formats apart by their bytes, and names the things often found in their place."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
 
+from tffs.checkpoints.formats.native.rank_index import FILE_KEY
 from tffs.checkpoints.formats.native.rank_index import MAGIC as RANK_INDEX_MAGIC
 from tffs.checkpoints.formats.safetensors import MAX_HEADER
 from tffs.checkpoints.formats.tensorflow import sorted_table
@@ -11,6 +13,16 @@ from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged, Refused
 
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+# With `save_distributed=True`, torch's HuggingFaceStorageWriter records where each part starts, but
+# neither the whole shape nor the number of ranks. So nothing shows whether all the parts are there.
+RANK_SHARD = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.")
+CONSOLIDATE = (
+    "Join the files with torch's consolidate_safetensors_files, or save with "
+    "HuggingFaceStorageWriter(enable_consolidation=True)"
+)
+_SHARDING_KEY = "DCP_SHARDING_INFO"
+_HAS_OFFSET = re.compile(r'"saved_offsets":\s*\[[\s,0]*[1-9]')
 
 # Patterns for the start of a file.
 _OTHER_FORMATS = {
@@ -95,15 +107,30 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
 
 
 def refuse_several_saves(read: Read, size: int, used: range) -> None:
-    """Raise if another torch.save lies before or after the bytes `used` by the one found."""
+    """Raise if another zip or torch.save lies before or after the bytes `used` by the one found."""
     before = read(used.start - 22, 4) if used.start >= 22 else b""
     after = read(used.stop, 32) if used.stop < size else b""
     if before == b"PK\x05\x06" or after.startswith(b"PK\x03\x04") or _is_torch_legacy(after):
         raise Refused(
-            "This is several torch.save files in one, as repeated saves to an open file make, and "
-            "as a .distcp file of torch.distributed.checkpoint is. Save each part by itself, or "
-            "give the path of the .distcp file's folder"
+            "This is several torch.save files or zips in one, as repeated saves to an open file "
+            "make, and as a .distcp file of torch.distributed.checkpoint is. Save each part by "
+            "itself, or give the path of the .distcp file's folder"
         )
+
+
+def refuse_rank_part(name: str, metadata: Mapping[str, str]) -> None:
+    """Raise if a file is what one rank of many saved, so that its tensors may be only parts."""
+    if name.endswith(dcp.SUFFIX):
+        way_out = "Give the folder of this torch.distributed.checkpoint"
+    elif FILE_KEY in metadata:
+        way_out = "Give the path that was saved to, which is the index of the ranks' files"
+    elif _SHARDING_KEY in metadata and (
+        RANK_SHARD.match(name) or _HAS_OFFSET.search(metadata[_SHARDING_KEY])
+    ):
+        way_out = CONSOLIDATE
+    else:
+        return
+    raise Refused(f"This is one rank's file, whose tensors may be only parts. {way_out}")
 
 
 def _is_torch_legacy(head: bytes) -> bool:

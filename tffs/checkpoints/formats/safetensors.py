@@ -120,5 +120,7 @@ def _describe(name: str, fields: object, start: int, float4: bool) -> Layout | U
     if code == "F4" and float4 and shape[-1] % 2 == 0:
         return Layout.packed(FLOAT4_PAIRS, (*shape[:-1], shape[-1] // 2), start + offsets[0])
     if code in _PACKED:
-        return Undecodable(_PACKED[code][0], shape, length, f"{code} packs values into {bits} bits")
+        reason = f"{code} packs values into {bits} bits"
+        reason += ', so pass framework="torch"' * (code == "F4" and not float4)
+        return Undecodable(_PACKED[code][0], shape, length, reason)
     return Layout.packed(dtype_named(_NAMES[code]), shape, start + offsets[0])

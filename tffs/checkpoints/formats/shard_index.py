@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tffs.checkpoints.formats.strict_json import parse_object
 from tffs.formats.errors import Damaged
@@ -11,6 +11,8 @@ SUFFIX = ".index.json"
 MAX_SIZE = 100_000_000  # As for a safetensors header: about a million tensors.
 
 _SHARD_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_NUMBERED = re.compile(r"([^/]*)-[0-9]{5}-of-([0-9]{5})(\.[^/]*)")
+_MOST_UNNAMED = 1000  # Each may cost a request.
 
 
 def parse(data: bytes) -> tuple[dict[str, str], dict[str, str]]:
@@ -26,6 +28,18 @@ def parse(data: bytes) -> tuple[dict[str, str], dict[str, str]]:
             raise Damaged(f"The shard name {name!r:.200} is not that of a tensor file")
     items = metadata.items() if isinstance(metadata, dict) else ()
     return shards, {key: str(value) for key, value in items if isinstance(value, str | int | float)}
+
+
+def unnamed_shards(shards: Collection[str]) -> list[str]:
+    """The files that the numbers in these names imply, and that are not among them."""
+    series = {match.groups() for match in map(_NUMBERED.fullmatch, shards) if match}
+    return [
+        name
+        for stem, count, suffix in sorted(series)
+        if int(count) * len(series) <= len(shards) + _MOST_UNNAMED
+        for number in range(1, int(count) + 1)
+        if (name := f"{stem}-{number:05d}-of-{count}{suffix}") not in shards
+    ]
 
 
 def build(shards: Mapping[str, str], total_size: int) -> bytes:

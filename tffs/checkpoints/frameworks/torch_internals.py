@@ -70,6 +70,10 @@ def group_timeout(group: Any) -> timedelta:
     return timeout
 
 
+def default_store() -> Any:
+    return sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+
+
 def dcp_file_prefix(prefix: str) -> Any:
     """The `storage_data` of a save plan, which starts the names of the plan's data files."""
     return sys.modules["torch.distributed.checkpoint.filesystem"]._StoragePrefix(prefix)

@@ -1,12 +1,16 @@
 """What every reader returns: a checkpoint's entries, and its tree if it has one."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tffs.checkpoints.messages import LeftOut, names_left_out, similar_names
+from tffs.checkpoints.messages import first_few, similar_names
+from tffs.checkpoints.state.stored import Differing, TensorRef
 from tffs.checkpoints.tensors.entries import Entry
 from tffs.errors import UnsupportedError, path_error
+
+# TensorFlow keeps its iterators and handles in these. They are no weights, and stop no load.
+OPAQUE_DTYPES = ("variant", "resource")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +20,6 @@ class Tree:
     root: Any
     entries: Mapping[Any, Entry]
     """The entry for the key of each TensorRef."""
-    left_out: Sequence[LeftOut] = ()
-    """The tensors that a load of this state does not give."""
     has_str_keys: bool = False
     """Whether the format turned each key of a dict into a string."""
 
@@ -31,11 +33,9 @@ class Checkpoint:
     """The tensors by their flat names. If only some were asked for, the rest may be missing."""
     names: Collection[str]
     """The tensors that a load gives unless it is told which."""
-    left_out: Sequence[LeftOut]
-    """What the files hold beside the entries. Every reader must account for it."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     unlisted: Sequence[str] = ()
-    """Entries that are not in `names`, and so load only if asked for."""
+    """Entries that a pickled module's `state_dict()` lacks. A flat load gives them by name."""
     is_from_torch: bool = False
     build_tree: Callable[[], Tree] | None = None
     """None if the format has no nesting. A function, so that a flat load does not pay for it."""
@@ -43,6 +43,8 @@ class Checkpoint:
     """In a format with a header for each tensor, fetches many of those in one round trip."""
     ranks_differ: bool = False
     """Whether it has values that differed between the ranks, of which a load must choose one."""
+    rank_copies: Mapping[str, Differing] = field(default_factory=dict)
+    """The ranks' entries for such a name, unless the one in `entries` knows the others."""
 
     def __contains__(self, name: object) -> bool:
         return name in self.names or name in self.entries
@@ -58,27 +60,25 @@ class Checkpoint:
             self.read_headers([name for name in names if name in self.entries])
         return {name: self.entry(name) for name in names}
 
-    def check_readable(self, name: str, entry: Entry) -> None:
-        if entry.problem:
-            raise path_error(UnsupportedError, self.path, f"Cannot load {name!r}: {entry.problem}")
+    def tree(self, flat_kind: str) -> Tree:
+        """A format with no nesting gives one dict of all its tensors, of that kind."""
+        if self.build_tree is not None:
+            return self.build_tree()
+        entries = self.default_entries()
+        return Tree({name: TensorRef(name, flat_kind) for name in entries}, entries)
 
-    def readable_entries(
-        self, names: Collection[str] | None
-    ) -> tuple[dict[str, Entry], list[LeftOut]]:
-        """The entries of a flat load, and the tensors that it skips. It skips none of `names`."""
-        entries = self.look_up(self.names if names is None else names)
-        if names is not None:
-            for name, entry in entries.items():
-                self.check_readable(name, entry)
-            return entries, []
-        if skipped := unreadable(entries.items(), self.path):
-            entries = {name: entry for name, entry in entries.items() if not entry.problem}
-        return entries, self.unlisted_left_out() + skipped
-
-    def unlisted_left_out(self) -> list[LeftOut]:
-        why = "a state_dict() would not hold them. Ask for them by name to load them"
-        return names_left_out(self.unlisted, self.path, why)
+    def default_entries(self) -> dict[str, Entry]:
+        """The entries of a flat load that is not told which."""
+        return {
+            name: entry
+            for name, entry in self.look_up(self.names).items()
+            if not (entry.problem and entry.info.dtype in OPAQUE_DTYPES)
+        }
 
 
-def unreadable(entries: Iterable[tuple[str, Entry]], path: str) -> list[LeftOut]:
-    return [LeftOut(f"{name!r:.200}", path, why) for name, e in entries if (why := e.problem)]
+def check_readable(path: str, entries: Mapping[str, Entry], option: str = "keys=") -> None:
+    """Raise if a tensor cannot be decoded. `option` is how the user chooses tensors."""
+    if names := [name for name, entry in entries.items() if entry.problem]:
+        shown = first_few([f"{name!r:.200}" for name in names])
+        cause = f"Cannot load {shown}: {entries[names[0]].problem}. Choose the others with {option}"
+        raise path_error(UnsupportedError, path, cause)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from typing import TypeVar
 
-from tffs.checkpoints.formats.safetensors import MAX_HEADER
+from tffs.checkpoints.locations import named_by
 from tffs.checkpoints.tensors.snapshots import (
     ReadAheadSnapshot,
     ReopeningSnapshot,
@@ -14,7 +14,7 @@ from tffs.checkpoints.tensors.snapshots import (
 from tffs.core import Components
 from tffs.core.read import Guess, RemoteSnapshot, Snapshot
 from tffs.core.store import Location
-from tffs.errors import CorruptFileError, path_error
+from tffs.errors import CorruptFileError, is_about, path_error
 from tffs.formats.arrays import Read
 from tffs.formats.errors import Damaged
 
@@ -50,6 +50,8 @@ class OpenFiles:
         self.opened: list[tuple[Location, Snapshot]] = []
         self.has_index = False
         """Whether one file named others, so that a mismatch may be due to a newer save."""
+        self.listing: Collection[str] | None = None
+        """The names in the checkpoint's folder, if finding the checkpoint took a listing."""
         self._core = core
         self._access = access
         self._guessed: list[Guess] = []
@@ -76,6 +78,19 @@ class OpenFiles:
             cause = f"It names {location.path!r}, which is missing"
             raise path_error(CorruptFileError, index, cause) from None
 
+    def open_if_there(self, index: Location, name: str) -> Snapshot | None:
+        """Open a file that may lie beside `index`. Without the right to list, S3 says "denied"."""
+        if self.listing is not None and name not in self.listing:
+            return None
+        try:
+            return self.open(named_by(index, name))
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return None
+        except PermissionError:
+            if self.listing is not None or index.store.is_local:
+                raise
+            return None
+
     def expect_shards(self, index: Location, shards: Sequence[Location]) -> None:
         """Called before the shards of a model are opened."""
 
@@ -98,6 +113,27 @@ class OpenFiles:
 
         return any(list(self.tasks.map(changed, self.opened)))
 
+    def discard_once(self, error: OSError, discarded: set[str]) -> bool:
+        """Have the caches forget the file that `error` blames. Returns whether to read it again."""
+        for location, file in self.opened:
+            if is_about(error, file.path) and not (
+                location.store.is_local or file.path in discarded
+            ):
+                discarded.add(file.path)
+                self._discard(location, file)
+                return True
+        return False
+
+    def read_twice(self, read: Callable[[], Result]) -> Result:
+        """If `read` finds damage, call it again past the caches, which may be at fault."""
+        discarded: set[str] = set()
+        while True:
+            try:
+                return read()
+            except CorruptFileError as error:
+                if not self.discard_once(error, discarded):
+                    raise
+
     def versions(self) -> dict[str, object]:
         """Versions to compare between ranks. Local files go by content, not by their disk's."""
         return {
@@ -111,10 +147,12 @@ class OpenFiles:
         for _, snapshot in self.opened:
             snapshot.close()
 
+    def _discard(self, location: Location, file: Snapshot) -> None:
+        file.discard(0, file.stat.size)
+
     def _pin(self, location: Location, head: bool) -> Snapshot:
         snapshots, guesses, access = self._core.snapshots, self._core.guesses, self._access
         if access is Access.UNCACHED:
-            location.invalidate()
             snapshot = snapshots.pin(location, [], tasks=self.tasks)
             snapshot.discard(0, snapshot.stat.size)
             return snapshot
@@ -125,6 +163,12 @@ class OpenFiles:
         if guesses and access is not Access.PARTS:
             guesses.remember(snapshot)
         return snapshot
+
+
+def with_fresh_stats(location: Location) -> Location:
+    """A load asks the store for each version. A listing of its own answers for the files in it."""
+    store, path = location
+    return location if store.is_local else Location(store.with_own_stat_cache(), path)
 
 
 def header_reader(file: Snapshot) -> Read:
@@ -138,15 +182,6 @@ def header_reader(file: Snapshot) -> Read:
         return held + file.read(offset + len(held), length - len(held))
 
     return read
-
-
-def parse_twice(file: Snapshot, parse: Callable[[Read], Result]) -> Result:
-    """If the header is damaged, read it again past the caches, which may be at fault."""
-    try:
-        return parse(header_reader(file))
-    except Damaged:
-        file.discard(0, MAX_HEADER)
-    return parse(header_reader(file))
 
 
 def read_whole(file: Snapshot, read: Read, limit: int) -> bytes:

@@ -5,6 +5,7 @@ import errno
 import re
 
 from tffs.checkpoints.formats import shard_index
+from tffs.checkpoints.formats.detection import CONSOLIDATE, RANK_SHARD
 from tffs.checkpoints.formats.native import step_manifest
 from tffs.checkpoints.formats.tensorflow import tensor_bundle
 from tffs.checkpoints.formats.torch import dcp
@@ -16,7 +17,7 @@ from tffs.core import tree
 from tffs.core.folders import index_names, whole_name
 from tffs.core.read import Snapshot
 from tffs.core.store import Location
-from tffs.errors import path_error
+from tffs.errors import UnsupportedError, path_error
 from tffs.formats.errors import Damaged
 from tffs.formats.urls import base_name, split_query
 
@@ -77,7 +78,7 @@ def _find_index(
 
 
 def _choose_in_folder(files: OpenFiles, folder: Location) -> Location:
-    children = tree.list_directory(folder)
+    children = files.listing = tree.list_directory(folder)
     names = [name for name, stat in children.items() if not stat.is_dir and name[0] != "."]
     for name in _USUAL_NAMES:
         if name in names:
@@ -98,6 +99,9 @@ def _choose_in_folder(files: OpenFiles, folder: Location) -> Location:
         candidates = [name for name in choices if name.endswith(suffixes)]
         if len(candidates) == 1 and not _ONE_OF_SEVERAL_SHARDS.search(candidates[0]):
             return folder.child(choices[candidates[0]])
+        if candidates and all(map(RANK_SHARD.match, candidates)):
+            cause = f"Each file holds one rank's parts of the tensors. {CONSOLIDATE}"
+            raise path_error(UnsupportedError, folder.path, cause)
         if candidates:
             cause = (
                 f"The folder has no one checkpoint or index. Name a file: {first_few(candidates)}"

@@ -1,17 +1,17 @@
 """`load_tensors(mmap=True)`: tensors that are views of local files, which processes share."""
 
 import mmap
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy
 
 from tffs.checkpoints.readers.files import Access, OpenFiles
-from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
+from tffs.checkpoints.tensors.batch import ReadBatch, in_groups, view_of
 from tffs.checkpoints.tensors.checked_region import CheckedRegion
 from tffs.checkpoints.tensors.entries import Entry, StoredTensor, read_entries
 from tffs.checkpoints.tensors.strided import view_in
+from tffs.checkpoints.tensors.zip_regions import SplitStorage
 from tffs.core import Components
 from tffs.core.read import LocalSnapshot, Snapshot
 from tffs.core.runtime import log
@@ -24,15 +24,12 @@ from tffs.plugin import Stat
 _CHECK_BYTES = 32 << 20
 
 
-class _CopyHold:
-    """Keeps a local copy from being evicted, for as long as it is alive."""
-
-    def __init__(self, release: Callable[[], None]) -> None:
-        weakref.finalize(self, release).atexit = False
+_Hold = Callable[[], None]
+"""Keeps a local copy from being evicted, for as long as it is alive."""
 
 
 class _Mapping(mmap.mmap):
-    hold: _CopyHold | None = None
+    hold: _Hold | None = None
 
 
 class MappedFiles(OpenFiles):
@@ -41,7 +38,7 @@ class MappedFiles(OpenFiles):
     def __init__(self, core: Components) -> None:
         super().__init__(core, Access.MAPPED)
         self._memory: dict[Snapshot, Array] = {}
-        self._copies: dict[Location, tuple[str, str, _CopyHold]] = {}  # With its path and version.
+        self._copies: dict[Location, tuple[str, str, _Hold]] = {}  # With its path and version.
 
     def open(self, location: Location, *, head: bool = True) -> Snapshot:
         if location.store.is_local:
@@ -78,6 +75,11 @@ class MappedFiles(OpenFiles):
         checked = [e for e in stored if e.checksum or isinstance(e.region, CheckedRegion)]
         for group in in_groups(checked, lambda entry: entry.layout.nbytes, _CHECK_BYTES):
             read_entries(self.tasks, group, None)
+        for region in {entry.region for entry in stored}:
+            if isinstance(region, SplitStorage):
+                region.check(
+                    [view_of(self._memory[region.file][region.start :][: region.member.size])]
+                )
         arrays = {
             id(e): view_in(self._memory[e.region.file], e.layout, e.region.start + e.layout.offset)
             for e in stored
@@ -94,13 +96,15 @@ class MappedFiles(OpenFiles):
         self._memory.clear()
         self._copies.clear()
 
+    def _discard(self, location: Location, file: Snapshot) -> None:
+        self._core.local_copies().discard(location, file.stat)
+
     def _copy(self, top: Location, stats: dict[Location, Stat]) -> None:
-        paths, release = self._core.local_copies().hold_files(self.tasks, top, stats)
-        hold = _CopyHold(release)
+        paths, hold = self._core.local_copies().hold_files(self.tasks, top, stats)
         for (location, stat), path in zip(stats.items(), paths, strict=True):
             self._copies[location] = path, stat.version, hold
 
-    def _map(self, location: Location, path: str, hold: _CopyHold | None) -> Snapshot:
+    def _map(self, location: Location, path: str, hold: _Hold | None) -> Snapshot:
         local = self._core.locate(path)
         file = LocalSnapshot(local, None, self._core.metrics, follow=False, may_stream=False)
         self.opened.append((location, file))

@@ -1,18 +1,19 @@
-"""Opens one version of a checkpoint for a load, and starts again if it is replaced meanwhile."""
+"""Opens the current version of a checkpoint for a load.
+
+The load starts again if a file is replaced meanwhile, or if a cache may have damaged one.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.dispatch import open_checkpoint
-from tffs.checkpoints.readers.files import Access, OpenFiles
+from tffs.checkpoints.readers.files import Access, OpenFiles, with_fresh_stats
 from tffs.checkpoints.readers.mapped_files import MappedFiles
 from tffs.core import Components
 from tffs.core.read import restart_on_change
-from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, FileChangedError, path_error
 
@@ -22,18 +23,19 @@ Result = TypeVar("Result")
 def use_checkpoint(
     core: Components,
     location: Location,
-    use: Callable[[Checkpoint, OpenFiles], tuple[Result, Sequence[LeftOut]]],
+    use: Callable[[Checkpoint, OpenFiles], Result],
     access: Access,
     names: Sequence[str] | None = None,
     float4: bool = False,
     ranks: Ranks | None = None,
 ) -> Result:
-    """Call `use`, which returns its result and what that leaves out, and warn of the latter.
+    """Call `use` on the open checkpoint, and return its result.
 
     With `names`, files that hold none of those tensors may stay unopened. All of `ranks` get the
     same version, and start again together.
     """
     tries: list[OpenFiles] = []
+    discarded: set[str] = set()
     ranks = ranks or Ranks()
 
     def attempt() -> Result:
@@ -46,21 +48,27 @@ def use_checkpoint(
             closing.callback(files.close)
             closing.enter_context(files.tasks)
             try:
-                checkpoint = open_checkpoint(files, location, names, float4)
+                checkpoint = open_checkpoint(files, with_fresh_stats(location), names, float4)
                 if ranks.size > 1:
                     ranks.decide(files.versions(), _check_same_versions)
-                result, left_out = use(checkpoint, files)
+                result = use(checkpoint, files)
             except Exception:
                 files.confirm_guesses()  # An error that an old version caused must not show.
                 raise
             files.confirm_guesses()
-            for each in left_out:
-                log.warning("Left out %s of %s: %s", *each)
             if access is Access.LAZY:
                 closing.pop_all()
             return result
 
-    return restart_on_change(attempt, lambda error: _is_due_to_change(error, tries[-1], ranks))
+    def may_recover(error: OSError) -> bool:
+        if not isinstance(error, CorruptFileError):
+            return isinstance(error, FileChangedError)
+        # An index that has since been replaced names shards that are gone, or do not match it.
+        files = tries[-1]
+        is_replaced = files.has_index and files.any_changed()
+        return ranks.decide(is_replaced or files.discard_once(error, discarded), any)
+
+    return restart_on_change(attempt, may_recover)
 
 
 def _check_same_versions(opened: list[dict[str, object]]) -> None:
@@ -69,13 +77,3 @@ def _check_same_versions(opened: list[dict[str, object]]) -> None:
         for path, version in versions.items():
             if first.setdefault(path, version) != version:
                 raise path_error(FileChangedError, path, "The ranks see different versions of it")
-
-
-def _is_due_to_change(error: OSError, files: OpenFiles, ranks: Ranks) -> bool:
-    if isinstance(error, FileChangedError):
-        files.any_changed()  # Refreshes the stats of the other files, which may be new too.
-        return True
-    # An index that has since been replaced names shards that are gone, or do not match it.
-    return isinstance(error, CorruptFileError) and ranks.decide(
-        files.has_index and files.any_changed(), any
-    )

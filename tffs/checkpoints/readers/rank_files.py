@@ -8,7 +8,7 @@ from tffs.checkpoints.formats.native import rank_index
 from tffs.checkpoints.formats.sharding import shards_near
 from tffs.checkpoints.locations import named_by
 from tffs.checkpoints.readers.checkpoint import Checkpoint
-from tffs.checkpoints.readers.files import OpenFiles, parse_twice, read_whole
+from tffs.checkpoints.readers.files import OpenFiles, header_reader, read_whole
 from tffs.checkpoints.readers.safetensors import open_safetensors, with_saved_state
 from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
 from tffs.checkpoints.tensors.chunked import Chunk, ChunkedTensor, DeferredChunk
@@ -74,7 +74,7 @@ def open_ranks(files: OpenFiles, location: Location, file: Snapshot, read: Read)
                 raise path_error(FileChangedError, file.path, "It has been replaced") from error
             raise
         with errors_with_path(own.path):
-            checkpoint = parse_twice(own, partial(open_safetensors, own, float4=False))
+            checkpoint = open_safetensors(own, header_reader(own), float4=False)
             if checkpoint.metadata.get(rank_index.FILE_KEY) != name:
                 raise Damaged(f"This is not the file that rank {rank} saved here")
         return checkpoint

@@ -7,14 +7,14 @@ from typing import Any
 from tffs.checkpoints.formats import safetensors
 from tffs.checkpoints.formats.native import checksums, state_json
 from tffs.checkpoints.formats.strict_json import parse_object
-from tffs.checkpoints.messages import names_left_out
+from tffs.checkpoints.messages import first_few
 from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree
 from tffs.checkpoints.tensors.batch import Region
 from tffs.checkpoints.tensors.checked_region import CheckedRegion
 from tffs.checkpoints.tensors.entries import Entry, StoredTensor, entry_for
 from tffs.core.read import Snapshot
 from tffs.formats.arrays import Layout, Read, Undecodable
-from tffs.formats.errors import Damaged, errors_with_path
+from tffs.formats.errors import Damaged, Refused, errors_with_path
 
 _SAVED_ORDER = checksums.HEADER_KEY, state_json.METADATA_KEY, "format", checksums.CHUNKS_KEY
 
@@ -38,25 +38,25 @@ def open_safetensors(file: Snapshot, read: Read, *, float4: bool) -> Checkpoint:
 
 
 def with_saved_state(path: str, entries: dict[str, Entry], metadata: dict[str, str]) -> Checkpoint:
-    """A checkpoint whose tree, if it has one, is in its metadata. Its files have no spare bytes."""
+    """A checkpoint whose tree, if it has one, is in its metadata."""
     if state_json.METADATA_KEY not in metadata:
-        return Checkpoint(path, entries, entries.keys(), (), metadata)
+        return Checkpoint(path, entries, entries.keys(), metadata)
     document, aliases = state_json.parse(metadata[state_json.METADATA_KEY])
     entries = dict(entries)
     for alias, name in aliases.items():
         entries.setdefault(alias, _stored(entries, name))
     others = {key: text for key, text in metadata.items() if key != state_json.METADATA_KEY}
     build_tree = partial(_build_tree, path, document, entries)
-    return Checkpoint(path, entries, entries.keys(), (), others, build_tree=build_tree)
+    return Checkpoint(path, entries, entries.keys(), others, build_tree=build_tree)
 
 
 def _build_tree(path: str, document: Any, entries: dict[str, Entry]) -> Tree:
     with errors_with_path(path):
         root, referenced = state_json.decode(document)
         in_state = {id(_stored(entries, name)) for name in referenced}
-    others = (name for name, entry in entries.items() if id(entry) not in in_state)
-    why = "the saved state has no place for them"
-    return Tree(root, entries, names_left_out(others, path, why))
+        if others := [f"{name!r:.200}" for name, e in entries.items() if id(e) not in in_state]:
+            raise Refused(f"The saved state has no place for {first_few(others)}. Use load_tensors")
+    return Tree(root, entries)
 
 
 def _checked_sums(

@@ -1,6 +1,5 @@
 """Opens TensorFlow checkpoints."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,6 @@ from functools import partial
 from tffs.checkpoints.formats.tensorflow import tensor_bundle
 from tffs.checkpoints.formats.tensorflow.tensor_bundle import DTYPES, BundleEntry
 from tffs.checkpoints.locations import sibling
-from tffs.checkpoints.messages import bytes_left_out
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.files import OpenFiles, read_whole
 from tffs.checkpoints.tensors.batch import Checksum, ReadBatch, Region, allocate
@@ -62,11 +60,9 @@ def open_bundle(
         records if names is None else {name: records[name] for name in names if name in records}
     )
     ends: dict[int, int] = {}
-    used: Counter[int] = Counter()
     for record in wanted.values():
         for part in [part for _, part in record.parts] if record.slices else [record]:
             ends[part.shard] = max(ends.get(part.shard, 0), part.offset + part.size)
-            used[part.shard] += part.size
 
     def open_shard(number: int) -> Snapshot:
         name = f"{prefix}.data-{number:05d}-of-{index.shard_count:05d}"
@@ -94,9 +90,7 @@ def open_bundle(
         return StoredTensor(region, layout, Checksum(crc32c, check))
 
     entries = {name: entry(name, record) for name, record in wanted.items()}
-    spare = ((shard.stat.size - used[number], shard.path) for number, shard in shards.items())
-    left_out = [each for count, path in spare for each in bytes_left_out(count, path)]
-    return Checkpoint(file.path, entries, records.keys(), left_out)
+    return Checkpoint(file.path, entries, records.keys())
 
 
 def _problem(record: BundleEntry) -> str | None:

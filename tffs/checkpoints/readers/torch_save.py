@@ -1,21 +1,22 @@
 """Opens torch.save files."""
 
 import io
-import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 
 from tffs.checkpoints.formats.detection import refuse_several_saves
+from tffs.checkpoints.formats.native.state_json import decode_torch_value
 from tffs.checkpoints.formats.torch import torch_save
 from tffs.checkpoints.formats.torch.torch_save import StorageView, TorchUnpickler
 from tffs.checkpoints.formats.zips import ZipMember
-from tffs.checkpoints.messages import LeftOut, bytes_left_out, first_few, names_left_out
-from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree, unreadable
-from tffs.checkpoints.state.names import name_tensors
+from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree
+from tffs.checkpoints.state.names import UniqueNames, name_tensors
+from tffs.checkpoints.state.references import search, substitute
+from tffs.checkpoints.state.stored import TensorRef, TensorWithAttributes
 from tffs.checkpoints.tensors.batch import ReadBatch, Region
 from tffs.checkpoints.tensors.entries import (
     Entry,
@@ -25,17 +26,14 @@ from tffs.checkpoints.tensors.entries import (
     UnreadableTensor,
 )
 from tffs.checkpoints.tensors.strided import Finish
-from tffs.checkpoints.tensors.zip_regions import check_crc, read_starts, region_of
+from tffs.checkpoints.tensors.zip_regions import SplitStorage, check_crc, read_starts, region_of
 from tffs.core.read import Snapshot
 from tffs.core.runtime import TaskGroup
 from tffs.formats.arrays import Array, Read, Undecodable
-from tffs.formats.errors import Damaged, Refused
+from tffs.formats.errors import Damaged, Refused, errors_with_path
 
 # Real pickles shrink about tenfold.
 _BEST_PICKLE_RATIO = 32
-
-# Members that hold none of the state. torch starts the names of newer ones with a dot.
-_BOOKKEEPING = re.compile(r"data\.pkl|byteorder|version|\..*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,14 +74,11 @@ def find_folder(members: dict[str, ZipMember]) -> str | None:
 def open_zip(
     tasks: TaskGroup,
     file: Snapshot,
-    read: Read,
     members: dict[str, ZipMember],
-    used: range,
     folder: str,
     *,
     float4: bool,
 ) -> Checkpoint:
-    left_out = _bytes_around(file, read, used)
     if f"{folder}constants.pkl" in members:
         raise Refused("This is a TorchScript program. Save its state_dict() with torch.save")
     pickle = members[f"{folder}data.pkl"]
@@ -99,82 +94,82 @@ def open_zip(
         check_crc(pickle, zlib.crc32(data))
     if byte_order not in ([], [b"little"], [b"big"]):
         raise Damaged(f"The byte order {byte_order[0]!r} is unknown")
-    unpickler = TorchUnpickler(swapped=byte_order == [b"big"], float4=float4)
-    state = unpickler.load(stream := io.BytesIO(data))
-    spare = len(data) - stream.tell()
-    regions = {}
-    others = {
-        name: m
-        for name, m in members.items()
-        if not _BOOKKEEPING.fullmatch(name.removeprefix(folder))
-    }
+    unpickler = TorchUnpickler(decode_torch_value, swapped=byte_order == [b"big"], float4=float4)
+    state = unpickler.load(io.BytesIO(data))
+    regions: dict[str, Region] = {}
+    sizes: dict[str, set[int]] = {}  # Of each storage's tensors, or -1 for one that has gaps.
+    for view in unpickler.tensors:
+        if isinstance(view, StorageView):
+            size = view.layout.nbytes if view.layout.is_dense else -1
+            sizes.setdefault(view.key, set()).add(size)
     for key, size in unpickler.storage_sizes.items():
-        member = others.pop(f"{folder}data/{key}", None)
+        member = members.get(f"{folder}data/{key}")
         if member is None or member.size < size:
             held = "is missing" if member is None else f"has {member.size}"
             raise Damaged(f"Storage {key!r:.50} needs {size} bytes, and {held}")
-        regions[key] = region_of(file, member, may_share=True)
-        spare += member.size - size
-    left_out += bytes_left_out(spare, file.path)
-    left_out += names_left_out(others, file.path, "the pickle does not use these members")
-    return _checkpoint(file.path, state, unpickler, regions, left_out)
+        if member.crc and not member.is_deflated and not sizes.get(key, set()) <= {member.size}:
+            regions[key] = SplitStorage(file, member)
+        else:
+            regions[key] = region_of(file, member, may_share=True)
+    return _checkpoint(file.path, state, unpickler, regions)
 
 
 def open_legacy(file: Snapshot, read: Read, *, float4: bool) -> Checkpoint:
-    unpickler = TorchUnpickler(float4=float4)
+    unpickler = TorchUnpickler(decode_torch_value, float4=float4)
     state, offsets, end = torch_save.read_legacy(read, file.stat.size, unpickler)
-    left_out = _bytes_around(file, read, range(end))
+    refuse_several_saves(read, file.stat.size, range(end))
     regions = {key: Region(file, offset, may_share=True) for key, offset in offsets.items()}
-    return _checkpoint(file.path, state, unpickler, regions, left_out)
+    return _checkpoint(file.path, state, unpickler, regions)
 
 
-def _bytes_around(file: Snapshot, read: Read, used: range) -> list[LeftOut]:
-    refuse_several_saves(read, file.stat.size, used)
-    return bytes_left_out(file.stat.size - len(used), file.path)
+def with_flat_names(
+    path: str, root: Any, by_key: Mapping[Any, Entry], parts: Collection[Any] = ()
+) -> Checkpoint:
+    """Every tensor gets a name, except the `parts` of one that cannot be decoded."""
+    listed, unlisted = name_tensors(root)
+    entries = {name: by_key[ref.key] for name, ref in (listed | unlisted).items()}
+    names, others = dict.fromkeys(listed), []
+    named = {*parts, *(ref.key for ref in listed.values())}
+    for name, ref in unlisted.items():
+        if ref.key not in named:
+            named.add(ref.key)
+            if name.rpartition(".")[2].startswith("?"):  # It is in a set, or is a key.
+                names[name] = None
+            else:
+                others.append(name)
+    if nameless := [entry for key, entry in by_key.items() if key not in named]:
+        unique = UniqueNames(*entries)
+        for entry in nameless:
+            entries[name := unique.claim("?")], names[name] = entry, None
+
+    def build_tree() -> Tree:
+        if nameless:
+            with errors_with_path(path):
+                raise Refused("No key leads to some of its tensors. load_tensors names them '?'")
+        return Tree(root, by_key)
+
+    return Checkpoint(
+        path, entries, names.keys(), unlisted=others, is_from_torch=True, build_tree=build_tree
+    )
 
 
 def _checkpoint(
-    path: str,
-    root: Any,
-    unpickler: TorchUnpickler,
-    regions: dict[str, Region],
-    left_out: list[LeftOut],
+    path: str, root: Any, unpickler: TorchUnpickler, regions: dict[str, Region]
 ) -> Checkpoint:
-    """Each tensor that the pickle builds gets a name, or else a line in `left_out`."""
     by_key = {key: _entry(value, regions) for key, value in enumerate(unpickler.tensors)}
-    listed, unlisted = name_tensors(root)
-    key_of = {name: ref.key for name, ref in (listed | unlisted).items()}
-    name_of: dict[int, str] = {}
-    for name, key in key_of.items():
-        name_of.setdefault(key, name)
-    attributes: list[str] = []
-    for owner, attribute, key in unpickler.attributes:
-        if owner in name_of and key not in name_of:
-            name = f"{name_of[owner]:.1000}.{attribute:.1000}"
-            if key_of.setdefault(name, key) == key:
-                name_of[key] = name
-                attributes.append(name)
-    accounted = name_of.keys() | unpickler.parts
-    if nameless := [entry.info for key, entry in by_key.items() if key not in accounted]:
-        what = first_few([f"a {i.dtype} tensor of shape {list(i.shape)}" for i in nameless])
-        left_out.append(LeftOut(what, path, "no key of the state leads there"))
-    unused = (f"data/{key}" for key in regions if key not in unpickler.used_storages)
-    left_out += names_left_out(unused, path, "no tensor that tffs knows uses these storages")
-    entries = {name: by_key[key] for name, key in key_of.items()}
+    return with_flat_names(path, _with_attributes(root, unpickler), by_key, unpickler.parts)
 
-    def build_tree() -> Tree:
-        lost = names_left_out(attributes, path, "a tensor's attributes are not restored")
-        return Tree(root, by_key, lost + unreadable(entries.items(), path))
 
-    return Checkpoint(
-        path,
-        entries,
-        listed.keys(),
-        left_out,
-        unlisted=[name for name in name_of.values() if name not in listed],
-        is_from_torch=True,
-        build_tree=build_tree,
-    )
+def _with_attributes(root: Any, unpickler: TorchUnpickler) -> Any:
+    """The tree with the attributes of those tensors whose attributes hold other tensors."""
+    _, holders = search(list(unpickler.attributes.values()), (TensorRef,))
+    kept = {key: state for key, state in unpickler.attributes.items() if id(state) in holders}
+
+    def attach(ref: TensorRef) -> Any:
+        state = kept.get(ref.key)
+        return TensorWithAttributes(ref, state) if state else ref
+
+    return substitute(root, search(root, (TensorRef,))[1], {TensorRef: attach}) if kept else root
 
 
 def _entry(value: StorageView | Array | Undecodable, regions: dict[str, Region]) -> Entry:
@@ -182,7 +177,8 @@ def _entry(value: StorageView | Array | Undecodable, regions: dict[str, Region])
         return UnreadableTensor(value)
     if not isinstance(value, StorageView):
         return InlineArray(value)
-    stored = StoredTensor(regions[value.key], value.layout)
+    region = regions[value.key]
+    stored = StoredTensor(region, value.layout, region.checked_whole and region.checked_whole[1])
     if value.conjugate or value.negate:
         return _LazyView(stored, value.conjugate, value.negate)
     return stored

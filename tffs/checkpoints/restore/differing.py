@@ -1,6 +1,6 @@
 """`differing=`: which copy a rank gets of a value that differed between the ranks that saved it."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -77,16 +77,18 @@ class CopyChooser:
             )
         return replace(tree, root=None if root is ABSENT else root, entries=entries)
 
-    def in_entries(self, checkpoint: Checkpoint, needed: Iterable[str]) -> Checkpoint:
-        """For a flat load. A tensor with no copy for this rank is unreadable, if not `needed`."""
+    def in_entries(self, checkpoint: Checkpoint) -> Checkpoint:
+        """For a flat load. A tensor with no copy for this rank is unreadable."""
         if not checkpoint.ranks_differ:
             return checkpoint
         saved = checkpoint.entries
         entries = {name: self._copy(entry) or _refused(entry) for name, entry in saved.items()}
-        checkpoint = replace(checkpoint, entries=entries)
-        for name in needed:
-            checkpoint.check_readable(name, checkpoint.entry(name))
-        return checkpoint
+        for name, copies in checkpoint.rank_copies.items():
+            position = self._own_position(copies)
+            has_copy = position is not None or self._takes_first
+            own = copies.values[position or 0] if has_copy else None
+            entries[name] = own or _refused(saved[name])
+        return replace(checkpoint, entries=entries)
 
     def for_shard(self, entry: Entry, splits: Splits, keys: Keys) -> Entry:
         """Shards that are cut in a new way would each come from another rank's copy."""

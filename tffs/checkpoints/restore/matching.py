@@ -20,7 +20,7 @@ from tffs.checkpoints.restore.selection import prefixes
 from tffs.checkpoints.restore.user_classes import pair_keys
 from tffs.checkpoints.state.per_rank import PerRank
 from tffs.checkpoints.state.references import search
-from tffs.checkpoints.state.stored import TensorRef
+from tffs.checkpoints.state.stored import TensorRef, TensorWithAttributes
 from tffs.checkpoints.state.walk import ABSENT, Keys, Node, children, place, plain_key, walk
 from tffs.checkpoints.tensors.entries import Entry
 
@@ -92,6 +92,8 @@ class Matching:
     def _visit(self, node: Node) -> None:
         """The context is the place and the value in the stored tree."""
         like, (keys, saved) = node.value, node.context
+        if type(saved) is TensorWithAttributes:
+            node.context = keys, (saved := saved.args)
         if isinstance(like, PerRank):
             is_usable = len(like.values) == like._world_size
             own = like.value if is_usable else like.values[0]

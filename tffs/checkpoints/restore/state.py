@@ -7,9 +7,8 @@ from typing import Any
 
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.frameworks.destination import Destination, as_parameter
-from tffs.checkpoints.messages import LeftOut
 from tffs.checkpoints.progress import ProgressOption
-from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree
+from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree, check_readable
 from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
 from tffs.checkpoints.restore.differing import CopyChooser
@@ -18,9 +17,10 @@ from tffs.checkpoints.restore.matching import Matching
 from tffs.checkpoints.restore.selection import replace_places, select
 from tffs.checkpoints.restore.shared_memory import check_shared_memory
 from tffs.checkpoints.restore.user_classes import restore_classes
+from tffs.checkpoints.state.names import name_tensors
 from tffs.checkpoints.state.per_rank import PerRank
 from tffs.checkpoints.state.references import search, substitute
-from tffs.checkpoints.state.stored import Placeholder, StoredNamedTuple, TensorRef
+from tffs.checkpoints.state.stored import StoredNamedTuple, TensorRef, TensorWithAttributes
 from tffs.checkpoints.state.walk import ABSENT
 from tffs.checkpoints.tensors.entries import Entry
 from tffs.core import Components
@@ -40,9 +40,9 @@ def restore_state(
 ) -> Any:
     fills = into is not None or ranks.is_group
 
-    def load_opened(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Any, list[LeftOut]]:
+    def load_opened(checkpoint: Checkpoint, files: OpenFiles) -> Any:
         path = checkpoint.path
-        tree = _tree_of(checkpoint, destination.flat_kind)
+        tree = checkpoint.tree(destination.flat_kind)
         if names is not None:
             tree = replace(tree, root=select(tree.root, names, path))
         tree = copies.in_tree(checkpoint, tree)
@@ -54,29 +54,22 @@ def restore_state(
                 matching.targets,
             )
             check_shared_memory(files.tasks, matching.by_place, path)
-        found, on_path = search(root, (TensorRef, PerRank, StoredNamedTuple))
+        found, on_path = search(root, (TensorRef, TensorWithAttributes, PerRank, StoredNamedTuple))
         refs = [each for each in found if type(each) is TensorRef]
         if fills:  # A rank also loads the values of a PerRank that it fills, to pass them on.
             refs += search(search(tree.root, (PerRank,))[0], (TensorRef,))[0]
-        entries = ((ref, tree.entries[ref.key]) for ref in refs)
-        new = {ref.key: (entry, ref.kind) for ref, entry in entries if not entry.problem}
+        new = {ref.key: (tree.entries[ref.key], ref.kind) for ref in refs}
+        if any(entry.problem for entry, _ in new.values()):
+            for named in name_tensors(tree.root):
+                check_readable(path, {name: tree.entries[ref.key] for name, ref in named.items()})
         loaded = read_tensors(files.tasks, path, ranks, targets, new, destination, progress)
-        state = substitute(root, on_path, _replacers(tree, loaded, ranks))
-        return state, [*checkpoint.left_out, *tree.left_out]
+        return substitute(root, on_path, _replacers(tree, loaded, ranks))
 
     # Loading from a guess is safe only if nothing shows until the guess is confirmed.
     access = Access.GUESSING if not fills and names is None and not progress else Access.PLAIN
     return use_checkpoint(
         core, location, load_opened, access, None, destination.takes_float4, ranks
     )
-
-
-def _tree_of(checkpoint: Checkpoint, flat_kind: str) -> Tree:
-    """A format with no nesting gives one dict of all its tensors."""
-    if checkpoint.build_tree is not None:
-        return checkpoint.build_tree()
-    entries, left_out = checkpoint.readable_entries(None)
-    return Tree({name: TensorRef(name, flat_kind) for name in entries}, entries, left_out)
 
 
 def _with_user_objects(
@@ -103,11 +96,14 @@ def _replacers(tree: Tree, loaded: dict[Entry, Any], ranks: Ranks) -> dict[type,
 
     def tensor(ref: TensorRef) -> Any:
         entry = tree.entries[ref.key]
-        if entry.problem:
-            return Placeholder(f"a tensor that cannot be loaded ({entry.problem})")
         return loaded[entry] if ref.requires_grad is None else parameter(ref.key, ref.requires_grad)
 
     def per_rank(stored: PerRank) -> PerRank:
         return PerRank._restored(stored.values, ranks.rank, ranks.size)
 
-    return {TensorRef: tensor, PerRank: per_rank, StoredNamedTuple: tuple}
+    return {
+        TensorRef: tensor,
+        TensorWithAttributes: TensorWithAttributes.joined,
+        PerRank: per_rank,
+        StoredNamedTuple: tuple,
+    }

@@ -1,5 +1,6 @@
 """Gives plain data back the enums, namedtuples and dataclasses that `into=` has in its place."""
 
+import copy
 import dataclasses
 from argparse import Namespace
 from collections import defaultdict
@@ -29,6 +30,8 @@ def restore_classes(template: Any, state: Any, *, has_str_keys: bool = False) ->
     def visit(node: Node) -> Any:
         """The context is the template's value at the node's place."""
         saved, like = node.value, node.context
+        if has_str_keys and saved is None and _holds_nothing(like):
+            return copy.deepcopy(like)
         if saved is None or like is None or saved is like:  # An optional value may be None.
             return saved
         if isinstance(like, Enum):
@@ -51,6 +54,9 @@ def restore_classes(template: Any, state: Any, *, has_str_keys: bool = False) ->
         if isinstance(like, dict) and isinstance(saved, dict):
             new_key = _key_restorer(node, like)
             parts = {own_keys[k] if k in own_keys else new_key(k): v for k, v in parts.items()}
+            if has_str_keys:
+                empty = (key for key in like if key not in pairs and _holds_nothing(like[key]))
+                parts |= {key: copy.deepcopy(like[key]) for key in empty}
             if isinstance(like, defaultdict):
                 return defaultdict(like.default_factory, parts)
             return with_children(saved, parts)
@@ -75,6 +81,12 @@ def pair_keys(like: Any, saved: Any, keys: Keys, *, has_str_keys: bool) -> dict[
         elif has_str_keys and str(plain) in stored:
             pairs[key] = str(plain)
     return pairs
+
+
+def _holds_nothing(value: Any) -> bool:
+    """torch.distributed.checkpoint saves no trace of an empty dict, or of what holds only those."""
+    is_nest = isinstance(value, dict) or (isinstance(value, list) and bool(value))
+    return is_nest and all(map(_holds_nothing, children(value).values()))
 
 
 def _as_class(node: Node, fields: dict[Any, Any]) -> Any:

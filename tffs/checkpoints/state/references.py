@@ -4,6 +4,7 @@ A pickle's tree may share its parts, hold itself, and keep tensors in keys, sets
 """
 
 import copy
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -109,6 +110,9 @@ def _copy(node: Node, copies: dict[int, Any]) -> Any:
         result = copies[id(value)] = copy.copy(value)
         for name in PLACEHOLDER_PARTS:
             setattr(result, name, visit(name, getattr(value, name)))
+    elif type(value) is Namespace:
+        result = copies[id(value)] = Namespace()
+        vars(result).update((name, visit(name, part)) for name, part in vars(value).items())
     elif isinstance(value, set | frozenset):
         result = type(value)(hashable(visit(member, member)) for member in value)
     elif type(value) is PerRank:

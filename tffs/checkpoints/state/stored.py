@@ -66,3 +66,19 @@ class Placeholder:
 
     def __repr__(self) -> str:
         return f"<placeholder for {escaped(self.name)}>"
+
+
+class TensorWithAttributes(Placeholder):
+    """A pickled tensor whose attributes hold other tensors. `args` is the tensor itself."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Any, attributes: dict[Any, Any]) -> None:
+        super().__init__("torch.Tensor", tensor, attributes)
+
+    def joined(self) -> Any:
+        """The loaded tensor with its attributes. A NumPy array can have none, and stays inside."""
+        if not hasattr(tensor := self.args, "__dict__"):
+            return self
+        vars(tensor).update(self.state)
+        return tensor

@@ -27,6 +27,9 @@ _FOLLOW_UPS_AT_ONCE = 12
 # each is checked while others are still being read.
 _OWN_TASK_BYTES = 1 << 20
 
+# The checksums of remote tensors are taken in parallel from this size on.
+_PARALLEL_CHECK_BYTES = 128 << 10
+
 # A checksum is taken of each step while the processor's cache still holds it.
 _CHECKSUM_STEP = 2 << 20
 
@@ -73,6 +76,8 @@ class Region:
     """A run of bytes in a file, which offsets count from."""
 
     is_seekable = True
+    checks_batches = False
+    """Whether `request` must see all of a batch's pieces at once."""
 
     def __init__(self, file: Snapshot, start: int = 0, *, may_share: bool = False) -> None:
         self.may_share = may_share  # Whether several tensors can be views of the same bytes.
@@ -133,13 +138,14 @@ class ReadBatch:
                 then()
 
         is_local = region.is_seekable and isinstance(region.file, LocalSnapshot | ReopeningSnapshot)
-        if is_local and len(memory) >= _OWN_TASK_BYTES:
+        if is_local and len(memory) >= _OWN_TASK_BYTES and not region.checks_batches:
             step = len(view) if checksum is None else _CHECKSUM_STEP
             self.follow_ups.append(partial(settle, self._read_steps(region, offset, view, step)))
             return
         if view:
             self.want_pieces(region, [(offset, view)])
-        self._last_steps.append(partial(settle, [view]))
+        is_slow = checksum is not None and len(view) >= _PARALLEL_CHECK_BYTES
+        (self.follow_ups if is_slow else self._last_steps).append(partial(settle, [view]))
 
     def want_pieces(self, region: Region, pieces: list[Piece]) -> None:
         self._wanted[region] += pieces

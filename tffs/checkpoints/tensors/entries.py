@@ -250,5 +250,7 @@ def _plan_shared(batch: ReadBatch, group: list[StoredTensor]) -> Array:
     padding = first.offset % 16
     memory = allocate(padding + end - first.offset)[padding:]
     whole_items = memory[: len(memory) - len(memory) % first.dtype.itemsize]
-    batch.want(group[0].region, first.offset, memory, then=partial(to_native, whole_items, first))
+    settle = partial(to_native, whole_items, first)
+    # Only tensors that each fill their storage have a checksum, so it is the same for all.
+    batch.want(group[0].region, first.offset, memory, checksum=group[0].checksum, then=settle)
     return memory

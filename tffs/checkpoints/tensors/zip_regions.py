@@ -4,6 +4,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from zlib_ng.zlib_ng import crc32
+
 from tffs.checkpoints.formats.zips import LOCAL_HEADER, ZipMember
 from tffs.checkpoints.tensors.batch import Checksum, ReadBatch, Region, allocate, view_of
 from tffs.core.read import Piece, Snapshot
@@ -12,6 +14,9 @@ from tffs.formats.errors import Damaged, errors_with_path
 
 _FETCH_BYTES = 4 << 20
 _INFLATE_BYTES = 256 << 10
+
+# To check a torch storage, a read takes along as many other bytes as it wants, or else this many.
+_SPARE_BYTES = 1 << 20
 
 
 class StoredMember(Region):
@@ -26,7 +31,7 @@ class StoredMember(Region):
         self.member = member
         self._is_confirmed = False
         if member.crc:  # torch can be told to write none.
-            self.checked_whole = member.size, Checksum(zlib.crc32, partial(check_crc, member))
+            self.checked_whole = member.size, Checksum(crc32, partial(check_crc, member))
 
     def request(self, pieces: list[Piece], batch: ReadBatch) -> None:
         is_confirmed, start = self._is_confirmed, self.start
@@ -44,7 +49,40 @@ class StoredMember(Region):
             self.start = self.member.start(bytes(header))
         self._is_confirmed = True
         if self.start != guess:
-            self.request(pieces, batch)
+            StoredMember.request(self, pieces, batch)
+
+
+class SplitStorage(StoredMember):
+    """A torch storage of which tensors are parts. A batch that wants most of it checks its CRC."""
+
+    checks_batches = True
+
+    def __init__(self, file: Snapshot, member: ZipMember) -> None:
+        super().__init__(file, member, may_share=True)
+        self.checked_whole = member.size, None
+        self._spare = _SPARE_BYTES
+
+    def request(self, pieces: list[Piece], batch: ReadBatch) -> None:
+        if pieces and _is_most(sum(len(view) for _, view in pieces), self.member, self._spare):
+            in_order, gaps, end = [], [], 0
+            last = self.member.size, memoryview(b"")
+            for offset, view in [*sorted(pieces, key=lambda piece: piece[0]), last]:
+                if end < offset:
+                    gaps.append((end, view_of(allocate(offset - end))))
+                    in_order.append(gaps[-1][1])
+                in_order.append(view[max(end - offset, 0) :])
+                end = max(end, offset + len(view))
+            pieces = pieces + gaps
+            batch.follow_ups.append(partial(self.check, in_order))
+        super().request(pieces, batch)
+
+    def check(self, parts: Sequence[memoryview]) -> None:
+        running = 0
+        for part in parts:
+            running = crc32(part, running)
+        with errors_with_path(self.file.path):
+            check_crc(self.member, running)
+        self._spare = 0  # Or else each of many small views would fetch all of it.
 
 
 class DeflatedMember(Region):
@@ -68,6 +106,8 @@ class DeflatedMember(Region):
 
     def _fill(self, pieces: list[Piece], tasks: TaskGroup, progress: Progress | None) -> None:
         end = max(offset + len(view) for offset, view in pieces)
+        if self.may_share and _is_most(end, self.member):
+            end = self.member.size
         waiting = sorted(pieces, key=lambda piece: piece[0], reverse=True)
         active: list[Piece] = []
         position = 0
@@ -104,7 +144,7 @@ class DeflatedMember(Region):
                     done += len(inflated)
                     if done > member.size:
                         raise Damaged(f"A zip bomb: {what} inflates past its stated size")
-                    checksum = zlib.crc32(inflated, checksum)
+                    checksum = crc32(inflated, checksum)
                     yield inflated
                     if end <= done and end < member.size:
                         return
@@ -148,3 +188,7 @@ def read_starts(tasks: TaskGroup, wanted: Sequence[tuple[Region, int]]) -> list[
 def check_crc(member: ZipMember, actual: int) -> None:
     if actual != member.crc:
         raise Damaged(f"Member {member.name!r:.200} fails its CRC check")
+
+
+def _is_most(wanted: int, member: ZipMember, spare: int = _SPARE_BYTES) -> bool:
+    return member.size - wanted <= max(wanted, spare)

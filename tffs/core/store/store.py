@@ -76,6 +76,13 @@ class Store:
         """A view for one call's reading, whose stats are all fresh, and none of them kept."""
         return self._view(self.requests, StatCache(0, time.monotonic))
 
+    def with_own_stat_cache(self) -> "Store":
+        """A view for one call's reading, none of whose stats is older than the view."""
+        stats: StatCache[Name, Stat] = StatCache(
+            float("inf"), time.monotonic, keep=lambda stat: not stat.is_dir
+        )
+        return self._view(self.requests, stats)
+
     def with_few_tries(self) -> "Store":
         """A view for optional work, whose requests do not wait out an outage."""
         return self._view(self.requests.with_few_tries(), self._stats)

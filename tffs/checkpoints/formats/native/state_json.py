@@ -178,7 +178,7 @@ def decode(document: Any) -> tuple[Any, list[str]]:
             case {"windows_path": str(text)}:
                 return PureWindowsPath(text)
             case {"torch": str(name), "value": value}:
-                return _decode_torch_value(name, value)
+                return decode_torch_value(name, value)
             case {"int": str(text)}:
                 return int(text, 16)
             case {"float": str(text)}:
@@ -215,7 +215,7 @@ def _encode_torch_value(value: Any) -> dict[str, Any] | None:
     return {"torch": type(value).__name__, "value": plain}
 
 
-def _decode_torch_value(name: str, plain: Any) -> Any:
+def decode_torch_value(name: str, plain: Any) -> Any:
     """The value stays plain if torch has not been imported, or has no such dtype or device."""
     torch = sys.modules.get("torch")
     match name, plain:

@@ -17,7 +17,9 @@ from tffs.formats.errors import Damaged, Refused
 METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__([0-9]+)\.metadata")  # From a save with no collectives.
 MODULE = b"torch.distributed.checkpoint.metadata"
+SHARED_ID = "tffs-"  # Starts a `save_id` that all the ranks of such a save have.
 SUFFIX = ".distcp"
+DATA_FILE = re.compile(r"__([0-9]+)_.*\.distcp")
 
 # An empty dict in a list is not saved, and leaves a gap.
 _MOST_GAPS = 1000
@@ -40,28 +42,15 @@ class DcpTensor:
     chunks: dict[Box, DcpItem]
 
 
+Content = DcpTensor | DcpItem
+
+
 @dataclass(slots=True)
 class DcpMetadata:
-    contents: dict[str, DcpTensor | DcpItem] = field(default_factory=dict)
+    contents: dict[str, Content] = field(default_factory=dict)
     keys: dict[str, Keys] = field(default_factory=dict)
     """The place of each name in the nested state."""
-
-    def add(self, other: "DcpMetadata") -> set[str]:
-        """Merge in a later rank's metadata. Returns the names of which both have a copy."""
-        repeated = set()
-        for name, theirs in other.contents.items():
-            match self.contents.setdefault(name, theirs), theirs:
-                case ours, _ if ours is theirs:
-                    self.keys[name] = other.keys[name]
-                case DcpTensor(dtype, shape, chunks), DcpTensor(
-                    other_dtype, other_shape, others
-                ) if dtype == other_dtype and shape == other_shape:
-                    if chunks.keys() & others.keys():
-                        repeated.add(name)
-                    chunks.update({box: item for box, item in others.items() if box not in chunks})
-                case _:
-                    repeated.add(name)
-        return repeated
+    save_id: object = None
 
 
 def parse(data: bytes) -> DcpMetadata:
@@ -72,7 +61,7 @@ def parse(data: bytes) -> DcpMetadata:
         case _:
             raise Damaged("This is not the metadata of a finished torch.distributed.checkpoint")
     items = {_index(index): item_of(_attributes(info)) for index, info in stored.items()}
-    metadata = DcpMetadata()
+    metadata = DcpMetadata(save_id=_attributes(rest.get("storage_meta")).get("save_id"))
     for name, description in described.items():
         if type(name) is not str:
             raise Damaged("A name in the metadata is not text")
@@ -96,6 +85,19 @@ def item_of(info: dict[str, Any]) -> DcpItem:
         case [str(name), *_]:
             raise Refused(f"It was written through the extension {name!r:.100}, or several")
     raise Damaged("The metadata has a bad list of extensions")
+
+
+def check_one_save(save_ids: Iterable[object]) -> None:
+    """Raise if the ranks' metadata is from several saves. Only our writer's ids can show that."""
+    shared = {each if type(each) is str and each.startswith(SHARED_ID) else "" for each in save_ids}
+    if len(shared) > 1:
+        raise Damaged(
+            "Its ranks are from different saves, as one did not finish. Use another folder"
+        )
+
+
+def items_of(content: Content) -> list[DcpItem]:
+    return [content] if isinstance(content, DcpItem) else list(content.chunks.values())
 
 
 def metadata_name(rank: int | None) -> str:
@@ -127,6 +129,8 @@ def _plain(value: Any) -> Any:
     items: dict[Any, Any] = {key: _plain(item) for key, item in value.items()}
     if items and are_counts(list(items)) and max(items) < len(items) + _MOST_GAPS:
         return [items.get(index) for index in range(max(items) + 1)]
+    if "param_groups" in items:  # An optimizer with no state, such as plain SGD, saves no key.
+        items.setdefault("state", {})
     return items
 
 

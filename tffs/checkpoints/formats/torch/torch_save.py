@@ -7,6 +7,7 @@ from typing import Any
 
 from tffs.checkpoints.formats.torch import pickled_numpy
 from tffs.checkpoints.formats.torch.unpickler import GlobalName, PickleSource, unpickle
+from tffs.checkpoints.state.references import search, substitute
 from tffs.checkpoints.state.stored import Placeholder, TensorRef
 from tffs.errors import escaped
 from tffs.formats.arrays import (
@@ -25,6 +26,11 @@ MAX_PICKLE = 1 << 30
 
 # A stride of 0 lets a few bytes stand for any number of elements. This is for the whole file.
 MAX_EXPANSION = 1 << 30
+
+WRAPPER_KEY = "__class__"
+"""A subclass that wraps other tensors, as torchao's do, is a dict of this and its attributes."""
+
+_MOST_ATTRIBUTES = 100
 
 _STORAGE_DTYPES = {
     "Double": "float64",
@@ -59,14 +65,15 @@ _NEWER_DTYPES = (
 )
 _DTYPES = {*_STORAGE_DTYPES.values(), *_NEWER_DTYPES}
 
-# For each kind that is not rebuilt, which argument is its shape.
+_ALL_DTYPES = {*_DTYPES, "complex32", "float4_e2m1fn_x2", "qint8", "quint8", "qint32"}
+
+# For each kind that is not rebuilt: which argument is its shape, and what makes it a plain tensor.
 _REFUSED = {
-    "_rebuild_qtensor": ("quantized", 2),
-    "_rebuild_sparse_tensor": ("sparse", None),
-    "_rebuild_sparse_csr_tensor": ("sparse", None),
-    "_rebuild_nested_tensor": ("nested", None),
-    "_rebuild_meta_tensor_no_storage": ("meta", 1),
-    "_rebuild_wrapper_subclass": ("subclass", 2),
+    "_rebuild_qtensor": ("quantized", 2, ".dequantize()"),
+    "_rebuild_sparse_tensor": ("sparse", None, ".to_dense()"),
+    "_rebuild_sparse_csr_tensor": ("sparse", None, ".to_dense()"),
+    "_rebuild_nested_tensor": ("nested", None, ".unbind()"),
+    "_rebuild_meta_tensor_no_storage": ("meta", 1, "real values"),
 }
 
 
@@ -91,22 +98,31 @@ class StorageView:
 class TorchUnpickler:
     """Reads a pickle into a tree whose TensorRefs are keyed by their position in `tensors`.
 
-    With `float4`, torch's pairs of 4-bit floats are tensors of FLOAT4_PAIRS.
+    `torch_value` makes a "dtype", "device" or "Size" from its plain form. With `float4`, torch's
+    pairs of 4-bit floats are tensors of FLOAT4_PAIRS.
     """
 
-    def __init__(self, *, swapped: bool = False, float4: bool = False) -> None:
+    def __init__(
+        self,
+        torch_value: Callable[[str, Any], Any] = lambda kind, plain: plain,
+        *,
+        swapped: bool = False,
+        float4: bool = False,
+    ) -> None:
         self.tensors: list[StorageView | Array | Undecodable] = []
         self.storage_sizes: dict[str, int] = {}
-        self.used_storages: set[str] = set()
-        self.attributes: list[tuple[int, str, int]] = []
-        """(owner, name, value) for tensors that are attributes of others. The tree lacks them."""
+        self._bare_storages: set[Storage] = set()
+        self.attributes: dict[int, dict[Any, Any]] = {}
+        """The attributes of each tensor that has some. The tree lacks them."""
         self.parts: set[int] = set()
         """The tensors that Undecodables are made of, such as a sparse tensor's indices."""
+        self._torch_value = torch_value
+        self._dtype_names: dict[Any, str] = {}
         self._float4 = float4
         self._swapped = swapped
         self._expansion = 0
         self._builders: dict[str, Callable[..., Any]] = {
-            **pickled_numpy.builders(self._reference),
+            **pickled_numpy.builders(self._numpy_array),
             **{
                 f"torch._utils.{name}": partial(self._refuse, *how)
                 for name, how in _REFUSED.items()
@@ -121,11 +137,54 @@ class TorchUnpickler:
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, *_: data,
             "torch._tensor._rebuild_from_type": self._subclass,
             "torch._tensor._rebuild_from_type_v2": self._subclass,
-            "torch.Size": lambda sizes: checked_shape(sizes, "a torch.Size"),
+            "torch._utils._rebuild_wrapper_subclass": lambda kind, *_: {WRAPPER_KEY: kind.name},
+            "torch.Size": lambda sizes: torch_value("Size", [*checked_shape(sizes, "a size")]),
+            "torch.device": self._device,
         }
 
     def load(self, stream: PickleSource) -> Any:
-        return unpickle(stream, self._builders, self._persistent)
+        root = unpickle(stream, self._builders, self._persistent, self._global)
+        if not self._bare_storages:
+            return root
+        replacers: dict[type, Any] = {
+            Storage: self._as_tensor,
+            Placeholder: self._holder_of_storage,
+        }
+        return substitute(root, search(root, (Storage,))[1], replacers)
+
+    def _global(self, name: str) -> Any:
+        module, _, dtype = name.partition(".")
+        if module != "torch" or dtype not in _ALL_DTYPES:
+            return GlobalName(name)
+        self._dtype_names[value := self._torch_value("dtype", dtype)] = dtype
+        return value
+
+    def _device(self, kind: Any, index: Any = None) -> Any:
+        if type(kind) is not str or not (index is None or are_counts([index])):
+            raise Damaged("A device has a bad type or index")
+        return self._torch_value("device", kind if index is None else f"{kind}:{index}")
+
+    def _as_tensor(self, storage: Storage) -> Any:
+        """A storage that no tensor is a view of loads as a tensor of one dimension."""
+        count = storage.nbytes // dtype_named(storage.dtype).itemsize
+        return self._tensor(storage, 0, (count,), (1,))
+
+    def _holder_of_storage(self, holder: Placeholder) -> Any:
+        if not holder.name.startswith("torch._utils."):
+            return holder
+        self.parts.update(ref.key for ref in search(holder, (TensorRef,))[0])
+        reason = f"tffs does not know {escaped(holder.name)}, so use torch.load"
+        return self._reference(Undecodable("unknown", (), 0, reason))
+
+    def _numpy_array(self, array: Array | Undecodable) -> Any:
+        """An array of objects is a plain value. It cannot stay one if it may hold tensors."""
+        if isinstance(array, Undecodable) or array.dtype != object:
+            return self._reference(array)
+        if all(each is None or isinstance(each, str | bytes | int | float) for each in array.flat):
+            return array
+        holder = Placeholder("numpy.ndarray", (array.shape,))
+        holder.elements = list(array.flat)
+        return holder
 
     def _reference(self, tensor: StorageView | Array | Undecodable) -> TensorRef:
         self.tensors.append(tensor)
@@ -149,12 +208,14 @@ class TorchUnpickler:
             _, offset, count = rest[0]
             if not are_counts([offset, count]) or (offset + count) * itemsize > size:
                 raise Damaged(f"A view reaches outside storage {key!r:.50}")
-        return Storage(key, dtype, offset * itemsize, count * itemsize)
+        self._bare_storages.add(storage := Storage(key, dtype, offset * itemsize, count * itemsize))
+        return storage
 
     def _tensor_with_dtype(self, *args: Any) -> Any:
-        if type(args[6]) is not GlobalName:
+        if type(dtype := args[6]) is GlobalName:
+            dtype_name = escaped(dtype.name.removeprefix("torch."))
+        elif isinstance(dtype, tuple) or not (dtype_name := self._dtype_names.get(dtype, "")):
             raise Damaged("A tensor's dtype is not a name")
-        dtype_name = escaped(args[6].name.removeprefix("torch."))
         return self._tensor(*args[:6], *args[7:], dtype_name=dtype_name)
 
     def _tensor(
@@ -163,18 +224,21 @@ class TorchUnpickler:
         shape = checked_shape(sizes, "a tensor")
         if type(storage) is not Storage:
             return self._reference(
-                Undecodable("unknown", shape, 0, "its storage is a nested pickle")
+                Undecodable(
+                    "unknown", shape, 0, "its storage is a nested pickle, so use torch.load"
+                )
             )
-        self.used_storages.add(storage.key)
+        self._bare_storages.discard(storage)
         name = dtype_name or storage.dtype
         dtype = dtype_named(name) if name in _DTYPES else None
         if self._float4 and dtype_name == "float4_e2m1fn_x2":
             dtype = FLOAT4_PAIRS
         if dtype is None:
             reason = f"NumPy has no dtype for torch.{dtype_name}"
+            reason += ', so pass framework="torch"' * (dtype_name == "float4_e2m1fn_x2")
             return self._reference(Undecodable(dtype_name, shape, storage.nbytes, reason))
         if (
-            type(steps) not in (tuple, list)
+            not isinstance(steps, tuple | list)
             or len(steps) != len(shape)
             or not are_counts([offset, *steps])
         ):
@@ -215,22 +279,34 @@ class TorchUnpickler:
         return Placeholder("torch.Tensor", (function, kind, args), state)
 
     def _note_attributes(self, tensor: Any, state: Any) -> Any:
-        for name, value in state.items() if type(state) is dict else ():
-            if type(name) is str and type(tensor) is type(value) is TensorRef:
-                self.attributes.append((tensor.key, name, value.key))
+        if type(state) is tuple and len(state) == 2:  # Its __dict__, and its slots.
+            state = {**(state[0] or {}), **(state[1] or {})}
+        if is_wrapper(tensor) and type(state) is dict:
+            for name, value in state.items():
+                inner = value if is_wrapper(value) else {"": value}
+                tensor |= {f"{name:.200}.{key}".rstrip("."): part for key, part in inner.items()}
+            if len(tensor) > _MOST_ATTRIBUTES:
+                raise Damaged(f"A tensor has over {_MOST_ATTRIBUTES} attributes")
+        elif type(tensor) is TensorRef and type(state) is dict:
+            self.attributes[tensor.key] = state
         return tensor
 
-    def _refuse(self, kind: str, shape_index: int | None, *args: Any) -> Any:
+    def _refuse(self, kind: str, shape_index: int | None, plain: str, *args: Any) -> Any:
         for part in (part for arg in args for part in (arg[:8] if type(arg) is tuple else [arg])):
             if type(part) is TensorRef:
                 self.parts.add(part.key)
             elif type(part) is Storage:
-                self.used_storages.add(part.key)
+                self._bare_storages.discard(part)
         shape = () if shape_index is None else checked_shape(args[shape_index], "a tensor")
         if kind == "sparse" and type(args[1]) is tuple:
-            sizes = (part for part in args[1][:4] if type(part) is tuple)
+            sizes = (part for part in args[1][:4] if isinstance(part, tuple))
             shape = checked_shape(next(sizes, ()), "a tensor")
-        return self._reference(Undecodable(kind, shape, 0, f"{kind} tensors are not supported"))
+        reason = f"{kind} tensors are not supported, so use torch.load, or save {plain} instead"
+        return self._reference(Undecodable(kind, shape, 0, reason))
+
+
+def is_wrapper(value: Any) -> bool:
+    return type(value) is dict and WRAPPER_KEY in value
 
 
 def read_legacy(

@@ -6,9 +6,12 @@ gigabytes for its memo or overflow the C stack, and BUILD sets attributes on any
 """
 
 import pickletools
-from collections import Counter, OrderedDict
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
 from tffs.checkpoints.state.references import hashable
@@ -52,9 +55,11 @@ def unpickle(
     stream: PickleSource,
     builders: Builders | None = None,
     load_persistent: Callable[[Any], Any] | None = None,
+    load_global: Callable[[str], Any] = GlobalName,
 ) -> Any:
     """Read one pickle. `stream.read` must allocate no more than the stream holds."""
-    machine = _PickleMachine(stream, {**_PLAIN_BUILDERS, **(builders or {})}, load_persistent)
+    builders = {**_PLAIN_BUILDERS, **(builders or {})}
+    machine = _PickleMachine(stream, builders, load_persistent, load_global)
     try:
         return machine.run()
     except Damaged:
@@ -108,14 +113,40 @@ def _new_bytes(data: Any = b"", *encoding: Any) -> bytes:
     return _encode(data, *encoding) if encoding else as_bytes(data)
 
 
-def _reconstruct(kind: GlobalName, base: Any, value: Any) -> Placeholder:
+def _reconstruct(kind: GlobalName, base: Any, value: Any) -> Any:
+    if kind.name == "argparse.Namespace":
+        return Namespace()
     return Placeholder(kind.name, () if value is None else (value,))
 
 
+def _new_defaultdict(factory: Any = None) -> dict[Any, Any]:
+    known = _FACTORIES.get(_name_of(factory)) if type(factory) is GlobalName else None
+    return defaultdict(known) if known else {}
+
+
+def _new_path(kind: Callable[..., Any], *parts: Any) -> Any:
+    if any(type(part) is not str for part in parts):
+        raise TypeError("a part of a path is not text")
+    return kind(*parts)
+
+
+_FACTORIES: dict[str, Any] = {
+    "builtins.long": int,  # Protocol 2 has Python 2's names.
+    "builtins.unicode": str,
+    **{f"builtins.{kind.__name__}": kind for kind in (int, float, bool, str, list, dict, set)},
+}
+_PATHS = {
+    "PosixPath": Path,
+    "PurePosixPath": PurePosixPath,
+    "WindowsPath": PureWindowsPath,
+    "PureWindowsPath": PureWindowsPath,
+}
 _PLAIN_BUILDERS: Builders = {
+    "argparse.Namespace": lambda: Namespace(),
+    **{f"pathlib.{name}": partial(_new_path, kind) for name, kind in _PATHS.items()},
     "collections.OrderedDict": lambda items=(): OrderedDict(_pairs(items)),
     "collections.Counter": lambda items=(): Counter(_pairs(items)),
-    "collections.defaultdict": lambda factory=None: {},
+    "collections.defaultdict": _new_defaultdict,
     "builtins.set": lambda items=(): set(map(_key, _sequence(items))),
     "builtins.frozenset": lambda items=(): frozenset(map(_key, _sequence(items))),
     "builtins.complex": lambda real, imaginary: complex(real, imaginary),
@@ -127,7 +158,12 @@ _PLAIN_BUILDERS: Builders = {
 }
 # These take a callable, its arguments and a state, and do what REDUCE and BUILD would.
 _REDUCERS = ("dill._dill._create_array", "jax._src.array._reconstruct_array")
-_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
+_RENAMED_MODULES = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "dill.dill": "dill._dill",
+    "pathlib._local": "pathlib",
+}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 _TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
@@ -141,8 +177,13 @@ _COPIED = (str, bytes, bytearray, list, tuple, dict)
 
 class _PickleMachine:
     def __init__(
-        self, stream: PickleSource, builders: Builders, load_persistent: Callable[[Any], Any] | None
+        self,
+        stream: PickleSource,
+        builders: Builders,
+        load_persistent: Callable[[Any], Any] | None,
+        load_global: Callable[[str], Any],
     ) -> None:
+        self._load_global = load_global
         self._stream = stream
         self._builders = builders
         self._load_persistent = load_persistent
@@ -255,10 +296,10 @@ class _PickleMachine:
         self._stack = self._outer_stacks.pop()
         return self._stack
 
-    def _name(self, module: Any, attribute: Any) -> GlobalName:
+    def _name(self, module: Any, attribute: Any) -> Any:
         if type(module) is not str or type(attribute) is not str or len(module + attribute) > 1000:
             raise TypeError("a global's name is not short text")
-        return GlobalName(f"{_RENAMED_MODULES.get(module, module)}.{attribute}")
+        return self._load_global(f"{_RENAMED_MODULES.get(module, module)}.{attribute}")
 
     def _call(self, function: Any, arguments: Any) -> Any:
         if type(arguments) is not tuple:
@@ -278,6 +319,11 @@ class _PickleMachine:
             return result
         if type(target) is Placeholder:
             target.state = state
+        elif type(target) is Namespace:
+            self._charge((state,))
+            if any(type(name) is not str for name in state):
+                raise TypeError("the name of an attribute is not text")
+            vars(target).update(state)
         elif type(target) is OrderedDict and type(state) is dict and "_metadata" in state:
             vars(target)["_metadata"] = state["_metadata"]
         return target
