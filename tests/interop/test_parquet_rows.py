@@ -55,13 +55,17 @@ def test_partition_folders_give_the_rows_that_were_written(tmp_path):
 
 def dataset_of(folder, tables, **options):
     for name, table in tables.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         pyarrow.parquet.write_table(pyarrow.table(table), folder / name)
     return IndexedDataset([folder / name for name in tables], index_dir=folder, **options)
 
 
 def test_a_stored_column_outranks_its_folder(tmp_path):
     assert list(dataset_of(tmp_path, {"a=1/x": {"a": [1.5]}})) == [{"a": 1.5}]
+
+
+def test_only_folders_inside_the_table_are_partitions(tmp_path):
+    assert list(dataset_of(tmp_path, {"lr=1/data/k=2/x": {"a": [1]}})) == [{"a": 1, "k": 2}]
 
 
 @pytest.mark.parametrize(

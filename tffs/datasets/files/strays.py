@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from tffs.datasets.files.file_list import FileList
+from tffs.datasets.formats.tables import table_root
 from tffs.formats.urls import base_name
 
 # Any other ending counts as none, since shards end in numbers, dates and languages too.
@@ -29,8 +30,6 @@ _NOTES = re.compile(r"(readme|licen[cs]e|(md5|sha\d+)sums?)(\.(md|rst|txt))?$")
 
 # Hugging Face adds a hash of the run after the count.
 _SHARD = re.compile(r"(.*?)(\d+)-of-(\d+)(-[0-9a-f]{16})?([^/]*)$")
-
-_PARTITIONS = re.compile(r"(?:(?:^|(?<=/))[^/=]+=[^/]*/)*[^/]*$")
 
 
 def base_of(pattern: str) -> str:
@@ -76,6 +75,8 @@ def check_one_kind(pattern: str, files: FileList, *, are_samples: bool) -> None:
         elif size:
             kind = match[1] if not are_samples and (match := _KIND.search(name)) else ""
             kinds.setdefault(_SAME_KIND.get(kind, kind), path)
+    if kinds.keys() & {"tar", "tfrecord", "parquet"}:
+        kinds.pop("", None)  # Its content will show whether it is one too.
     if len(kinds) > 1:
         first, second, *_ = sorted(kinds.values())
         raise ValueError(
@@ -103,7 +104,7 @@ def check_one_run(files: FileList) -> None:
 
 def table_logs(pattern: str, files: FileList) -> Iterator[tuple[str, str]]:
     """Each kind of table that Parquet files may be part of, and a pattern for its log."""
-    roots = {_PARTITIONS.sub("", path, 1) for path in files.paths if path.endswith(".parquet")}
+    roots = {table_root(path) for path in files.paths if path.endswith(".parquet")}
     for root in map(glob.escape, roots and {*roots, base_of(pattern)}):
         yield "a Delta", f"{root}_delta_log/*.json"
         yield "a Hudi", f"{root}.hoodie/hoodie.*"

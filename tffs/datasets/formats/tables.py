@@ -1,5 +1,6 @@
 """Parquet files as one table: their columns agree, and folders such as `label=cat/` add more."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ from urllib.parse import unquote
 from tffs.formats.urls import split_query
 
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
+_BELOW_ROOT = re.compile(r"(?:(?:^|(?<=/))[^/=]+=[^/]*/)*[^/]*$")
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -15,12 +17,20 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
+def table_root(path: str) -> str:
+    """The folder above a file's partition folders, with its slash."""
+    return _BELOW_ROOT.sub("", path, 1)
+
+
 def partition_values(paths: Iterable[str]) -> list[dict[str, Any]]:
     """Each file's values. A column is of integers if all its values are, and otherwise of text."""
+    paths = [split_query(path)[0] for path in paths]
+    # Above the table, a folder such as `lr=0.1/` is no partition.
+    start = len(table_root(os.path.commonprefix(paths)))  # noqa: RUF071 (URLs, by character)
     found: list[dict[str, Any]] = [
         {
             unquote(name): None if value == _NULL else unquote(value)
-            for name, value in _PARTITION.findall(split_query(path)[0])
+            for name, value in _PARTITION.findall(path, start)
         }
         for path in paths
     ]

@@ -29,7 +29,7 @@ _TRIES_FOR_STAND_IN = 100
 class Loader:
     """Iterates over one rank's batches. Each pass is an epoch, or the rest of one.
 
-    A pass of one batch is a look, and costs nothing. After a longer pass that was left early, a
+    A pass that is left after one batch is a look, and costs nothing. If one is left later, a
     shuffled loader goes on with the rest of the epoch, and an unshuffled one starts again.
 
     With `skip_damaged`, a batch with no sound sample is an empty list or, with a `collate_fn`, one
@@ -102,12 +102,14 @@ class Loader:
         own = self._passes.begin()
         if own is None:
             return
-        is_whole = False
+        was_left = False
         try:
             yield from self._run(own, *self._rank())
-            is_whole = True
+        except GeneratorExit:
+            was_left = True
+            raise
         finally:
-            self._passes.end(own, is_whole=is_whole)
+            self._passes.end(own, was_left=was_left)
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next pass start this epoch. A loaded state of that epoch is kept.

@@ -1,7 +1,7 @@
 """Where a Loader's next pass begins, and which pass its state follows.
 
-A pass of one batch is a look, as in `next(iter(loader))`, and counts only while it is open. A pass
-inside another is a whole epoch of its own, and the state goes back to the outer one afterwards.
+A pass left after one batch is a look, as in `next(iter(loader))`, and counts only while it is open.
+A pass inside another is a whole epoch of its own, and the state then goes back to the outer one.
 """
 
 from dataclasses import dataclass
@@ -101,12 +101,13 @@ class Passes:
         own.position, own.batches, own.is_idle = position, own.batches + 1, False
         self._open = (*others, own)
 
-    def end(self, own: Pass, *, is_whole: bool) -> None:
+    def end(self, own: Pass, *, was_left: bool) -> None:
+        """`was_left` says that the loop stopped asking, and neither ran out nor failed."""
         if own not in self._open:
             return
         place = self._open.index(own)
         earlier, later = self._open[:place], self._open[place + 1 :]
-        if own.choice is self._choice and self._counts(own, is_whole):
+        if own.choice is self._choice and self._counts(own, was_left):
             self._choice.position = own.position
             self._choice.is_loaded, earlier = False, ()
         self._open = earlier + later
@@ -119,8 +120,8 @@ class Passes:
     def _running(self) -> tuple[Pass, ...]:
         return tuple(each for each in self._open if each.batches > 1)
 
-    def _counts(self, own: Pass, is_whole: bool) -> bool:
-        is_look = own.batches == 1 and not is_whole
+    def _counts(self, own: Pass, was_left: bool) -> bool:
+        is_look = own.batches == 1 and was_left
         if own.outer and own.outer in self._open:
             if is_look:
                 return False
