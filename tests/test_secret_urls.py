@@ -153,3 +153,11 @@ def test_only_secrets_are_hidden(url, hidden):
     assert hide_secrets(url) == hide_secrets(hide_secrets(url)) == (hidden or url)
     assert (quotable(url), repr(quotable(url))) == (url, repr(hidden or url))
     assert type(pickle.loads(pickle.dumps(quotable(url)))) is str
+
+
+def test_a_url_that_tffs_gave_out_is_saved_as_any_other_text(put, fs, tmp_path):
+    url = put("f", b"")
+    [found] = tffs.glob(url)
+    with tffs.open(url) as file:
+        tffs.save_checkpoint(tmp_path / "state", {"files": [file.name], found: 1})
+    assert tffs.load_checkpoint(tmp_path / "state") == {"files": [url], url: 1}

@@ -9,7 +9,7 @@ from typing import TypeVar
 _Error = TypeVar("_Error", bound=OSError)
 
 # These also match a URL that pathlib has left with one slash, and one in fsspec's spelling.
-_WEB = r"(?:(?<![\w/=])https?://?|tffs://https?/)"
+_WEB = r"(?:(?<![\w/])https?://?|tffs://https?/)"
 _ANY = r"(?:tffs://\w+/|://?)"
 
 # Outside the web, a name with no colon is no secret: Azure writes `container@account`.
@@ -58,8 +58,9 @@ _ERROR_NUMBERS: dict[type[OSError], int] = {
 def path_error(kind: type[_Error], path: str, cause: str | None = None) -> _Error:
     """Build an error of `kind` with `errno`, `strerror` and `filename` set, as `os` does."""
     number = _ERROR_NUMBERS.get(kind, errno.EIO)
-    cause = escaped(hide_secrets(cause, path)) if cause else os.strerror(number)
-    return kind(number, cause, hide_secrets(path))
+    url = path if isinstance(path, str) else ""  # A plugin may pass a Path.
+    cause = escaped(hide_secrets(cause, url)) if cause else os.strerror(number)
+    return kind(number, cause, hide_secrets(url) or path)
 
 
 def is_about(error: OSError, path: str) -> bool:
@@ -118,7 +119,7 @@ def remove_secrets(error: OSError, path: str) -> None:
     error.args = tuple(hide_secrets(it, path) if isinstance(it, str) else it for it in error.args)
     links: list[BaseException] = [error]
     for link in links:
-        links += {link.__cause__, link.__context__}.difference([None, *links])  # type: ignore[arg-type]
+        links += [it for it in (link.__cause__, link.__context__) if it and it not in links]
     below = [text for link in links[1:] for text in (str(link), repr(link))]
     if secrets_of(path) or any(map(secrets_of, below)):
         error.__cause__ = error.__context__ = None

@@ -362,3 +362,12 @@ def test_a_write_shows_at_once_under_another_spelling(make_fs, endpoint, url, ot
     for data in (b"old", b"new"):
         fs.write_bytes(url, data)
         assert fs.read_bytes(url.replace("az://box", other)) == data
+
+
+def test_a_rename_to_another_spelling_of_itself_changes_nothing(make_fs, endpoint, url):
+    fs = make_fs(options=options_for(endpoint) | options_for(endpoint, "abfs"))
+    written, alias = fs.write_bytes(f"{url}/f", SMALL), url.replace("az://", "abfs://")
+    fs.rename(f"{url}/f", f"{alias}/f", overwrite=True)
+    with pytest.raises(OSError, match="into itself"):
+        fs.rename(url, f"{alias}/below")
+    assert (fs.listdir(url), fs.stat(f"{url}/f")) == (["f"], written)

@@ -192,7 +192,7 @@ class FileSystem:
         """
         return tree.walk(
             self._core.locate,
-            as_text(top),
+            str(as_text(top)),
             topdown=topdown,
             onerror=onerror,
             followlinks=followlinks,
@@ -203,9 +203,8 @@ class FileSystem:
     ) -> list[str]:
         """The paths that match, sorted, as `glob.glob` finds them. `**` spans directories."""
         tasks, locate, text = self._core.tasks, self._core.locate, as_text(pattern)
-        return list(
-            tree.glob(tasks, locate, text, recursive=recursive, include_hidden=include_hidden)
-        )
+        found = tree.glob(tasks, locate, text, recursive=recursive, include_hidden=include_hidden)
+        return list(map(str, found))  # A caller's own paths need not hide their secrets.
 
     # Changing names.
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import os
-import re
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
@@ -24,8 +23,6 @@ Result = TypeVar("Result")
 
 # A transfer shows no progress, so it gets the time that all running ones take at this speed.
 _SLOWEST_BYTES_PER_SECOND = 64 << 10
-
-_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*")
 
 
 class ClientPool:
@@ -75,15 +72,11 @@ class ClientPool:
         return sum(self._moving) / _SLOWEST_BYTES_PER_SECOND
 
     def _translate(self, path: str, error: Exception) -> OSError:
-        """A request's query can hold a signature or an upload's id, so no error may show it."""
         if any("cannot schedule new futures" in str(cause) for cause in causes_of(error)):
             # The loop is the whole program's, so its executor is replaced only once it has ended.
             allow_lookups_at_exit(self._loop)
             return transient(path_error(ConnectionError, path, "The program is ending"))
-        failure = self.client_class.translate(path, error)
-        failure.strerror = _QUERY.sub(r"\1", failure.strerror or "")
-        failure.args = (failure.errno, failure.strerror)
-        return failure
+        return self.client_class.translate(path, error)
 
     async def _client_for(self, path: str) -> CloudClient:
         from_url = self._class._get_kwargs_from_urls(path)

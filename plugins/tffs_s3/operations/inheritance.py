@@ -1,5 +1,9 @@
-"""What a copy or an append takes over from its source: headers, metadata, tags and encryption."""
+"""What a copy or an append takes over from its source: headers, metadata, tags and encryption.
 
+An object that replaces its source also keeps its storage class and its ACL.
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
@@ -35,7 +39,7 @@ class Inheritance:
     def headers(self, found: Mapping[str, str]) -> dict[str, str]:
         headers = self.encryption(found)
         if self.source.url == self._target.url:
-            headers |= storage_headers(found)
+            headers |= storage_headers(found) | self._grants()
         if self._replaces_metadata:
             return headers
         if MISSING_METADATA in found:
@@ -84,6 +88,32 @@ class Inheritance:
             raise refusal.as_error(self.source.url) from None
         return {tag["Key"]: tag["Value"] for tag in reply.fields.get("TagSet", ())}
 
+    def _grants(self) -> dict[str, str]:
+        """The headers that repeat the source's ACL, if that lets in anyone but its owner."""
+        client, lack = self._client, f"ACLs in {self.source.bucket}"
+        if "ACL" in {**client.options.extra_args, **self._given} or lack in client.lacks:
+            return {}
+        try:
+            acl = client.call("GetObjectAcl", self.source, Key=self.source.key).fields
+        except Refusal as refusal:
+            # moto answers 500 for an object that has no ACL.
+            if refusal.status > 501 or (refusal.status == 500 and client.is_aws()):
+                raise
+            if refusal.status == 403 or refusal.is_unsupported:
+                client.lacks.add(lack)
+            return {}
+        grantees: dict[str, list[str]] = defaultdict(list)
+        for grant in acl.get("Grants", ()):
+            name = "x-amz-grant-" + grant["Permission"].lower().replace("_", "-")
+            grantee = grant.get("Grantee", {})
+            grantees[name] += [
+                f'{k.lower()}="{grantee[k]}"' for k in ("ID", "URI") if grantee.get(k)
+            ]
+        owner = f'id="{acl.get("Owner", {}).get("ID")}"'
+        if all(each == owner for listed in grantees.values() for each in listed):
+            return {}
+        return {name: ", ".join(listed) for name, listed in grantees.items() if listed}
+
     def _target_has_own_key(self) -> bool:
         """Whether the target's bucket encrypts new objects with KMS, as far as it will say."""
         try:
@@ -103,6 +133,10 @@ def explain_refusal(refusal: Refusal, parameters: Mapping[str, Any]) -> None:
         refusal.message += (
             " The new file keeps its source's KMS key. For another, set ServerSideEncryption and "
             "SSEKMSKeyId in the S3 option extra_args"
+        )
+    if any(name.startswith("x-amz-grant-") for name in parameters.get("Headers", ())):
+        refusal.message += (
+            " The file keeps its ACL. For another, set ACL in the S3 option extra_args"
         )
     if refusal.status == 403 and parameters.get("Tagging"):
         refusal.message += " The new file has tags, which needs s3:PutObjectTagging"

@@ -28,17 +28,15 @@ def pair_error(cause: str, source: Location, target: Location) -> OSError:
 
 def is_same(one: Location, other: Location) -> bool:
     """Whether two paths are spellings of one name."""
-    if one.store is not other.store:
-        return False
     (one_store, one_path), (other_store, other_path) = one.name, other.name
     return one_store == other_store and one_path.removesuffix("/") == other_path.removesuffix("/")
 
 
 def is_inside(inner: Location, outer: Location) -> bool:
     """Whether `inner` is the directory `outer`, or lies below it."""
-    if inner.store is not outer.store:
-        return False
-    return as_directory(inner.name[1]).startswith(as_directory(outer.name[1]))
+    (inner_store, inner_path), (outer_store, outer_path) = inner.name, outer.name
+    is_below = as_directory(inner_path).startswith(as_directory(outer_path))
+    return inner_store == outer_store and is_below
 
 
 def check_target(

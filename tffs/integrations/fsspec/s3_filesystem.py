@@ -45,7 +45,7 @@ class TffsS3FileSystem(TffsFileSystem):
 
     `open`, `pipe`, `put` and `copy` take S3's arguments, such as `ContentType`, `Metadata` and
     `ACL`, which win over `s3_additional_kwargs`. `copy` keeps the headers that it is not given.
-    An append keeps them too. Both keep the tags and the KMS key, and reset the ACL.
+    An append keeps them too, and the ACL. Both keep the tags and the KMS key.
     """
 
     protocol: tuple[str, ...] = ("s3", "s3a")
@@ -245,7 +245,7 @@ class TffsS3FileSystem(TffsFileSystem):
     ) -> None:
         """Change items of metadata, or remove those set to None, by copying the file in place.
 
-        The copy keeps the content headers, but its ACL is the default again.
+        The copy keeps the content headers, the tags, the ACL and the KMS key.
         """
         location, core = self._locate(path), self._core
         stat = location.stat(fresh=True)

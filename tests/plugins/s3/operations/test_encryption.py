@@ -1,4 +1,4 @@
-"""An object under a KMS key stays under one. moto records the key, and encrypts nothing."""
+"""An object keeps its KMS key and its ACL. moto records both, and enforces neither."""
 
 import pytest
 
@@ -37,6 +37,20 @@ def test_gfile_and_fsspec_keep_the_key_and_the_tags(bucket, make_fs):
     s3.setxattr(path, {"MetadataDirective": "REPLACE"}, o="4")
     assert (key_of(bucket, "f"), s3.get_tags(path)) == ("own-key", {"t": "1"})
     assert (s3.metadata(path), bucket.get("f")) == ({"m": "2", "n": "3", "o": "4"}, b"a++")
+
+
+def test_a_public_file_stays_public_after_an_append_and_its_copy_is_private(
+    bucket, plain_proxy, connect
+):
+    def readers(name):
+        grants = bucket.client.get_object_acl(Bucket=bucket.name, Key=name)["Grants"]
+        return [grant["Grantee"]["URI"] for grant in grants if grant["Permission"] == "READ"]
+
+    fs, path = connect(plain_proxy), bucket.put("f", b"a", ACL="public-read")
+    fs.open(path, "ab").close()
+    fs.copy(path, f"{path}2")
+    assert readers("f") == ["http://acs.amazonaws.com/groups/global/AllUsers"]
+    assert readers("f2") == []
 
 
 def test_the_options_or_another_buckets_own_key_win(bucket, plain_proxy, connect):

@@ -27,6 +27,7 @@ from tffs.checkpoints.state.walk import (
     place,
     plain_key,
 )
+from tffs.errors import SecretUrl
 from tffs.formats.arrays import dtype_named
 from tffs.formats.errors import Damaged, Refused
 
@@ -47,7 +48,7 @@ def encode(node: Node) -> Any:
     Children are visited with the node's own context.
     """
     value, kind = node.value, type(node.value)
-    if value is None or kind in (bool, str):
+    if value is None or kind in (bool, str, SecretUrl):
         return value
     if kind is TensorRef:
         return encode_reference(value)
