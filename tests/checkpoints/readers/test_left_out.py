@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import random
 import shutil
 from collections import OrderedDict
 
@@ -130,6 +131,15 @@ def test_a_state_keeps_the_tensors_inside_other_values(spy):
     assert_same(into["a"], zeros)
     with pytest.raises(tffs.UnsupportedError, match=r"No key leads.*load_tensors"):
         tffs.load_checkpoint(spy.put("lost", SHAPES["no key"][0]))
+
+
+def test_an_unknown_class_keeps_the_state_that_a_function_would_set(spy):
+    class Box:
+        def __reduce__(self):
+            return random.Random, (), {"w": MATRIX}, None, None, print
+
+    path = spy.put("m", zip_of({"m/data.pkl": pickle.dumps({"box": Box()}, 2)}))
+    assert_same(tffs.load_checkpoint(path)["box"].elements, [{"w": MATRIX}])
 
 
 @pytest.mark.parametrize("data", [NPY + NPY, NPZ + NPZ], ids=["npy", "npz"])

@@ -282,7 +282,10 @@ class _PickleMachine:
             case "OBJ":
                 self._close_mark().append(self._call(stack[0], tuple(stack[1:])))
             case "POP" if stack:
-                stack.pop()
+                match stack.pop():  # A call that is made only for its effect, as a state setter is.
+                    case Placeholder(args=(Placeholder() as target, *given)):
+                        self._charge((given,))
+                        target.elements += given
             case "POP" | "POP_MARK":
                 self._close_mark()
             case "DUP":
