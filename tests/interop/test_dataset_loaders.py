@@ -5,7 +5,7 @@ import sys
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import ChainDataset, DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tffs
@@ -138,6 +138,25 @@ def test_a_state_from_a_short_last_batch_gives_no_empty_epoch(tmp_path):
     loader.dataset.set_epoch(1)
     with pytest.raises(RuntimeError, match=r"Resume with set_epoch\(0\)"):
         list(loader)
+
+
+def test_a_wrapper_that_hides_the_state_resumes_only_in_the_middle_of_a_named_epoch(tmp_path):
+    put_lines(lambda name, data: (tmp_path / name).write_bytes(data), [10])
+
+    def run(state, epoch):
+        dataset = LineDataset(f"{tmp_path}/*", shuffle=True)
+        if epoch is not None:
+            dataset.set_epoch(epoch)
+        loader = StatefulDataLoader(ChainDataset([dataset]), 4)
+        loader.load_state_dict(state)
+        return [(batch, loader.state_dict()) for batch in loader], loader.state_dict()
+
+    steps, ended = run({}, 1)
+    assert [batch for batch, _ in run(steps[0][1], 1)[0]] == [batch for batch, _ in steps[1:]]
+    with pytest.raises(RuntimeError, match=r"Call set_epoch\(n\) first"):
+        run(steps[0][1], None)
+    with pytest.raises(RuntimeError, match="pass on state_dict"):
+        run(ended, 2)
 
 
 def test_a_sampler_splits_a_file_dataset(bucket, pattern):

@@ -100,8 +100,7 @@ def with_stateful_loader(runs, workers):
             runs.add(f"{name}, last batch" if step == len(stops) else name, chain(seen, rest))
 
     loader = make()
-    seen = list(loop(loader, EPOCHS - 1))  # One pass, which is epoch 0.
-    seen, state = [(0, samples) for _, samples in seen], loader.state_dict()
+    seen, state = [(0, batch.tolist()) for batch in loader], loader.state_dict()
     for name, first, is_set in [("same", 0, True), ("next", 1, True), ("unset", 1, False)]:
         loader = make()
         loader.load_state_dict(state)
@@ -168,17 +167,14 @@ def with_lightning(runs):
         for run, step, file in [*stops, ("epoch's end", steps, "epoch=0")]:
             resumed = loader(runs.dataset(kind), BATCH, collate_fn=collate)
             runs.add(run, partial(fit, resumed, seen[:step], folder / f"{file}.ckpt"))
+
+    def with_workers():
+        return StatefulDataLoader(runs.dataset(SizedLines), BATCH, collate_fn=collate, **persistent)
+
+    folder = runs.folder / "workers"
+    seen = fit(with_workers(), [], None, saving_in(folder))
     for file, step in [("step=8", 8), ("step=12", 12), ("epoch=0", 6)]:
-        if step == 8:
-            folder = runs.folder / "workers"
-            loader = StatefulDataLoader(
-                runs.dataset(SizedLines), BATCH, collate_fn=collate, **persistent
-            )
-            seen = fit(loader, [], None, saving_in(folder))
-        resumed = StatefulDataLoader(
-            runs.dataset(SizedLines), BATCH, collate_fn=collate, **persistent
-        )
-        runs.add("workers", partial(fit, resumed, seen[:step], folder / f"{file}.ckpt"))
+        runs.add("workers", partial(fit, with_workers(), seen[:step], folder / f"{file}.ckpt"))
 
     class NoteEnds(lightning.Callback):
         """Lightning validates, and steps its schedulers, at what it takes for the last batch."""

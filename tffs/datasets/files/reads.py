@@ -38,17 +38,13 @@ class FileChunks:
         self._snapshot = snapshot
         self._keep = keep
         self._iterations: list[Generator[bytes, None, None]] = []
-        self._closed = False
 
     def __iter__(self) -> Iterator[bytes]:
-        if self._closed:
-            return iter(())
         self._iterations.append(self._read(is_first=not self._iterations))
         return self._iterations[-1]
 
     def close(self) -> None:
         """Ends every iteration where it is."""
-        self._closed = True
         for iteration in self._iterations:
             iteration.close()
 

@@ -294,10 +294,10 @@ class StreamedDataset(ABC, Generic[Sample]):
         try:
             due = report(has_ended=False)
             with self._samples(progress, keep_step=keep_step) as samples:
-                for sample in samples:
-                    progress.yielded += 1
+                for yielded, sample in enumerate(samples, first + 1):
+                    progress.yielded = yielded
                     self._progress = progress  # The state is of the pass that gave a sample last.
-                    if progress.yielded == due:
+                    if yielded == due:
                         due = report(has_ended=due == limit)
                     yield sample
             if not progress.has_ended:

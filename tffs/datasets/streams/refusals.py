@@ -77,6 +77,13 @@ def check_loader_state(
                 "The loader's state does not say which epoch it is in. Call set_epoch(n) first, "
                 "on the prepared loader if there is one, with 0 for the first epoch"
             )
+        is_own_loop = driver.fit_epoch is None and not driver.counts_epochs
+        if settings.shuffle and not driver.resumes_midway and is_own_loop:
+            raise RuntimeError(
+                f"The loader would use up epoch {epoch} to replay a state whose loop had ended. "
+                "Do not load such a state, or have the wrapper around the dataset pass on "
+                "state_dict and load_state_dict"
+            )
     elif epoch != saved:
         if driver.gives_nothing:
             raise RuntimeError(
