@@ -21,6 +21,7 @@ from tffs.checkpoints.frameworks.torch_internals import (
     dcp_file_prefix,
     default_store,
     is_wrapper_subclass,
+    require_supported,
 )
 from tffs.checkpoints.readers.dcp import DTYPES, open_data
 from tffs.checkpoints.readers.dcp_items import ItemReader, fetch_ends
@@ -36,6 +37,8 @@ from tffs.formats.arrays import dtype_named
 from tffs.formats.errors import errors_with_path
 
 __all__ = ["StorageReader", "StorageWriter"]
+
+require_supported(__name__)
 
 # Tensors that are not in host memory pass through it this much at a time.
 _GROUP_BYTES = 256 << 20
