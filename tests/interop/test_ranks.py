@@ -51,6 +51,11 @@ def test_torchaos_tensors_are_restored_through_their_inner_tensors(tmp_path):
     assert_same(tffs.load_checkpoint(path)["moment"]["codes"], saved["moment"].codes)
     with pytest.raises(ValueError, match=r"state\['moment'\]: it is a OptimState8bit.*False.*True"):
         tffs.load_checkpoint(path, into=build(1, signed=False))
+    torch.save(saved, tmp_path / "pickled")
+    tffs.load_checkpoint(tmp_path / "pickled", into=(into := build(1)))
+    assert_same(values(into), values(saved))
+    with pytest.raises(ValueError, match="one with signed=True"):
+        tffs.load_checkpoint(tmp_path / "pickled", into=build(1, signed=False))
     with pytest.raises(TypeError, match="use save_checkpoint"):
         tffs.save_tensors(tmp_path / "flat", saved["model"])
 

@@ -152,6 +152,8 @@ def test_one_process_can_list_verify_and_export_them(tmp_path, capsys):
         assert_same(tffs.load_tensors(path, differing="first", mmap=mmap), first)
     assert_same(dict(tffs.open_tensors(path, differing="first")), first)
     assert tffs.cli.main(["inspect", path]) == 0 and "mean" in capsys.readouterr().out
+    assert tffs.cli.main(["convert", path, output]) != 0
+    assert "--differing first" in capsys.readouterr().err and not tffs.exists(output)
     assert tffs.cli.main(["convert", path, output, "--differing", "first"]) == 0
     assert_same(tffs.load_tensors(output), first)
     assert tffs.verify(path).checked == ["w", "mean"]

@@ -1,10 +1,12 @@
 """Tensor subclasses that keep their data in other tensors, as torchao's do. Those are saved."""
 
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
 from tffs.checkpoints.distributed.process_groups import Shard
 from tffs.checkpoints.formats.sharding import shard_box, shard_count
+from tffs.checkpoints.formats.torch.torch_save import WRAPPER_KEY
 from tffs.checkpoints.frameworks.torch_internals import flatten_wrapper
 from tffs.checkpoints.state.walk import Node, children, walk
 
@@ -27,6 +29,21 @@ def wrapper_parts(value: Any, shard: Shard | None) -> dict[str, Any] | None:
             text += f", cut as {shard.splits}"
         parts = dict(_as_shard(name, part, shard) for name, part in parts.items())
     return {**parts, DESCRIPTION: text}
+
+
+def misfit(wrapper: Any, description: str, stored: Mapping[Any, Any]) -> str | None:
+    """What was saved, if it is another kind of wrapper. A pickle has its class and attributes."""
+    if DESCRIPTION in stored:
+        return None if stored[DESCRIPTION] == description else f"a {stored[DESCRIPTION]}"
+    if WRAPPER_KEY not in stored:
+        return None
+    if (kind := str(stored[WRAPPER_KEY]).rpartition(".")[2]) != type(wrapper).__name__:
+        return f"a {kind}"
+    for name, value in stored.items():
+        is_setting = isinstance(value, int | float) and not str(name).startswith("_")
+        if is_setting and vars(wrapper).get(name, value) != value:
+            return f"one with {name}={value}"
+    return None
 
 
 def _flatten(wrapper: Any) -> tuple[dict[str, Any], str]:

@@ -8,7 +8,7 @@ import numpy
 
 from tffs.checkpoints.distributed.process_groups import Shard, shard_of
 from tffs.checkpoints.distributed.ranks import Ranks
-from tffs.checkpoints.distributed.wrappers import DESCRIPTION, wrapper_parts
+from tffs.checkpoints.distributed.wrappers import DESCRIPTION, misfit, wrapper_parts
 from tffs.checkpoints.formats.sharding import shard_box, shard_count
 from tffs.checkpoints.frameworks.destination import is_jax_array
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
@@ -153,7 +153,7 @@ class Matching:
             if (parts := wrapper_parts(value, shard)) is None:
                 is_filled = self._match_tensor(node.keys, shard or value, keys, saved)
             else:
-                is_filled = self._match_wrapper(node, parts)
+                is_filled = self._match_wrapper(node, shard.local if shard else value, parts)
         except TypeError as error:
             raise TypeError(f"Cannot restore {place(node.keys)}: {error}") from None
         if is_filled:
@@ -161,15 +161,15 @@ class Matching:
             if _OWN not in node.keys:
                 self.shared_places.append(keys)
 
-    def _match_wrapper(self, node: Node, parts: dict[str, Any]) -> bool:
+    def _match_wrapper(self, node: Node, wrapper: Any, parts: dict[str, Any]) -> bool:
         keys, saved = node.context
         if saved is ABSENT or saved is _OTHER_WORLD_SIZE:
             return self._saved_entry(node.keys, saved) is not None
         stored, description = children(saved), parts.pop(DESCRIPTION)
-        if stored.get(DESCRIPTION, description) != description or not stored.keys() >= set(parts):
+        if (other := misfit(wrapper, description, stored)) or not stored.keys() >= set(parts):
             raise ValueError(
                 f"Cannot restore {place(node.keys)}: it is a {description}, and "
-                f"{stored.get(DESCRIPTION, 'another kind of value')} in {self._path!r}. Build and "
+                f"{other or 'another kind of value'} in {self._path!r}. Build and "
                 "shard it as it was saved, or leave it out of into= to get its inner tensors"
             )
         for name, part in parts.items():

@@ -49,10 +49,8 @@ def restore_state(
         root, targets = tree.root, {}
         if fills:
             matching = Matching(into, tree, names, ranks, path, copies, strict=strict)
-            root, targets = (
-                _with_user_objects(tree, into, matching, ranks, copies),
-                matching.targets,
-            )
+            root = _with_user_objects(tree, into, matching, ranks, copies)
+            targets = matching.targets
             check_shared_memory(files.tasks, matching.by_place, path)
         found, on_path = search(root, (TensorRef, TensorWithAttributes, PerRank, StoredNamedTuple))
         refs = [each for each in found if type(each) is TensorRef]
