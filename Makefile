@@ -3,13 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installs into the environment $1. With UV=uv, that takes a fraction of pip's time.
 install = $(if $(UV),$(UV) pip install -q --python $1,$1/bin/pip install -q --no-warn-conflicts)
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 # One worker more than CI has cores, since the tests often wait for a server.
 PARALLEL = -n 3 --dist worksteal
 # The tests' Python, with the packages in a target's own folder first.
 OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
 S3_TESTS = tests/plugins/s3/operations/test_copies.py tests/plugins/s3/session/test_mock_aws.py
 
-.PHONY: demo test lint floors crt azurite interop stress bench
+.PHONY: demo test lint floors crt azurite interop old-torch stress bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py $(URL)
@@ -43,6 +44,10 @@ azurite:
 
 interop: .venv-interop/.installed azurite
 	.venv-interop/bin/pytest -q $(PARALLEL) --timeout 600 tests/interop $(ARGS)
+
+# Many ranks, on the oldest torch that tffs supports.
+old-torch: .venv-old-torch/.installed
+	.venv-old-torch/bin/python -m tests.interop.any_torch_job
 
 # About 30 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
 stress: $(VENV)/.installed
@@ -78,6 +83,14 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/pip install -q --no-deps $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	$(call install,.venv-interop) -e '.[interop]'
+	touch $@
+
+# PyPI has no build of this torch without CUDA.
+.venv-old-torch/.installed: pyproject.toml
+	rm -rf $(@D)
+	$(CONDA) create -q -y -p $(CURDIR)/$(@D) --override-channels -c conda-forge \
+		python=3.12 pip pytorch-cpu=2.6 'libblas=*=*openblas'
+	$(call install,$(@D)) -e .
 	touch $@
 
 .venv-bench/.installed: pyproject.toml $(wildcard benchmarks/requirements*.txt)

@@ -1,4 +1,4 @@
-"""The same cold load from each format. Only the TensorFlow checkpoint has CRCs to verify."""
+"""The same cold load from each format. All but safetensors have CRCs to verify."""
 
 from functools import partial
 

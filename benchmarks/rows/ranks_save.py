@@ -1,10 +1,12 @@
 """Two ranks save 400 MB of row shards, as a run's second step.
 
-The peers are storage for torch.distributed.checkpoint.
+The peers are storage for torch.distributed.checkpoint. In `tffs-replicated`, both ranks hold all
+of the state, as under DDP, so each hashes all of it to find what differs.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from benchmarks import clients
 from benchmarks.floor import Floor
@@ -24,8 +26,16 @@ LIBRARIES = {
 }
 
 
-def saving(make: Callable[[Venue], _ranks.Library], venue: Venue) -> tuple[Work, _ranks.Check]:
-    library, state = make(venue), _ranks.sharded_state()
+def replicated_state() -> dict[str, Any]:
+    return {f"layer{index}": _ranks.whole_tensor(index) for index in range(_ranks.TENSORS)}
+
+
+def saving(
+    make: Callable[[Venue], _ranks.Library],
+    venue: Venue,
+    make_state: Callable[[], dict[str, Any]] = _ranks.sharded_state,
+) -> tuple[Work, _ranks.Check]:
+    library, state = make(venue), make_state()
     library.save(venue.url(f"{NAME}/0"), _ranks.sharded_state(1))
     return (
         partial(library.save, venue.url(f"{NAME}/1"), state),
@@ -65,4 +75,6 @@ row = Row(
         for name, make in LIBRARIES.items()
     },
 )
+replicated = partial(saving, _ranks.tffs_library, make_state=replicated_state)
+row.contender("tffs-replicated")(partial(_ranks.on_ranks, _ranks.SAVERS, replicated))
 row.contender("floor")(partial(_ranks.on_ranks, _ranks.SAVERS, sending))
