@@ -150,6 +150,24 @@ def test_an_optimizer_with_no_state_is_restored(tmp_path):
         assert optimizer.param_groups[0]["lr"] == 0.5
 
 
+def test_a_plain_optimizer_and_a_schedule_get_their_int_keys_back(tmp_path):
+    def build():
+        model = torch.nn.ParameterList([torch.ones(2)])  # Its parameter is named "0".
+        optimizer = torch.optim.AdamW(model.parameters())
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+
+    model, optimizer, schedule = build()
+    model[0].sum().backward()
+    optimizer.step()
+    state = {"plain": optimizer.state_dict(), "schedule": schedule.state_dict()}
+    dcp.save(state | {"named": get_state_dict(model, optimizer)[1]}, checkpoint_id=tmp_path)
+    for into in None, {"plain": build()[1].state_dict()}:
+        loaded = tffs.load_checkpoint(tmp_path, into=into)
+        assert_same(loaded["plain"]["state"], state["plain"]["state"])
+        assert list(loaded["named"]["state"]) == ["0"]
+        assert loaded["schedule"]["milestones"] == {3: 1}
+
+
 def test_what_the_hugging_face_writer_saves_loads_unless_it_is_one_ranks(tmp_path):
     state = {"w": torch.ones(2, 3)}
     for name, is_part in ("whole", False), ("parts", True):

@@ -10,7 +10,7 @@ from typing import Any
 from tffs.checkpoints.formats.shard_index import stays_inside
 from tffs.checkpoints.formats.torch.unpickler import GlobalName, unpickle
 from tffs.checkpoints.state.stored import Placeholder
-from tffs.checkpoints.state.walk import MAX_DEPTH, Keys
+from tffs.checkpoints.state.walk import MAX_DEPTH, Keys, children
 from tffs.formats.arrays import Box, Shape, are_counts, checked_shape
 from tffs.formats.errors import Damaged, Refused
 
@@ -131,7 +131,21 @@ def _plain(value: Any) -> Any:
         return [items.get(index) for index in range(max(items) + 1)]
     if "param_groups" in items:  # An optimizer with no state, such as plain SGD, saves no key.
         items.setdefault("state", {})
+        # `optimizer.state_dict()` numbers its parameters, and `get_state_dict` names them.
+        groups = children(items["param_groups"]).values()
+        lists = (children(children(group).get("params")) for group in groups)
+        if not any(type(each) is str for params in lists for each in params.values()):
+            items["state"] = _with_int_keys(items["state"])
+    if "milestones" in items and "last_epoch" in items:  # A MultiStepLR.
+        items["milestones"] = _with_int_keys(items["milestones"])
     return items
+
+
+def _with_int_keys(value: Any) -> Any:
+    """The format turns keys into text, and torch would silently ignore those of the wrong type."""
+    if type(value) is not dict:
+        return value
+    return {int(k) if re.fullmatch("[0-9]{1,18}", str(k)) else k: v for k, v in value.items()}
 
 
 def _attributes(value: Any) -> dict[str, Any]:
