@@ -97,3 +97,14 @@ def test_columns_of_one_array_share_no_element(tmp_path):
     tffs.save_checkpoint(tmp_path / "m", list(MATRIX.T))
     tffs.load_checkpoint(tmp_path / "m", into=list((memory := zeros()).T))
     assert_same(memory, MATRIX)
+
+
+@pytest.mark.parametrize("names", [("embed", "head"), ("head", "embed")])
+def test_a_tied_tensor_needs_only_one_of_its_names_saved(tmp_path, names):
+    tffs.save_tensors(tmp_path / "m", {"embed": MATRIX})
+    into = dict.fromkeys(names, zeros())
+    with pytest.raises(KeyError, match=r"\['other'\].*strict=False"):
+        tffs.load_checkpoint(tmp_path / "m", into=into | {"other": zeros()})
+    assert not into["head"].any()
+    tffs.load_checkpoint(tmp_path / "m", into=into)
+    assert_same(into["head"], MATRIX)

@@ -69,7 +69,11 @@ class Matching:
         self._names = None if names is None else set(map(str, names))
         self._by_memory: dict[Hashable, Entry] = {}
         self._unpaired: list[tuple[Keys, Any]] = []
+        self._unsaved: list[tuple[Keys, Hashable]] = []
         walk(into, self._visit, ((), tree.root))
+        for keys, identity in self._unsaved:
+            if identity not in self._by_memory:  # Hugging Face saves one name of a tied tensor.
+                self._saved_entry(keys, ABSENT)
 
     def check_complete(self, used_by_any: Collection[Hashable]) -> None:
         """Raise if a part that `into` covers has a saved tensor that no rank fills."""
@@ -183,6 +187,9 @@ class Matching:
             return False
         if not tensor.is_writable:
             raise TypeError("it is read-only, or its elements share memory")
+        if saved is ABSENT:
+            self._unsaved.append((own_keys, tensor.identity))
+            return False
         if (entry := self._saved_entry(own_keys, saved)) is None:
             return False
         shard, info = value if is_shard else Shard(value, tensor.info.shape, (), 0), entry.info
