@@ -45,6 +45,7 @@ def table(rank):
         lambda rank: [MATRIX + rank] * rank,
         lambda rank: rank or MATRIX,
         lambda rank: [{"lr": 0.1, "params": [f"layer{rank}"]}],
+        lambda rank: {"state": {n: {"mean": MATRIX} for n in range(rank)}, "param_groups": [{}]},
         table,
     ],
 )

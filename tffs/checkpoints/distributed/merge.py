@@ -144,6 +144,9 @@ def _outline(value: Any, rank_set: RankSet) -> str:
             return "a PerRank"
         case list() | tuple() if not _is_flat_sequence(value):
             return f"a sequence of {len(value)}"
+        case {"param_groups": _, "state": dict(state)} if any(type(key) is int for key in state):
+            # Each rank numbers its own parameters, so none may get a number that only others have.
+            return f"an optimizer with state for {sorted(map(repr, state))}"
         case dict() | Namespace():
             return "a mapping"
     return _as_text(list(value) if isinstance(value, tuple) else value, rank_set)
