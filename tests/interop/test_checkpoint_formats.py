@@ -196,6 +196,12 @@ def test_torchs_own_values_and_a_tensors_attributes_come_back(tmp_path):
     assert_same(loaded["w"].scale, weight.scale)
 
 
+@pytest.mark.parametrize("save", [torch.save, lambda s, path: tffs.save_checkpoint(path, s)])
+def test_torchs_version_comes_back_as_text(tmp_path, save):
+    save({"version": torch.__version__}, tmp_path / "m")
+    assert_same(tffs.load_checkpoint(tmp_path / "m"), {"version": str(torch.__version__)})
+
+
 def test_one_tensor_of_a_torch_file_takes_one_more_round_trip(spy, tmp_path):
     state = {f"t{i}": torch.full((100_000,), i) for i in range(12)}
     torch.save(state, tmp_path / "m")

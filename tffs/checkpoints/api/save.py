@@ -88,7 +88,7 @@ def save_checkpoint(
 ) -> None:
     """Save nested state as one safetensors file, all or nothing, with checksums and no pickle.
 
-    The state may hold tensors, plain values, paths, enums, dataclasses and Python's own containers.
+    It may hold tensors, plain values, paths, enums, dataclasses, lists, tuples, sets and dicts.
     Anything else is a TypeError that names its place. A defaultdict keeps only a built-in factory,
     and a JAX array no sharding. A tensor subclass with `__tensor_flatten__` is saved as a dict of
     its inner tensors, which `into=` puts back. torch's dtypes, devices and sizes load

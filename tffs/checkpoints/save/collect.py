@@ -78,8 +78,8 @@ class CollectedState:
         if (tensor := LiveTensor.of(shard.local if shard else local)) is None:
             raise TypeError(
                 f"it is a {type(value).__module__}.{type(value).__qualname__}. A state holds "
-                "tensors, numbers, str, bytes, None, paths, enums, dataclasses and Python's own "
-                "containers. Convert it, or leave it out, as dataclasses.asdict leaves out all "
+                "tensors, numbers, str, bytes, None, paths, enums, dataclasses, lists, tuples, "
+                "sets and dicts. Convert it, or leave it out, as dataclasses.asdict leaves out all "
                 "but the fields"
             )
         name = self._names.claim(".".join(map(str, node.keys)).encode(errors="replace").decode())

@@ -62,6 +62,8 @@ def encode(node: Node) -> Any:
         return {"scalar": value.tobytes().hex(), "dtype": value.dtype.name}
     if isinstance(value, Enum):
         return node.visit_as(value.value, node.context)
+    if isinstance(value, str) and kind.__module__ == "torch.torch_version":  # torch.__version__
+        return str(value)
     if kind in _PATHS:
         return {_PATHS[kind]: str(value)}
     if kind in _CONTAINERS or fields_of(value) is not None:

@@ -140,6 +140,7 @@ class TorchUnpickler:
             "torch._utils._rebuild_wrapper_subclass": lambda kind, *_: {WRAPPER_KEY: kind.name},
             "torch.Size": lambda sizes: torch_value("Size", [*checked_shape(sizes, "a size")]),
             "torch.device": self._device,
+            "torch.torch_version.TorchVersion": lambda text: "" + text,
         }
 
     def load(self, stream: PickleSource) -> Any:
