@@ -134,6 +134,16 @@ def test_stages_save_the_union_and_restore_only_their_own(spy, caplog):
     assert not caplog.messages
 
 
+def test_a_metric_that_only_the_last_stage_has_chooses_the_best_step(tmp_path):
+    def work(group):
+        manager = tffs.CheckpointManager(tmp_path, keep_best=1, monitor="loss", group=group)
+        for step, loss in enumerate([2.0, 1.0, 3.0]):
+            manager.save(step, GRID, metrics={"loss": loss} if group.rank else None)
+        return manager.steps(), manager.best()
+
+    assert on_ranks(2, work) == [([1, 2], 1)] * 2
+
+
 def test_different_places_with_one_name_are_not_taken_for_copies(spy):
     save(2, path := f"{spy.url}/m", lambda g: {"a": {"b": GRID}} if g.rank else {"a.b": GRID + 1})
     assert_same(tffs.load_checkpoint(path), {"a.b": GRID + 1, "a": {"b": GRID}})

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
@@ -91,7 +92,8 @@ class CheckpointManager:
         First waits for the save before. If that failed, this step is saved all the same, and then
         the failure is raised. With `wait=False`, returns as soon as the state has been copied.
         The copy's memory is reused until the `with` block ends, and the interpreter's exit waits
-        for the save. `metrics` maps names to numbers.
+        for the save. `metrics` maps names to numbers. In a group, each comes from the lowest rank
+        that passes it.
         """
         if (earlier := self._in_flight) is None:
             self._start(step, state, metrics, wait, progress)
@@ -292,8 +294,9 @@ class CheckpointManager:
 
         def work() -> None:
             with self._ranks.resumed(f"writing {description}"):
-                self._ranks.wait_for_all()  # Here, so that training waits for no other rank's copy.
-                self._saver.save(step, file, group, metrics, progress)
+                # Here, so that training waits for no other rank's copy.
+                merged = self._ranks.decide(metrics, lambda each: dict(ChainMap(*each)))
+                self._saver.save(step, file, group, merged, progress)
             if memory is not None:
                 self._host_memory.give_back(memory)
 
