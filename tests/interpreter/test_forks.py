@@ -1,4 +1,6 @@
+import contextlib
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -72,6 +74,32 @@ def test_a_fork_waits_for_work_that_holds_it():
     threading.Thread(target=hold).start()
     assert inside.wait(30)
     assert Child(lambda: finished).result() == [True]
+
+
+@pytest.mark.parametrize("step", range(6))
+def test_ctrl_c_on_the_way_into_a_hold_leaves_none(step):
+    steps = iter(range(99))
+
+    def interrupt(frame, event, argument):
+        if event == "c_return" and frame.f_code.co_name == "hold_forks" and next(steps) == step:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        with forks.hold_forks():
+            pass
+    sys.setprofile(None)
+    assert threading.get_ident() not in forks._holders.values()
+
+
+def test_a_fork_whose_end_was_interrupted_does_not_stop_other_threads(monkeypatch):
+    monkeypatch.setattr(forks, "_forkers", {})
+    monkeypatch.setattr(forks, "_LONGEST_HOLD_SECONDS", -1)
+    forks._before_fork()
+    thread = threading.Thread(target=forks.hold_forks()(int), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("transport", ["auto", "boto3"])

@@ -22,8 +22,8 @@ class _ForkAware(Protocol):
 
 
 _watched: dict[int, "weakref.ref[_ForkAware]"] = {}
-_holders: list[int] = []
-_forkers: list[int] = []
+_holders: dict[object, int] = {}  # The thread of each hold.
+_forkers: dict[int, float] = {}  # When each thread stops waiting to fork.
 _abandoned: list[object] = []
 
 
@@ -46,37 +46,41 @@ def hold_forks() -> Iterator[None]:
     a name lookup, a TLS handshake. A handler that used tffs could meet the same lock.
     """
     with hold_signals():
-        me = threading.get_ident()
-        nested = me in _holders
-        _holders.append(me)
-        try:
-            while _forkers and not nested and me not in _forkers:
-                _holders.remove(me)
-                try:
-                    time.sleep(0.001)
-                finally:
-                    _holders.append(me)
+        me, hold = threading.get_ident(), object()
+        may_wait = me not in _holders.copy().values() and me not in _forkers
+        try:  # Ctrl-C may strike between any two of these lines.
+            _holders[hold] = me
+            while may_wait and _is_fork_due():
+                del _holders[hold]
+                time.sleep(0.001)
+                _holders[hold] = me
             yield
         finally:
-            _holders.remove(me)
+            _holders.pop(hold, None)
+
+
+def _is_fork_due() -> bool:
+    """Ctrl-C during a fork can stop `_in_parent`, so an entry counts only for a while."""
+    return any(time.monotonic() < deadline + 1 for deadline in _forkers.copy().values())
 
 
 def _before_fork() -> None:
     me = threading.get_ident()
-    _forkers.append(me)
-    deadline = time.monotonic() + _LONGEST_HOLD_SECONDS
-    while set(_holders) - {me} and time.monotonic() < deadline:
+    _forkers[me] = deadline = time.monotonic() + _LONGEST_HOLD_SECONDS
+    while set(_holders.copy().values()) - {me} and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
 def _in_parent() -> None:
-    _forkers.remove(threading.get_ident())
+    _forkers.pop(threading.get_ident(), None)
 
 
 def _in_child() -> None:
     me = threading.get_ident()
     _forkers.clear()
-    _holders[:] = [holder for holder in _holders if holder == me]
+    for hold, thread in _holders.copy().items():
+        if thread != me:
+            del _holders[hold]
     for reference in _watched.copy().values():
         target = reference()
         if target is not None:

@@ -17,7 +17,7 @@ from tffs_s3.http import sockets
 def assert_forks_are_let_through():
     """What a fork does first, which waits for 10 s if a thread holds forks off all the while."""
     forks._before_fork()
-    holders = list(forks._holders)
+    holders = list(forks._holders.copy().values())
     forks._in_parent()
     assert holders == []
 
@@ -58,7 +58,7 @@ def test_a_slow_search_for_credentials_holds_no_fork(bucket, make_fs, monkeypatc
     load, held = botocore.credentials.EnvProvider.load, []
 
     def load_and_look(provider):
-        held.append(threading.get_ident() in forks._holders)
+        held.append(threading.get_ident() in forks._holders.copy().values())
         return load(provider)
 
     path = bucket.put("f", b"abc")
@@ -74,11 +74,12 @@ from tffs._interpreter import forks
 
 class Watcher:
     def find_spec(self, name, *_):
-        if threading.get_ident() not in forks._holders and name not in sys.builtin_module_names:
+        held = threading.get_ident() in forks._holders.copy().values()
+        if not held and name not in sys.builtin_module_names:
             print(name)
 
 def shake_hands(*arguments, shake=ssl.SSLSocket.do_handshake):
-    if threading.get_ident() not in forks._holders:
+    if threading.get_ident() not in forks._holders.copy().values():
         print("a handshake")
     shake(*arguments)
 
