@@ -207,6 +207,13 @@ def test_one_who_may_not_list_still_removes_what_would_hide_weights(make_fs, obj
     assert objects.names() == sorted(new)
 
 
+def test_one_who_may_list_but_not_remove_what_would_hide_weights_is_told(make_fs, objects):
+    save(make_fs(), objects.url, SHARDED)
+    deny(objects, "stat", "read", "delete", "delete_many")
+    with pytest.raises(PermissionError):
+        save(make_fs(), objects.url, {"pytorch_model.bin": b""})
+
+
 def test_one_who_may_only_write_can_save(make_fs, objects):
     deny(objects, "stat", "list", "read", "delete")
     save(make_fs(), objects.url, SHARDED | {"_SUCCESS": b""})

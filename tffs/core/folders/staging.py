@@ -66,7 +66,7 @@ def _upload(
 def _superseded(
     snapshots: Snapshots, source: Location, target: Location, new: list[str]
 ) -> dict[str, Stat] | None:
-    """None if the user may not look."""
+    """None if the user may not list."""
 
     def read(folder: Location, name: str) -> bytes:
         return read_bytes(snapshots, folder.child(name))

@@ -114,10 +114,10 @@ def _wholes_of_shard(name: str) -> list[str]:
 
 
 def _shards_in(name: str, read: Callable[[str], bytes]) -> set[str]:
-    """Empty unless the file is a sound index."""
+    """Empty unless the file is a sound index that may be read."""
     try:
         if SHARD_INDEX.fullmatch(name):
             return set(map(posixpath.normpath, json.loads(read(name))["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError):
+    except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError, PermissionError):
         pass
     return set()
