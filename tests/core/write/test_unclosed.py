@@ -73,6 +73,25 @@ def test_a_file_that_an_exception_drops_is_discarded(open_file, path):
     assert path.read_text() == "old"
 
 
+def test_a_failed_try_that_its_error_keeps_does_not_replace_the_next(open_file, path):
+    errors = []
+    for text in (b"", b"whole"):
+        try:
+            (lambda file, text: (file.write(text + b"!"), text[0]))(open_file(path, "wb"), text)
+        except IndexError as error:
+            errors.append(error)
+    errors.clear()
+    assert path.read_text() == "whole!"
+
+
+def test_an_fsspec_file_with_no_lines_replaces_the_old_one(path):
+    with pytest.raises(ValueError, match="newline"):
+        fsspec.filesystem("tffs").open(f"file{path}", "w", newline="x")
+    assert path.read_text() == "old"
+    LANDING["fsspec"](path, "w").writelines([])
+    assert path.read_text() == ""
+
+
 def test_a_file_that_may_be_unfinished_replaces_no_other(open_file, path, caplog):
     for target in (path, path.with_name("new")):
         with ThreadPoolExecutor() as pool:
@@ -165,6 +184,31 @@ ENDINGS = {
     "returns": ("file = new(); file.write('new')", 0, "new"),
     "dies": ("file = new(); file.write('new'); raise KeyError", 1, "old"),
     "gives up": ("file = new(); file.write('new'); sys.exit(1)", 1, "old"),
+    "exits": ("file = new(); file.write('new'); sys.exit(0)", 0, "new"),
+    "exits in a call": ("(lambda file: (file.write('new'), sys.exit()))(new())", 0, "new"),
+    "exits in with": (
+        "with fsspec.open('tffs://file' + path, 'w') as file: file.write('new'); sys.exit(0)",
+        0,
+        "new",
+    ),
+    "uses click": ("file = new(); click.command('c')(lambda: file.write('new'))([])", 0, "new"),
+    "changes its mind": (
+        "file = new(); file.write('new')\ntry: sys.exit(0)\n"
+        "except SystemExit: pass\nraise SystemExit(1)",
+        1,
+        "old",
+    ),
+    "hides a failure": (
+        "file = new(); file.write('new')\ntry: 1 / 0\nexcept: sys.exit(0)",
+        1,
+        "old",
+    ),
+    "is stopped": (
+        "signal.signal(15, lambda *_: sys.exit(0))\n"
+        "file = new(); file.write('new'); signal.raise_signal(15)",
+        1,
+        "old",
+    ),
     "dumps": ("try: 1 / 0\nexcept: file = new(); file.write('new'); raise", 1, "new"),
     "wraps": ("file = fsspec.open('tffs://file' + path, 'w').open(); file.write('new')", 0, "new"),
     "is denied": ("file = new(); file.write('new'); os.replace = None", 1, "old"),
@@ -182,7 +226,8 @@ ENDINGS = {
 
 def test_the_end_of_a_program_lands_a_file_or_fails(tmp_path):
     source = f"""
-        import fsspec, io, json, multiprocessing, os, tffs.gfile, tffs.integrations.fsspec
+        import click, fsspec, io, json, multiprocessing, os, signal
+        import tffs.gfile, tffs.integrations.fsspec
         new = lambda: tffs.gfile.GFile(path, "w")
         run = lambda work: multiprocessing.get_context("fork").Process(target=work).start()
         tffs.gfile.exists(folder := path)

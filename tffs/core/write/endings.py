@@ -11,8 +11,9 @@ from collections.abc import Callable
 from types import FrameType
 
 from tffs._interpreter import frames
+from tffs._interpreter.exits import means_success
 from tffs._interpreter.holders import Holders
-from tffs._interpreter.shutdown import main_has_returned
+from tffs._interpreter.shutdown import main_has_succeeded
 from tffs._interpreter.signals import raised_by_handler
 
 
@@ -26,7 +27,8 @@ class Opening:
     """The thread that opened a file, and the exceptions that came too early to interrupt it."""
 
     def __init__(self) -> None:
-        self.is_superseded = False  # Whether the file was opened again, to be written anew.
+        self.was_written = False
+        self.successor: Opening | None = None  # If the file was opened again, to be written anew.
         self._thread = threading.get_ident()
         handled = sys.exception()
         self._in_handler = handled is not None
@@ -40,6 +42,8 @@ class Opening:
         error = sys.exception()
         if error is None or not self._is_later(error) or not frames.is_unwinding(error):
             return self._if_freed_with_exception() or Ending.FINISHED
+        if means_success(error):
+            return Ending.FINISHED
         is_orderly = isinstance(error, GeneratorExit) or (
             isinstance(error, SystemExit) and not error.code and not raised_by_handler(error)
         )
@@ -47,7 +51,9 @@ class Opening:
 
     def at_drop(self, frame: FrameType | None, end: Callable[[Ending], None]) -> None:
         """`frame` has dropped the last reference. `end` is called before it goes on."""
-        if ending := self._if_program_failed() or self._if_freed_with_exception():
+        if self.successor and self.successor.was_written:  # As when a retry kept the last error.
+            end(Ending.INTERRUPTED)
+        elif ending := self._if_program_failed() or self._if_freed_with_exception():
             end(ending)
         elif threading.get_ident() != self._thread:  # A future may have held its exception.
             end(Ending.UNKNOWN)
@@ -56,13 +62,13 @@ class Opening:
                 frame, lambda raised: end(Ending.INTERRUPTED if raised else Ending.FINISHED)
             )
         elif self._thread == threading.main_thread().ident:  # The traceback of `sys.exit` held it.
-            end(Ending.UNKNOWN)
+            end(Ending.FINISHED if main_has_succeeded() else Ending.UNKNOWN)
         else:  # A thread of a C library.
             end(Ending.FINISHED)
 
     def at_collection(self, file: object, holders: Holders) -> Ending:
         """For a file that was dropped at some earlier time, and that a cycle has kept since."""
-        if self.is_superseded:
+        if self.successor:
             return Ending.INTERRUPTED
         if holders.is_in_failed_call(file):
             return self._interruption()
@@ -73,11 +79,11 @@ class Opening:
     def at_exit(self, file: object, holders: Holders) -> Ending:
         if self._thread != threading.get_ident() and self._thread in sys._current_frames():
             return Ending.INTERRUPTED  # A daemon thread is still writing.
-        if self.is_superseded or main_has_returned():
+        if self.successor or main_has_succeeded():
             return self.at_collection(file, holders)
         if _uncaught() is not None:
             return self._if_program_failed() or Ending.FINISHED
-        return Ending.UNKNOWN  # Python does not tell the status that `sys.exit` was given.
+        return Ending.UNKNOWN  # An exit whose status is not 0, or was not seen.
 
     def _if_program_failed(self) -> Ending | None:
         return self._interruption() if self._is_later(_uncaught()) else None

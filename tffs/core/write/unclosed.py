@@ -41,7 +41,7 @@ def watch(writer: _Writer) -> None:
     _writers[id(writer)] = weakref.ref(writer, partial(_writers.pop, id(writer)))
     if writer.mode == "wb":
         if earlier := _latest.get(writer.name):
-            earlier.is_superseded = True
+            earlier.successor = writer._opening
         _latest[writer.name] = writer._opening
 
 

@@ -36,7 +36,7 @@ class Writer(io.BufferedIOBase):
         self.mode = mode
         self._session = session
         self._position = position
-        self._was_written = self._is_writing = False
+        self._is_writing = False
         self._lock = threading.RLock()
         self._inherited = False
         self._claims_to_seek = False
@@ -74,7 +74,7 @@ class Writer(io.BufferedIOBase):
                 raise self._reentry_error()
             borrow = type(data) is bytes and len(data) <= _LARGEST_KEPT
             try:
-                self._was_written = self._is_writing = True
+                self._opening.was_written = self._is_writing = True
                 self._session.write(view, borrow=borrow)
                 self._position += len(view)
             finally:
@@ -117,7 +117,7 @@ class Writer(io.BufferedIOBase):
         # tffs's own wrappers keep nothing back.
         is_wrapped = any(not type(each).__module__.startswith("tffs.") for each in wrappers)
         try:
-            if (self._was_written or is_wrapped) and self._may_publish(ending):
+            if (self._opening.was_written or is_wrapped) and self._may_publish(ending):
                 for wrapper in wrappers:
                     wrapper.close()
                 self._publish()
@@ -180,6 +180,9 @@ class TextWriter(io.TextIOWrapper):
         try:
             # Writing through leaves nothing behind in the wrapper, for a fork or a discard.
             super().__init__(writer, encoding, errors, newline, write_through=True)
+        except BaseException:
+            writer.discard()
+            raise
         finally:
             writer._claims_to_seek = False
 

@@ -48,7 +48,7 @@ class CompressingWriter(io.BufferedIOBase):
 
     def write(self, data: Any, /) -> int:
         self._writer.writable()  # Raises if it was discarded.
-        self._writer._was_written = True  # The compressor may keep the bytes for now.
+        self._writer._opening.was_written = True  # The compressor may keep the bytes for now.
         self._compressor.write(data)
         return memoryview(data).nbytes
 

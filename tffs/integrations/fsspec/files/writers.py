@@ -2,9 +2,10 @@
 
 import io
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tffs._interpreter.exits import watch_sys_exit
 from tffs.core import Components, start_upload
 from tffs.core.runtime import byte_view
 from tffs.core.store import Location
@@ -12,6 +13,8 @@ from tffs.core.write import Ending, UploadSession, Writer
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import made_folders
 from tffs.plugin import Condition, Stat
+
+watch_sys_exit()
 
 
 class FsspecWriter(Writer):
@@ -28,12 +31,17 @@ class FsspecWriter(Writer):
         """
         ending = self._opening.at_close() if self._is_unsettled else Ending.FINISHED
         if ending is Ending.UNKNOWN:
-            self._was_written = True  # An empty file is a result too.
+            self._opening.was_written = True  # An empty file is a result too.
             self._end_unclosed(ending)
         elif ending is Ending.FINISHED or self._may_publish(ending):
             self._publish()
         else:
             self._discard(hurry=not isinstance(sys.exception(), Exception))
+
+    def _end_unclosed(self, ending: Ending, wrappers: Sequence[Any] = ()) -> None:
+        if ending is Ending.FINISHED and self._lands_unclosed:
+            self._opening.was_written = True  # Or a run with no output would leave the last run's.
+        super()._end_unclosed(ending, wrappers)
 
     def _publish(self) -> None:
         super()._publish()
