@@ -328,9 +328,11 @@ def test_large_files_are_left_to_the_pool(warm, plain_proxy, bucket, piped):
 
 
 def test_a_throttling_store_is_left_to_the_pool(warm, plain_proxy, bucket, piped):
-    paths, contents = put_files(bucket, 2)
-    fs = warm(plain_proxy)
-    plain_proxy.script(faults.refuse(503, "SlowDown"), times=10)
-    assert list(fs.read_many(paths[:1])) == contents[:1]
-    assert (list(fs.read_many(paths[1:])), piped) == (contents[1:], paths[:1])
-    assert fs.metrics()["retries_throttled"] == 10
+    paths, contents = put_files(bucket, 4)
+    fs = warm(plain_proxy, retry=PATIENT._replace(throttled_tries=2))
+    plain_proxy.script(faults.refuse(503, "SlowDown"), times=6)
+    for path in paths[:3]:  # One key that is refused would slow only itself.
+        with pytest.raises(OSError, match="SlowDown"):
+            fs.read_bytes(path)
+    assert (list(fs.read_many(paths[3:])), piped) == (contents[3:], [])
+    assert fs.metrics()["retries_throttled"] == 3

@@ -1,7 +1,6 @@
 """A handler may write to S3 whatever its own thread was setting up."""
 
 import datetime
-import os
 import signal
 import sys
 import threading
@@ -57,9 +56,9 @@ def test_a_handlers_error_is_not_taken_for_the_networks(bucket, make_fs, transpo
 
 def is_receiving(moment):
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
-    return moment == "reply" or "connections.py _receive" in {
-        f"{os.path.basename(frame.filename)} {frame.name}" for frame in stack
-    }
+    # Any earlier, and urllib3 may still be sending, where it ignores a reset.
+    wanted = {"reply": {"_receive_head", "_read_status"}, "body": {"_receive"}}[moment]
+    return not wanted.isdisjoint(frame.name for frame in stack)
 
 
 def test_a_signal_during_the_imports_of_a_first_use(bucket):
