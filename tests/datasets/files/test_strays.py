@@ -50,6 +50,20 @@ def test_whole_files_may_start_with_an_underscore_and_be_of_several_kinds(folder
         FileDataset(f"{folder_of('README.md')}/*")
 
 
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        ("id1/_x9/1.wav id1/ab/1.wav", "**"),
+        ("_unknown_/1.wav yes/1.wav", "*/*.wav"),
+        ("_DSC1.JPG _DSC2.JPG", "*.JPG"),
+        ("_a.png b.jpg", "*.{jpg,png}"),
+    ],
+)
+def test_whole_files_are_not_lost_to_an_underscore(folder_of, names, pattern):
+    url = folder_of(f"{names} _temporary/1.wav __MACOSX/1.wav _classes.csv")
+    assert [data.decode() for _, data in FileDataset(f"{url}/{pattern}")] == names.split()
+
+
 @pytest.mark.parametrize("kind", SHARDED)
 @pytest.mark.parametrize(
     ("names", "cause"),

@@ -7,6 +7,7 @@ import fnmatch
 import glob
 import re
 from collections.abc import Iterator
+from itertools import chain, filterfalse
 
 from tffs.datasets.files.file_list import FileList
 from tffs.datasets.formats.tables import table_root
@@ -27,6 +28,7 @@ _SAME_KIND = {
     "npy": "bin",
 }
 _NOTES = re.compile(r"(readme|licen[cs]e|(md5|sha\d+)sums?)(\.(md|rst|txt))?$")
+_LEFT_BY_TOOLS = re.compile(r"(?<![^/])(_temporary|_tmp|_delta_log|__MACOSX|__pycache__)/")
 
 # Hugging Face adds a hash of the run after the count.
 _SHARD = re.compile(r"(.*?)(\d+)-of-(\d+)(-[0-9a-f]{16})?([^/]*)$")
@@ -41,7 +43,8 @@ def base_of(pattern: str) -> str:
 def without_hidden(patterns: list[str], files: FileList, *, are_samples: bool) -> FileList:
     """Leaves out names that start with `_`, as Spark and Arrow do. No wildcard matches a dot.
 
-    If the files `are_samples`, one that ends as others do is kept, like a camera's `_DSC1.jpg`.
+    If the files `are_samples`, one that ends as the pattern or other files do is kept, like a
+    camera's `_DSC1.jpg`, or a clip in the folder of the video `_x9`, unless a tool left it there.
     """
     start = len(base_of(patterns[0]))
     asked = [part for each in patterns for part in each[start:].split("/") if part.startswith("_")]
@@ -55,11 +58,12 @@ def without_hidden(patterns: list[str], files: FileList, *, are_samples: bool) -
 
     if not any(map(hides, files.paths)):
         return files
-    endings = {_ending(path) for path in files.paths if are_samples and not hides(path)} - {""}
+    shown = chain(patterns, filterfalse(hides, files.paths))
+    endings = set(map(_ending, shown)) - {""} if are_samples else set()
     return FileList(
         (path, size, version)
         for path, size, version in files
-        if not hides(path) or (_ending(path) in endings and not hides(path.rpartition("/")[0]))
+        if not hides(path) or (_ending(path) in endings and not _LEFT_BY_TOOLS.search(path, start))
     )
 
 
