@@ -135,3 +135,16 @@ def test_a_run_with_no_samples_deletes_nothing(pattern):
     with pytest.raises(FileExistsError, match=r"earlier run.*00\.tar"):
         write(pattern, [])
     assert shards(pattern) == [SAMPLES]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_two_writers_with_one_pattern_do_not_both_succeed(spy, is_late):
+    pattern = f"{spy.url}/{{}}.tar"
+    writer = TarWriter(pattern, max_size=1)
+    for key in "ab" if is_late else "a":
+        writer.write({"__key__": key, "txt": key})
+    with TarWriter(pattern) as other:
+        other.write({"__key__": "other", "txt": "other"})
+    with pytest.raises(tffs.FileChangedError, match="its own pattern"):
+        writer.close()
+    assert [sample["__key__"] for sample in TarDataset(f"{spy.url}/*.tar")] == ["other"]

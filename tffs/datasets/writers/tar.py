@@ -6,7 +6,7 @@ import json
 import os
 import tarfile
 from collections.abc import Mapping
-from itertools import count
+from itertools import count, takewhile
 from numbers import Integral
 from typing import Any
 
@@ -17,7 +17,7 @@ from tffs.core.runtime import byte_view
 from tffs.core.store import PathLike
 from tffs.datasets.formats.tar import MAX_FILES_IN_SAMPLE, key_and_extension
 from tffs.datasets.writers.base import SampleWriter
-from tffs.errors import path_error
+from tffs.errors import FileChangedError, path_error
 from tffs.formats.chunks import MAX_SAMPLE
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
@@ -36,7 +36,8 @@ class TarWriter(SampleWriter):
     A shard is published whole when it is full, and the last by `close()` or a clean exit from
     `with`. Only a shard of one sample can exceed `max_size`. Use it from one thread at a time.
 
-    The shards replace an earlier run's, and a clean close deletes that run's further shards.
+    The shards replace an earlier run's, and a clean close deletes that run's further shards. If
+    another writer publishes to the same pattern meanwhile, this one raises FileChangedError.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class TarWriter(SampleWriter):
         self._fs = filesystem_or_default(fs)
         self._shards = 0
         self._last_key = ""
+        self._first_version: str | None = None
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add `{"__key__": name, extension: value, ...}`. A refused sample changes nothing.
@@ -65,6 +67,8 @@ class TarWriter(SampleWriter):
             if self._file and self._file.tell() + len(data) + len(_END) > self._max_size:
                 self._publish()
             if self._file is None:
+                if not self._shards:
+                    self._first_version = self._version_of(0)
                 self._file = self._fs.open(self._name.format(self._shards), "wb")
             self._file.write(data)
         except BaseException as error:
@@ -87,20 +91,30 @@ class TarWriter(SampleWriter):
                 raise
 
     def _stale_shards(self) -> list[str]:
-        stale = []
+        found = takewhile(lambda shard: self._version_of(shard) is not None, count(self._shards))
+        return list(map(self._name.format, found))
+
+    def _version_of(self, shard: int) -> str | None:
         with contextlib.suppress(PermissionError):  # Some keys may only write.
-            for path in map(self._name.format, count(self._shards)):
-                if not components_of(self._fs).locate(path).find(fresh=True):
-                    break
-                stale.append(path)
-        return stale
+            if stat := components_of(self._fs).locate(self._name.format(shard)).find(fresh=True):
+                return stat.version
+        return None
 
     def _publish(self) -> None:
         if self._file:
             with self._file as file:
+                # Every writer replaces the first shard, so that one shows whether there is another.
+                if self._version_of(0) != self._first_version:
+                    cause = (
+                        "Another writer has changed this shard, and the two would overwrite each "
+                        "other's samples. Give each process its own pattern, as with its rank"
+                    )
+                    raise path_error(FileChangedError, self._name.format(0), cause)
                 file.write(_END)
             self._file = None
             self._shards += 1
+            if self._shards == 1:
+                self._first_version = self._version_of(0)
 
 
 def _check_pattern(pattern: str) -> str:
