@@ -1,8 +1,8 @@
 """What the loader or trainer that drives a dataset will do with its samples.
 
 These libraries tell a dataset nothing, so the facts are read from the call stack, here and nowhere
-else. They serve to refuse a set-up, except for Lightning's counters: `fit_epoch` and
-`recount_lightning`. A forked worker inherits its parent's stack.
+else. They serve to refuse a set-up, except for Lightning's: `fit_epoch`, `recount_lightning` and
+`is_lightning_fetching`. A forked worker inherits its parent's stack.
 """
 
 import contextlib
@@ -144,7 +144,26 @@ def recount_lightning(batches: int, left: int) -> bool:
             change = batches - left - counts.ready
             for name in ("ready", "started", "processed", "completed"):
                 setattr(counts, name, getattr(counts, name) + change)
+            _settle_epoch(loop)
     return loop is not None
+
+
+def _settle_epoch(loop: Any) -> None:
+    """With `max_steps`, Lightning would carry an ended epoch's count of batches into the next."""
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    if epochs.current.processed != epochs.current.ready:
+        return
+    if batches.current.ready >= max(loop._combined_loader.limits):
+        batches.reset_on_run()
+        ended = epochs.current.ready
+    else:  # It ended only because the run did.
+        ended = epochs.current.ready - 1
+    for counts in (epochs.current, epochs.total):
+        counts.processed = counts.completed = ended
+
+
+def is_lightning_fetching() -> bool:
+    return _find(_LIGHTNING, "_DataFetcher.") is not None
 
 
 def _self(packages: list[str], name: str) -> Any:

@@ -11,7 +11,7 @@ from tffs._interpreter.generators import closed_at_exit
 from tffs.core.runtime import log
 from tffs.datasets import pytorch
 from tffs.datasets.checks import at_least, check_rank
-from tffs.datasets.drivers import call_site, recount_lightning
+from tffs.datasets.drivers import call_site, is_lightning_fetching, recount_lightning
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
 from tffs.datasets.loader.passes import Pass, Passes
 from tffs.datasets.loader.state import LoaderPosition, from_state, to_state
@@ -102,14 +102,14 @@ class Loader:
         own = self._passes.begin()
         if own is None:
             return
-        was_left = False
+        was_left, may_look = False, not is_lightning_fetching()
         try:
             yield from self._run(own, *self._rank())
         except GeneratorExit:
             was_left = True
             raise
         finally:
-            self._passes.end(own, was_left=was_left)
+            self._passes.end(own, was_left=was_left and may_look)
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next pass start this epoch. A loaded state of that epoch is kept.
