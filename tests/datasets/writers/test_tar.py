@@ -145,6 +145,17 @@ def test_two_writers_with_one_pattern_do_not_both_succeed(spy, is_late):
         writer.write({"__key__": key, "txt": key})
     with TarWriter(pattern) as other:
         other.write({"__key__": "other", "txt": "other"})
-    with pytest.raises(tffs.FileChangedError, match="its own pattern"):
+    with pytest.raises(FileExistsError, match="its own pattern"):
         writer.close()
     assert [sample["__key__"] for sample in TarDataset(f"{spy.url}/*.tar")] == ["other"]
+
+
+def test_two_writers_that_publish_at_one_moment_do_not_both_succeed(spy, monkeypatch):
+    monkeypatch.setattr(TarWriter, "_find", lambda *shard: None)  # Neither sees the other's yet.
+    first, second = (TarWriter(f"{spy.url}/{{}}.tar") for _ in range(2))
+    first.write(SAMPLES[0])
+    second.write(SAMPLES[1])
+    first.close()
+    with pytest.raises(FileExistsError, match="its own pattern"):
+        second.close()
+    assert list(TarDataset(f"{spy.url}/*.tar")) == SAMPLES[:1]

@@ -15,10 +15,12 @@ import numpy as np
 from tffs.core import FileSystem, components_of, filesystem_or_default, parse_size
 from tffs.core.runtime import byte_view
 from tffs.core.store import PathLike
+from tffs.core.write import Writer
 from tffs.datasets.formats.tar import MAX_FILES_IN_SAMPLE, key_and_extension
 from tffs.datasets.writers.base import SampleWriter
-from tffs.errors import FileChangedError, path_error
+from tffs.errors import path_error
 from tffs.formats.chunks import MAX_SAMPLE
+from tffs.plugin import Stat
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4")
@@ -37,7 +39,7 @@ class TarWriter(SampleWriter):
     `with`. Only a shard of one sample can exceed `max_size`. Use it from one thread at a time.
 
     The shards replace an earlier run's, and a clean close deletes that run's further shards. If
-    another writer publishes to the same pattern meanwhile, this one raises FileChangedError.
+    another writer publishes to the same pattern meanwhile, this one raises FileExistsError.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class TarWriter(SampleWriter):
         self._fs = filesystem_or_default(fs)
         self._shards = 0
         self._last_key = ""
-        self._first_version: str | None = None
+        self._expected: str | None = None
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add `{"__key__": name, extension: value, ...}`. A refused sample changes nothing.
@@ -67,9 +69,7 @@ class TarWriter(SampleWriter):
             if self._file and self._file.tell() + len(data) + len(_END) > self._max_size:
                 self._publish()
             if self._file is None:
-                if not self._shards:
-                    self._first_version = self._version_of(0)
-                self._file = self._fs.open(self._name.format(self._shards), "wb")
+                self._file = self._open_shard()
             self._file.write(data)
         except BaseException as error:
             # The shard's samples are lost, so going on would leave a gap that nobody sees.
@@ -91,30 +91,46 @@ class TarWriter(SampleWriter):
                 raise
 
     def _stale_shards(self) -> list[str]:
-        found = takewhile(lambda shard: self._version_of(shard) is not None, count(self._shards))
-        return list(map(self._name.format, found))
-
-    def _version_of(self, shard: int) -> str | None:
+        stale: list[str] = []
         with contextlib.suppress(PermissionError):  # Some keys may only write.
-            if stat := components_of(self._fs).locate(self._name.format(shard)).find(fresh=True):
-                return stat.version
-        return None
+            stale += map(self._name.format, takewhile(self._find, count(self._shards)))
+        return stale
+
+    def _find(self, shard: int) -> Stat | None:
+        return components_of(self._fs).locate(self._name.format(shard)).find(fresh=True)
+
+    def _first_version(self) -> str | None:
+        """None if there is no first shard. Every writer replaces it, so it shows another writer."""
+        try:
+            return stat.version if (stat := self._find(0)) else None
+        except PermissionError:
+            return ""
+
+    def _open_shard(self) -> Writer:
+        if not self._shards:
+            self._expected = self._first_version()
+        # Ranks in step publish at the same moment, and only the store can tell them apart.
+        is_new = not self._shards and self._expected is None
+        return self._fs.open(self._name.format(self._shards), "xb" if is_new else "wb")
 
     def _publish(self) -> None:
-        if self._file:
+        if not self._file:
+            return
+        try:
             with self._file as file:
-                # Every writer replaces the first shard, so that one shows whether there is another.
-                if self._version_of(0) != self._first_version:
-                    cause = (
-                        "Another writer has changed this shard, and the two would overwrite each "
-                        "other's samples. Give each process its own pattern, as with its rank"
-                    )
-                    raise path_error(FileChangedError, self._name.format(0), cause)
+                if self._first_version() != self._expected:
+                    raise FileExistsError
                 file.write(_END)
-            self._file = None
-            self._shards += 1
-            if self._shards == 1:
-                self._first_version = self._version_of(0)
+        except FileExistsError:
+            cause = (
+                "Another writer has published this shard, and the two would overwrite each "
+                "other's samples. Give each process its own pattern, as with its rank"
+            )
+            raise path_error(FileExistsError, self._name.format(0), cause) from None
+        self._file = None
+        self._shards += 1
+        if self._shards == 1:
+            self._expected = self._first_version()
 
 
 def _check_pattern(pattern: str) -> str:
