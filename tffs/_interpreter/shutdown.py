@@ -20,7 +20,7 @@ from tffs._interpreter.frames import callers, has_returned
 
 _cleanups = contextlib.ExitStack()
 _failed_processes: set[int] = set()  # A forked child does not inherit its parent's failure.
-_succeeded_processes: set[int] = set()
+_succeeded_children: set[int] = set()
 
 _main_frame = list(callers(sys._current_frames().get(threading.main_thread().ident or 0)))[-1:]
 _cleanups.callback(_main_frame.clear)  # It holds the program's globals.
@@ -39,15 +39,9 @@ def fail_at_exit() -> None:
     _failed_processes.add(os.getpid())
 
 
-def note_success() -> None:
-    """The program has asked to end with status 0."""
-    _succeeded_processes.add(os.getpid())
-    _main_frame.clear()  # It would pass for a call that failed.
-
-
-def main_has_succeeded() -> bool:
-    """Whether the program ran to its last line, or is known to have asked for status 0."""
-    return os.getpid() in _succeeded_processes or any(map(has_returned, _main_frame))
+def main_has_returned() -> bool:
+    """Whether the program ran to its last line, with no exception and no `sys.exit`."""
+    return os.getpid() in _succeeded_children or any(map(has_returned, _main_frame))
 
 
 class _LastHook:
@@ -85,7 +79,7 @@ def _hook_exit_of_child() -> None:
         try:
             if os.getpid() == process and threading.current_thread() is threading.main_thread():
                 if not status:
-                    note_success()
+                    _succeeded_children.add(process)
                 _cleanups.close()
                 for stream in filter(None, (sys.stdout, sys.stderr)):
                     stream.flush()

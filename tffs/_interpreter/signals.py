@@ -83,10 +83,6 @@ def raised_by_handler(error: BaseException) -> BaseException | None:
     return found
 
 
-def is_handling_signal() -> bool:
-    return any(map(_is_handler, callers(sys._getframe(1))))
-
-
 def _is_handler(frame: FrameType) -> bool:
     """A handler is known by its argument, the frame that it interrupted."""
     names, rest, _, values = inspect.getargvalues(frame)

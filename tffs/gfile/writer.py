@@ -4,11 +4,8 @@ import io
 import os
 from typing import Any
 
-from tffs._interpreter.exits import watch_sys_exit
 from tffs.core import FileSystem, components_of
 from tffs.errors import FileChangedError, UnsupportedError, path_error
-
-watch_sys_exit()
 
 
 class FlushableWriter:

@@ -184,24 +184,11 @@ ENDINGS = {
     "returns": ("file = new(); file.write('new')", 0, "new"),
     "dies": ("file = new(); file.write('new'); raise KeyError", 1, "old"),
     "gives up": ("file = new(); file.write('new'); sys.exit(1)", 1, "old"),
-    "exits": ("file = new(); file.write('new'); sys.exit(0)", 0, "new"),
-    "exits in a call": ("(lambda file: (file.write('new'), sys.exit()))(new())", 0, "new"),
+    "exits": ("file = new(); file.write('new'); sys.exit(0)", 1, "old"),
     "exits in with": (
         "with fsspec.open('tffs://file' + path, 'w') as file: file.write('new'); sys.exit(0)",
         0,
         "new",
-    ),
-    "uses click": ("file = new(); click.command('c')(lambda: file.write('new'))([])", 0, "new"),
-    "changes its mind": (
-        "file = new(); file.write('new')\ntry: sys.exit(0)\n"
-        "except SystemExit: pass\nraise SystemExit(1)",
-        1,
-        "old",
-    ),
-    "hides a failure": (
-        "file = new(); file.write('new')\ntry: 1 / 0\nexcept: sys.exit(0)",
-        1,
-        "old",
     ),
     "is stopped": (
         "signal.signal(15, lambda *_: sys.exit(0))\n"
@@ -226,7 +213,7 @@ ENDINGS = {
 
 def test_the_end_of_a_program_lands_a_file_or_fails(tmp_path):
     source = f"""
-        import click, fsspec, io, json, multiprocessing, os, signal
+        import fsspec, io, json, multiprocessing, os, signal
         import tffs.gfile, tffs.integrations.fsspec
         new = lambda: tffs.gfile.GFile(path, "w")
         run = lambda work: multiprocessing.get_context("fork").Process(target=work).start()

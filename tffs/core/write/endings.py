@@ -11,9 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from tffs._interpreter import frames
-from tffs._interpreter.exits import means_success
 from tffs._interpreter.holders import Holders
-from tffs._interpreter.shutdown import main_has_succeeded
+from tffs._interpreter.shutdown import main_has_returned
 from tffs._interpreter.signals import raised_by_handler
 
 
@@ -42,12 +41,10 @@ class Opening:
         error = sys.exception()
         if error is None or not self._is_later(error) or not frames.is_unwinding(error):
             return self._if_freed_with_exception() or Ending.FINISHED
-        if means_success(error):
-            return Ending.FINISHED
-        is_orderly = isinstance(error, GeneratorExit) or (
-            isinstance(error, SystemExit) and not error.code and not raised_by_handler(error)
-        )
-        return Ending.UNKNOWN if is_orderly else Ending.INTERRUPTED
+        if isinstance(error, SystemExit) and not error.code and not raised_by_handler(error):
+            # An exit from an `except` block may hide a failure.
+            return Ending.FINISHED if error.__context__ is None else Ending.UNKNOWN
+        return Ending.UNKNOWN if isinstance(error, GeneratorExit) else Ending.INTERRUPTED
 
     def at_drop(self, frame: FrameType | None, end: Callable[[Ending], None]) -> None:
         """`frame` has dropped the last reference. `end` is called before it goes on."""
@@ -62,7 +59,7 @@ class Opening:
                 frame, lambda raised: end(Ending.INTERRUPTED if raised else Ending.FINISHED)
             )
         elif self._thread == threading.main_thread().ident:  # The traceback of `sys.exit` held it.
-            end(Ending.FINISHED if main_has_succeeded() else Ending.UNKNOWN)
+            end(Ending.UNKNOWN)
         else:  # A thread of a C library.
             end(Ending.FINISHED)
 
@@ -79,11 +76,11 @@ class Opening:
     def at_exit(self, file: object, holders: Holders) -> Ending:
         if self._thread != threading.get_ident() and self._thread in sys._current_frames():
             return Ending.INTERRUPTED  # A daemon thread is still writing.
-        if self.successor or main_has_succeeded():
+        if self.successor or main_has_returned():
             return self.at_collection(file, holders)
         if _uncaught() is not None:
             return self._if_program_failed() or Ending.FINISHED
-        return Ending.UNKNOWN  # An exit whose status is not 0, or was not seen.
+        return Ending.UNKNOWN  # Python does not tell the status that `sys.exit` was given.
 
     def _if_program_failed(self) -> Ending | None:
         return self._interruption() if self._is_later(_uncaught()) else None

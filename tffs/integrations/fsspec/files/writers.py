@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tffs._interpreter.exits import watch_sys_exit
 from tffs.core import Components, start_upload
 from tffs.core.runtime import byte_view
 from tffs.core.store import Location
@@ -13,8 +12,6 @@ from tffs.core.write import Ending, UploadSession, Writer
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import made_folders
 from tffs.plugin import Condition, Stat
-
-watch_sys_exit()
 
 
 class FsspecWriter(Writer):
