@@ -130,6 +130,13 @@ def test_a_shorter_run_replaces_all_of_a_longer_one(pattern):
     assert tffs.read_bytes(pattern.format(0)) == before
 
 
+def test_a_run_that_fails_halfway_leaves_none_of_an_earlier_runs_shards(pattern):
+    write(pattern, SAMPLES, max_size=1)
+    with pytest.raises(TypeError):
+        write(pattern, [*SAMPLES[3:5], None], max_size=1)
+    assert shards(pattern) == [SAMPLES[3:4]]
+
+
 def test_a_run_with_no_samples_deletes_nothing(pattern):
     write(pattern, SAMPLES)
     with pytest.raises(FileExistsError, match=r"earlier run.*00\.tar"):

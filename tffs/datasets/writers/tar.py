@@ -38,8 +38,8 @@ class TarWriter(SampleWriter):
     A shard is published whole when it is full, and the last by `close()` or a clean exit from
     `with`. Only a shard of one sample can exceed `max_size`. Use it from one thread at a time.
 
-    The shards replace an earlier run's, and a clean close deletes that run's further shards. If
-    another writer publishes to the same pattern meanwhile, this one raises FileExistsError.
+    The first shard replaces all of an earlier run's, so that a failure leaves no mix of the two.
+    If another writer publishes to the same pattern meanwhile, this one raises FileExistsError.
     """
 
     def __init__(
@@ -79,10 +79,12 @@ class TarWriter(SampleWriter):
 
     def _finish(self) -> None:
         self._publish()
-        stale = self._stale_shards()
-        if stale and not self._shards:
+        if not self._shards and (stale := self._stale_shards()):
             cause = "No sample was written, so an earlier run's shards are still there"
             raise path_error(FileExistsError, stale[0], cause)
+
+    def _remove_stale_shards(self) -> None:
+        stale = self._stale_shards()
         for path in reversed(stale):  # If this is cut short, the next run finds the rest.
             try:
                 self._fs.remove(path)
@@ -131,6 +133,7 @@ class TarWriter(SampleWriter):
         self._shards += 1
         if self._shards == 1:
             self._expected = self._first_version()
+            self._remove_stale_shards()
 
 
 def _check_pattern(pattern: str) -> str:
