@@ -1,8 +1,8 @@
 """A new process maps GPT-2: tffs its warm copy of the store's file, and safetensors a local one.
 
-`tffs` asks the store for the current version, as every new process must. On a distant link,
-that takes several times as long as the load. `tffs-version-known` has the version in its stat
-cache. Mapping reads nothing, so the `-and-read` contenders then sum each tensor, as a first use.
+`tffs` asks the store for the current version, as every load does. On a distant link, that takes
+several times as long as the load. Mapping reads nothing, so the `-and-read` contenders then sum
+each tensor, as a first use.
 """
 
 import os
@@ -34,7 +34,6 @@ row = Row(
     check=load.check,
     targets=[
         Within(1.2, ["safetensors"]),
-        Within(1.2, ["safetensors"], subject="tffs-version-known"),
         Within(1.2, ["safetensors-and-read"], subject="tffs-and-read"),
     ],
 )
@@ -51,14 +50,12 @@ def and_read(map_tensors: Callable[[], dict[str, Any]]) -> Work:
 
 
 @row.contender("tffs")
-def with_tffs(venue: Venue, *, mmap: bool = True, knows_version: bool = False) -> Work:
+def with_tffs(venue: Venue, *, mmap: bool = True) -> Work:
     import tffs
 
     filesystem = clients.tffs_filesystem(venue, disk_cache_dir=venue.scratch / TIER)
     options = {"framework": "torch", "mmap": mmap, "fs": filesystem}
     tffs.load_tensors(venue.url(clients.WARM_UP), **options)
-    if knows_version:
-        filesystem.stat(venue.url(GPT2))
     return lambda: tffs.load_tensors(venue.url(GPT2), **options)
 
 
@@ -70,6 +67,5 @@ def with_safetensors(venue: Venue) -> Work:
     return lambda: load_file(venue.scratch / LOCAL_FILE)
 
 
-row.contender("tffs-version-known")(lambda venue: with_tffs(venue, knows_version=True))
 row.contender("tffs-and-read")(lambda venue: and_read(with_tffs(venue)))
 row.contender("safetensors-and-read")(lambda venue: and_read(with_safetensors(venue)))
