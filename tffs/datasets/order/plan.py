@@ -86,7 +86,8 @@ class EpochPlan:
             for stretch in range(last):
                 ranges = self._left_after(stretch, index, order, ranges)
             [ranges] = ranges.cut(self._edges(last, index)[rank : rank + 2])
-            yield from order.windows(ranges, (self._epoch, last, rank), skip)
+            for window in order.windows(ranges, (self._epoch, last, rank), skip):
+                yield window._replace(pass_number=number)
 
     def _left_after(
         self, stretch: int, index: int, order: PassOrder, ranges: SampleRanges

@@ -78,6 +78,7 @@ class SampleWindow(NamedTuple):
 
     run: Integers
     number: Integers
+    pass_number: int = 0
 
 
 class PassOrder:
@@ -115,7 +116,7 @@ class PassOrder:
         """The samples that `windows` gives, in no order. Only one window need be shuffled."""
         if not used:
             return [share]
-        for (run, numbers), later in self._windows(share, label, used):
+        for (run, numbers, _), later in self._windows(share, label, used):
             return [SampleRanges(run, numbers, numbers + 1), later]
         return []
 
@@ -127,7 +128,7 @@ class PassOrder:
         before = numpy.append(0, numpy.cumsum(share.stop - share.start))[edges]
         for number in range(before.searchsorted(used, "right") - 1, len(edges) - 1):
             first, stop = edges[number : number + 2]
-            run, numbers = self._shuffled(share.pick(slice(first, stop)), (*label, number))
+            run, numbers, _ = self._shuffled(share.pick(slice(first, stop)), (*label, number))
             skip = max(used - before[number], 0)
             yield SampleWindow(run[skip:], numbers[skip:]), share.pick(slice(stop, None))
 

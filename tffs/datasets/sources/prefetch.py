@@ -22,7 +22,7 @@ def fetch_epoch(draws: Sequence[Draw], plan: EpochPlan, rank: int) -> Iterator[I
     """The rank's remaining samples. Leaving the block stops the fetching."""
     with contextlib.ExitStack() as stack:
         streams = [
-            _prefetch(source, plan.windows(draw, rank), plan.window_size(draw))
+            _prefetch(source, draw, plan.windows(draw, rank), plan.window_size(draw))
             for draw, (source, _) in enumerate(draws)
         ]
         for stream in streams:
@@ -31,18 +31,18 @@ def fetch_epoch(draws: Sequence[Draw], plan: EpochPlan, rank: int) -> Iterator[I
 
 
 def _prefetch(
-    source: SampleSource, windows: Iterator[SampleWindow], ahead: int
+    source: SampleSource, draw: int, windows: Iterator[SampleWindow], ahead: int
 ) -> Generator[RawSample, None, None]:
     """The windows' samples. About `ahead` bytes are fetched beyond the runs that are in use."""
     # For each window that has been planned, which of its runs has each sample, and where.
-    places: deque[list[list[int]]] = deque()
+    places: deque[tuple[SampleWindow, list[list[int]]]] = deque()
     last_fetches: dict[int, Task[Any]] = {}  # Of each sequential segment that is being fetched.
     slabs = _Slabs(ahead // 16)
 
     def runs() -> Iterator[Run]:
         for window in windows:
             found, where = _by_run(source, window)
-            places.append(where)
+            places.append((window, where))
             yield from found
 
     def fetch_after(before: Task[Any] | None, run: Run, memory: memoryview) -> list[RawSample]:
@@ -71,12 +71,13 @@ def _prefetch(
             fetched.fill()
             while places:
                 held: list[list[Any]] = []
-                for run, place in zip(*places.popleft(), strict=True):
+                window, where = places.popleft()
+                for number, run, place in zip(window.number.tolist(), *where, strict=True):
                     if run == len(held):
                         held.append(next(fetched))
                         fetched.fill()
                     sample, held[run][place] = held[run][place], None
-                    yield sample
+                    yield RawSample(*sample[:-1], (draw, window.pass_number, number))
     finally:
         source.release()
 

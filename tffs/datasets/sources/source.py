@@ -1,13 +1,13 @@
 """What a Loader needs of a dataset: the sizes of its samples, and a way to fetch many at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy
 
-from tffs.core.runtime import TaskGroup, new_memory
+from tffs.core.runtime import Metrics, TaskGroup, new_memory
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.order.windows import Integers, SampleSizes
 from tffs.errors import CorruptFileError, path_error
@@ -27,6 +27,8 @@ class RawSample(NamedTuple):
     offset: int
     unit: Literal["stored", "inflated", "number"] = "stored"
     """What `offset` counts: the file's bytes, its decompressed bytes, or its samples."""
+    key: tuple[int, ...] = ()
+    """Which sample of an epoch this is, at any world size. It seeds the sample's transform."""
 
     def decode(self) -> Any:
         if isinstance(self.data, Damaged):
@@ -57,6 +59,8 @@ class SampleSource(ABC):
 
     is_one_share = False
     """Whether the dataset was already split among the ranks."""
+    user_parsers: Sequence[Callable[[Any], Any]] = ()
+    """Each `RawSample.parse` that runs the user's code. It is seeded, and sent to a worker once."""
 
     def __init__(
         self, files: PinnedFiles, counts: Any, fingerprint: str, is_sequential: Any = False
@@ -73,6 +77,11 @@ class SampleSource(ABC):
     @property
     def sizes(self) -> SampleSizes:
         return SampleSizes(self.bounds, self.is_sequential, self.bytes_between)
+
+    @property
+    def metrics(self) -> list[Metrics]:
+        """Those of the filesystems that the samples are read through."""
+        return [self.files.core.metrics]
 
     @abstractmethod
     def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
