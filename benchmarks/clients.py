@@ -18,7 +18,7 @@ WARM_UP = "warm-up.safetensors"
 def tffs_filesystem(venue: Venue, **settings: Any) -> Any:
     import tffs
 
-    options = {"endpoint_url": venue.endpoint}
+    options = {"endpoint_url": venue.endpoint, "fast_tls": venue.fast_tls}
     if venue.ca_file:
         options["verify"] = venue.ca_file
     filesystem = tffs.FileSystem(options={"s3": options}, **settings)

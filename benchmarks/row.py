@@ -41,7 +41,7 @@ class Row:
         return self.link_targets.get(link, ()) if link not in ("distant", "") else self.targets
 
     def contenders_on(self, link: str) -> list[str]:
-        """With those that targets name as `tffs@unhedged`, or as `tffs@` and another link."""
+        """With those that targets name: `tffs@unhedged`, `tffs@ssl`, or `tffs@` and a link."""
         peers = [peer for target in self.targets_on(link) for peer in getattr(target, "peers", ())]
         return list(dict.fromkeys([*self.contenders, *peers]))
 

@@ -109,6 +109,8 @@ def _run_once(
     environment["PYTHONPATH"] = os.pathsep.join([str(checkout), str(checkout / "plugins")])
     if variant == "unhedged":
         environment["TFFS_HEDGE"] = "false"
+    elif variant == "ssl":
+        venue = replace(venue, fast_tls=False)
     elif variant not in ("", "baseline"):
         venue = replace(venue, link_name=variant)
     if venue.endpoint:

@@ -122,6 +122,9 @@ class Extra:
 
 Target = Faster | Within | AtMost | Extra
 
+# `tffs@ssl` has fast_tls=False, like a Python whose OpenSSL is hidden.
+FAST_TLS_PAYS = Within(1.1, ["tffs@ssl"])
+
 
 def hedging_costs(share: float, direction: str = "bytes_down") -> list[Target]:
     return [Extra("requests", share), Extra(direction, share)]
@@ -135,8 +138,8 @@ def on_other_links(
         "tail": [Within(1, peers), Within(1.2, ["tffs@distant"])],
         "rough": [Faster(rough, peers), *hedging_costs(0.1, direction)],
         "remote": [Within(1, peers)],
-        "tls": [Within(tls, peers)],
-        "busy": [Within(tls, peers)],
+        "tls": [Within(tls, peers), FAST_TLS_PAYS],
+        "busy": [Within(tls, peers), FAST_TLS_PAYS],
     }
 
 

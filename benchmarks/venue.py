@@ -20,6 +20,7 @@ class Venue:
     link: Link | None = None
     trash: Path | None = None
     link_name: str = ""
+    fast_tls: bool = True
 
     @property
     def endpoint(self) -> str:

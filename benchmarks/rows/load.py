@@ -8,7 +8,7 @@ from benchmarks import clients, fixtures
 from benchmarks.fixtures import GPT2
 from benchmarks.floor import PART_BYTES, Floor, split
 from benchmarks.row import Row, Work
-from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
+from benchmarks.targets import FAST_TLS_PAYS, AtMost, Faster, Within, hedging_costs, on_other_links
 from benchmarks.venue import Venue
 
 THREADS = 32
@@ -51,7 +51,7 @@ row = Row(
         ),
     ],
     link_targets=on_other_links(PEERS, rough=1.5)
-    | {"busy": [Within(1, PEERS), Within(1.2, ["tffs@tls"])]},
+    | {"busy": [Within(1, PEERS), Within(1.2, ["tffs@tls"]), FAST_TLS_PAYS]},
 )
 
 

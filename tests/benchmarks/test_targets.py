@@ -56,4 +56,5 @@ def test_a_row_loads_without_the_peers_and_its_targets_name_its_contenders(name)
     for target in [*row.targets, *(each for link in row.link_targets.values() for each in link)]:
         for name in (target.subject, *getattr(target, "peers", ())):
             contender, _, variant = name.partition("@")
-            assert contender in row.contenders and variant in ("", "unhedged", *SHAPES, *TLS_LINKS)
+            assert contender in row.contenders
+            assert variant in ("", "unhedged", "ssl", *SHAPES, *TLS_LINKS)
