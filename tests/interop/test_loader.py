@@ -55,8 +55,7 @@ def test_workers_change_no_batch_and_a_state_counts_only_those_received(bucket):
 
 
 def test_spawned_workers_make_tensors(spy, monkeypatch):
-    spawning = partial(DataLoader, multiprocessing_context="spawn")
-    monkeypatch.setattr(torch.utils.data, "DataLoader", spawning)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "spawn")
     path = spy.put("a.bin", numpy.arange(40, dtype="int32").tobytes())
     dataset = TokenDataset(path, length=4, dtype="int32")
     batches = list(Loader(dataset, batch_size=3, num_workers=1, collate_fn=default_collate))
@@ -116,7 +115,7 @@ def test_batches_may_outgrow_their_samples_and_passes_leak_no_descriptor(spy):
     before = len(os.listdir("/dev/fd"))
     for _ in range(5):
         next(iter(loader))
-    assert len(os.listdir("/dev/fd")) <= before + 2  # A queue's thread may still be closing it.
+    assert len(os.listdir("/dev/fd")) <= before
 
 
 def parquet_of(rows, **options):

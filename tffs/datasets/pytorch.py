@@ -65,6 +65,35 @@ def is_single_use_worker() -> bool:
     return not dict(zip(names, process["_args"], strict=False)).get("persistent_workers", True)
 
 
+def become_worker(number: int, count: int, seed: int, dataset: object) -> None:
+    """Sets this process up as torch does its own workers, for `get_worker_info` too."""
+    import torch
+    from torch.utils.data._utils import worker
+
+    torch.set_num_threads(1)
+    torch.default_generator.manual_seed(seed)
+    worker._worker_info = worker.WorkerInfo(
+        id=number, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
+def pinning_device() -> int | None:
+    """This thread's accelerator. None if there is none that pinned memory serves."""
+    accelerator = _loaded("torch", "accelerator")
+    if accelerator is None or not accelerator.is_available():
+        return None
+    is_apple = accelerator.current_accelerator().type == "mps"
+    return None if is_apple else int(accelerator.current_device_index())
+
+
+def pinned(batch: Any, device: int) -> Any:
+    import torch
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    torch.accelerator.set_device_index(device)  # Or a new thread would take memory on GPU 0.
+    return pin_memory(batch)
+
+
 def is_grad_enabled() -> bool:
     is_enabled = _loaded("torch", "is_grad_enabled")
     return is_enabled is None or bool(is_enabled())

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, tee
 from typing import Any
 
@@ -15,7 +15,8 @@ from tffs.datasets.drivers import call_site, is_lightning_fetching, recount_ligh
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
 from tffs.datasets.loader.passes import Pass, Passes
 from tffs.datasets.loader.state import LoaderPosition, from_state, to_state
-from tffs.datasets.loader.workers import make_in_workers
+from tffs.datasets.loader.stats import LoaderStats
+from tffs.datasets.loader.workers import Workers
 from tffs.datasets.order.plan import EpochPlan, Stretch, batch_sizes, count_batches, samples_used
 from tffs.datasets.order.seeds import seeded_random
 from tffs.datasets.sources.map_dataset import MapDataset, draws_of
@@ -33,7 +34,10 @@ class Loader:
     shuffled loader goes on with the rest of the epoch, and an unshuffled one starts again.
 
     With `skip_damaged`, a batch with no sound sample is an empty list or, with a `collate_fn`, one
-    repeated sample. Workers are seeded from `seed`, the rank and the position where the pass began.
+    repeated sample.
+
+    `random`, NumPy and torch are seeded for each call of `transform` and `collate_fn`, so neither
+    workers nor a restart change a batch. The loop's own generators are left as they were.
     """
 
     skipped: int
@@ -53,6 +57,10 @@ class Loader:
         skip_damaged: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = 2,
+        worker_init_fn: Callable[[int], object] | None = None,
     ) -> None:
         """Reads nothing yet.
 
@@ -60,14 +68,18 @@ class Loader:
             dataset: An IndexedDataset, TokenDataset, FileDataset or Mixture.
             batch_size: The samples in one rank's batch. An epoch's last two may have fewer.
             shuffle: Whether to shuffle over the whole dataset, anew in each epoch.
-            seed: With the epoch, decides the order. Ranks that pass different ones raise.
-            num_workers: The torch processes that run `transform` and `collate_fn` (0: this one).
+            seed: With the epoch, decides the order and the random numbers. Ranks must agree on it.
+            num_workers: The processes that run `transform` and `collate_fn` (0: this one).
             transform: Called on each sample. It may raise CorruptFileError for a damaged one.
             collate_fn: Makes a batch of a list of samples (None: the list is the batch).
             drop_last: Whether to leave out the samples that do not fill a batch on every rank.
             skip_damaged: Whether a damaged sample is logged and left out, rather than raised.
             rank: With `world_size`, which share to read (None: ask `torch.distributed`).
             world_size: How many ranks share the dataset.
+            pin_memory: Whether to put a batch's tensors in pinned memory, if there is a GPU.
+            persistent_workers: Whether the workers are kept from one pass to the next.
+            prefetch_factor: The batches that each worker makes ahead (None: 2).
+            worker_init_fn: Called in each new worker, with its number.
         """
         if not isinstance(shuffle, bool):
             raise TypeError(f"shuffle must be True or False, not {shuffle!r}")
@@ -81,8 +93,12 @@ class Loader:
         self._is_fixed = not shuffle
         self._shuffle = shuffle
         self._seed = operator.index(seed)
-        self._num_workers = at_least(0, num_workers, "num_workers")
-        self._maker = BatchMaker(transform, collate_fn)
+        self._transform, self._collate_fn = transform, collate_fn
+        ahead = 2 if prefetch_factor is None else prefetch_factor
+        self._workers = Workers(
+            dataset, num_workers, ahead, persistent_workers, worker_init_fn, pin_memory
+        )
+        self._stats = LoaderStats()
         self._drop_last = drop_last
         self._skip_damaged = skip_damaged
         self._given_rank = check_rank(rank, world_size)
@@ -140,6 +156,10 @@ class Loader:
         batches = self._count_batches(left, self._rank()[1])
         self._is_in_lightning = recount_lightning(len(self), batches)
 
+    def stats(self) -> dict[str, float]:
+        """This rank's totals since the loader was made. docs/datasets.md explains them."""
+        return self._stats.as_dict()
+
     @property
     def sampler(self) -> "Loader":
         """The loader itself. Lightning, and many loops, call `loader.sampler.set_epoch`."""
@@ -149,6 +169,11 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}, in batches of {self.batch_size}>"
+
+    @property
+    def _maker(self) -> BatchMaker:
+        parsers = [parse for source, _ in self._draws for parse in source.user_parsers]
+        return BatchMaker(self._transform, self._collate_fn, parsers)
 
     def _rank(self) -> tuple[int, int]:
         return self._given_rank or pytorch.distributed_rank() or (0, 1)
@@ -195,13 +220,13 @@ class Loader:
         sizes, sizes_ahead = tee(
             batch_sizes(count, rank, stretches[-1], self.batch_size, drop_last=self._drop_last)
         )
-        seed = int(self._random(position, rank)() * 2**53)
         with (
             fetch_epoch(self._draws, plan, rank) as samples,
-            contextlib.closing(self._make_batches(samples, sizes_ahead, seed)) as results,
+            self._make_batches(samples, sizes_ahead, position.epoch, rank) as results,
         ):
             for size, result in zip(sizes, results, strict=True):
                 batch = self._batch_of(result, size, position, rank)
+                self._stats.samples += result.samples
                 left -= 1
                 position = position.advanced(world_size, size) if left else position.finished()
                 self._passes.advance(own, position)
@@ -222,13 +247,14 @@ class Loader:
                 f"{self.batch_size}. Lower batch_size, or pass drop_last=False"
             )
 
+    @contextlib.contextmanager
     def _make_batches(
-        self, samples: Iterator[RawSample], sizes: Iterator[int], seed: int
-    ) -> Generator[BatchResult, None, None]:
-        batches = (list(islice(samples, size)) for size in sizes)
-        if self._num_workers and any(function is not None for function in self._maker):
-            return make_in_workers(self._maker, batches, self._num_workers, seed)
-        return (self._maker.make(batch) for batch in batches)
+        self, samples: Iterator[RawSample], sizes: Iterator[int], epoch: int, rank: int
+    ) -> Iterator[Iterator[BatchResult]]:
+        batches = self._stats.timed((list(islice(samples, size)) for size in sizes), "fetch")
+        results = self._workers.make_all(self._maker, batches, (self._seed, epoch), rank)
+        with contextlib.closing(results):
+            yield self._stats.timed(results, "wait")
 
     def _batch_of(self, result: BatchResult, size: int, position: LoaderPosition, rank: int) -> Any:
         """Raises or skips the damage. A rank with no sample gets a repeated one."""
@@ -237,14 +263,15 @@ class Loader:
                 raise error
             self.skipped += 1
             log.warning("Skipped a damaged sample of %r: %s", error.filename, error.strerror)
-        if result.samples or (size and self._maker.collate_fn is None):
+        if result.samples or (size and self._collate_fn is None):
             return result.batch
         # This rank must have a batch too, or the others would wait for it without end.
         sources = [source for source, samples in self._draws if samples]
         draw = self._random(position, rank)
         for _ in range(_TRIES_FOR_STAND_IN):
             source = sources[int(draw() * len(sources))]
-            result = self._maker.make(source.read([int(draw() * len(source))]))
+            samples = source.read([int(draw() * len(source))])
+            result = self._workers.make_here(self._maker, samples, (int(draw() * 2**53),))
             if result.samples:
                 return result.batch
         raise result.damage[0]
