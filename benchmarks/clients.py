@@ -14,6 +14,18 @@ from benchmarks.venue import Venue
 CONNECTIONS = 64
 WARM_UP = "warm-up.safetensors"
 
+# On the wide link, peers are tuned by hand to these. tffs keeps its defaults.
+_WIDE_CONNECTIONS = 256
+_WIDE_GBPS = 100.0
+
+# tffs's clients in this process, whose caches the worker empties and whose timeouts it counts.
+tffs_filesystems: list[Any] = []
+
+
+def tuned(venue: Venue, usual: int) -> int:
+    """How many requests a peer makes at once."""
+    return _WIDE_CONNECTIONS if venue.link_name == "wide" else usual
+
 
 def tffs_filesystem(venue: Venue, **settings: Any) -> Any:
     import tffs
@@ -23,6 +35,7 @@ def tffs_filesystem(venue: Venue, **settings: Any) -> Any:
         options["verify"] = venue.ca_file
     filesystem = tffs.FileSystem(options={"s3": options}, **settings)
     filesystem.read_bytes(venue.url(WARM_UP))
+    tffs_filesystems.append(filesystem)
     return filesystem
 
 
@@ -91,6 +104,8 @@ def s3torchconnector_client(venue: Venue, **settings: Any) -> Any:
     from s3torchconnector import S3ClientConfig
     from s3torchconnector._s3client import S3Client
 
+    if venue.link_name == "wide":
+        settings["throughput_target_gbps"] = _WIDE_GBPS
     config = S3ClientConfig(force_path_style=True, **settings)
     client = S3Client(venue.region, endpoint=venue.endpoint, s3client_config=config)
     client.get_object(venue.bucket, venue.key(WARM_UP)).read()

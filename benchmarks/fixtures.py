@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks import clients
+from benchmarks.link import THIN_BYTES
 from benchmarks.venue import Venue
 
 GPT2 = "gpt2/model.safetensors"
@@ -18,11 +20,15 @@ def put_warm_up_object(venue: Venue) -> None:
 
 
 def put_gpt2(venue: Venue) -> None:
-    """Uploads GPT-2's real weights, once per venue."""
+    """Uploads GPT-2's real weights, once per venue. The thin link gets only some of them."""
     local = venue.scratch / GPT2
     if not local.exists():
         local.parent.mkdir()
-        local.symlink_to(_download("openai-community/gpt2", "model.safetensors"))
+        weights = _download("openai-community/gpt2", "model.safetensors")
+        if venue.link_name == "thin":
+            _save_some_tensors(weights, local)
+        else:
+            local.symlink_to(weights)
         put_file(venue, GPT2)
 
 
@@ -52,6 +58,16 @@ def equals_file(pieces: Iterable[bytes | bytearray | memoryview], venue: Venue, 
             if original.read(piece.nbytes) != piece.tobytes():
                 return False
         return not original.read(1)
+
+
+def _save_some_tensors(source: str, target: Path) -> None:
+    from safetensors.numpy import load_file, save_file
+
+    chosen, room = {}, THIN_BYTES
+    for name, tensor in sorted(load_file(source).items()):
+        if tensor.nbytes <= room:
+            chosen[name], room = tensor, room - tensor.nbytes
+    save_file(chosen, target)
 
 
 def _download(repository: str, filename: str) -> str:

@@ -23,6 +23,8 @@ class Shape:
     late_seconds: float = 0.0
     slow_share: float = 0.0
     slow_bytes_per_second: float = 0.0
+    # For all connections together, in each direction. Such a link also has small buffers.
+    shared_bytes_per_second: float | None = None
 
 
 SHAPES = {
@@ -33,7 +35,16 @@ SHAPES = {
     "rough": Shape(((0, 0.025), (1, 0.025 * math.exp(0.35))), 90e6, 0.02, 1.0, 0.03, 6e6),
     # Unlike the others in every figure, to show that nothing is tuned to theirs.
     "remote": Shape(((0, 0.080), (1, 0.080 * math.exp(0.2))), 25e6, 0.04, 3.0, 0.02, 1e6),
+    # The distant link ten times slower, so that 2 cores stand for the 20 of a large machine.
+    "wide": Shape(((0, 0.25), (1, 0.25)), 9e6),
+    "thin": Shape(shared_bytes_per_second=2e6),
 }
+
+# Only tffs and the peers that its targets name run on these. Others would take many minutes.
+SLOW_LINKS = ("wide", "thin")
+
+# On the thin link, a work is cut down to about this much.
+THIN_BYTES = 32 * 2**20
 
 # These reach MinIO directly. On "busy", a thread of pure Python spins in the contender's process.
 TLS_LINKS = ("tls", "busy")
@@ -80,7 +91,7 @@ class Link:
             connection.makefile("rb") as reply,
         ):
             connection.sendall(json.dumps(message).encode() + b"\n")
-            return Traffic(**json.load(reply))
+            return Traffic(*json.load(reply))
 
 
 @contextlib.contextmanager

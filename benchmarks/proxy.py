@@ -29,8 +29,29 @@ _HEAD_BYTES = 2**16
 _CATCH_UP_SECONDS = 0.01
 # Shorter sleeps overshoot by more than they are worth; the debt is carried forward instead.
 _SHORTEST_SLEEP_SECONDS = 0.0005
+# Where connections share a cap, they take turns with this much, and a socket buffers four turns.
+_TURN_BYTES = 2**14
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d+)", re.IGNORECASE)
 _CHUNKED = re.compile(rb"\r\ntransfer-encoding:[^\r]*chunked", re.IGNORECASE)
+
+
+class _Direction:
+    """What all connections share in one direction: the count of bytes, and perhaps a cap."""
+
+    def __init__(self) -> None:
+        self.bytes_per_second: float | None = None
+        self.count = 0
+        self._lock = threading.Lock()
+        self._due = 0.0
+
+    def carry(self, size: int) -> None:
+        if self.bytes_per_second and size:
+            with self._lock:
+                start = max(self._due, time.monotonic() - _CATCH_UP_SECONDS)
+                due = self._due = start + size / self.bytes_per_second
+            time.sleep(max(due - time.monotonic(), 0))
+        with self._lock:
+            self.count += size
 
 
 class _Pump:
@@ -40,13 +61,13 @@ class _Pump:
         self,
         source: socket.socket,
         sink: socket.socket,
-        count_bytes: Callable[[int], None],
+        direction: _Direction,
         splice: bool,
     ) -> None:
         self._source = source
         self._sink = sink
         self._bytes_per_second = 0.0
-        self._count_bytes = count_bytes
+        self._direction = direction
         self._splice = splice
         self._pipe: tuple[int, int] | None = None
         self._buffered = b""
@@ -89,8 +110,9 @@ class _Pump:
         self._sink.sendall(framing + first)
         size -= len(first)
         step = self._splice_step if self._splice and size > _HEAD_BYTES else self._copy_step
+        most = _TURN_BYTES if self._direction.bytes_per_second else _STEP_BYTES
         while size:
-            size -= step(min(size, _STEP_BYTES, int(self._bytes_per_second * _STEP_SECONDS)))
+            size -= step(min(size, most, int(self._bytes_per_second * _STEP_SECONDS)))
 
     def _copy_step(self, limit: int) -> int:
         data = self._receive(limit)
@@ -117,7 +139,7 @@ class _Pump:
         self._due = max(self._due, now - _CATCH_UP_SECONDS) + size / self._bytes_per_second
         if self._due - now > _SHORTEST_SLEEP_SECONDS:
             time.sleep(self._due - now)
-        self._count_bytes(size)
+        self._direction.carry(size)
 
     def _take(self, size: int) -> bytes:
         taken, self._buffered = self._buffered[:size], self._buffered[size:]
@@ -147,7 +169,8 @@ class _Proxy:
         self._lock = threading.Lock()
         self._shape: dict[str, Any] = {}
         self._chance = random.Random()
-        self._traffic = {"requests": 0, "bytes_down": 0, "bytes_up": 0}
+        self._requests = 0
+        self._down, self._up = _Direction(), _Direction()
 
     def control(self, client: socket.socket) -> None:
         """Takes a new shape or null, and answers with the counters."""
@@ -156,13 +179,20 @@ class _Proxy:
             with self._lock:
                 if shape is not None:
                     self._shape, self._chance = shape, random.Random(shape["seed"])
-                client.sendall(json.dumps(self._traffic).encode())
+                    for direction in (self._down, self._up):
+                        direction.bytes_per_second = shape["shared_bytes_per_second"]
+                client.sendall(
+                    json.dumps([self._requests, self._down.count, self._up.count]).encode()
+                )
 
     def relay(self, client: socket.socket) -> None:
         address = (_HOST, self._upstream_port)
         with client, contextlib.suppress(OSError), socket.create_connection(address) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._up.bytes_per_second:
+                for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+                    client.setsockopt(socket.SOL_SOCKET, buffer, 4 * _TURN_BYTES)
             asked: deque[tuple[bytes, float]] = deque()
             replies = threading.Thread(
                 target=self._relay_replies, args=(server, client, asked), daemon=True
@@ -174,12 +204,12 @@ class _Proxy:
     def _relay_requests(
         self, client: socket.socket, server: socket.socket, asked: deque[tuple[bytes, float]]
     ) -> None:
-        pump = self._pump(client, server, "bytes_up")
+        pump = _Pump(client, server, self._up, self._splice)
         with contextlib.closing(pump), contextlib.suppress(EOFError, OSError):
             while True:
                 head = pump.read_through(b"\r\n\r\n")
-                self._count("requests", 1)
                 with self._lock:
+                    self._requests += 1
                     delay, rate = draw(self._shape, self._chance)
                 asked.append((head.partition(b" ")[0], rate))
                 time.sleep(delay)
@@ -190,7 +220,7 @@ class _Proxy:
     def _relay_replies(
         self, server: socket.socket, client: socket.socket, asked: deque[tuple[bytes, float]]
     ) -> None:
-        pump = self._pump(server, client, "bytes_down")
+        pump = _Pump(server, client, self._down, self._splice)
         with contextlib.closing(pump), contextlib.suppress(EOFError, OSError):
             while True:
                 head = pump.read_through(b"\r\n\r\n")
@@ -205,16 +235,6 @@ class _Proxy:
         for end in (client, server):  # Wakes the other pump.
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
-
-    def _pump(self, source: socket.socket, sink: socket.socket, counter: str) -> _Pump:
-        def count_bytes(size: int) -> None:
-            self._count(counter, size)
-
-        return _Pump(source, sink, count_bytes, self._splice)
-
-    def _count(self, counter: str, amount: int) -> None:
-        with self._lock:
-            self._traffic[counter] += amount
 
 
 def _serve(handle: Callable[[socket.socket], None]) -> int:

@@ -22,6 +22,8 @@ _HEADINGS = {
     "requests": "requests",
     "bytes_down": "down",
     "bytes_up": "up",
+    "first_run_seconds": "first run",
+    "timeouts": "timeouts",
     "training_lost_seconds": "training lost",
     "first_batch_seconds": "first batch",
     "classes": "classes",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.link import SLOW_LINKS
 from benchmarks.targets import Target
 from benchmarks.venue import Venue
 
@@ -43,6 +44,8 @@ class Row:
     def contenders_on(self, link: str) -> list[str]:
         """With those that targets name: `tffs@unhedged`, `tffs@ssl`, or `tffs@` and a link."""
         peers = [peer for target in self.targets_on(link) for peer in getattr(target, "peers", ())]
+        if link in SLOW_LINKS:
+            return list(dict.fromkeys([*(each.subject for each in self.targets_on(link)), *peers]))
         return list(dict.fromkeys([*self.contenders, *peers]))
 
     def contender(self, name: str) -> Callable[[Contender], Contender]:

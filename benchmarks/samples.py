@@ -16,6 +16,10 @@ class Sample:
     requests: int | None = None
     bytes_down: int | None = None
     bytes_up: int | None = None
+    # On the wide link: the same work's first run, in which a client learns the link and connects.
+    first_run_seconds: float | None = None
+    # On the thin link: the requests that tffs gave up and made again.
+    timeouts: int | None = None
     # On the busy link: how long the spinning thread waited for the GIL or a core.
     training_lost_seconds: float | None = None
     # Of a loader: the mean classes in a batch, and the most that one worker's memory grew.

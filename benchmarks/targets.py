@@ -130,6 +130,11 @@ def hedging_costs(share: float, direction: str = "bytes_down") -> list[Target]:
     return [Extra("requests", share), Extra(direction, share)]
 
 
+def on_thin_link(peer: str, direction: str = "bytes_down") -> list[Target]:
+    no_timeout = AtMost("timeouts", 0, "has no timeout")
+    return [Within(1.1, [peer]), no_timeout, Extra(direction, 0.05, [peer])]
+
+
 def on_other_links(
     peers: Sequence[str], *, rough: float, tls: float = 1, direction: str = "bytes_down"
 ) -> dict[str, list[Target]]:

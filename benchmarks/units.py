@@ -5,7 +5,7 @@ def format_metric(metric: str, value: float) -> str:
     """Formats a value of the named field of Sample."""
     if metric.endswith("seconds"):
         return format_seconds(value)
-    if metric == "requests":
+    if metric in ("requests", "timeouts"):
         return f"{value:,.0f}"
     if metric == "classes":
         return f"{value:.1f}"

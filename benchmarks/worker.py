@@ -16,6 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.clients import tffs_filesystems
 from benchmarks.link import SHAPES
 from benchmarks.row import SelfTimed, Work
 from benchmarks.rows import load_row
@@ -31,11 +32,13 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
     _wake_free_memory()
     if venue.link:
         venue.link.reshape(SHAPES[venue.link_name], seed)
-    traffic_before = venue.link.traffic() if venue.link else None
     _reset_peak_memory()
     memory_before = peak_memory()
-    cpu_before = _cpu_seconds()
     figures: dict[str, Any] = {}
+    if venue.link_name == "wide":
+        figures["first_run_seconds"] = _run_and_forget(work)
+    traffic_before = venue.link.traffic() if venue.link else None
+    cpu_before = _cpu_seconds()
     with _spinning_thread(figures) if venue.link_name == "busy" else contextlib.nullcontext():
         start = time.perf_counter()
         result = work()
@@ -45,10 +48,24 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
     if venue.link and traffic_before:
         figures |= asdict(venue.link.traffic() - traffic_before)
     figures["memory_growth"] = max(0, peak - memory_before)
+    if venue.link_name == "thin" and tffs_filesystems:
+        figures["timeouts"] = sum(each.metrics()["retries_timeout"] for each in tffs_filesystems)
     if isinstance(result, SelfTimed):
         figures |= result.figures
         seconds, result = result.seconds, result.result
     return Sample(seconds, cpu_seconds, peak, **figures), result
+
+
+def _run_and_forget(work: Work) -> float:
+    """Returns the seconds that the work took. No peer on the wide link has a cache to empty."""
+    start = time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - start
+    del result
+    for filesystem in tffs_filesystems:
+        filesystem.invalidate()
+    gc.collect()
+    return seconds
 
 
 @contextlib.contextmanager

@@ -8,7 +8,15 @@ from benchmarks import clients, fixtures
 from benchmarks.fixtures import GPT2
 from benchmarks.floor import PART_BYTES, Floor, split
 from benchmarks.row import Row, Work
-from benchmarks.targets import FAST_TLS_PAYS, AtMost, Faster, Within, hedging_costs, on_other_links
+from benchmarks.targets import (
+    FAST_TLS_PAYS,
+    AtMost,
+    Faster,
+    Within,
+    hedging_costs,
+    on_other_links,
+    on_thin_link,
+)
 from benchmarks.venue import Venue
 
 THREADS = 32
@@ -51,6 +59,7 @@ row = Row(
         ),
     ],
     link_targets=on_other_links(PEERS, rough=1.5)
+    | {"wide": [Within(1.1, ["obstore"])], "thin": on_thin_link("boto3")}
     | {"busy": [Within(1, PEERS), Within(1.2, ["tffs@tls"]), FAST_TLS_PAYS]},
 )
 
@@ -135,12 +144,14 @@ def with_pyarrow(venue: Venue) -> Work:
 def with_obstore(venue: Venue) -> Work:
     store = clients.obstore_store(venue)
     key = venue.key(GPT2)
-    pool = ThreadPoolExecutor(THREADS)
+    threads = clients.tuned(venue, THREADS)
+    pool = ThreadPoolExecutor(threads)
+    part_bytes = min(PART_BYTES, -(-file_size(venue) // threads))  # A part for each thread.
 
     def fetch(part: tuple[int, int]) -> Any:
         return store.get_range(key, start=part[0], length=part[1])
 
-    return lambda: list(pool.map(fetch, split(store.head(key)["size"])))
+    return lambda: list(pool.map(fetch, split(store.head(key)["size"], part_bytes)))
 
 
 @row.contender("s3torchconnector")

@@ -8,8 +8,9 @@ from typing import Any
 from benchmarks import clients, fixtures
 from benchmarks.clients import CONNECTIONS
 from benchmarks.floor import Floor
+from benchmarks.link import THIN_BYTES
 from benchmarks.row import Row, Work
-from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
+from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links, on_thin_link
 from benchmarks.venue import Venue
 
 FILE_BYTES = 32 * 2**10
@@ -21,29 +22,34 @@ def content(name: str) -> bytes:
     return random.Random(name).randbytes(FILE_BYTES)
 
 
-def on_threads(read: Callable[[str], Any]) -> Work:
-    pool = ThreadPoolExecutor(CONNECTIONS)
-    return lambda: list(pool.map(read, NAMES))
+def names(venue: Venue) -> list[str]:
+    return NAMES[: THIN_BYTES // FILE_BYTES] if venue.link_name == "thin" else NAMES
+
+
+def on_threads(venue: Venue, read: Callable[[str], Any]) -> Work:
+    pool = ThreadPoolExecutor(clients.tuned(venue, CONNECTIONS))
+    return lambda: list(pool.map(read, names(venue)))
 
 
 row = Row(
     title="2,000 files of 32 KiB",
     prepare=lambda venue: fixtures.put_objects(venue, {name: content(name) for name in NAMES}),
-    check=lambda files, venue: list(map(bytes, files)) == list(map(content, NAMES)),
+    check=lambda files, venue: list(map(bytes, files)) == list(map(content, names(venue))),
     targets=[
         Faster(4, ["s3fs"]),
         Within(1, PEERS),
         AtMost("requests", len(NAMES), "one request a file", subject="tffs@unhedged"),
         *hedging_costs(0.02),
     ],
-    link_targets=on_other_links(PEERS, rough=1.5, tls=1.1),
+    link_targets=on_other_links(PEERS, rough=1.5, tls=1.1)
+    | {"wide": [Within(1, ["obstore", "obstore-async"])], "thin": on_thin_link("boto3")},
 )
 
 
 @row.contender("tffs")
 def with_tffs(venue: Venue) -> Work:
     filesystem = clients.tffs_filesystem(venue)
-    return lambda: list(filesystem.read_many([venue.url(name) for name in NAMES]))
+    return lambda: list(filesystem.read_many([venue.url(name) for name in names(venue)]))
 
 
 def s3fs_cat(venue: Venue, filesystem: Any) -> Work:
@@ -70,7 +76,8 @@ def with_s3fs_unsplit(venue: Venue) -> Work:
 def with_boto3(venue: Venue) -> Work:
     client = clients.boto3_client(venue)
     return on_threads(
-        lambda name: client.get_object(Bucket=venue.bucket, Key=venue.key(name))["Body"].read()
+        venue,
+        lambda name: client.get_object(Bucket=venue.bucket, Key=venue.key(name))["Body"].read(),
     )
 
 
@@ -82,13 +89,13 @@ def with_smart_open(venue: Venue) -> Work:
         with open_object(name, "rb") as file:
             return file.read()
 
-    return on_threads(read)
+    return on_threads(venue, read)
 
 
 @row.contender("obstore")
 def with_obstore(venue: Venue) -> Work:
     store = clients.obstore_store(venue)
-    return on_threads(lambda name: store.get(venue.key(name)).bytes())
+    return on_threads(venue, lambda name: store.get(venue.key(name)).bytes())
 
 
 @row.contender("obstore-async")
@@ -96,7 +103,7 @@ def with_obstore_async(venue: Venue) -> Work:
     import asyncio
 
     store = clients.obstore_store(venue)
-    connections = asyncio.Semaphore(CONNECTIONS)
+    connections = asyncio.Semaphore(clients.tuned(venue, CONNECTIONS))
 
     async def read(name: str) -> Any:
         async with connections:
@@ -117,13 +124,13 @@ def with_pyarrow(venue: Venue) -> Work:
         with filesystem.open_input_file(venue.path(name)) as file:
             return file.read_buffer()
 
-    return on_threads(read)
+    return on_threads(venue, read)
 
 
 @row.contender("s3torchconnector")
 def with_s3torchconnector(venue: Venue) -> Work:
     client = clients.s3torchconnector_client(venue)
-    return on_threads(lambda name: client.get_object(venue.bucket, venue.key(name)).read())
+    return on_threads(venue, lambda name: client.get_object(venue.bucket, venue.key(name)).read())
 
 
 @row.contender("floor")

@@ -7,11 +7,11 @@ from benchmarks.fixtures import GPT2
 from benchmarks.floor import Floor, split
 from benchmarks.row import Row, Work
 from benchmarks.scanning import scan
-from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links
+from benchmarks.targets import AtMost, Faster, Within, hedging_costs, on_other_links, on_thin_link
 from benchmarks.venue import Venue
 
 PIECE_BYTES = 256 * 2**10
-DEFAULT_TFFS_BUDGET = 512 * 2**20
+WITHIN_BUDGET = AtMost("memory_growth", 512 * 2**20, "memory growth within its budget")
 
 row = Row(
     title="GPT-2's file in 256 KiB reads",
@@ -20,10 +20,11 @@ row = Row(
     targets=[
         Faster(5, ["s3fs"]),
         Within(1, ["s3torchconnector"]),
-        AtMost("memory_growth", DEFAULT_TFFS_BUDGET, "memory growth within its budget"),
+        WITHIN_BUDGET,
         *hedging_costs(0.02),
     ],
-    link_targets=on_other_links(["s3torchconnector", "obstore", "s3fs-tuned"], rough=1.5),
+    link_targets=on_other_links(["s3torchconnector", "obstore", "s3fs-tuned"], rough=1.5)
+    | {"wide": [Within(1.25, ["s3torchconnector"]), WITHIN_BUDGET], "thin": on_thin_link("boto3")},
 )
 
 

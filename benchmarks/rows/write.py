@@ -7,8 +7,9 @@ from typing import Any
 
 from benchmarks import clients, fixtures
 from benchmarks.floor import PART_BYTES, Floor, split
+from benchmarks.link import THIN_BYTES
 from benchmarks.row import Row, Work
-from benchmarks.targets import Faster, Within, hedging_costs, on_other_links
+from benchmarks.targets import Faster, Within, hedging_costs, on_other_links, on_thin_link
 from benchmarks.venue import Venue
 
 NAME = "written.bin"
@@ -17,6 +18,11 @@ PIECE_BYTES = 4 * 2**20
 THREADS = 32
 FILE_PEERS = ["s3fs", "smart_open", "pyarrow", "obstore", "s3torchconnector"]
 WHOLE_PEERS = ["s3fs-whole", "boto3-whole", "obstore-whole"]
+
+
+def prepare(venue: Venue) -> None:
+    size = THIN_BYTES if venue.link_name == "thin" else FILE_BYTES
+    fixtures.write_random_file(venue, NAME, size)
 
 
 def payload(venue: Venue) -> bytes:
@@ -52,7 +58,7 @@ def check(result: object, venue: Venue) -> bool:
 
 row = Row(
     title="Writing 512 MiB",
-    prepare=lambda venue: fixtures.write_random_file(venue, NAME, FILE_BYTES),
+    prepare=prepare,
     check=check,
     targets=[
         Faster(4, ["s3fs"]),
@@ -60,7 +66,8 @@ row = Row(
         Within(1.1, FILE_PEERS + WHOLE_PEERS, subject="tffs-whole"),
         *hedging_costs(0.02, "bytes_up"),
     ],
-    link_targets=on_other_links(FILE_PEERS, rough=1.2, tls=1.1, direction="bytes_up"),
+    link_targets=on_other_links(FILE_PEERS, rough=1.2, tls=1.1, direction="bytes_up")
+    | {"wide": [Within(1.25, ["obstore"])], "thin": on_thin_link("boto3-whole", "bytes_up")},
 )
 
 
@@ -93,9 +100,9 @@ def with_obstore(venue: Venue) -> Work:
     from obstore import open_writer
 
     store = clients.obstore_store(venue)
-    key = venue.key(NAME)
+    key, threads = venue.key(NAME), clients.tuned(venue, THREADS)
     return write_pieces(
-        venue, lambda: open_writer(store, key, buffer_size=PART_BYTES, max_concurrency=THREADS)
+        venue, lambda: open_writer(store, key, buffer_size=PART_BYTES, max_concurrency=threads)
     )
 
 
