@@ -271,16 +271,19 @@ class FileSystem:
 
     # Real local folders.
 
-    def cached_path(self, path: PathLike, *, include: tree.Patterns = None) -> str:
+    def cached_path(
+        self, path: PathLike, *, include: tree.Patterns = None, exclude: tree.Patterns = None
+    ) -> str:
         """A read-only local copy of the current version of a file or folder, for any tool.
 
         Processes share it, and it never changes. It stays until each that asked for it has ended or
-        called `release_path`. `include` picks among a folder's files. A local path is itself.
+        called `release_path`. `include` and `exclude` pick among a folder's files, as for `sync`. A
+        local path is itself.
 
         One `release_path` undoes any number of calls, and a forked child holds what its parent did.
         A `..` in a key becomes `%2E%2E`. Other reads of `path` do not use the copy.
         """
-        core, select = self._core, tree.Filter(include)
+        core, select = self._core, tree.Filter(include, exclude)
         return core.local_copies().cached_path(core.tasks, core.locate(path), select)
 
     def release_path(self, local: PathLike) -> None:

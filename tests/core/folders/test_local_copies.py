@@ -59,6 +59,19 @@ def test_a_file_a_folder_and_a_selection_share_their_files(process, spy, model):
         fs.cached_path(model, include="*.onnx")
 
 
+def test_excluded_files_are_neither_fetched_nor_in_the_copy(process, spy, model):
+    fs = process()
+    assert sorted(contents(fs.cached_path(model, exclude=["*.bin", "sub"]))) == [
+        "config.json",
+        "empty",
+    ]
+    assert fetched(spy) == ["config.json"]
+    both = fs.cached_path(model, include=["*.json", "*.txt"], exclude="config.*")
+    assert sorted(contents(both)) == ["sub/vocab.txt"]
+    with pytest.raises(FileNotFoundError, match="exclude"):
+        fs.cached_path(model, exclude="*")
+
+
 def test_blocks_in_the_disk_tier_are_not_fetched_again(process, spy, model):
     fs = process()
     fs.prefetch(f"{model}/weights.bin")
@@ -297,7 +310,7 @@ def test_names_that_the_disk_takes_for_one_are_refused(process, spy, monkeypatch
         spy.put(f"m/{name}", name.encode())
     fs = process()
     monkeypatch.setattr(os.path, "lexists", lexists)
-    with pytest.raises(UnsupportedError, match=r"cannot tell.*include"):
+    with pytest.raises(UnsupportedError, match=r"cannot tell.*exclude"):
         fs.cached_path(f"{spy.url}/m")
     first = names.split()[0]
     assert contents(fs.cached_path(f"{spy.url}/m", include=first)) == {first: first.encode()}

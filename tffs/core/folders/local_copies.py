@@ -94,7 +94,7 @@ class LocalCopies:
             tree.list_directory(top)  # Raises if the folder has just been deleted.
         entries = select.entries(listed)
         if not (entries or select.selects_all):
-            raise path_error(FileNotFoundError, top.path, "No file in it matches `include`")
+            raise path_error(FileNotFoundError, top.path, "`include` and `exclude` leave no file")
         inside: list[Entry] = [(_PARENT.sub("%2E%2E", name), stat) for name, stat in entries]
         tree.check_entries(top, inside, self._here)
         self._refuse_merged_names(top, (name for name, _ in inside))
@@ -117,7 +117,7 @@ class LocalCopies:
             other = first.setdefault(unicodedata.normalize("NFD", name).casefold(), name)
             if other != name and self._are_one_name(name, other):
                 cause = f"The disk of {self._here.path} cannot tell this name from {other!r}. "
-                cause += "Leave one out with `include`, or set TFFS_DISK_CACHE_DIR to another disk"
+                cause += "Leave one out with `exclude`, or set TFFS_DISK_CACHE_DIR to another disk"
                 raise path_error(UnsupportedError, top.child(name).path, cause)
 
     def _are_one_name(self, one: str, other: str) -> bool:
