@@ -70,6 +70,11 @@ class FsspecPlugin(Plugin):
     def remove_directory(self, path: str) -> None:
         self._writable(path).remove_directory(path)
 
+    def may_share(self, path: str, stat: Stat) -> bool:
+        if self._cloud is None:
+            return super().may_share(path, stat)
+        return self._cloud.serves(path) and self._cloud.may_share(path, stat)
+
     def store_id(self) -> str:
         return self._id
 

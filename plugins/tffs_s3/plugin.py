@@ -23,6 +23,7 @@ from tffs_s3.operations.listings import is_directory, list_buckets, list_page, s
 from tffs_s3.operations.uploads import S3Upload
 from tffs_s3.options import read_options
 from tffs_s3.protocol.addresses import parse, parse_object
+from tffs_s3.protocol.attributes import OWN_KEY
 from tffs_s3.protocol.checksums import checksum_in_etag
 from tffs_s3.protocol.replies import Refusal, refusals_as_errors
 from tffs_s3.session.client import Client
@@ -44,6 +45,11 @@ class S3Plugin(Plugin):
 
     def checksum(self, stat: Stat) -> FileChecksum | None:
         return checksum_in_etag(stat)
+
+    def may_share(self, path: str, stat: Stat) -> bool:
+        # Only a HEAD or a GET gives the type. Either shows the right to read, and the encryption.
+        now = stat if "ContentType" in (stat.attributes or ()) else self.stat(path)
+        return now.version == stat.version and OWN_KEY not in (now.attributes or ())
 
     def close(self) -> None:
         self._client.close()

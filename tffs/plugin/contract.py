@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from tffs.errors import UnsupportedError, path_error
+from tffs.plugin.attempts import current_attempt
 from tffs.plugin.transfers import Condition, Download, SentRead, Upload
 from tffs.plugin.values import FileChecksum, Page, Stat
 
@@ -126,6 +127,16 @@ class Plugin(ABC):
         checksum that matches nothing, as an encrypted object's may, only costs a copy.
         """
         return None
+
+    def may_share(self, path: str, stat: Stat) -> bool:
+        """Whether a shared cache may keep this version of a file, and serve it to this user.
+
+        False if it is encrypted with a key of its owner's. Raises as `read` does if this user may
+        not read it. `stat` may come from a listing, so the default starts a read to find out.
+        """
+        current_attempt().requests += 1
+        with contextlib.closing(self.read(path, 0, 1, stat.version)) as download:
+            return download.stat.version == stat.version
 
     def describe(self, path: str) -> Mapping[str, str]:
         """How `path` is reached, by heading, for `tffs doctor` to show. Holds no secret."""

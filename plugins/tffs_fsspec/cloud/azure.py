@@ -133,6 +133,10 @@ class AzureClient(CloudClient):
         blob = await self.blob(address).get_blob_properties(**self.arguments)
         return _describe(blob), blob.metadata.get(MARK)
 
+    async def encryption(self, address: ObjectAddress) -> tuple[Stat, bool]:
+        blob = await self.blob(address).get_blob_properties(**self.arguments)
+        return _describe(blob), bool(blob.encryption_scope or blob.encryption_key_sha256)
+
     async def get(self, address: ObjectAddress, start: int, end: int, version: str) -> bytes:
         download = await self.blob(address).download_blob(
             start, end - start, **_AS_STORED, **_if_match(version), **self.arguments

@@ -72,6 +72,12 @@ class CloudBackend:
 
         return PieceDownload(stat, offset, length, waiter, fetch)
 
+    def may_share(self, path: str, stat: Stat) -> bool:
+        """Both clouds describe an object only to those who may read it."""
+        address = self._parse(path)
+        now, has_own_key = self._clients.run(Waiter(path), lambda it: it.encryption(address))
+        return now.version == stat.version and not has_own_key
+
     def list(self, path: str, prefix: str, token: str | None, *, flat: bool = False) -> Page:
         address = self._parse(path)
         if not address.bucket:

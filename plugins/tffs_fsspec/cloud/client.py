@@ -74,6 +74,10 @@ class CloudClient(ABC):
         """An object's stat and its `MARK`."""
 
     @abstractmethod
+    async def encryption(self, address: ObjectAddress) -> tuple[Stat, bool]:
+        """An object's stat, and whether it is encrypted with a key of its owner's."""
+
+    @abstractmethod
     async def get(self, address: ObjectAddress, start: int, end: int, version: str) -> bytes:
         """A range that lies within `version`. Any other version is a FileChangedError."""
 

@@ -188,6 +188,10 @@ class GcsClient(CloudClient):
         item = await self.item(address)
         return _describe(item), (item.get("metadata") or {}).get(MARK)
 
+    async def encryption(self, address: ObjectAddress) -> tuple[Stat, bool]:
+        item = await self.item(address)
+        return _describe(item), bool(item.get("kmsKeyName") or item.get("customerEncryption"))
+
     async def get(self, address: ObjectAddress, start: int, end: int, version: str) -> bytes:
         generation = mark_of(version)
         try:

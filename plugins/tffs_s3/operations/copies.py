@@ -11,7 +11,7 @@ from tffs_s3.operations.inheritance import MISSING_METADATA
 from tffs_s3.operations.uploads import S3Upload, equal_parts
 from tffs_s3.options import LARGEST_PART, SMALLEST_PART
 from tffs_s3.protocol.addresses import Address
-from tffs_s3.protocol.attributes import MARK
+from tffs_s3.protocol.attributes import MARK, OWN_KEY
 from tffs_s3.protocol.replies import Refusal, etag_of, refusals_as_errors, version_of
 from tffs_s3.session.client import Client
 
@@ -81,8 +81,8 @@ class S3Append(_UploadFromObject):
         if stat.size < SMALLEST_PART:
             raise path_error(UnsupportedError, address.url)
         # A stat that comes straight from the store names the old version, and may have gaps.
-        given = (stat.attributes or {}).items()
-        attributes = {name: it for name, it in given if it is not None and name != "VersionId"}
+        given, of_old = (stat.attributes or {}).items(), ("VersionId", OWN_KEY)
+        attributes = {name: it for name, it in given if it is not None and name not in of_old}
         unchanged = Condition(version=stat.version, attributes=attributes)
         super().__init__(client, address, stat, address, unchanged)
         wanted = min(stat.size // client.options.part_size, _MOST_OLD_PARTS)

@@ -47,6 +47,9 @@ _STORAGE_HEADERS = ("x-amz-storage-class", "x-amz-website-redirect-location")
 ENCRYPTION = "x-amz-server-side-encryption"
 KMS_KEY = "x-amz-server-side-encryption-aws-kms-key-id"
 
+OWN_KEY = "EncryptedWithOwnKey"
+"""In the `Stat.attributes` of an object that is under a KMS key or a customer's key."""
+
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -93,7 +96,10 @@ def user_metadata(headers: Mapping[str, str]) -> dict[str, str]:
 def attributes_of(headers: Mapping[str, str]) -> Mapping[str, Any]:
     """`Stat.attributes` from the reply to a HEAD or GET."""
     get = headers.get
-    return _attributes(get("content-type"), get("x-amz-storage-class"), get("x-amz-version-id"))
+    found = _attributes(get("content-type"), get("x-amz-storage-class"), get("x-amz-version-id"))
+    if get(ENCRYPTION, "AES256") != "AES256" or f"{ENCRYPTION}-customer-algorithm" in headers:
+        return {**found, OWN_KEY: True}
+    return found
 
 
 @functools.lru_cache(maxsize=256)  # So that the stats of many files share one dict.
