@@ -129,6 +129,7 @@ def test_a_claim_is_waited_for_until_it_stops_changing(spy, tmp_path, clock, mon
 
     fake = SimpleNamespace(monotonic=clock, sleep=sleep, time_ns=time.time_ns)
     monkeypatch.setattr(store, "time", fake)
+    monkeypatch.setattr("tffs.core.shared.claims.time", fake)
     assert list(IndexedDataset(f"{spy.url}/*", index_dir=tmp_path)) == expected
     assert clock() - start == 41
     assert list(tmp_path.iterdir()) == [stored]

@@ -1,8 +1,7 @@
 """The folder that keeps each file's index, and through which processes share the work.
 
-A process claims a file by creating a marker beside its index, and rewrites the marker while it
-works. A marker that stops changing is taken over. If two processes index a file, no harm is done.
-So a claim is never waited for long, and after a request for one fails, none is made.
+A process claims a file with a marker beside its index. If two processes index a file, no harm is
+done. So after a request for a claim fails, none is made.
 """
 
 import contextlib
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tffs.core import tree, user_cache_dir
 from tffs.core.runtime import Progress, TaskGroup, log
+from tffs.core.shared import Claims
 from tffs.core.store import Location, PathLike
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import read_range
@@ -28,12 +28,11 @@ from tffs.plugin import Condition, Stat
 # Parsing holds the GIL, so more files at once would only take memory.
 _SCANS_AT_ONCE = 16
 
-_REFRESH_SECONDS = 2.0
 _ABANDONED_SECONDS = 10.0
 _POLL_SECONDS = 0.2
 
-# A claim that is this old by its own date is a dead process's, even if clocks differ.
-_EXPIRED_SECONDS = 600
+# Stands for a claim that is in the way, but that this user may not look at.
+_UNSEEN = Stat(0, 0, is_dir=False, version="")
 
 _CLAIM = re.compile(r"[0-9a-f]{32}\.v\d+\.claim")
 
@@ -57,8 +56,7 @@ class IndexStore:
         self._uses_claims = True
         self._must_store = must_store
         self._is_writable = True
-        # The version of each other process's claim, and when that was first seen.
-        self._claims: dict[int, tuple[str, float]] = {}
+        self._claims = Claims(files.core.tasks, _ABANDONED_SECONDS)
         self._found: dict[int, tuple[sample_index.FileSummary, bytes]] = {}  # Still compressed.
         self.directory = index_directory(files, index_dir)
 
@@ -125,28 +123,20 @@ class IndexStore:
         claim, stat = self._claim(file), None
         with self._optional(), contextlib.suppress(PermissionError):
             stat = claim.find(fresh=True) if self._uses_claims else None
-        version = stat.version if stat else ""
-        if file not in self._claims or self._claims[file][0] != version:
-            self._claims[file] = version, time.monotonic()
-        is_overdue = time.monotonic() - self._claims[file][1] > _ABANDONED_SECONDS
-        is_overdue = is_overdue or bool(stat and _is_expired(stat))
-        if (version and not is_overdue) or self._read(file):
+        if (stat and self._claims.is_live(claim, stat)) or self._read(file):
             return
         is_claimed = False
         with self._optional():
-            try:
-                if self._uses_claims:
-                    self._write(claim, os.urandom(8), Condition(must_be_absent=not is_overdue))
-                    is_claimed = True
-            except FileExistsError:
-                if not is_overdue:
+            if self._uses_claims:
+                is_claimed = self._claims.take(claim, stat)
+                if not is_claimed and (stat or self._claims.is_live(claim, _UNSEEN)):
                     return
         try:
             self._build(file, advance)
         finally:
             if is_claimed:
                 with self._optional():
-                    _remove(claim)
+                    self._claims.release(claim)
 
     def _build(self, file: int, advance: Callable[[int], None]) -> None:
         refreshed = time.monotonic()
@@ -154,16 +144,17 @@ class IndexStore:
         def keep_claim(count: int) -> None:
             nonlocal refreshed
             advance(count)
-            if self._uses_claims and time.monotonic() - refreshed > _REFRESH_SECONDS:
+            if self._uses_claims and time.monotonic() - refreshed > self._claims.renewal_seconds:
                 refreshed = time.monotonic()
                 with self._optional():
-                    self._write(self._claim(file), os.urandom(8), Condition())
+                    self._claims.renew(self._claim(file))
 
         summary, spans = scan(self._files, file, keep_claim, self._wide)
         data = sample_index.encode(self.identity(file), summary, spans)
         self._found[file] = summary, data
         try:
-            self._write(self._locate(file, "index"), data, Condition())
+            index = self._locate(file, "index")
+            self._files.core.uploads.write_bytes(index, memoryview(data), Condition())
         except OSError as error:
             if self._must_store:
                 raise
@@ -178,9 +169,9 @@ class IndexStore:
             entries = dict(tree.children(folder)) if self._uses_claims else {}
             for name, stat in entries.items():
                 if _CLAIM.fullmatch(name) and (
-                    _is_expired(stat) or name.replace(".claim", ".index") in entries
+                    self._claims.is_expired(stat) or name.replace(".claim", ".index") in entries
                 ):
-                    _remove(folder.child(name))
+                    self._claims.release(folder.child(name))
 
     @contextlib.contextmanager
     def _optional(self) -> Iterator[None]:
@@ -193,22 +184,10 @@ class IndexStore:
     def _claim(self, file: int) -> Location:
         return self._locate(file, "claim").with_few_tries()
 
-    def _write(self, location: Location, data: bytes, condition: Condition) -> None:
-        self._files.core.uploads.write_bytes(location, memoryview(data), condition)
-
     def _locate(self, file: int, ending: str) -> Location:
         # The name covers the version, since machines may each have their own file of this path.
         digest = hashlib.sha256(json.dumps(self.identity(file)).encode()).hexdigest()[:32]
         return self.directory.child(f"{digest}.v{sample_index.VERSION}.{ending}")
-
-
-def _is_expired(claim: Stat) -> bool:
-    return 0 < claim.mtime_ns < time.time_ns() - _EXPIRED_SECONDS * 10**9
-
-
-def _remove(claim: Location) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        claim.store.delete(claim.path)
 
 
 def index_directory(files: PinnedFiles, index_dir: PathLike | None) -> Location:
