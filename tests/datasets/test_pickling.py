@@ -29,6 +29,8 @@ DATASETS = {
     "mixture": lambda url: Mixture(
         [IndexedDataset(f"{url}/*.tfrecord"), FileDataset(f"{url}/*.txt")], weights=[2, 1]
     ),
+    "part": lambda url: IndexedDataset(f"{url}/*.tar").split(0.25)[1],
+    "sum": lambda url: IndexedDataset(f"{url}/*.tar")[::-2] + FileDataset(f"{url}/*.txt") + [1],
     "loader": lambda url: Loader(IndexedDataset(f"{url}/*.tar"), batch_size=3, **SHARE),
 }
 

@@ -95,11 +95,11 @@ def test_a_list_keeps_its_order_and_empty_files_add_nothing(spy):
 
 
 def test_only_the_wanted_bytes_are_fetched_and_neighbours_share_a_request(spy):
-    put_lines(spy.put, [100])
+    put_lines(spy.put, [1000])
     dataset = IndexedDataset(f"{spy.url}/*")
     spy.reads.clear()
-    assert dataset.__getitems__([51, 7, 50]) == ["000-0051", "000-0007", "000-0050"]
-    assert sorted(read[1:] for read in spy.reads) == [(63, 9), (450, 18)]
+    assert dataset.__getitems__([502, 7, 500]) == ["000-0502", "000-0007", "000-0500"]
+    assert sorted(read[1:] for read in spy.reads) == [(63, 9), (4500, 27)]
 
 
 def test_reading_a_compressed_file_in_order_goes_on_where_it_was(spy):
@@ -110,25 +110,30 @@ def test_reading_a_compressed_file_in_order_goes_on_where_it_was(spy):
     assert len(spy.reads) == 1
 
 
-def test_a_subclass_changes_the_samples_of_batches_and_loops_too(spy):
+def test_a_subclass_changes_the_samples_of_batches_and_loops_too(spy, caplog):
     class Lengths(IndexedDataset):
         def __getitem__(self, index):
             return len(super().__getitem__(index))
 
     dataset = Lengths(spy.put("a.txt", b"a\nbb\n"))
     assert list(dataset) == dataset.__getitems__([0, 1]) == [1, 2]
-    with pytest.raises(TypeError, match="transform="):
-        Loader(dataset, batch_size=1)
+    assert list(Loader(dataset, batch_size=2)) == [[1, 2]] and "transform=" in caplog.text
+    assert list(dataset.select([1]) + dataset) == [2, 1, 2]
+
+
+def test_a_subclass_changes_the_length_for_a_loader_too(spy):
+    path = spy.put("a.txt", b"a\nbb\n")
+    dataset = type("Fewer", (IndexedDataset,), {"__len__": lambda self: 1})(path)
+    assert list(Loader(dataset, batch_size=2)) == [["a"]]
 
 
 @pytest.mark.parametrize("kind", [IndexedDataset, FileDataset])
-@pytest.mark.parametrize("method", ["__len__", "__getitems__"])
-def test_a_subclass_that_runs_would_bypass_is_refused(spy, kind, method):
+def test_a_subclass_that_runs_would_bypass_is_refused(spy, kind):
     put_lines(spy.put, [1, 1])
-    dataset = type("Fewer", (kind,), {method: lambda *arguments: 1})(f"{spy.url}/*")
-    with pytest.raises(TypeError, match=f"Fewer.{method}"):
+    dataset = type("Fewer", (kind,), {"__getitems__": lambda *arguments: 1})(f"{spy.url}/*")
+    with pytest.raises(TypeError, match=r"Fewer\.__getitems__"):
         Loader(dataset, batch_size=1)
-    with pytest.raises(TypeError, match=f"Fewer.{method}"):
+    with pytest.raises(TypeError, match=r"Fewer\.__getitems__"):
         Mixture([dataset], weights=[1])
 
 

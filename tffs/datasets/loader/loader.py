@@ -19,7 +19,7 @@ from tffs.datasets.loader.stats import LoaderStats
 from tffs.datasets.loader.workers import Workers
 from tffs.datasets.order.plan import EpochPlan, Stretch, batch_sizes, count_batches, samples_used
 from tffs.datasets.order.seeds import seeded_random
-from tffs.datasets.sources.map_dataset import MapDataset, draws_of
+from tffs.datasets.sources.map_dataset import as_map_dataset, draws_of
 from tffs.datasets.sources.prefetch import fetch_epoch
 from tffs.datasets.sources.source import Draw, RawSample
 
@@ -45,7 +45,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: MapDataset,
+        dataset: Any,
         *,
         batch_size: int,
         shuffle: bool = False,
@@ -65,7 +65,7 @@ class Loader:
         """Reads nothing yet.
 
         Args:
-            dataset: An IndexedDataset, TokenDataset, FileDataset or Mixture.
+            dataset: One of tffs's, or anything else with `__len__` and `__getitem__`.
             batch_size: The samples in one rank's batch. An epoch's last two may have fewer.
             shuffle: Whether to shuffle over the whole dataset, anew in each epoch.
             seed: With the epoch, decides the order and the random numbers. Ranks must agree on it.
@@ -89,7 +89,8 @@ class Loader:
         self.dataset = dataset
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.skipped = 0
-        self._draws = draws_of(dataset)
+        self._ours = as_map_dataset(dataset)
+        self._draws = draws_of(self._ours, shuffle=shuffle)
         self._is_fixed = not shuffle
         self._shuffle = shuffle
         self._seed = operator.index(seed)
@@ -168,7 +169,7 @@ class Loader:
     batch_sampler = sampler  # Lightning expects it of a loader that has a sampler.
 
     def __repr__(self) -> str:
-        return f"<Loader of {self.dataset!r}, in batches of {self.batch_size}>"
+        return f"<Loader of {self._ours!r}, in batches of {self.batch_size}>"
 
     @property
     def _maker(self) -> BatchMaker:
@@ -194,12 +195,12 @@ class Loader:
         In a state of tffs 0.2 they never are, and the files were listed by other rules.
         """
         wanted = state.get("dataset") if isinstance(state, Mapping) else None
-        draws = draws_of(self.dataset)
+        draws = draws_of(self._ours, shuffle=self._shuffle)
         if wanted in (None, _digest(draws, not self._shuffle)):
             return draws, not self._shuffle
         if wanted != _digest(draws, False):
             with contextlib.suppress(OSError, ValueError):  # Then the state is of another dataset.
-                draws = self.dataset._as_released()._draws()
+                draws = draws_of(self._ours._as_released(), shuffle=self._shuffle)
         return draws, False
 
     def _random(self, position: LoaderPosition, rank: int) -> Callable[[], float]:

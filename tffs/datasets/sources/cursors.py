@@ -42,16 +42,17 @@ class Cursors:
     def read(
         self,
         tasks: TaskGroup,
-        segment: int,
+        key: tuple[int, ...],
         places: list[int],
         count: int,
         start: Callable[[int], Samples],
     ) -> list[Any]:
         """The samples at these ascending places, of `count`. `start(place)` opens the segment.
 
-        A Damaged error takes the place of each sample that cannot be read.
+        `key` names the cursor, and starts with its owner. A Damaged error takes the place of each
+        sample that cannot be read.
         """
-        position, samples = self._open.pop(segment, (count, None))
+        position, samples = self._open.pop(key, (count, None))
         if samples is None or position > places[0]:
             position, samples = places[0], start(places[0])
         found: list[Any] = []
@@ -65,7 +66,7 @@ class Cursors:
         except Damaged as damage:
             return found + [Damaged(str(damage))] * (len(places) - len(found))
         if position < count:
-            self._open[segment] = position, samples
+            self._open[key] = position, samples
             _trim(self._open, _MOST_OPEN)
         return found
 
@@ -99,8 +100,10 @@ class Cursors:
 
             yield from parquet.read_rows(read, size, footer, group, columns, first)
 
-    def close(self) -> None:
-        self._open.clear()
+    def close(self, owner: int) -> None:
+        for key in list(self._open):
+            if key[0] == owner:
+                self._open.pop(key, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cursors, (self._files,)
@@ -116,11 +119,11 @@ class Cursors:
             raise
 
     def _after_fork(self) -> None:
-        self._open: dict[int, tuple[int, Samples | None]] = {}
+        self._open: dict[tuple[int, ...], tuple[int, Samples | None]] = {}
         self._footers: dict[int, Task[Any]] = {}
 
 
-def _trim(table: dict[int, Any], most: int) -> None:
+def _trim(table: dict[Any, Any], most: int) -> None:
     """Drops the oldest entries."""
     for key in list(table)[:-most]:
         table.pop(key, None)

@@ -117,8 +117,9 @@ class _IndexedSource(SampleSource):
         else:
             start = partial(self._cursors.parsed, file, kind, self._wide)
         places = (run.numbers - self.bounds[segment]).tolist()
+        count = places[-1] + 1 if run.is_last else len(spans)
         with errors_with_path(path):
-            found = self._cursors.read(tasks, segment, places, len(spans), start)
+            found = self._cursors.read(tasks, (*run.reader, segment), places, count, start)
         if access == "parsed":
             numbered = zip(found, (run.numbers - self.bounds[first_segment]).tolist(), strict=True)
             return [RawSample(data, None, path, number, "number") for data, number in numbered]
@@ -131,8 +132,8 @@ class _IndexedSource(SampleSource):
         rows = self._cursors.rows(file, group, stored, first)
         return (row | added for row in rows) if added else rows
 
-    def release(self) -> None:
-        self._cursors.close()
+    def release(self, owner: int = 0) -> None:
+        self._cursors.close(owner)
 
     def __getstate__(self) -> dict[str, Any]:
         # A large index is left out, since the other process can map the same file.

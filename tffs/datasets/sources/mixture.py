@@ -9,8 +9,8 @@ from typing import Any, Self
 from tffs.datasets.checks import at_least
 from tffs.datasets.order.plan import turn
 from tffs.datasets.pytorch import loader_worker
-from tffs.datasets.sources.map_dataset import MapDataset, draws_of
-from tffs.datasets.sources.source import Draw, RawSample
+from tffs.datasets.sources.map_dataset import MapDataset, as_map_dataset, draws_of
+from tffs.datasets.sources.source import Draw, RawSample, SampleSource
 
 
 class Mixture(MapDataset):
@@ -22,7 +22,7 @@ class Mixture(MapDataset):
 
     def __init__(
         self,
-        datasets: Iterable[MapDataset],
+        datasets: Iterable[Any],
         *,
         weights: Iterable[float],
         length: int | None = None,
@@ -36,7 +36,7 @@ class Mixture(MapDataset):
         """
         if isinstance(datasets, MapDataset):
             raise TypeError(f"Expected a list of datasets, not the single {datasets!r}")
-        self._arguments = list(datasets), list(map(float, weights)), length
+        self._arguments = list(map(as_map_dataset, datasets)), list(map(float, weights)), length
         self._mix(*self._arguments)
 
     def _mix(self, datasets: list[MapDataset], shares: list[float], length: int | None) -> None:
@@ -60,7 +60,7 @@ class Mixture(MapDataset):
             if not all(counts):
                 raise ValueError(
                     f"The weight of dataset {number} gives none of {length} samples to "
-                    f"{sources[counts.index(0)].files.paths[0]!r}. Raise it, or length"
+                    f"{sources[counts.index(0)].name!r}. Raise it, or length"
                 )
             self._mixed += map(Draw, sources, counts)
 
@@ -85,12 +85,18 @@ class Mixture(MapDataset):
             if samples < len(source):
                 raise ValueError(
                     f"A DataLoader would reach only {samples} of the {len(source)} samples of "
-                    f"{source.files.paths[0]!r}, in every epoch. Use a shuffled tffs Loader, or "
+                    f"{source.name!r}, in every epoch. Use a shuffled tffs Loader, or "
                     "give the Mixture a length at which each dataset's share holds all of it"
                 )
 
     def _draws(self) -> list[Draw]:
         return self._mixed
+
+    def _one_source(self) -> SampleSource:
+        raise TypeError(
+            "A Mixture has other samples in each epoch, so it has no parts or sums. Split, select "
+            "or add its datasets, and then mix those"
+        )
 
     def _as_released(self) -> Self:
         released, (datasets, shares, length) = copy.copy(self), self._arguments

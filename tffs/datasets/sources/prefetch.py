@@ -34,6 +34,12 @@ def _prefetch(
     source: SampleSource, draw: int, windows: Iterator[SampleWindow], ahead: int
 ) -> Generator[RawSample, None, None]:
     """The windows' samples. About `ahead` bytes are fetched beyond the runs that are in use."""
+    if source.is_foreign:  # A task for each sample would only cost time.
+        for window in windows:
+            numbers = window.number.tolist()
+            for number, sample in zip(numbers, source.read(numbers), strict=True):
+                yield RawSample(*sample[:-1], (draw, window.pass_number, number))
+        return
     # For each window that has been planned, which of its runs has each sample, and where.
     places: deque[tuple[SampleWindow, list[list[int]]]] = deque()
     last_fetches: dict[int, Task[Any]] = {}  # Of each sequential segment that is being fetched.
@@ -65,7 +71,7 @@ def _prefetch(
 
     try:
         with (
-            source.files.core.tasks.child() as tasks,
+            source.core.tasks.child() as tasks,
             LookAhead(tasks, submit, runs(), ahead, cost=cost) as fetched,
         ):
             fetched.fill()

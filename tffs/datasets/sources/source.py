@@ -1,12 +1,14 @@
 """What a Loader needs of a dataset: the sizes of its samples, and a way to fetch many at once."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy
 
+from tffs.core import Components, components_of, filesystem_or_default
 from tffs.core.runtime import Metrics, TaskGroup, new_memory
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.order.windows import Integers, SampleSizes
@@ -15,6 +17,9 @@ from tffs.formats.errors import Damaged, DamagedAt
 
 # A run is one request. Only a huge sample is fetched in parallel parts.
 _REQUEST_SIZE = 8 << 20
+
+# Unwanted bytes are fetched to save a request, but only so many, or those of two samples.
+_SMALL_GAP = 4 << 10
 
 
 class RawSample(NamedTuple):
@@ -52,11 +57,19 @@ class Run(NamedTuple):
     segment: int
     numbers: Integers
     size: int
+    reader: tuple[int, int] = (0, 0)
+    """A part's id and its own segment. Each reader keeps its own place in a sequential segment."""
+    is_last: bool = False
+    """Whether that reader wants none of the segment's later samples."""
 
 
 class SampleSource(ABC):
     """Samples are numbered through segments, which are the files or their Parquet row groups."""
 
+    name: str
+    """For messages: the first file, or the class of a foreign dataset."""
+    file_sets: Sequence[PinnedFiles] = ()
+    """A sum has several, and a foreign dataset none."""
     is_one_share = False
     """Whether the dataset was already split among the ranks."""
     user_parsers: Sequence[Callable[[Any], Any]] = ()
@@ -66,7 +79,10 @@ class SampleSource(ABC):
         self, files: PinnedFiles, counts: Any, fingerprint: str, is_sequential: Any = False
     ) -> None:
         """`counts` and `is_sequential` are for each segment. A state holds the `fingerprint`."""
-        self.files = files
+        self.files, self.file_sets, self.name = files, [files], files.paths[0]
+        self._set_segments(counts, fingerprint, is_sequential)
+
+    def _set_segments(self, counts: Any, fingerprint: str, is_sequential: Any = False) -> None:
         self.fingerprint = fingerprint
         self.bounds: Integers = numpy.append(0, numpy.cumsum(counts, dtype=numpy.int64))
         self.is_sequential = numpy.broadcast_to(is_sequential, len(counts))
@@ -81,7 +97,19 @@ class SampleSource(ABC):
     @property
     def metrics(self) -> list[Metrics]:
         """Those of the filesystems that the samples are read through."""
-        return [self.files.core.metrics]
+        return [files.core.metrics for files in self.file_sets]
+
+    @property
+    def core(self) -> Components:
+        """Whose threads fetch the samples."""
+        if self.file_sets:
+            return self.file_sets[0].core
+        return components_of(filesystem_or_default(None))
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether there is nothing to fetch, since the user's code gives every sample."""
+        return not self.file_sets
 
     @abstractmethod
     def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
@@ -91,8 +119,21 @@ class SampleSource(ABC):
     def fetch(self, run: Run, memory: memoryview, tasks: TaskGroup) -> list[RawSample]:
         """`memory` has `run.size` bytes, unless the segment is sequential and so needs none."""
 
-    def release(self) -> None:  # noqa: B027
-        """Close what was kept open for later fetches."""
+    def fetch_sparse(self, run: Run, memory: memoryview, tasks: TaskGroup) -> list[RawSample]:
+        """`fetch`, for a run that may have wide gaps. The pieces between them go in parallel."""
+        numbers = run.numbers
+        if self.is_sequential[run.segment] or numbers[-1] - numbers[0] < len(numbers):
+            return self.fetch(run, memory, tasks)
+        sizes = self.bytes_between(numbers, numbers + 1)
+        gaps = self.bytes_between(numbers[:-1], numbers[1:] + 1) - sizes[:-1] - sizes[1:]
+        is_start = numpy.append(True, gaps > max(_SMALL_GAP, 2 * sizes.mean()))
+        runs = self.split_runs(numbers, is_start.nonzero()[0])
+        edges = pairwise(accumulate((each.size for each in runs), initial=0))
+        pieces = zip(runs, (memory[start:end] for start, end in edges), strict=True)
+        return list(chain.from_iterable(tasks.map(lambda each: self.fetch(*each, tasks), pieces)))
+
+    def release(self, owner: int = 0) -> None:  # noqa: B027
+        """Close what was kept open for later fetches: its own, or those of the part of this id."""
 
     def split_runs(self, numbers: Integers, starts: Integers) -> list[Run]:
         """The samples, cut into runs that begin at these places."""
@@ -107,23 +148,23 @@ class SampleSource(ABC):
     def memory_needed(self, run: Run) -> int:
         return 0 if self.is_sequential[run.segment] else run.size
 
-    def read(self, numbers: list[int]) -> list[RawSample]:
+    def read(self, numbers: list[int], tasks: TaskGroup | None = None) -> list[RawSample]:
         """Any samples. Neighbours share a request, and the requests are made in parallel."""
         if not numbers:
             return []
         distinct = sorted(set(numbers))
         wanted = numpy.array(distinct, numpy.int64)
-        segments = self.bounds.searchsorted(wanted, "right") - 1
-        is_apart = (wanted[1:] > wanted[:-1] + 1) & ~self.is_sequential[segments[1:]]
-        is_start = numpy.concatenate(([True], is_apart | (segments[1:] > segments[:-1])))
+        is_start = numpy.diff(self.bounds.searchsorted(wanted, "right"), prepend=0) > 0
 
         def fetch(run: Run) -> list[RawSample]:
-            return self.fetch(run, new_memory(self.memory_needed(run)), tasks)
+            return self.fetch_sparse(run, new_memory(self.memory_needed(run)), group)
 
-        with self.files.core.tasks.child() as tasks:
+        with (tasks or self.core.tasks).child() as group:
             runs = self.split_runs(wanted, is_start.nonzero()[0])
-            found = dict(zip(distinct, chain.from_iterable(tasks.map(fetch, runs)), strict=True))
-        return [found[number] for number in numbers]
+            found = dict(zip(distinct, chain.from_iterable(group.map(fetch, runs)), strict=True))
+        samples = [found[number] for number in numbers]
+        # A repeated row must not be the same object, since a transform may change it.
+        return samples if len(found) == len(samples) else list(map(_unshared, samples))
 
     def _fetch_ranges(
         self,
@@ -145,6 +186,10 @@ class SampleSource(ABC):
         with self.files.open(file, tasks) as snapshot:
             snapshot.read_into(pieces, bulk=True, request_size=_REQUEST_SIZE)
         return samples
+
+
+def _unshared(raw: RawSample) -> RawSample:
+    return raw if raw.parse else raw._replace(data=copy.deepcopy(raw.data))
 
 
 class Draw(NamedTuple):
