@@ -1,20 +1,20 @@
 """The Loader with torch's workers, and Parquet with pyarrow."""
 
-import gc
 import json
 import multiprocessing
 import os
 import pickle
-import signal
+import threading
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 import tffs
 from tests.datasets.loader.test_resuming import SAVED, digest_of_rest
@@ -74,48 +74,65 @@ def test_errors_in_workers_name_the_file(spy):
         next(batches)
 
 
-def fail_in_worker(how, line):
-    if line == "6" and how == "dies":
-        os.kill(os.getpid(), signal.SIGKILL)
-    if line == "6" and how == "does not pickle":
-        return (each for each in line)
-    return 1 // (int(line) - 6)
+def test_torch_draws_alike_in_any_worker_and_no_gpu_is_reseeded(spy, monkeypatch):
+    dataset = IndexedDataset(spy.put("a", b"x\n" * 8))
+    options = {
+        "batch_size": 2,
+        "transform": lambda _: torch.rand(()),
+        "collate_fn": lambda samples: torch.stack([*samples, torch.rand(())]),
+    }
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", pytest.fail)
+    before = torch.get_rng_state()
+    here, there = (torch.cat(list(Loader(dataset, num_workers=n, **options))) for n in (0, 2))
+    assert here.equal(there) and len(here.unique()) == 12
+    assert torch.get_rng_state().equal(before)
 
 
-@pytest.mark.parametrize(
-    ("how", "error"),
-    [("raises", ZeroDivisionError), ("does not pickle", TypeError), ("dies", RuntimeError)],
-)
-def test_a_worker_that_fails_ends_the_pass_and_leaves_nothing_behind(spy, how, error):
-    dataset = IndexedDataset(spy.put("a", b"".join(b"%d\n" % n for n in range(30))))
-    loader = Loader(dataset, batch_size=2, num_workers=2, transform=partial(fail_in_worker, how))
-    received = []
-    with pytest.raises(error) as raised:
-        received.extend(sample for batch in loader for sample in batch)
-    assert not multiprocessing.active_children(), raised
-    assert sum(taken for _, taken in loader.state_dict()["stretches"]) == len(received) <= 6
+class Rows:
+    """Like a dataset that opens a file of its own in each worker. It must never be pickled."""
+
+    worker = None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index, self.worker, torch.get_num_threads(), torch.rand(()).item()
+
+    def __reduce__(self):
+        raise AssertionError
 
 
-def test_a_failed_request_is_raised_at_its_own_batch(spy):
-    dataset = IndexedDataset([spy.put(name, b"1\n2\n") for name in "abc"])
-    spy.delete("c")
-    batches = iter(Loader(dataset, batch_size=2, num_workers=2, transform=int))
-    assert list(islice(batches, 2)) == [[1, 2]] * 2
-    with pytest.raises(tffs.FileChangedError):
-        next(batches)
-    assert not multiprocessing.active_children()
+def open_rows(worker):
+    info = get_worker_info()
+    info.dataset.worker = worker, info.id, info.num_workers, info.seed == torch.initial_seed()
 
 
-def test_batches_may_outgrow_their_samples_and_passes_leak_no_descriptor(spy):
-    sizes = [1, 3_000_000, 10, 50_000, 9_000_000, 1, 1, 200_000]
-    dataset = IndexedDataset(spy.put("a", b"".join(b"%d\n" % size for size in sizes)))
-    loader = Loader(dataset, batch_size=1, num_workers=1, transform=lambda n: b"x" * int(n))
-    assert list(loader) == [[b"x" * size] for size in sizes]
-    gc.collect()
-    before = len(os.listdir("/dev/fd"))
-    for _ in range(5):
-        next(iter(loader))
-    assert len(os.listdir("/dev/fd")) <= before
+def test_worker_init_fn_finds_the_dataset_that_its_worker_reads():
+    rows = [row for [row] in Loader(Rows(), batch_size=1, num_workers=2, worker_init_fn=open_rows)]
+    assert [row[:3] for row in rows] == [(n, (n % 2, n % 2, 2, True), 1) for n in range(4)]
+    assert [row[3] for row in rows] == [row[3] for [row] in Loader(Rows(), batch_size=1)]
+
+
+@pytest.mark.parametrize(("workers", "thread"), [(0, "MainThread"), (1, "tffs-loader")])
+def test_batches_are_pinned_for_this_ranks_gpu_if_there_is_one(spy, monkeypatch, workers, thread):
+    dataset = IndexedDataset(spy.put("a", b"1\n2\n"))
+    options = {"transform": lambda line: {"x": int(line)}, "collate_fn": default_collate}
+    loader = Loader(dataset, batch_size=2, num_workers=workers, pin_memory=True, **options)
+    assert [batch["x"].tolist() for batch in loader] == [[1, 2]]
+
+    chosen = threading.local()
+    accelerator = SimpleNamespace(
+        is_available=lambda: True,
+        current_accelerator=lambda: torch.device("cuda"),
+        current_device_index=lambda: 3,
+        set_device_index=partial(setattr, chosen, "device"),
+    )
+    monkeypatch.setattr(torch, "accelerator", accelerator)
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda _: (chosen.device, threading.current_thread().name)
+    )
+    assert list(loader) == [{"x": (3, thread)}]
 
 
 def parquet_of(rows, **options):

@@ -142,6 +142,8 @@ def test_a_transform_can_report_damage_and_its_other_errors_name_the_sample(spy,
     [
         ({"batch_size": 0}, ValueError),
         ({"num_workers": -1}, ValueError),
+        ({"prefetch_factor": 0}, ValueError),
+        ({"worker_init_fn": 1}, TypeError),
         ({"rank": 1}, ValueError),
         ({"shuffle": 1000}, TypeError),
         ({"transform": "decode"}, TypeError),

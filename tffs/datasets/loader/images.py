@@ -11,7 +11,7 @@ _TORCHVISION_DECODERS = re.compile(r"torchvision\.io\.image\.decode_\w+")
 
 # How torchvision words a wrong argument, a missing file, or a decoder that it was built without.
 _TORCHVISION_MISUSE = re.compile(
-    r"Expected|[Ii]nput (tensor|list)|provided mode|Errno|compiled|CUDA|Couldn't load"
+    r"Expected|[Ii]nput (tensor|list)|provided mode|Errno|compiled|linked|CUDA|Couldn't load"
 )
 
 
