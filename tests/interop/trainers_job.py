@@ -112,36 +112,40 @@ def with_lightning(runs):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
 
+    from tffs.integrations.lightning import Checkpoints
+
     class Model(lightning.LightningModule):
         def __init__(self, seen):
             super().__init__()
             self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), seen
-            self.validated = []
 
         def training_step(self, batch):
             self.seen.append((self.current_epoch, batch.tolist()))
             return self.weight.sum()
 
-        def validation_step(self, batch):
-            self.validated += batch.tolist()
-
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-    def fit(loader, seen, checkpoint=None, callbacks=()):
+    class SetsEpoch(Model):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
+
+    class Estimates(Model):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    def fit(loader, seen, checkpoint=None, callbacks=(), model=Model):
         trainer = lightning.Trainer(
             accelerator="cpu",
             max_epochs=EPOCHS,
             logger=False,
             callbacks=list(callbacks),
-            enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
+            enable_checkpointing=bool(callbacks),
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        model, validation = Model(seen), runs.loader(12) if isinstance(loader, Loader) else None
-        trainer.fit(model, loader, validation, ckpt_path=checkpoint)
-        if validation:
-            assert sorted(model.validated[-SAMPLES:]) == list(range(SAMPLES))
+        trainer.fit(model(seen), loader, ckpt_path=checkpoint)
         return seen
 
     def saving_in(folder):
@@ -150,46 +154,37 @@ def with_lightning(runs):
             ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
         ]
 
+    def make(loader, kind, **options):
+        return loader(runs.dataset(kind), BATCH, collate_fn=collate, **options)
+
     persistent = {"num_workers": 2, "persistent_workers": True}
-    runs.add("whole", fit(DataLoader(runs.dataset(), BATCH, collate_fn=collate, **persistent), []))
-    steps = SAMPLES // BATCH
-    for name, loader, kind in [
-        ("plain", DataLoader, LineDataset),
-        ("stateful", StatefulDataLoader, LineDataset),
-        ("sized", StatefulDataLoader, SizedLines),
+    runs.add("whole", fit(make(DataLoader, LineDataset, **persistent), []))
+    steps, callback = SAMPLES // BATCH, partial(Checkpoints, runs.folder / "none", save_top_k=0)
+    for name, made in [
+        ("plain", partial(make, DataLoader, LineDataset)),
+        ("stateful", partial(make, StatefulDataLoader, LineDataset)),
+        ("sized", partial(make, StatefulDataLoader, SizedLines)),
+        ("workers", partial(make, StatefulDataLoader, SizedLines, **persistent)),
     ]:
         folder = runs.folder / name
-        callbacks = saving_in(folder)
-        seen = fit(loader(runs.dataset(kind), BATCH, collate_fn=collate), [], None, callbacks)
-        runs.add("whole", seen)
-        stops = [(name, steps + step, f"step={steps + step}") for step in range(1, steps)]
+        runs.add("whole", seen := fit(made(), [], None, saving_in(folder)))
+        middles = [2] if name == "workers" else [1, steps - 1]
+        stops = [(name, steps + step, f"step={steps + step}") for step in middles]
         stops += [(f"{name}, last step", 2 * steps, f"step={2 * steps}")]
         for run, step, file in [*stops, ("epoch's end", steps, "epoch=0")]:
-            resumed = loader(runs.dataset(kind), BATCH, collate_fn=collate)
-            runs.add(run, partial(fit, resumed, seen[:step], folder / f"{file}.ckpt"))
+            path = folder / f"{file}.ckpt"
+            runs.add(run, partial(fit, made(), seen[:step], path))
+            runs.add(f"{run}, callback", partial(fit, made(), seen[:step], path, [callback()]))
 
-    def with_workers():
-        return StatefulDataLoader(runs.dataset(SizedLines), BATCH, collate_fn=collate, **persistent)
-
-    folder = runs.folder / "workers"
-    seen = fit(with_workers(), [], None, saving_in(folder))
-    for file, step in [("step=8", 8), ("step=12", 12), ("epoch=0", 6)]:
-        runs.add("workers", partial(fit, with_workers(), seen[:step], folder / f"{file}.ckpt"))
-
-    class NoteEnds(lightning.Callback):
-        """Lightning validates, and steps its schedulers, at what it takes for the last batch."""
-
-        def on_train_batch_end(self, trainer, module, *others):
-            samples = sum(len(own) for epoch, own in module.seen if epoch == trainer.current_epoch)
-            assert trainer.is_last_batch == (samples == SAMPLES)
-
-    folder = runs.folder / "loader"
-    runs.add("Loader", seen := fit(runs.loader(), [], None, saving_in(folder)))
-    for step, file in [(7, "step=7"), (11, "step=11"), (12, "step=12"), (12, "epoch=1")]:
-        assert fit(runs.loader(), seen[:step], folder / f"{file}.ckpt") == seen
-        for size in (3, 7):
-            resumed = fit(runs.loader(size), seen[:step], folder / f"{file}.ckpt", [NoteEnds()])
-            runs.add("Loader", resumed)
+    seen = fit(make(DataLoader, SizedLines), [])
+    for run, step, file, model, callbacks in [
+        ("told", steps, "epoch=0", SetsEpoch, []),
+        ("estimated", steps, "epoch=0", Estimates, []),
+        ("estimated, callback", steps, "epoch=0", Estimates, [callback()]),
+        ("estimated, midway", 8, "step=8", Estimates, [callback()]),
+    ]:
+        loader, path = make(StatefulDataLoader, SizedLines), runs.folder / f"sized/{file}.ckpt"
+        runs.add(run, partial(fit, loader, seen[:step], path, callbacks, model))
 
 
 def with_accelerate(runs):

@@ -1,21 +1,24 @@
 """What the loader or trainer that drives a dataset will do with its samples.
 
 These libraries tell a dataset nothing, so the facts are read from the call stack, here and nowhere
-else. They serve to refuse a set-up, except for Lightning's: `fit_epoch`, `recount_lightning` and
-`is_lightning_fetching`. A forked worker inherits its parent's stack.
+else. They serve only to refuse a set-up. A forked worker inherits its parent's stack.
 """
 
 import contextlib
 import hashlib
 import sys
 from collections import Counter
+from collections.abc import Sized
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
 from tffs.datasets.pytorch import distributed_rank, is_grad_enabled
 
+USE_CALLBACK = "Use tffs.integrations.lightning.Checkpoints in place of ModelCheckpoint"
+
 _LIGHTNING = ["lightning", "pytorch_lightning"]
+_LOCAL_STRATEGIES = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy"}
 
 _made_at: Counter[str] = Counter()
 
@@ -59,7 +62,7 @@ class DriverFacts(NamedTuple):
 def current_driver() -> DriverFacts:
     driver = DriverFacts(evaluates=not is_grad_enabled())
     for look in (_accelerate, _stateful_loader, _lightning, _trainer):
-        with contextlib.suppress(AttributeError):  # Another version may lack what is read here.
+        with contextlib.suppress(AttributeError, KeyError):  # Another version may lack these.
             driver = driver.or_else(look())
     return driver
 
@@ -101,6 +104,12 @@ def _lightning() -> DriverFacts:
     # A hook may read a dataset too, but not through a fetcher.
     if not (loop and _find(_LIGHTNING, "_DataFetcher.")) or _find(_LIGHTNING, "_EvaluationLoop."):
         return DriverFacts()
+    # `estimated_stepping_batches` begins the iteration before the loop or a loader is restored.
+    if saved := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
+        epochs = saved["fit_loop"]["epoch_progress"]["current"]
+        is_last = saved["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"]
+        is_midway = epochs["started"] > epochs["processed"] and not is_last
+        return DriverFacts(fit_epoch=epochs["processed"], fit_is_midway=is_midway)
     # On a resume, the iteration begins before Lightning has corrected `current_epoch`.
     epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     if epochs.started == epochs.processed:
@@ -129,41 +138,56 @@ def _trainer() -> DriverFacts:
     return DriverFacts(trainer_progress=trainer.state.epoch or 0)
 
 
-def recount_lightning(batches: int, left: int) -> bool:
-    """If Lightning is restoring a loader, have it count that `left` of its `batches` remain.
-
-    It goes on from the count that it saved. At another batch size or world size it would cut the
-    epoch short, or else miss its end, where validation and schedulers run. Returns whether
-    Lightning is the caller.
-    """
-    loop = _self(_LIGHTNING, "_FitLoop._load_combined_loader_states")
-    with contextlib.suppress(AttributeError, TypeError):
-        counts = loop.epoch_loop.batch_progress.current
-        # Of several loaders, a shorter one may be cycled, and so says nothing of the epoch.
-        if counts.ready and batches >= max(loop._combined_loader.limits):
-            change = batches - left - counts.ready
-            for name in ("ready", "started", "processed", "completed"):
-                setattr(counts, name, getattr(counts, name) + change)
-            _settle_epoch(loop)
-    return loop is not None
+def is_in_lightning() -> bool:
+    return _find(_LIGHTNING, "_FitLoop.") is not None
 
 
-def _settle_epoch(loop: Any) -> None:
-    """With `max_steps`, Lightning would carry an ended epoch's count of batches into the next."""
-    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-    if epochs.current.processed != epochs.current.ready:
-        return
-    if batches.current.ready >= max(loop._combined_loader.limits):
-        batches.reset_on_run()
-        ended = epochs.current.ready
-    else:  # It ended only because the run did.
-        ended = epochs.current.ready - 1
-    for counts in (epochs.current, epochs.total):
-        counts.processed = counts.completed = ended
+def check_lightning_strategy() -> None:
+    """For a URL that fsspec is given. Sharded strategies take it for a local path."""
+    frame = _find(_LIGHTNING, "ModelCheckpoint.setup")
+    with contextlib.suppress(AttributeError, KeyError):
+        names = frame.f_locals if frame else {}
+        kinds = {kind.__name__ for kind in type(names["trainer"].strategy).__mro__}
+        saves = names["stage"] == "fit" and (names["self"].save_top_k or names["self"].save_last)
+        if saves and kinds & _LOCAL_STRATEGIES:
+            raise ValueError(
+                f"This strategy would write {names['self'].dirpath!r} to a local folder of that "
+                f"name. {USE_CALLBACK}"
+            )
 
 
-def is_lightning_fetching() -> bool:
-    return _find(_LIGHTNING, "_DataFetcher.") is not None
+def check_lightning_epoch(loader: Sized) -> None:
+    """Lightning takes an epoch that `should_stop` cut short for a whole one."""
+    loop = _self(_LIGHTNING, "_FitLoop.on_advance_start")
+    with contextlib.suppress(AttributeError):
+        batches = loop.epoch_loop.batch_progress
+        is_cut = batches.current.ready and not batches.is_last_batch
+        if loop.is_resuming and not loop.restarting and is_cut and _sets_pace(loader, loop):
+            raise RuntimeError(
+                "The checkpoint's epoch was stopped early, and Lightning would drop the rest of "
+                f"it. {USE_CALLBACK}"
+            )
+
+
+def check_lightning_count(loader: Sized, left: int) -> None:
+    """Lightning goes on from the count of batches that it saved, however many are `left`."""
+    loop = _find(_LIGHTNING, "_PrefetchDataFetcher.") and _self(_LIGHTNING, "_FitLoop.")
+    with contextlib.suppress(AttributeError):
+        counted = loop.epoch_loop.batch_progress.current.ready
+        used = min(len(loader) - left, loop.max_batches - 1)
+        is_resuming = loop.restarting and loop.trainer.training
+        if is_resuming and counted not in (0, used) and _sets_pace(loader, loop):
+            raise RuntimeError(
+                f"Lightning resumes after batch {counted} of an epoch, but the loader after batch "
+                f"{used}, so the epoch would lose or repeat samples. {USE_CALLBACK}"
+            )
+
+
+def _sets_pace(loader: Sized, loop: Any) -> bool:
+    """Of several loaders, one that is cycled or cut short says nothing of Lightning's epoch."""
+    loaders = loop._combined_loader.flattened
+    is_own = any(each is loader for each in loaders)
+    return is_own and (len(loaders) == 1 or len(loader) == loop.max_batches)
 
 
 def _self(packages: list[str], name: str) -> Any:

@@ -9,9 +9,8 @@ from typing import Any
 
 from tffs._interpreter.generators import closed_at_exit
 from tffs.core.runtime import log
-from tffs.datasets import pytorch
+from tffs.datasets import drivers, pytorch
 from tffs.datasets.checks import at_least, check_rank
-from tffs.datasets.drivers import call_site, is_lightning_fetching, recount_lightning
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
 from tffs.datasets.loader.passes import Pass, Passes
 from tffs.datasets.loader.state import LoaderPosition, from_state, to_state
@@ -104,10 +103,9 @@ class Loader:
         self._skip_damaged = skip_damaged
         self._given_rank = check_rank(rank, world_size)
         self._passes = Passes(shuffle=shuffle)
-        self._site = call_site(shuffle, self._given_rank is None, world_size)
+        self._site = drivers.call_site(shuffle, self._given_rank is None, world_size)
         self._shared = {"dataset": self._identity()["dataset"], "seed": self._seed * shuffle}
         self._has_compared_starts = False
-        self._is_in_lightning = False
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every rank."""
@@ -119,22 +117,23 @@ class Loader:
         own = self._passes.begin()
         if own is None:
             return
-        was_left, may_look = False, not is_lightning_fetching()
+        was_left = False
         try:
             yield from self._run(own, *self._rank())
         except GeneratorExit:
             was_left = True
             raise
         finally:
-            self._passes.end(own, was_left=was_left and may_look)
+            self._passes.end(own, was_left=was_left)
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next pass start this epoch. A loaded state of that epoch is kept.
 
         An epoch before a loaded state's raises ValueError.
         """
+        drivers.check_lightning_epoch(self)
         # Lightning cycles the shorter of two loaders, which so runs ahead of Lightning's epoch.
-        self._passes.set_epoch(at_least(0, epoch, "epoch"), may_go_back=self._is_in_lightning)
+        self._passes.set_epoch(at_least(0, epoch, "epoch"), may_go_back=drivers.is_in_lightning())
 
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, the same on every rank, that count the batches handed out.
@@ -153,9 +152,6 @@ class Loader:
         position = from_state(state, self._identity(_digest(draws, is_fixed)), samples)
         self._draws, self._is_fixed = draws, is_fixed
         self._passes.load(position)
-        left = 0 if position.ended else self._samples_after(position.stretches)
-        batches = self._count_batches(left, self._rank()[1])
-        self._is_in_lightning = recount_lightning(len(self), batches)
 
     def stats(self) -> dict[str, float]:
         """This rank's totals since the loader was made. docs/datasets.md explains them."""
@@ -181,6 +177,10 @@ class Loader:
 
     def _samples_after(self, stretches: Iterable[Stretch]) -> int:
         return sum(samples for _, samples in self._draws) - samples_used(stretches)
+
+    def _batches_left(self) -> int:
+        samples = self._samples_after(self._passes.position.stretches)
+        return self._count_batches(samples, self._rank()[1])
 
     def _count_batches(self, samples: int, world_size: int) -> int:
         return count_batches(samples, world_size, self.batch_size, drop_last=self._drop_last)
@@ -214,6 +214,7 @@ class Loader:
         if not left:
             self._passes.advance(own, position.finished())
             return
+        drivers.check_lightning_count(self, left)
         draws = [(source.sizes, samples) for source, samples in self._draws]
         epoch = 0 if self._is_fixed else position.epoch
         plan = EpochPlan(draws, self._seed if self._shuffle else None, epoch, stretches)

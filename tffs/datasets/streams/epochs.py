@@ -23,6 +23,11 @@ _Key = tuple[int, int, int, int]
 """A loader's seed and workers, the choices so far, and the pass's count since the last one."""
 
 
+class TrainerEpoch:
+    number: int | None = None
+    """The epoch that this process trains in, while a trainer's callback says so."""
+
+
 class Pass(NamedTuple):
     epoch: int
     number: int
@@ -109,7 +114,7 @@ class Epochs:
                 now.owed = None
 
     def begin(self, saved: int | None, fit_epoch: int | None) -> Pass:
-        """A pass in this process. `saved` is a state's epoch, and `fit_epoch` Lightning's."""
+        """A pass in this process. `saved` is a state's epoch, and `fit_epoch` a trainer's."""
         with self.schedule.locked() as now:
             now.in_workers = False
             return _begin(now, saved, fit_epoch)
@@ -184,7 +189,7 @@ def _begin(now: Schedule, saved: int | None, fit_epoch: int | None) -> Pass:
             f"The loader's state went to workers that stopped early, so the rest of epoch {epoch} "
             f"is not in this pass. Load the state again, or go on with set_epoch({epoch + 1})"
         )
-    if fit_epoch is not None:  # Lightning takes no look.
+    if fit_epoch is not None:  # A trainer takes no look.
         return now.begin(fit_epoch if saved is None and not now.choices else saved, 1)
     return now.begin(saved, None if saved is None or now.look > 1 else _LOOK)
 

@@ -1,6 +1,6 @@
 """Refuses set-ups in which a loader or trainer would lose samples, or repeat them or an order."""
 
-from tffs.datasets.drivers import DriverFacts
+from tffs.datasets.drivers import USE_CALLBACK, DriverFacts
 from tffs.datasets.order.shares import StreamSettings
 from tffs.datasets.streams.epochs import Schedule
 from tffs.datasets.streams.state import StreamPosition
@@ -40,8 +40,22 @@ def check_choice(
         )
 
 
+def check_order(epoch: int, driver: DriverFacts) -> None:
+    """For a shuffled pass whose epoch `set_epoch` has not chosen."""
+    if driver.fit_epoch is not None and epoch < driver.fit_epoch:
+        raise RuntimeError(
+            f"Lightning is in epoch {driver.fit_epoch}, but the dataset would repeat the order of "
+            f"epoch {epoch}. {USE_CALLBACK}"
+        )
+
+
 def check_resume(start: StreamPosition, driver: DriverFacts) -> None:
     is_midway = start.yielded > 0 if driver.resumes_midway is None else driver.resumes_midway
+    if is_midway and start.yielded and start.epoch < (driver.fit_epoch or 0):
+        raise RuntimeError(
+            f"Lightning is in epoch {driver.fit_epoch}, but the dataset would give only the rest "
+            f"of epoch {start.epoch}. {USE_CALLBACK}"
+        )
     if is_midway and driver.reads_ahead:
         raise RuntimeError(
             "The saved state counts batches that were fetched ahead and never trained on, so "
@@ -52,7 +66,8 @@ def check_resume(start: StreamPosition, driver: DriverFacts) -> None:
         raise RuntimeError(
             "Lightning resumes in the middle of an epoch, but the dataset would start it again. "
             "Resume from an epoch's end. To save in the middle, use torchdata's "
-            "StatefulDataLoader and a dataset with a __len__, or tffs.datasets.Loader"
+            "StatefulDataLoader, a dataset with a __len__ and no estimated_stepping_batches, or "
+            "tffs.datasets.Loader"
         )
 
 

@@ -4,6 +4,7 @@ import codecs
 import datetime
 import io
 import re
+import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from fsspec.core import get_compression
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike, stringify_path
 
+from tffs._interpreter.forks import hold_forks
 from tffs.core import Components, components_of, filesystem_or_default
 from tffs.core.store import Location, from_file_url, from_fsspec_url
 from tffs.core.tree import FileTransfer
@@ -107,6 +109,15 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
             rest = from_file_url(name).removeprefix("/") if url[1] == "file" else name[url.end() :]
             name = f"{url[1]}/{rest}"
         return name.rstrip("/")
+
+    @staticmethod
+    def _get_kwargs_from_urls(path: str) -> dict[str, Any]:
+        # fsspec calls this for each URL, which is all that tffs hears of a sharded strategy's save.
+        if "lightning" in sys.modules or "pytorch_lightning" in sys.modules:
+            with hold_forks():
+                from tffs.datasets.drivers import check_lightning_strategy
+            check_lightning_strategy()
+        return {}
 
     def _locate(self, path: Any, /, **arguments: Any) -> Location:
         """What `path` stands for in a call that has these keyword arguments."""
