@@ -9,6 +9,12 @@ HUGE_PAGE = 2 << 20
 # Below this size, a copy is quicker than finding a bytes object's address.
 _LEAST_IN_PLACE = 128 << 10
 
+# With no text to copy, this leaves the memory untouched. `bytes(size)` would fill it with zeros,
+# and so take all of its page faults with the GIL held.
+_allocate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
 
 class _Memory(ctypes.Array[ctypes.c_ubyte]):
     """Memory at an address, of any size: only a slice of it is ever used. Keeps `owner` alive."""
@@ -19,7 +25,7 @@ class _Memory(ctypes.Array[ctypes.c_ubyte]):
 
 
 class NewBytes:
-    """Write to `view`, then take the `bytes`, with no copy.
+    """Write to `view`, then take the `bytes`, with no copy. What was not written is arbitrary.
 
     Filling a new `bytes` before anyone else sees it is what Python's own `read` does. The other way
     to do it from Python, `BytesIO.getbuffer`, breaks the collector in some versions.
@@ -32,7 +38,7 @@ class NewBytes:
         if size < _LEAST_IN_PLACE:
             self.view = memoryview(bytearray(size))
             return
-        self._data = bytes(size)
+        self._data = _allocate(None, size)
         address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(self._data)).value or 0
         memory = _Memory.from_address(address)
         memory.owner = self._data
