@@ -5,11 +5,12 @@ import copy
 import ssl
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import httptools
 
 from tffs.plugin import current_attempt, raised_by_handler
+from tffs_s3.http.contention import GilContention
 from tffs_s3.http.headers import parse_size
 from tffs_s3.http.native import NativeSocket, NativeTLSSocket
 from tffs_s3.http.sockets import (
@@ -25,8 +26,10 @@ Connection = ssl.SSLSocket | NativeSocket
 
 _LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
-_HEAD_READ = 64 << 10
-_LARGEST_RECEIVE = 1 << 20
+_SMALL_READ = 64 << 10
+
+# A head is read with the GIL held, so little of the body should come with it.
+_HEAD_READ = 4 << 10
 
 # A slow body is handed over this often, so that the core can tell it from a stalled one.
 _PROGRESS_SECONDS = 0.5
@@ -46,8 +49,12 @@ class ConnectionPool:
         self._tls = tls
         self._fast_tls = fast_tls
         self.uses_tls = tls is not None
-        self.can_poll = tls is None or fast_tls
+        self.contention = GilContention()
         self._closed = False
+
+    @property
+    def can_poll(self) -> bool:
+        return not self.contention.is_contended
 
     def exchange(
         self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects_body: bool
@@ -67,11 +74,7 @@ class ConnectionPool:
     def send_on_idle(self, head: bytes, timeout: float) -> "Response | None":
         """Send a request whose reply will be polled for. None if no connection is ready."""
         connection = self._take_idle()
-        if isinstance(connection, NativeSocket):
-            return Response(self, connection).send_only(head, timeout)
-        if connection is not None:
-            self.give_back(connection)
-        return None
+        return None if connection is None else Response(self, connection).send_only(head, timeout)
 
     def give_back(self, connection: Connection) -> None:
         if self._closed:
@@ -113,18 +116,11 @@ class ConnectionPool:
 
 
 class _ParserEvents:
-    """Collects the headers and body bytes that httptools reports."""
+    """Collects what httptools decodes of a chunked body."""
 
     def __init__(self) -> None:
         self.body = bytearray()
         self.complete = False
-        self._fields: dict[bytes, bytes] = {}
-        self.on_header = self._fields.__setitem__  # Saves a Python call for each header.
-
-    def headers(self) -> dict[str, str]:
-        names = b"\n".join(self._fields).decode("latin-1").lower().split("\n")
-        values = b"\n".join(map(bytes.rstrip, self._fields.values())).decode("latin-1")
-        return dict(zip(names, values.split("\n"), strict=True))
 
     def on_body(self, data: bytes) -> None:
         if not self.complete:
@@ -175,7 +171,10 @@ class Response:
         """In place of `start`, for a reply that `poll` takes."""
         self._arrived, self._stalls = bytearray(), StallDetector(timeout)
         try:
-            self._send(head, (), timeout)
+            if isinstance(self._connection, NativeSocket):
+                self._send(head, (), timeout)
+            else:  # With no timeout, `ssl` never waits for the store.
+                self._pool.contention.watch(self._send, head, (), 0)
         except BaseException:
             self.close()
             raise
@@ -183,27 +182,17 @@ class Response:
 
     def poll(self, most: int) -> bytes | None:
         """The body once it is all here, if it states a length of at most `most`. Never waits."""
-        connection, data = self._connection, self._arrived
-        assert isinstance(connection, NativeSocket)
-        limit, before = most + _LARGEST_HEAD, len(data)
-        connection.append_arrived(data, limit)
-        self._stalls.note(len(data) - before or 1, limit)  # TLS hides a part of a record.
-        if self._left is None:
-            if (end := data.find(b"\r\n\r\n") + 4) < 4 and len(data) <= _LARGEST_HEAD:
-                return None
-            self._parse_head(bytes(data[:end]))
-            del data[:end]
-            length = parse_size(self.headers.get("content-length", ""))
-            if length is None or length > most or "transfer-encoding" in self.headers:
-                raise ConnectionError("the reply's length is missing or too great")
-            self._left = length
-        if len(data) < self._left:
-            return None
-        if len(data) > self._left or self.status < 200:
-            self._reusable = False
-            raise ConnectionError("a second reply follows the first")
-        self._left = 0
-        return bytes(data)
+        data, before = self._arrived, len(self._arrived)
+        while (more := self._recv_arrived()) is not None:
+            if not more:
+                raise ConnectionError("the store closed the connection")
+            data += more
+            if self._is_whole(most):
+                self._left = 0
+                return bytes(data)
+        # TLS hides a part of a record.
+        self._stalls.note(max(len(data) - before, 1), most + _LARGEST_HEAD)
+        return None
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -214,14 +203,13 @@ class Response:
         left = self._left
         if left is not None and left < len(buffer):
             buffer = buffer[:left]
-        if self._early:
-            count = min(len(self._early), len(buffer))
-            buffer[:count] = self._early[:count]
-            self._early = self._early[count:]
-        elif buffer:
-            count = self._receive(buffer[:_LARGEST_RECEIVE])
+        if early := self._early[: len(buffer)]:
+            # The GIL is held for this copy, so it comes after the pages have been touched.
+            count = self._receive(buffer, len(early))
+            buffer[: len(early)] = early
+            self._early = self._early[len(early) :]
         else:
-            count = 0
+            count = self._receive(buffer, 0) if buffer else 0
         if left is not None:
             self._left = left - count
         return count
@@ -234,7 +222,7 @@ class Response:
         """Read a document, such as an error or a listing, and close."""
         with contextlib.closing(self):
             document = bytearray()
-            buffer = memoryview(bytearray(0 if self._left == 0 else _HEAD_READ))
+            buffer = memoryview(bytearray(0 if self._left == 0 else _SMALL_READ))
             while count := self.readinto(buffer):
                 document += buffer[:count]
                 if len(document) > _LARGEST_DOCUMENT:
@@ -259,12 +247,37 @@ class Response:
             _shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
 
-    def _receive(self, buffer: memoryview) -> int:
-        """Fill `buffer`, or stop early if that is slow. A loop here costs less than in the core."""
+    def _recv_arrived(self) -> bytes | None:
+        if isinstance(self._connection, NativeSocket):
+            return self._connection.recv_arrived()
+        try:
+            return self._pool.contention.watch(self._connection.recv, _SMALL_READ)
+        except ssl.SSLWantReadError:
+            return None
+
+    def _is_whole(self, most: int) -> bool:
+        """Takes the head off what has arrived, and says whether the rest is the whole body."""
+        data = self._arrived
+        if self._left is None:
+            if (end := data.find(b"\r\n\r\n") + 4) < 4 and len(data) <= _LARGEST_HEAD:
+                return False
+            self._parse_head(data[:end])
+            del data[:end]
+            length = parse_size(self.headers.get("content-length", ""))
+            if length is None or length > most or "transfer-encoding" in self.headers:
+                raise ConnectionError("the reply's length is missing or too great")
+            self._left = length
+        if len(data) > self._left or self.status < 200:
+            self._reusable = False
+            raise ConnectionError("a second reply follows the first")
+        return len(data) == self._left
+
+    def _receive(self, buffer: memoryview, done: int) -> int:
+        """Fill the rest of `buffer`, or stop early if that is slow."""
         if self._failure is not None:
             raise copy.copy(self._failure)  # The original would keep `buffer` alive.
         receive, note = self._connection.recv_into, self._stalls.note
-        done, size, deadline = 0, len(buffer), time.monotonic() + _PROGRESS_SECONDS
+        size, deadline = len(buffer), time.monotonic() + _PROGRESS_SECONDS
         try:
             while done < size and (count := receive(buffer[done:])):
                 note(count, size - done)
@@ -281,7 +294,7 @@ class Response:
         connection = self._connection
         if connection.gettimeout() != timeout:
             connection.settimeout(timeout)
-        if not body or sum(map(len, body)) <= _HEAD_READ:
+        if not body or sum(map(len, body)) <= _SMALL_READ:
             connection.sendall(b"".join([head, *body]))
             return True
         connection.sendall(head)
@@ -306,7 +319,7 @@ class Response:
                 if len(data) > _LARGEST_HEAD:
                     raise ConnectionError("the reply's headers are too long")
                 self._stalls.note(len(more), _HEAD_READ)
-            parser, parsed = self._parse_head(data[start:end])
+            self._parse_head(data[start:end])
             if self.status >= 200:
                 break
             start = end  # Interim replies count towards the limit on headers.
@@ -315,31 +328,36 @@ class Response:
         if not expects_body or self.status in (204, 304):
             self._left = 0
         elif "chunked" in headers.get("transfer-encoding", "").lower():
-            self._chunks = (parser, parsed)
-            _feed(parser, data[end:])
+            parsed = _ParserEvents()
+            self._chunks = (parser := httptools.HttpResponseParser(parsed), parsed)
+            _feed(parser, data[start:])
             self._early = memoryview(b"")
         elif "content-length" in headers:
             self._left = parse_size(headers["content-length"])
             if self._left is None:
                 raise ConnectionError("the reply's length is not a number")
 
-    def _parse_head(self, head: bytes) -> tuple[httptools.HttpResponseParser, _ParserEvents]:
-        parsed = _ParserEvents()
-        parser = httptools.HttpResponseParser(parsed)
+    def _parse_head(self, head: bytes | bytearray) -> None:
+        """httptools checks the syntax. Splitting the lines here costs less than its callbacks."""
+        parser = httptools.HttpResponseParser(None)
         _feed(parser, head)
-        self.status, self.headers = parser.get_status_code(), parsed.headers()
-        self._reusable = _may_reuse(parser, self.headers)
-        return parser, parsed
+        self.status, headers = parser.get_status_code(), {}
+        for line in head.decode("latin-1").split("\r\n")[1:-2]:
+            name, _, value = line.partition(":")
+            headers[name.lower()] = value.strip(" \t")
+        self.headers = headers
+        is_closing = "close" in headers.get("connection", "").lower()
+        self._reusable = head.startswith(b"HTTP/1.1") and not is_closing
 
     def _read_chunked(
         self, buffer: memoryview, parser: httptools.HttpResponseParser, parsed: _ParserEvents
     ) -> int:
         while not parsed.body and not parsed.complete:
-            data = self._connection.recv(_HEAD_READ)
+            data = self._connection.recv(_SMALL_READ)
             if not data:
                 raise ConnectionError("the reply ended early")
             _feed(parser, data)
-            self._stalls.note(len(parsed.body) or 1, _HEAD_READ)  # Framing alone is no progress.
+            self._stalls.note(len(parsed.body) or 1, _SMALL_READ)  # Framing alone is no progress.
         count = min(len(buffer), len(parsed.body))
         buffer[:count] = parsed.body[:count]
         del parsed.body[:count]
@@ -348,16 +366,11 @@ class Response:
         return count
 
 
-def _may_reuse(parser: httptools.HttpResponseParser, headers: Mapping[str, str]) -> bool:
-    is_closing = "close" in headers.get("connection", "").lower()
-    return parser.get_http_version() == "1.1" and not is_closing
-
-
 def _shut_down(connection: Connection) -> None:
     shut_down(connection.inner if isinstance(connection, NativeSocket) else connection)
 
 
-def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
+def _feed(parser: httptools.HttpResponseParser, data: bytes | bytearray) -> None:
     try:
         parser.feed_data(data)
     except httptools.HttpParserCallbackError as error:

@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 
 # A call that moves this much or less takes microseconds, and so keeps the GIL.
 _SMALL = 64 << 10
+_Scratch = ctypes.c_char * _SMALL
 
 # libssl asks the kernel for this much at a time, in place of two calls for each record.
 _READ_AHEAD = 64 << 10
@@ -35,6 +36,7 @@ _READ_AHEAD = 64 << 10
 # A large read sleeps until most of its bytes are in, but no longer than this, so that a slow
 # connection still shows its progress.
 _BATCH_SECONDS = 0.1
+_LARGEST_BATCH = 1 << 20  # The kernel holds this much for each connection meanwhile.
 
 # libssl may already hold this much of the next record, which the kernel cannot count.
 _LARGEST_RECORD = 17 << 10
@@ -96,7 +98,6 @@ class NativeSocket:
         self.inner = inner
         self.gettimeout, self.settimeout = inner.gettimeout, inner.settimeout
         self.send, self.fileno, self.close = inner.send, inner.fileno, inner.close
-        self._scratch = ctypes.create_string_buffer(_SMALL)
         self._is_drained = False
         self._has_just_sent = False
         self._libc = _libc()
@@ -110,28 +111,20 @@ class NativeSocket:
             self.inner.sendall(data[sent:])  # This waits for space, or meets the error again.
 
     def recv(self, size: int) -> bytes:
-        count = self._receive(self._scratch, min(size, _SMALL))
-        return memoryview(self._scratch)[:count].tobytes()
+        buffer = memoryview(bytearray(size))
+        return buffer[: self.recv_into(buffer)].tobytes()
 
-    def append_arrived(self, data: bytearray, limit: int) -> None:
-        """Add what has arrived to `data`, until it is past `limit`. Never waits."""
+    def recv_arrived(self) -> bytes | None:
+        """Like `recv`, but None in place of a wait."""
         self._has_just_sent = False
-        while (
-            len(data) <= limit and (count := self._receive_now(self._scratch, _SMALL)) is not None
-        ):
-            if not count:
-                raise ConnectionError("the store closed the connection")
-            data += memoryview(self._scratch)[:count]
-            if count < _SMALL:
-                return
+        scratch = _Scratch()
+        count = self._receive_now(scratch, _SMALL)
+        return None if count is None else scratch[:count]
 
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
         target = ctypes.byref(ctypes.c_char.from_buffer(buffer))  # This keeps the memory alive.
-        return self._receive(target, len(buffer))
-
-    def _receive(self, target: object, size: int) -> int:
-        timeout = self.gettimeout() or 0
+        size, timeout = len(buffer), self.gettimeout() or 0
         deadline = time.monotonic() + timeout
         if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
             self._has_just_sent = False
@@ -146,7 +139,7 @@ class NativeSocket:
 
     def _wait_for_batch(self, size: int, seconds: float) -> None:
         """Without this, a network that is slower than the CPU wakes the reader for each packet."""
-        least = size - _LARGEST_RECORD if _CAN_BATCH else 1
+        least = min(size, _LARGEST_BATCH) - _LARGEST_RECORD if _CAN_BATCH else 1
         self.inner.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
         try:
             self._poll(seconds)
@@ -195,8 +188,9 @@ class NativeTLSSocket(NativeSocket):
         lib = self._libssl.keeping_gil
         self._ssl = _ssl_pointer(lib, self._owner, inner.context)
         self._bio = lib.BIO_new(lib.BIO_f_buffer())
-        self._free = weakref.finalize(self, lib.BIO_free_all, self._bio)
-        self._free.atexit = False  # A daemon thread may be reading then.
+        free = weakref.finalize(self, lib.BIO_free_all, self._bio)
+        free.atexit = False  # A daemon thread may be reading then.
+        self._unless_freed = weakref.ref(self)
         decrypter = self._bio and lib.BIO_new(lib.BIO_f_ssl())
         if not decrypter:
             raise MemoryError
@@ -212,9 +206,11 @@ class NativeTLSSocket(NativeSocket):
 
     def _descriptor(self) -> int:
         # The garbage collector frees the BIO before it runs `__del__` methods, which may read.
-        if not self._free.alive:
+        if self._unless_freed() is None:
             self.close()
-        return super()._descriptor()
+        if (descriptor := self.fileno()) < 0:
+            raise OSError(errno.EBADF, "the connection is closed")
+        return descriptor
 
     def _send_now(self, data: bytes) -> int:
         self._descriptor()  # libssl keeps the number, which after a close may be another file's.
@@ -227,14 +223,16 @@ class NativeTLSSocket(NativeSocket):
     def _receive_now(self, target: object, size: int) -> int | None:
         self._descriptor()
         if self._failure is None:
-            lib = self._libssl.keeping_gil
+            lib, releasing_gil = self._libssl
             lib.ERR_clear_error()
+            count = 0
             try:
                 ctypes.set_errno(0)
-                count: int = self._libssl.for_size(size).BIO_read(self._bio, target, size)
+                count = (lib if size <= _SMALL else releasing_gil).BIO_read(self._bio, target, size)
                 has_ended = count < size and self._check_end(ctypes.get_errno())
             finally:
-                lib.ERR_clear_error()  # `ssl` and `hashlib` share this thread's error queue.
+                if count < size:
+                    lib.ERR_clear_error()  # `ssl` and `hashlib` share this thread's error queue.
             if count > 0:  # These bytes are authentic. A failure after them is the next call's.
                 return count
             if self._failure is None:

@@ -1,5 +1,6 @@
 """`read_many` on connections that are open already."""
 
+import itertools
 import logging
 import threading
 from types import SimpleNamespace
@@ -8,13 +9,14 @@ import pytest
 
 from tests.support import faults
 from tests.support.filesystems import EAGER_HEDGING, noise, put_files
+from tests.support.hostile import HostileProxy
 from tests.support.waiting import Child, until
 from tests.support.wire import PATIENT, plain_proxy, proxy, raises_naming
 from tffs.core import components_of
 from tffs.core.read import pipeline
 from tffs.core.read.pipeline import Pipeline
 from tffs.core.store import RetryPolicy, polling
-from tffs_s3.http import connections
+from tffs_s3.http import connections, contention
 from tffs_s3.operations.downloads import SentGet
 
 __all__ = ["plain_proxy", "proxy"]
@@ -48,8 +50,9 @@ def warm(make_fs, bucket, monkeypatch):
     """Makes a FileSystem that has as many idle connections as it may use at once."""
     monkeypatch.setattr(connections, "_LONGEST_IDLE_SECONDS", 3600)
 
-    def make(proxy, retry=PATIENT, count=CONNECTIONS, **settings):
-        fs = make_fs(options=proxy.options(), retry=retry, max_connections=count, **settings)
+    def make(proxy, retry=PATIENT, count=CONNECTIONS, fast_tls=True, **settings):
+        options = proxy.options(fast_tls=fast_tls)
+        fs = make_fs(options=options, retry=retry, max_connections=count, **settings)
         store, path = components_of(fs).locate(bucket.put("warm", b"w"))
         for download in [store.plugin.read(path, 0, 1, None) for _ in range(count)]:
             download.readinto(memoryview(bytearray(1)))
@@ -336,3 +339,34 @@ def test_a_throttling_store_is_left_to_the_pool(warm, plain_proxy, bucket, piped
             fs.read_bytes(path)
     assert (list(fs.read_many(paths[3:])), piped) == (contents[3:], [])
     assert fs.metrics()["retries_throttled"] == 3
+
+
+@pytest.fixture
+def without_fast_tls(warm, bucket, monkeypatch):
+    """Makes a FileSystem that reads through `ssl`, each of whose calls seems to take `seconds`."""
+
+    def make(seconds):
+        ticks = itertools.count(0, seconds)
+        monkeypatch.setattr(contention, "time", SimpleNamespace(monotonic=ticks.__next__))
+        return warm(tls_proxy, fast_tls=False), tls_proxy
+
+    with HostileProxy(bucket.server, tls=True) as tls_proxy:
+        yield make
+
+
+def test_replies_are_polled_for_without_fast_tls(without_fast_tls, bucket, piped):
+    paths, contents = put_files(bucket, CONNECTIONS, size=70_000)
+    fs, proxy = without_fast_tls(seconds=0)
+    proxy.script(faults.cut(40_000), on=first_file)
+    assert list(fs.read_many(paths)) == contents
+    assert (piped, len(proxy.requests), fs.metrics()["retries"]) == (paths, CONNECTIONS + 1, 1)
+    assert fs.read_bytes(bucket.put("waited-for", noise(300_000))) == noise(300_000)
+
+
+def test_polling_through_ssl_stops_while_each_call_waits_for_the_gil(
+    without_fast_tls, bucket, piped
+):
+    paths, contents = put_files(bucket, 8)
+    fs, proxy = without_fast_tls(seconds=0.006)
+    assert [*fs.read_many(paths[:6]), *fs.read_many(paths[6:])] == contents
+    assert 0 < len(piped) <= 3 and len(proxy.requests) == 8
