@@ -9,12 +9,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tffs.cache.blocks import BlockCache, FileKey
+from tffs.cache.served import Served
 from tffs.cache.stats import StatCache
 
 THREAD_COUNTS = (1, 2, 4, 8, 16, 32)
 BLOCK_SIZE = 4096
 HELD = 10_000
 FILE = FileKey(("store", "path"), "version", 2**60)
+SERVED = Served()
 
 Operation = Callable[[int], object]
 
@@ -26,10 +28,10 @@ def block_operation(*, hits: bool) -> Operation:
         cache.put(FILE, index, data)
 
     def miss(key: int) -> None:
-        for pending in cache.claim(FILE, key * BLOCK_SIZE, key * BLOCK_SIZE + 1, reading=True)[1]:
-            cache.fill(pending, data)
+        for pending in cache.claim(FILE, key * BLOCK_SIZE, key * BLOCK_SIZE + 1, SERVED)[1]:
+            cache.fill(pending, data, "store")
 
-    return (lambda key: cache.read(FILE, key % HELD, 0, 64)) if hits else miss
+    return (lambda key: cache.read(FILE, key % HELD, 0, 64, SERVED)) if hits else miss
 
 
 def stat_operation(*, hits: bool) -> Operation:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.sizing.traces import Read
 from tffs.cache.blocks import BlockCache, FileKey
+from tffs.cache.served import Served
 
 Block = tuple[FileKey, int]
 
@@ -58,9 +59,9 @@ def _tffs(accesses: Sequence[_Access], capacity: int, block_size: int) -> Iterat
         if bulk:
             yield cache.has(file, index)
             continue
-        _, claimed = cache.claim(file, start, end, reading=True)
+        _, claimed = cache.claim(file, start, end, Served())
         for pending in claimed:
-            cache.fill(pending, b"x")  # A block is charged by its place in its file.
+            cache.fill(pending, b"x", "store")  # A block is charged by its place in its file.
         yield not claimed
 
 

@@ -29,7 +29,7 @@ def test_a_trace_of_format_1_still_reads():
     assert traces.load(FIXTURE, process=8) == [Read(file, 99, 1)]
 
 
-@pytest.mark.parametrize("text", ["<html>\n", '{"format": "tffs-trace", "version": 2}\n', "[]\n"])
+@pytest.mark.parametrize("text", ["<html>\n", '{"format": "tffs-trace", "version": 3}\n', "[]\n"])
 def test_another_kind_of_file_is_named(tmp_path, text):
     (tmp_path / "trace").write_text(text)
     with pytest.raises(ValueError, match="trace, line 1: not a tffs trace"):

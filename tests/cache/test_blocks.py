@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.invariants import check_memory_tier
 from tffs.cache.blocks import BlockCache, FileKey, PendingBlock
+from tffs.cache.served import Served
 
 SIZE = 16
 
@@ -25,9 +26,9 @@ def make_cache(clock):
 
 def fetches(cache, file, index, start=0, end=SIZE):
     """Read part of a block, and say whether it had to be fetched."""
-    _, claimed = cache.claim(file, index * SIZE + start, index * SIZE + end, reading=True)
+    _, claimed = cache.claim(file, index * SIZE + start, index * SIZE + end, Served())
     for pending in claimed:
-        cache.fill(pending, bytes(SIZE))
+        cache.fill(pending, bytes(SIZE), "store")
     return bool(claimed)
 
 
@@ -38,8 +39,21 @@ def test_blocks_that_fit_are_fetched_once(make_cache):
 
 
 def test_the_least_recently_used_block_makes_room(make_cache):
-    cache = make_cache(2)
-    assert "".join(name for name in "AABBCCACBA" if fetches(cache, key(name), 0)) == "ABCABA"
+    cache = make_cache(100)
+    cache.claim(key(), 0, 100 * SIZE, None, insist=True)
+    fetches(cache, key(), 0)
+    cache.claim(key("new"), 0, 2 * SIZE, None, insist=True)
+    assert [index for index in range(100) if not cache.has(key(), index)] == [1, 2]
+
+
+def test_a_loan_shrinks_the_cache_while_it_lasts(make_cache):
+    cache = make_cache(100)
+    cache.claim(key(), 0, 100 * SIZE, None)
+    with cache.lending(20 * SIZE), cache.lending(30 * SIZE):
+        assert cache.used == cache.capacity == 50 * SIZE
+        with cache.lending(100 * SIZE):
+            assert cache.used == 35 * SIZE  # Read-ahead still has its room.
+    assert cache.capacity == 100 * SIZE
 
 
 @pytest.mark.parametrize("step", [SIZE, 4])
@@ -61,30 +75,30 @@ def test_another_version_shares_no_block(make_cache):
 @pytest.mark.parametrize("capacity", [0, SIZE - 1])
 def test_a_block_that_cannot_fit_still_reaches_its_reader(clock, capacity):
     cache = BlockCache(capacity, SIZE, max_age=None, clock=clock)
-    [slot], [pending] = cache.claim(key(), 0, SIZE, reading=True)
-    cache.fill(pending, b"x" * SIZE)
-    assert (slot.data, cache.used, cache.read(key(), 0, 0, 1)) == (b"x" * SIZE, 0, None)
+    [slot], [pending] = cache.claim(key(), 0, SIZE, Served())
+    cache.fill(pending, b"x" * SIZE, "store")
+    assert (slot.data, cache.used, cache.read(key(), 0, 0, 1, Served())) == (b"x" * SIZE, 0, None)
 
 
 def test_a_second_miss_waits_for_the_first_fetch(make_cache):
     cache = make_cache(4)
-    _, [pending] = cache.claim(key(), 0, 8, reading=True)
-    assert cache.claim(key(), 8, SIZE, reading=True) == ([pending], [])
+    _, [pending] = cache.claim(key(), 0, 8, Served())
+    assert cache.claim(key(), 8, SIZE, Served()) == ([pending], [])
 
 
 def test_blocks_in_flight_count_and_can_be_evicted_without_losing_their_waiters(make_cache):
     cache = make_cache(2)
-    _, claimed = cache.claim(key(), 0, 3 * SIZE, reading=False)
+    _, claimed = cache.claim(key(), 0, 3 * SIZE, None)
     assert cache.used == 2 * SIZE
     for pending in claimed:
-        cache.fill(pending, bytes([pending.index]) * SIZE)
+        cache.fill(pending, bytes([pending.index]) * SIZE, "store")
     assert [pending.data[0] for pending in claimed] == [0, 1, 2]
-    assert list(cache.peek(key())) == [1, 2]
+    assert list(cache.peek(key(), range(3))) == [0, 2]
 
 
 def test_a_failed_fetch_gives_its_room_back_and_can_be_tried_again(make_cache):
     cache = make_cache(2)
-    _, [pending] = cache.claim(key(), 0, 1, reading=True)
+    _, [pending] = cache.claim(key(), 0, 1, Served())
     cache.fail(pending, OSError())
     assert cache.used == 0
     assert fetches(cache, key(), 0)
@@ -92,16 +106,16 @@ def test_a_failed_fetch_gives_its_room_back_and_can_be_tried_again(make_cache):
 
 def test_a_fetch_that_outlives_a_drop_does_not_disturb_its_successor(make_cache):
     cache = make_cache(2)
-    _, [first] = cache.claim(key(), 0, 1, reading=True)
+    _, [first] = cache.claim(key(), 0, 1, Served())
     cache.drop_where(lambda name: True)
-    _, [second] = cache.claim(key(), 0, 1, reading=True)
+    _, [second] = cache.claim(key(), 0, 1, Served())
     cache.fail(first, OSError())
-    cache.fill(second, b"y" * SIZE)
-    assert cache.read(key(), 0, 2, 5) == b"yyy"
+    cache.fill(second, b"y" * SIZE, "store")
+    assert cache.read(key(), 0, 2, 5, Served()) == b"yyy"
 
 
 def test_a_waiter_is_not_left_waiting_for_a_claim_that_nobody_fetches(make_cache):
-    [slot], _ = make_cache(2).claim(key(), 0, 1, reading=True)
+    [slot], _ = make_cache(2).claim(key(), 0, 1, Served())
     assert isinstance(slot, PendingBlock)
     slot.wait()
     assert slot.data is None
@@ -156,9 +170,9 @@ def test_tiny_files_are_charged_for_their_bookkeeping(clock):
 
 def test_memory_set_aside_for_a_block_goes_when_its_claim_is_evicted(make_cache):
     cache = make_cache(1)
-    _, [evicted] = cache.claim(key(), 0, SIZE, reading=False)
+    _, [evicted] = cache.claim(key(), 0, SIZE, None)
     evicted.keep_buffer("room")
-    _, [held] = cache.claim(key(), SIZE, 2 * SIZE, reading=False)
+    _, [held] = cache.claim(key(), SIZE, 2 * SIZE, None)
     assert evicted.take_buffer() is None
     for pending in (evicted, held):
         pending.keep_buffer("room")

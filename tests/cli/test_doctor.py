@@ -87,6 +87,8 @@ def test_over_tls_it_says_what_reads_it(doctor, bucket, monkeypatch):
 
 def test_a_disk_tier_is_described_and_not_made(doctor, monkeypatch, tmp_path):
     monkeypatch.setenv("TFFS_DISK_CACHE_DIR", str(tmp_path / "tier"))
+    assert "0 B of " in doctor()["Disk tier"]
+    monkeypatch.setenv("TFFS_DISK_CACHE_SIZE", "20GiB")
     assert "0 B of 20.0 GiB used" in doctor()["Disk tier"]
     assert not (tmp_path / "tier").exists()
     (tmp_path / "tier").write_bytes(b"a file")

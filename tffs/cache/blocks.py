@@ -1,33 +1,36 @@
-"""The memory tier: blocks of file versions, within a budget of bytes.
+"""The memory tier: blocks of file versions, and pieces of datasets, within a budget of bytes.
 
 Invariants:
-- A block is in `_files` and in exactly one of two LRU orders. It starts in `_probation`, and moves
-  to `_protected` when bytes of it are read a second time. Eviction takes from `_probation` first,
-  so a scan, however it is cut into reads, cannot flush the hot set.
+- A block is in `_files` and in one of the `_queues`. One that was not admitted stays in `arriving`
+  until it is both filled and read. Only a second read of the same bytes makes it count as hit.
 - A block is charged from the moment it is claimed, so read-ahead in flight counts, and `used` never
   exceeds the capacity. Evicting a claimed block does not keep it from those who wait for it.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
 - Every field here and in `_Block` changes under the guard, which is never held while waiting. The
-  exceptions are single atomic steps: a hit on a protected block, the first read of a `put`, and the
-  setting and taking of `buffer`.
+  exceptions are single atomic steps: a further hit on a block that was hit, and the setting and
+  taking of `buffer`.
 """
 
+import contextlib
 import threading
 import time
+import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from tffs.cache.guarded import Guarded, Reentered, this_thread
 from tffs.cache.names import Directories, Name
-
-# The share of the capacity that re-read blocks can hold. The rest must fit all read-ahead.
-_PROTECTED_SHARE = 0.65
+from tffs.cache.queues import Item, Queue, Queues
+from tffs.cache.served import Served, Source
 
 # A file's bookkeeping, here and in the stat cache, takes up to this many bytes. It is charged once
 # there are so many files that it matters, so that a few files can fill the capacity exactly.
 _FILE_BYTES = 2048
 _UNCHARGED_FILES = 256
+
+# The bookkeeping of a piece, of which one file can have very many.
+_PIECE_BYTES = 512
 
 # As `read_up_to`: the block's miss is counted, so the read that it was fetched for is no hit.
 _JUST_MISSED = -1
@@ -44,6 +47,16 @@ class FileKey(NamedTuple):
     size: int
 
 
+Part = int | tuple[int, int]
+"""A block's index, or the offset and length of a piece."""
+
+
+def hash_of(file: FileKey, part: Part) -> int:
+    """The same in every process, unlike the hash of a string, so that a replay is repeatable."""
+    text = file.name[1] + file.version
+    return hash((zlib.crc32(text.encode(errors="surrogatepass")), part))
+
+
 class Fetcher(Protocol):
     """The work that will fill a pending block."""
 
@@ -53,16 +66,16 @@ class Fetcher(Protocol):
     def is_running_elsewhere(self) -> bool: ...
 
 
-class _Block:
-    __slots__ = ("buffer", "charge", "data", "file", "index", "pending", "protected", "read_up_to")
+class _Block(Item):
+    __slots__ = ("buffer", "data", "file", "part", "pending", "read_up_to", "source")
 
-    def __init__(self, file: FileKey, index: int, charge: int) -> None:
+    def __init__(self, file: FileKey, part: Part, charge: int) -> None:
+        super().__init__(charge)
         self.file = file
-        self.index = index
-        self.charge = charge
+        self.part = part
         self.data: bytes | None = None
         self.pending: PendingBlock | None = None
-        self.protected = False
+        self.source: Source = "memory"  # What the first read of its bytes is credited to.
         self.read_up_to = 0
         self.buffer: Any = None
 
@@ -72,9 +85,9 @@ class PendingBlock:
 
     __slots__ = ("_claimed_at", "_gate", "block", "data", "done", "error", "fetcher", "index")
 
-    def __init__(self, block: _Block) -> None:
+    def __init__(self, block: _Block, index: int) -> None:
         self.block = block
-        self.index = block.index
+        self.index = index
         self.fetcher: Fetcher | None = None
         self.data: bytes | None = None
         self.error: Exception | None = None
@@ -125,53 +138,65 @@ class BlockCache(Guarded):
         clock: Callable[[], float],
     ) -> None:
         super().__init__()
-        self.capacity = capacity
+        self._budget = capacity
         self.block_size = block_size
         self.max_age = max_age
         self._clock = clock
-        self._protected_capacity = int(capacity * _PROTECTED_SHARE)
         self.hits = self.misses = self.evictions = 0
+        self._loans: dict[object, int] = {}
         self._reset()
 
-    def read(self, file: FileKey, index: int, start: int, end: int) -> bytes | None:
-        """Bytes `start` to `end` of a block, if it is here now."""
+    @property
+    def capacity(self) -> int:
+        return self._queues.capacity
+
+    @property
+    def used(self) -> int:
+        return self._queues.size
+
+    def read(self, file: FileKey, part: Part, start: int, end: int, served: Served) -> bytes | None:
+        """Bytes `start` to `end` of a block or piece, if it is here now."""
         if self.max_age is not None:
             self.prune()
         try:
-            block = self._files[file.name][file.version, index]
+            block = self._files[file.name][file.version, part]
             data = block.data
             if data is None:
                 return None
-            if block.protected:
-                self._protected.move_to_end(block)
-            elif block.read_up_to == _JUST_MISSED:
-                block.read_up_to = end
-                return data[start:end]
+            source: Source = "memory"
+            if block.was_hit:
+                block.queue.move_to_end(block)
+                block.last_use = self._queues.now
             else:
+                source = _source_of(block, start)
                 self._change_soon(self._touch, block, start, end)
         except KeyError:
             return None
         self.hits += 1
-        return data[start:end]
+        data = data[start:end]
+        for tally in served.tallies:  # As `credit` does, but a call would slow a hit by a tenth.
+            tally[source] += len(data)
+        return data
 
     def claim(
-        self, file: FileKey, offset: int, end: int, *, reading: bool
+        self, file: FileKey, offset: int, end: int, served: Served | None, *, insist: bool = False
     ) -> tuple[Slots, list[PendingBlock]]:
-        """Look up the blocks that cover a byte range.
+        """Look up the blocks that cover a byte range, and credit those that are here to `served`.
 
         Returns each block's bytes or `PendingBlock`, and those of the latter that are now the
-        caller's to fetch.
-        Read-ahead is not `reading`: it leaves the order and the counts of hits alone.
+        caller's to fetch. Read-ahead has no `served`: it leaves the order and the counts of hits
+        alone. `insist` admits the blocks with no trial.
         """
         indices = range(offset // self.block_size, (end - 1) // self.block_size + 1)
         try:
-            return self._change(self._claim, file, indices, offset, end, reading)
+            return self._change(self._claim, file, indices, offset, end, served, insist)
         except Reentered:
-            unshared = [PendingBlock(_Block(file, index, 0)) for index in indices]
+            unshared = [PendingBlock(_Block(file, index, 0), index) for index in indices]
             return list(unshared), unshared
 
-    def fill(self, pending: PendingBlock, data: bytes) -> None:
+    def fill(self, pending: PendingBlock, data: bytes, source: Source) -> None:
         try:
+            pending.block.source = source
             self._change_soon(self._settle, pending, data)
         finally:
             pending._finish(data, None)
@@ -188,18 +213,28 @@ class BlockCache(Guarded):
         if not this_thread.is_changing:
             self._change(self._put, file, index, data)
 
-    def peek(self, file: FileKey) -> dict[int, bytes]:
-        """The blocks of `file` that are here now, by index. Leaves their order alone."""
+    def offer(self, file: FileKey, offset: int, piece: memoryview) -> None:
+        """Keep a copy of a piece that has just been read, if it is admitted or there is room."""
+        part = offset, len(piece)
+        if not this_thread.is_changing and self._change(self._wants_piece, file, part):
+            self._change(self._put_piece, file, part, bytes(piece))
+
+    def peek(self, file: FileKey, indices: Iterable[int]) -> dict[int, bytes]:
+        """Those of the blocks that are here now, by index, for a bulk read to use."""
         self.prune()
-        return {
-            block.index: data
-            for block in self._files.get(file.name, {}).copy().values()
-            if (data := block.data) is not None and block.file == file
-        }
+        found = {}
+        for index in indices if self.holds(file.name) else ():
+            if (block := self._find(file, index)) and (data := block.data):
+                found[index] = data
+                self._change_soon(self._touch, block, 0, len(data))
+        return found
 
     def has(self, file: FileKey, index: int) -> bool:
         """Whether a block is here or on its way."""
         return self._find(file, index) is not None
+
+    def has_data(self, file: FileKey, index: int) -> bool:
+        return (block := self._find(file, index)) is not None and block.data is not None
 
     def holds(self, name: Name) -> bool:
         """Whether any block of any version of a path is here."""
@@ -208,14 +243,25 @@ class BlockCache(Guarded):
     def holds_below(self, directory: str) -> bool:
         return directory in self._directories
 
-    def room(self) -> int:
-        """What new blocks can take without evicting each other."""
-        return self.capacity - self._protected_used
+    def charge(self, file: FileKey, part: Part) -> int:
+        """What a block or piece takes of the capacity."""
+        if isinstance(part, int):
+            size = min(self.block_size, file.size - part * self.block_size)
+        else:
+            size = part[1] + _PIECE_BYTES
+        return size if len(self._files) < _UNCHARGED_FILES else size + _FILE_BYTES
 
-    def room_for(self, file: FileKey, index: int) -> int:
-        """How much of `room` a block needs."""
-        block = self._find(file, index)
-        return 0 if block is not None and block.protected else self._charge(file, index)
+    @contextlib.contextmanager
+    def lending(self, size: int) -> Iterator[None]:
+        """Hold `size` bytes fewer meanwhile, for memory that counts against the same budget."""
+        loan = object()
+        try:
+            self._loans[loan] = size
+            self._change_soon(self._fit_loans)
+            yield
+        finally:
+            self._loans.pop(loan, None)
+            self._change_soon(self._fit_loans)
 
     def drop(self, name: Name) -> None:
         self._change_soon(lambda: self._remove_all(self._files.get(name, {}).values()))
@@ -237,7 +283,13 @@ class BlockCache(Guarded):
             self._change_soon(self._expire, self.max_age)
 
     def _claim(
-        self, file: FileKey, indices: range, offset: int, end: int, reading: bool
+        self,
+        file: FileKey,
+        indices: range,
+        offset: int,
+        end: int,
+        served: Served | None,
+        insist: bool,
     ) -> tuple[Slots, list[PendingBlock]]:
         if self.max_age is not None:
             self._expire(self.max_age)
@@ -247,18 +299,24 @@ class BlockCache(Guarded):
             block = self._find(file, index)
             slot = None if block is None else block.pending or block.data
             if block is None or slot is None:
-                block = self._admit(file, index)
-                slot = PendingBlock(block)
+                block = self._add_block(file, index)
+                slot = PendingBlock(block, index)
                 if self._is_held(block):
                     block.pending = slot
                 claimed.append(slot)
-                self.misses += reading
+                self.misses += served is not None
             else:
-                self.hits += reading
+                self.hits += served is not None
             found.append(slot)
-            if reading:
+            if served is not None:
                 base = index * self.block_size
-                self._touch(block, max(offset - base, 0), end - base)
+                start = max(offset - base, 0)
+                if isinstance(slot, bytes):
+                    served.credit(_source_of(block, start), min(end - base, len(slot)) - start)
+                self._touch(block, start, end - base)
+            elif insist and self._is_held(block):
+                block.read_up_to = self.block_size  # So that its reads are credited to memory.
+                self._queues.move(block, self._queues.main)
         return found, claimed
 
     def _settle(self, pending: PendingBlock, data: bytes | None) -> None:
@@ -268,50 +326,68 @@ class BlockCache(Guarded):
                 self._remove(block)
             else:
                 self._set_data(block, data)
+                self._leave_arriving(block)
 
     def _put(self, file: FileKey, index: int, data: bytes) -> None:
         self.misses += 1
-        if self._find(file, index) is None and self._is_held(block := self._admit(file, index)):
-            block.read_up_to = _JUST_MISSED
+        if self._find(file, index) is None and self._is_held(block := self._add_block(file, index)):
+            block.read_up_to, block.source = _JUST_MISSED, "store"
+            self._set_data(block, data)
+
+    def _wants_piece(self, file: FileKey, part: Part) -> bool:
+        """A refused piece is not worth a copy that the window would soon drop."""
+        self.misses += 1
+        charge = self.charge(file, part)
+        is_admitted = self._queues.admits(hash_of(file, part), charge)
+        return is_admitted or self.used + charge <= self.capacity
+
+    def _put_piece(self, file: FileKey, part: Part, data: bytes) -> None:
+        block = _Block(file, part, self.charge(file, part))
+        if self._find(file, part) is None and self._add(block, self._queues.main):
+            block.read_up_to = len(data)
             self._set_data(block, data)
 
     def _reset(self) -> None:
-        self._files: dict[Name, dict[tuple[str, int], _Block]] = {}
+        self._files: dict[Name, dict[tuple[str, Part], _Block]] = {}
         self._directories = Directories()
-        self._probation: OrderedDict[_Block, None] = OrderedDict()
-        self._protected: OrderedDict[_Block, None] = OrderedDict()
+        self._queues: Queues[_Block] = Queues(self._budget)
         self._added: OrderedDict[_Block, float] = OrderedDict()
-        self._protected_used = 0
-        self.used = 0
+        self._fit_loans()
 
-    def _find(self, file: FileKey, index: int) -> _Block | None:
+    def _fit_loans(self) -> None:
+        self._queues.reserve(sum(self._loans.values()))
+        self._make_room(0)
+
+    def _make_room(self, charge: int) -> None:
+        for victim in self._queues.victims(charge):
+            self._remove(victim)
+            self.evictions += 1
+
+    def _find(self, file: FileKey, part: Part) -> _Block | None:
         blocks = self._files.get(file.name)
-        return None if blocks is None else blocks.get((file.version, index))
+        return None if blocks is None else blocks.get((file.version, part))
 
     def _is_held(self, block: _Block) -> bool:
-        return block in self._probation or block in self._protected
+        return self._find(block.file, block.part) is block
 
-    def _charge(self, file: FileKey, index: int) -> int:
-        size = min(self.block_size, file.size - index * self.block_size)
-        return size if len(self._files) < _UNCHARGED_FILES else size + _FILE_BYTES
-
-    def _admit(self, file: FileKey, index: int) -> _Block:
-        """Make a block, and keep it if it can fit at all."""
-        size = self._charge(file, index)
-        block = _Block(file, index, size)
-        if size <= self.capacity:
-            while self.used + size > self.capacity:
-                if not self._probation:
-                    self._demote_oldest()
-                self._remove(next(iter(self._probation)))
-                self.evictions += 1
-            if file.name not in self._files:
-                self._files[file.name] = {}
-                self._directories.add(file.name[1])
-            self._files[file.name][file.version, index] = block
-            self._probation[block] = None
-            self.used += size
+    def _add_block(self, file: FileKey, index: int) -> _Block:
+        block, queues = _Block(file, index, self.charge(file, index)), self._queues
+        is_admitted = queues.admits(hash_of(file, index), block.charge)
+        self._add(block, queues.main if is_admitted else queues.arriving)
         return block
+
+    def _add(self, block: _Block, queue: Queue) -> bool:
+        """Keep a block, if it can fit at all."""
+        if block.charge > self.capacity:
+            return False
+        self._make_room(block.charge)
+        name = block.file.name
+        if name not in self._files:
+            self._files[name] = {}
+            self._directories.add(name[1])
+        self._files[name][block.file.version, block.part] = block
+        self._queues.add(block, queue)
+        return True
 
     def _set_data(self, block: _Block, data: bytes) -> None:
         block.data, block.pending, block.buffer = data, None, None
@@ -319,31 +395,17 @@ class BlockCache(Guarded):
             self._added[block] = self._clock()
 
     def _touch(self, block: _Block, start: int, end: int) -> None:
-        if block.protected:
-            if block in self._protected:
-                self._protected.move_to_end(block)
-        elif block not in self._probation:
-            return
-        elif start >= block.read_up_to or block.charge > self._protected_capacity:
-            # A first read leaves read-ahead in its place, so that it goes before what is unread.
-            if block.read_up_to > 0:
-                self._probation.move_to_end(block)
-            elif block.read_up_to == _JUST_MISSED:
-                self.hits -= 1
+        if self._is_held(block):
+            self.hits -= block.read_up_to == _JUST_MISSED
+            block.was_hit |= start < block.read_up_to
             block.read_up_to = end
-        else:
-            del self._probation[block]
-            self._protected[block] = None
-            block.protected = True
-            self._protected_used += block.charge
-            while self._protected_used > self._protected_capacity:
-                self._demote_oldest()
+            block.queue.move_to_end(block)
+            block.last_use = self._queues.now
+            self._leave_arriving(block)
 
-    def _demote_oldest(self) -> None:
-        oldest, _ = self._protected.popitem(last=False)
-        self._probation[oldest] = None
-        oldest.protected = False
-        self._protected_used -= oldest.charge
+    def _leave_arriving(self, block: _Block) -> None:
+        if block.queue is self._queues.arriving and block.data and block.read_up_to > 0:
+            self._queues.move(block, self._queues.window)
 
     def _expire(self, max_age: float) -> None:
         """Drop each file whose least recently added block is too old."""
@@ -361,21 +423,20 @@ class BlockCache(Guarded):
 
     def _remove(self, block: _Block) -> None:
         blocks = self._files[block.file.name]
-        del blocks[block.file.version, block.index]
+        del blocks[block.file.version, block.part]
         if not blocks:
             del self._files[block.file.name]
             self._directories.remove(block.file.name[1])
-        if block.protected:
-            del self._protected[block]
-            self._protected_used -= block.charge
-        else:
-            del self._probation[block]
+        self._queues.remove(block)
         self._added.pop(block, None)
-        self.used -= block.charge
         block.pending = block.data = block.buffer = None
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        blocks = (*self._probation, *self._protected)
+        blocks = (block for file in self._files.values() for block in file.values())
         self._remove_all(block for block in blocks if block.data is None)
         self.hits = self.misses = self.evictions = 0
+
+
+def _source_of(block: _Block, start: int) -> Source:
+    return "memory" if block.was_hit or start < block.read_up_to else block.source

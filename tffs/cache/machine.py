@@ -14,6 +14,11 @@ _NETWORK_TYPES = re.compile(
 )
 
 
+def default_disk_size(free: int, held: int) -> int:
+    """Half of the disk's room. That includes what the tier holds, or filling would shrink it."""
+    return (free + held) // 2
+
+
 def make_private(folder: str) -> None:
     os.makedirs(folder, 0o700, exist_ok=True)
     status = os.lstat(folder)

@@ -34,7 +34,7 @@ _size_option = click.option(
     "--size",
     type=byte_size,
     metavar="SIZE",
-    help="The most it may hold. Default: TFFS_DISK_CACHE_SIZE, or 20GiB.",
+    help="The most it may hold. Default: TFFS_DISK_CACHE_SIZE, or half of the disk's room.",
 )
 
 
@@ -114,7 +114,7 @@ def _open_core(directory: str | None, size: int | None) -> Components:
         disk_cache_dir=UNSET if directory is None else directory,
         disk_cache_size=UNSET if size is None else size,
     )
-    if not core.settings.disk_cache_size:
+    if core.settings.disk_cache_size == 0:
         raise click.UsageError("A size of 0 turns the disk cache off.")
     return core
 

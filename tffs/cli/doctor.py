@@ -12,6 +12,7 @@ from collections.abc import Callable
 import click
 
 import tffs
+from tffs.cache.machine import default_disk_size
 from tffs.cli.operands import open_filesystem, store_options
 from tffs.cli.output import counted, format_size, print_lines, with_flags
 from tffs.core import FileSystem, components_of, tree
@@ -115,15 +116,17 @@ def _disk_tier() -> str:
     core = components_of(open_filesystem())
     if core.disk is None:
         return "off (TFFS_DISK_CACHE_DIR turns it on)"
-    directory, capacity = str(core.settings.disk_cache_dir), format_size(core.disk.capacity)
+    directory = str(core.settings.disk_cache_dir)
     existing = directory
     while not os.path.exists(existing):  # Looking at a tier that is not there would make it.
         existing = os.path.dirname(existing)
     if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
         raise PermissionError(f"Cannot write to {existing}")
     used = core.disk.usage().size if existing == directory and os.listdir(directory) else 0
-    free = format_size(shutil.disk_usage(existing).free)
-    return f"{directory}, {format_size(used)} of {capacity} used, {free} free on its disk"
+    free = shutil.disk_usage(existing).free
+    capacity = core.settings.disk_cache_size or default_disk_size(free, used)
+    sizes = f"{format_size(used)} of {format_size(capacity)} used, {format_size(free)} free"
+    return f"{directory}, {sizes} on its disk"
 
 
 def _latency(location: Location) -> str:

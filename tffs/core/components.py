@@ -142,7 +142,7 @@ class Components:
 
 
 def _open_disk_cache(settings: Settings) -> "DiskCache | None":
-    if settings.disk_cache_dir is None or not settings.disk_cache_size:
+    if settings.disk_cache_dir is None or settings.disk_cache_size == 0:
         return None
     with hold_forks():
         from tffs.cache.disk import DiskCache  # Few need SQLite, and it is slow to import.

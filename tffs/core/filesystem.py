@@ -40,7 +40,7 @@ class FileSystem:
         max_block_age: Seconds after which a block leaves memory (None: no limit).
         stat_ttl: Seconds for which someone else's change may go unseen (5.0).
         disk_cache_dir: A directory for the disk tier, which processes share (None: no such tier).
-        disk_cache_size: The most that the disk tier holds ("20GiB").
+        disk_cache_size: The most that the disk tier holds (None: half of the disk's room).
         trace_file: A local file to which remote reads are logged, to size a cache by (None).
         max_connections: The most requests that are open to one store at a time (64).
         retry_time: Seconds for which a store that has answered before may be away (300).
@@ -56,7 +56,7 @@ class FileSystem:
         max_block_age: float | None = UNSET,
         stat_ttl: float = UNSET,
         disk_cache_dir: PathLike | None = UNSET,
-        disk_cache_size: int | str = UNSET,
+        disk_cache_size: int | str | None = UNSET,
         trace_file: PathLike | None = UNSET,
         max_connections: int = UNSET,
         retry_time: float = UNSET,

@@ -34,7 +34,7 @@ class Settings:
     max_block_age: float | None = None
     stat_ttl: float = 5.0
     disk_cache_dir: str | None = None
-    disk_cache_size: int = 20 << 30
+    disk_cache_size: int | None = None
     trace_file: str | None = None
     max_connections: int = 64  # At 25 ms a request, enough to keep two cores busy with small files.
     retry_time: float = 300.0
@@ -77,6 +77,10 @@ def parse_size(value: object, name: str) -> int:
         if number >= 0 and number.is_integer():
             return int(number)
     raise ValueError(f"{name} must be a number of bytes or a size such as '512MiB', not {value!r}")
+
+
+def _parse_optional_size(value: object, name: str) -> int | None:
+    return None if _is_none(value) else parse_size(value, name)
 
 
 def _parse_block_size(value: object, name: str) -> int:
@@ -156,7 +160,7 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "max_block_age": _parse_age,
     "stat_ttl": _parse_seconds,
     "disk_cache_dir": _parse_local_path,
-    "disk_cache_size": parse_size,
+    "disk_cache_size": _parse_optional_size,
     "trace_file": _parse_local_path,
     "max_connections": _parse_connections,
     "retry_time": _parse_seconds,

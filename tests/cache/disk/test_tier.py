@@ -330,7 +330,7 @@ def test_a_new_working_set_displaces_an_abandoned_one_and_so_does_a_returning_on
     fs = process(pages=100)
     first, second = ([spy.put(f"{name}{n}", DATA) for n in range(8)] for name in "ab")
     fetched_by(fs, *first * 2)
-    assert [bool(fetched_by(fs, *second)) for _ in range(2)] == [True, False]
+    assert [bool(fetched_by(fs, *second)) for _ in range(3)] == [True, True, False]
     fetched_by(fs, *first * 3)
     assert fetched_by(fs, *first) == 0
 
@@ -346,9 +346,9 @@ def test_a_returning_working_set_of_single_blocks_moves_back_in(process, spy):
     assert not spy.reads
 
 
-def test_a_tier_whose_every_entry_was_hit_still_admits_a_new_file(process, spy):
+def test_a_tier_whose_every_entry_was_hit_admits_a_new_file_on_its_second_visit(process, spy):
     fs, old, new = process(pages=400), spy.put("old", noise(390 * BLOCK)), spy.put("new", DATA * 9)
-    fetched_by(fs, old, old, new)
+    fetched_by(fs, old, old, new, new)
     assert fetched_by(fs, new) == 0
 
 

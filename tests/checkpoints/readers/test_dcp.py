@@ -49,7 +49,7 @@ def test_an_item_fills_pieces_from_what_it_holds_and_from_its_file(spy, make_fs)
         assert window.read_into(pieces) == 8
         assert [view for _, view in pieces] == [b"eld", bytes([12, 13, 14]), bytes([28, 29, 0])]
         with pytest.raises(ValueError, match="outside the item"):
-            window.read_into(pieces, bulk=True)
+            window.read_into(pieces, bulk="model")
 
 
 def test_it_is_inspected_and_converted(folder):

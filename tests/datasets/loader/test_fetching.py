@@ -56,6 +56,7 @@ def test_resuming_fetches_only_what_is_left_and_the_open_runs(spy, monkeypatch, 
     for rank in range(world_size):
         resumed = Loader(dataset, batch_size=10, shuffle=True, rank=rank, world_size=world_size)
         resumed.load_state_dict(loader.state_dict())
+        dataset._source.files.core.invalidate_all()  # As in a new process.
         list(resumed)
     assert 4096 * 500 <= fetched(spy)[1] <= 4096 * 600
 

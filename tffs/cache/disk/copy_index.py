@@ -64,6 +64,10 @@ class CopyIndex:
     def note_use(self, key: str) -> None:
         self._database.execute("UPDATE copies SET used = ? WHERE key = ?", (self._clock(), key))
 
+    def oldest_use(self) -> int | None:
+        used: int | None = self._database.execute("SELECT min(used) FROM copies").fetchone()[0]
+        return used
+
     def held_size(self) -> int:
         execute = self._database.execute
         charges: dict[str, int] = {}

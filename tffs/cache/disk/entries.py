@@ -47,6 +47,7 @@ class Addition(NamedTuple):
     charge: int
     full_charge: int  # Of the entry with all its blocks.
     is_start: bool  # If not, a new file takes one more page, for its first bytes.
+    visited: int  # A bit for each slot that the read counts as a visit to.
 
 
 class Entries:
@@ -80,7 +81,7 @@ class Entries:
             yield range(start, stop)
             start = stop
 
-    def additions(self, indices: range) -> list[Addition]:
+    def additions(self, indices: range, first_visited: int) -> list[Addition]:
         """What storing a run of blocks would add to each entry."""
         additions = []
         for run in self.split(indices):
@@ -88,7 +89,8 @@ class Entries:
             last = min((number + 1) * BLOCKS_PER_ENTRY, -(-self._size // self._block_size)) - 1
             charge = self._end(run[-1]) - slot * self._slot_size
             key = self._first_key + number
-            additions.append(Addition(key, len(run), charge, self._end(last), is_start=not slot))
+            visited = sum(1 << index % BLOCKS_PER_ENTRY for index in run if index >= first_visited)
+            additions.append(Addition(key, len(run), charge, self._end(last), not slot, visited))
         return additions
 
     def may_have(self, index: int) -> bool:

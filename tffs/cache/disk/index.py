@@ -4,50 +4,46 @@ A row is committed before its file is written, and deleted after its file is, so
 killed at any moment leaves no file uncounted. Hits never come here: they set the file's time,
 which is looked at when the entry is about to be evicted.
 
-The policy: an entry that was never seen evicts the least recently used, so a new working set
-displaces an old one at once. An entry that was evicted before is a sign of repeated passes over
-more than fits, where LRU would never hit. It displaces only an entry that has gone unused for its
-own last two visits; failing that, it passes through a small window, long enough for processes
-that are reading it together. Local copies that nobody holds take their turn with the main queue.
+Admission follows cache/admission.py, for whole entries. Several reads may share an entry, so a new
+visit begins only when a block is missed again. Local copies that nobody holds take their turn with
+the main queue.
 """
 
 import contextlib
 import math
 import os
+import shutil
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
 
+from tffs.cache.admission import WINDOW_SHARE, Visits, displaces, has_room
 from tffs.cache.disk import copy_index, entries
 from tffs.cache.disk.locks import KeyLocks, if_free
+from tffs.cache.machine import default_disk_size
 
 Result = TypeVar("Result")
 
-_WINDOW_SHARE = 0.03
-
-# Left for the index itself. A ghost takes about 40 bytes of it.
+# Left for the index itself. A ghost, the record of an entry's visits, takes about 40 bytes.
 _INDEX_SHARE = 0.01
 _BYTES_PER_GHOST = 4096
 
-MAIN_SHARE = 1 - _WINDOW_SHARE - _INDEX_SHARE
+MAIN_SHARE = 1 - WINDOW_SHARE - _INDEX_SHARE
 
-# The most entries that one admission looks at, which keeps the index's lock brief.
+# The most entries that one admission evicts, which keeps the index's lock brief.
 _MOST_STEPS = 128
 
-# How many of those may be spared for having been hit. After an epoch, all of them have been.
+# How many entries one step may spare for having been hit. After an epoch, all of them have been.
 _SECOND_CHANCES = 32
-
-# A small window can evict an entry between the requests for its first blocks and its last.
-_LONGEST_VISIT_NANOSECONDS = 5 * 10**9
 
 _MAIN, _WINDOW = 0, 1
 
 _TOTALS = "main, window, entries, ghosts, copies_size, copies, checksum"
 _SCHEMA = (
-    "CREATE TABLE entries (key INTEGER PRIMARY KEY, charge, queue, used, used_before)",
+    "CREATE TABLE entries (key INTEGER PRIMARY KEY, charge, queue, used, was_hit)",
     "CREATE INDEX by_age ON entries (queue, used)",
-    "CREATE TABLE ghosts (key INTEGER PRIMARY KEY, used, used_before)",
+    "CREATE TABLE ghosts (key INTEGER PRIMARY KEY, used, used_before, visited)",
     f"CREATE TABLE totals ({_TOTALS})",
     "INSERT INTO totals VALUES (0, 0, 0, 0, 0, 0, 0)",
     *copy_index.SCHEMA,
@@ -65,15 +61,23 @@ _ADD_UP = """
 """
 
 
+class _Entry(NamedTuple):
+    key: int
+    charge: int
+    queue: int
+    used: int
+    was_hit: bool
+
+
 class Index:
     """One connection, for one thread at a time. The other methods run inside `transact`."""
 
-    def __init__(self, root: str, capacity: int, locks: KeyLocks, clock: Callable[[], int]) -> None:
+    def __init__(
+        self, root: str, capacity: int | None, locks: KeyLocks, clock: Callable[[], int]
+    ) -> None:
         self._root = root
         self._locks = locks
-        self._capacity = int(capacity * (1 - _INDEX_SHARE))
-        self._window_capacity = int(capacity * _WINDOW_SHARE)
-        self._most_ghosts = max(capacity // _BYTES_PER_GHOST, 1024)
+        self._given_capacity = capacity
         self._path = os.path.join(root, "index.sqlite")
         self._database = sqlite3.connect(
             self._path, timeout=0, isolation_level=None, check_same_thread=False
@@ -89,6 +93,17 @@ class Index:
     @property
     def size(self) -> int:
         return sum(self._sizes) + self.copies.size
+
+    @cached_property
+    def capacity(self) -> int:
+        if self._given_capacity is None:
+            return default_disk_size(shutil.disk_usage(self._root).free, self.size)
+        return self._given_capacity
+
+    @cached_property
+    def _capacity(self) -> int:
+        """What entries and copies may take."""
+        return int(self.capacity * (1 - _INDEX_SHARE))
 
     def is_current(self) -> bool:
         try:
@@ -144,21 +159,22 @@ class Index:
         if not (is_sound and execute(_ADD_UP).fetchone() == self._totals()):
             raise sqlite3.DatabaseError("The tables are damaged")
 
-    def admit(self, additions: Sequence[entries.Addition], now: int, *, insist: bool) -> int:
-        """Make room for a run of blocks. Returns how many of them may now be written."""
-        admitted = 0
+    def admit(
+        self, additions: Sequence[entries.Addition], now: int, *, insist: bool
+    ) -> tuple[int, bool]:
+        """Make room for a run of blocks.
+
+        Returns how many of them may now be written, and whether any is in the main queue.
+        """
+        admitted, is_kept, has_failed = 0, False, False
         for addition in additions:
-            if not self._admit(addition, now, insist):
-                break
-            admitted += 1
-        # Those that found no room were visited all the same.
-        self._database.executemany(
-            "UPDATE ghosts SET used_before = used, used = ? WHERE key = ?",
-            [(now, addition.key) for addition in additions[admitted:] if addition.is_start],
-        )
-        if self._ghosts > self._most_ghosts:
-            self._forget_ghosts(additions[0].key)
-        return sum(addition.blocks for addition in additions[:admitted])
+            if has_failed:  # Those that find no room are visited all the same.
+                self._visit(addition, now)
+            elif not (has_failed := (queue := self._admit(addition, now, insist)) is None):
+                admitted += addition.blocks
+                is_kept |= queue == _MAIN
+        self._forget_ghosts(additions[0].key)
+        return admitted, is_kept
 
     def admit_copy(self, key: str, charges: Mapping[str, int], free: int) -> int:
         """Count a local copy, or raise OSError. Returns the size that the tier must shrink to.
@@ -176,7 +192,7 @@ class Index:
     def shrink_some(self, limit: int) -> bool:
         """Evict towards a size of `limit`. Returns whether to go on."""
         before = self.size
-        self._make_room(self._capacity - limit, None, _MAIN)
+        self._make_room(self._capacity - limit, _MAIN)
         return limit < self.size < before
 
     def evict_some(self) -> bool:
@@ -197,82 +213,93 @@ class Index:
         self._ghosts = 0
         return None
 
-    def _admit(self, addition: entries.Addition, now: int, insist: bool) -> bool:
+    def _admit(self, addition: entries.Addition, now: int, insist: bool) -> int | None:
+        """Charge for the blocks. Returns their entry's queue, or None if there is no room."""
         execute, key = self._database.execute, addition.key
         if row := execute("SELECT charge, queue FROM entries WHERE key = ?", (key,)).fetchone():
             # A block that was damaged or never written is charged again, as far as a full entry.
             charge = max(min(addition.charge, addition.full_charge - row[0]), 0)
-            if self._make_room(charge, None, _MAIN if insist else row[1]) is None:
-                return False
-            execute("UPDATE entries SET charge = charge + ? WHERE key = ?", (charge, key))
-            self._sizes[row[1]] += charge
-            return True
-        ghost = execute("SELECT used, used_before FROM ghosts WHERE key = ?", (key,)).fetchone()
-        used, used_before = ghost or (0, None)
-        if ghost and not addition.is_start and now - used < _LONGEST_VISIT_NANOSECONDS:
-            used, used_before = used_before, 0  # The rest of its last visit, and not a new one.
+            queue = _MAIN if insist else int(row[1])
+            if not self._make_room(charge, queue):
+                return None
+            update = "UPDATE entries SET charge = charge + ?, queue = ?, used = ? WHERE key = ?"
+            execute(update, (charge, queue, now, key))
+            self._sizes[row[1]] -= row[0]
+            self._sizes[queue] += row[0] + charge
+            return queue
+        visits = self._visit(addition, now)
+        # An entry grows with no further trial, so it is tried at its full size.
+        is_free = has_room(self.size, addition.full_charge, self._capacity)
+        queue = _MAIN if insist or is_free or self._displaces_oldest(visits) else _WINDOW
         charge = addition.charge + (0 if addition.is_start else entries.PAGE)
-        # An entry grows with no further trial, so one that comes back is tried at its full size.
-        room = addition.full_charge if ghost else charge
-        queue = self._make_room(room, None if insist else used_before, _MAIN)
-        if queue is None:
-            return False
-        execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", (key, charge, queue, now, used))
+        if not self._make_room(charge, queue):
+            return None
+        execute("INSERT INTO entries VALUES (?, ?, ?, ?, 0)", (key, charge, queue, now))
         self._sizes[queue] += charge
         self.count += 1
-        if ghost:
-            self._ghosts -= execute("DELETE FROM ghosts WHERE key = ?", (key,)).rowcount
-        return True
+        return queue
 
-    def _make_room(self, charge: int, idle_since: int | None, queue: int) -> int | None:
-        """Evict until `charge` fits, and return the queue that it ends up in.
+    def _visit(self, addition: entries.Addition, now: int) -> Visits:
+        """Note a miss. Returns the earlier visits, or none if this only goes on with the last."""
+        execute, key, slots = self._database.execute, addition.key, addition.visited
+        query = "SELECT used, used_before, visited FROM ghosts WHERE key = ?"
+        ghost = execute(query, (key,)).fetchone()
+        if ghost and not ghost[2] & slots:
+            execute("UPDATE ghosts SET visited = visited | ? WHERE key = ?", (slots, key))
+            return Visits()
+        visits = Visits(*ghost[:2]) if ghost else Visits()
+        execute("INSERT OR REPLACE INTO ghosts VALUES (?, ?, ?, ?)", (key, now, visits.last, slots))
+        self._ghosts += not ghost
+        return visits
 
-        With `idle_since`, an entry of the main queue gives way only if unused since then.
-        """
+    def _displaces_oldest(self, visits: Visits) -> bool:
+        """Whether data with these visits takes the place of the oldest copy or main entry."""
+        if not visits.last:
+            return False
+        oldest, copy_used = self._oldest(_MAIN), self.copies.oldest_use()
+        if copy_used is not None and displaces(visits, copy_used, was_hit=True):
+            return True
+        return oldest is None or displaces(visits, oldest.used, was_hit=oldest.was_hit)
+
+    def _make_room(self, charge: int, queue: int) -> bool:
+        """Evict until `charge` fits, for an entry of `queue`. Returns whether it does."""
         if charge > self._capacity:
-            return None
-        for step in range(_MOST_STEPS):
-            is_on_trial = queue == _MAIN and idle_since is not None
-            # Room that the window has left free for a moment is still the window's.
-            main = self._sizes[_MAIN] + self.copies.size
-            crowds_window = main + charge > self._capacity - self._window_capacity
-            if self.size + charge <= self._capacity and not (is_on_trial and crowds_window):
-                return queue
-            incoming = charge if queue == _WINDOW else 0
-            window_is_full = self._sizes[_WINDOW] + incoming > self._window_capacity
-            from_window = self._sizes[_WINDOW] and window_is_full and not is_on_trial
-            source = _WINDOW if from_window else _MAIN
-            oldest = self._oldest(source)
-            if source == _MAIN and self.copies.count:
-                idle = (idle_since or 0) if is_on_trial else math.inf
-                if self.copies.evict_oldest(before=min(oldest[2], idle) if oldest else idle):
-                    continue
-            if oldest is None and source == _MAIN:
-                oldest = self._oldest(source := _WINDOW)
+            return False
+        for _ in range(_MOST_STEPS):
+            if self.size + charge <= self._capacity:
+                return True
+            window = self._sizes[_WINDOW] + (charge if queue == _WINDOW else 0)
+            oldest = self._oldest(_WINDOW) if window > self._capacity * WINDOW_SHARE else None
             if oldest is None:
-                return None
-            key, size, recorded, used_before = oldest
-            used = max(entries.last_used(self._root, key), recorded)
-            if used > recorded:
-                self._database.execute("UPDATE entries SET used = ? WHERE key = ?", (used, key))
-            if is_on_trial and used >= (idle_since or 0):
-                queue = _WINDOW
-            elif used == recorded or source == _WINDOW or step >= _SECOND_CHANCES:
-                self._evict(key, size, source, used, used_before)
-        return None
+                oldest = self._oldest(_MAIN)
+                before = oldest.used if oldest else math.inf
+                if self.copies.count and self.copies.evict_oldest(before):
+                    continue
+            if (oldest := oldest or self._oldest(_WINDOW)) is None:
+                return False
+            self._evict(oldest)
+        return False
 
-    def _oldest(self, queue: int) -> tuple[int, int, int, int] | None:
-        query = "SELECT key, charge, used, used_before FROM entries WHERE queue = ? ORDER BY used"
-        return next(self._database.execute(query + " LIMIT 1", (queue,)), None)
+    def _oldest(self, queue: int) -> _Entry | None:
+        """The least recently used entry of a queue, as far as a few looks at the files can tell."""
+        execute, entry = self._database.execute, None
+        for _ in range(_SECOND_CHANCES):
+            query = "SELECT * FROM entries WHERE queue = ? ORDER BY used LIMIT 1"
+            if (row := execute(query, (queue,)).fetchone()) is None:
+                break
+            entry = _Entry(*row)
+            if (used := entries.last_used(self._root, entry.key)) <= entry.used:
+                break
+            execute("UPDATE entries SET used = ?, was_hit = 1 WHERE key = ?", (used, entry.key))
+            entry = entry._replace(used=used, was_hit=True)
+        return entry
 
-    def _evict(self, key: int, charge: int, queue: int, used: int, used_before: int) -> None:
-        execute = self._database.execute
-        if self._remove(key, charge, queue):
-            execute("INSERT OR REPLACE INTO ghosts VALUES (?, ?, ?)", (key, used, used_before))
-            self._ghosts += 1
-        else:  # It is being written, so it goes to the back.
+    def _evict(self, entry: _Entry) -> None:
+        if not self._remove(entry.key, entry.charge, entry.queue):
+            # It is being written, so it goes to the back.
             newest = "SELECT max(used) + 1 FROM entries WHERE queue = ?"
-            execute(f"UPDATE entries SET used = ({newest}) WHERE key = ?", (queue, key))
+            update = f"UPDATE entries SET used = ({newest}) WHERE key = ?"
+            self._database.execute(update, (entry.queue, entry.key))
 
     def _remove(self, key: int, charge: int, queue: int) -> bool:
         count = entries.BLOCKS_PER_ENTRY
@@ -287,9 +314,9 @@ class Index:
         """Forget arbitrary ones. The oldest are the very ones that a long pass will meet next."""
         some = "SELECT key FROM ghosts WHERE key >= ? LIMIT ?"
         for low in (start, 0):
-            excess = max(self._ghosts - self._most_ghosts, 0)
-            query = f"DELETE FROM ghosts WHERE key IN ({some})"
-            self._ghosts -= self._database.execute(query, (low, excess)).rowcount
+            if (excess := self._ghosts - max(self.capacity // _BYTES_PER_GHOST, 1024)) > 0:
+                query = f"DELETE FROM ghosts WHERE key IN ({some})"
+                self._ghosts -= self._database.execute(query, (low, excess)).rowcount
 
     def _build(self) -> None:
         for statement in _SCHEMA:

@@ -53,6 +53,8 @@ class Claim:
         self, tier: "DiskCache", lease: Lease, entries: Entries, index: int, count: int
     ) -> None:
         self.count = count
+        self.is_kept = False  # Whether any of the blocks will do more than pass through.
+        self._admitted_at = 0
         self._lease = lease
         self._tier = tier
         self._entries = entries
@@ -65,11 +67,12 @@ class Claim:
         if self._locked:
             self._heartbeat.beat()
 
-    def store(self, data: bytes) -> None:
-        """Write the next block, if there is room for it."""
+    def store(self, data: bytes | None) -> None:
+        """Write the next block, if there is room for it. None leaves it out."""
         if self._locked:
             try:
-                self._entries.write(self._index, data, self._tier.clock())
+                if data is not None:  # A later time than the index has would look like a hit.
+                    self._entries.write(self._index, data, self._admitted_at)
             except OSError as error:
                 self._tier.rest(error)
                 self.keep_first(0)
@@ -93,9 +96,9 @@ class DiskCache(Guarded):
 
     _pauses_before_queueing = 0  # Its holder waits for the disk, and lets others run meanwhile.
 
-    def __init__(self, directory: str, capacity: int) -> None:
+    def __init__(self, directory: str, capacity: int | None) -> None:
         super().__init__()
-        self.capacity = capacity
+        self._capacity = capacity
         self.clock = time.time_ns
         self.root = roots.choose_root(directory)
         self.locks = locks_for(self.root)
@@ -106,25 +109,38 @@ class DiskCache(Guarded):
         self._resting_until = 0
         self._has_warned = False
 
+    @property
+    def capacity(self) -> int:
+        """Raises OSError if it comes from the disk, and the directory cannot be used."""
+        if self._capacity is None:
+            return self.for_user(lambda index: index.capacity)
+        return self._capacity
+
     def entries(self, file: FileKey, block_size: int) -> Entries | None:
         """The entries of a file version, or None if the directory cannot be used or trusted."""
         self._prepare_if_due()
         return Entries(self.root, file, block_size) if self._is_private else None
 
     def claim(
-        self, entries: Entries, blocks: range, fetch: Callable[[Claim], object], *, insist: bool
+        self,
+        entries: Entries,
+        blocks: range,
+        fetch: Callable[[Claim], object],
+        *,
+        insist: bool,
+        first_visited: int,
     ) -> int | None:
         """Claim the first blocks that are missing, have them fetched, and return their number.
 
         That is 0 if the first has just arrived, and None if another has claimed it. `insist`
-        overrides the policy.
+        admits them with no trial. A block before `first_visited` does not count as visited.
         """
 
         def claim_and_fetch(lease: Lease) -> int | None:
             claim = Claim(self, lease, entries, blocks.start, len(blocks))
             try:
                 is_due = self.clock() >= self._resting_until
-                if is_due and not self._lock_and_admit(claim, entries, blocks.start, insist):
+                if is_due and not self._lock_and_admit(claim, entries, insist, first_visited):
                     return None
             except (TimeoutError, Reentered):
                 claim.keep_first(0)
@@ -159,15 +175,15 @@ class DiskCache(Guarded):
 
     def room(self) -> int:
         """How much of blocks it can keep for certain."""
-        held = 0
+        capacity, held = self._capacity or 0, 0
         with contextlib.suppress(OSError, Reentered):
-            held = self.for_user(lambda index: index.copies.held_size())
-        return max(int(self.capacity * MAIN_SHARE) - held, 0)
+            capacity, held = self.for_user(lambda index: (index.capacity, index.copies.held_size()))
+        return max(int(capacity * MAIN_SHARE) - held, 0)
 
     def usage(self) -> Usage:
         return self.for_user(
             lambda index: Usage(
-                index.count, index.size, self.capacity, index.copies.count, index.copies.size
+                index.count, index.size, index.capacity, index.copies.count, index.copies.size
             )
         )
 
@@ -197,7 +213,10 @@ class DiskCache(Guarded):
             with hold_forks():
                 index.close()  # Which rolls back what was begun.
 
-    def _lock_and_admit(self, claim: Claim, entries: Entries, index: int, insist: bool) -> bool:
+    def _lock_and_admit(
+        self, claim: Claim, entries: Entries, insist: bool, first_visited: int
+    ) -> bool:
+        index = claim._index
         if self._index is None:
             self._in_index(lambda index: None)  # Opens the locks too.
         key, count = entries.first_lock + index, claim.count
@@ -216,10 +235,12 @@ class DiskCache(Guarded):
             stop = entries.first_written(indices[1:])
         claim.count = stop - index
         claim.keep_first(claim.count)
-        additions = entries.additions(range(index, stop))
-        claim.keep_first(
-            self._in_index(lambda table: table.admit(additions, self.clock(), insist=insist))
+        additions = entries.additions(range(index, stop), first_visited)
+        now = claim._admitted_at = self.clock()
+        count, claim.is_kept = self._in_index(
+            lambda table: table.admit(additions, now, insist=insist)
         )
+        claim.keep_first(count)
         return True
 
     def for_user(self, work: Callable[[Index], Result]) -> Result:
@@ -274,7 +295,7 @@ class DiskCache(Guarded):
         if self._index is None:
             self.prepare_directory()
             self.locks.reopen_if_replaced()
-            self._index = Index(self.root, self.capacity, self.locks, self.clock)
+            self._index = Index(self.root, self._capacity, self.locks, self.clock)
         return self._index
 
     def _prepare_if_due(self) -> None:

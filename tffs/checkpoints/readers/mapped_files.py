@@ -106,7 +106,7 @@ class MappedFiles(OpenFiles):
 
     def _map(self, location: Location, path: str, hold: _Hold | None) -> Snapshot:
         local = self._core.locate(path)
-        file = LocalSnapshot(local, None, self._core.metrics, follow=False, may_stream=False)
+        file = LocalSnapshot(local, None, self._core.tasks.served, follow=False, may_stream=False)
         self.opened.append((location, file))
         if file.stat.size:
             memory = _Mapping(file.descriptor, file.stat.size, access=mmap.ACCESS_COPY)

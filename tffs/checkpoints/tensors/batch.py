@@ -182,4 +182,4 @@ class ReadBatch:
             yield part
 
     def _read_file(self, tasks: TaskGroup, file: Snapshot) -> None:
-        file.read_into(self.file_pieces[file], self.progress, bulk=True, tasks=tasks)
+        file.read_into(self.file_pieces[file], self.progress, bulk="model", tasks=tasks)

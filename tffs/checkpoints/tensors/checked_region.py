@@ -82,4 +82,4 @@ class CheckedRegion(Region):
     def _read(self, batch: ReadBatch, pieces: list[Piece]) -> None:
         if pieces:
             in_file = [(self.start + offset, view) for offset, view in pieces]
-            self.file.read_into(in_file, batch.progress, bulk=True, tasks=batch.tasks)
+            self.file.read_into(in_file, batch.progress, bulk="model", tasks=batch.tasks)

@@ -13,7 +13,7 @@ from tffs.core.read import (
     Snapshot,
     Snapshots,
 )
-from tffs.core.runtime import Progress, TaskGroup
+from tffs.core.runtime import Bulk, Progress, TaskGroup
 from tffs.core.store import Location
 from tffs.errors import FileChangedError, path_error
 
@@ -43,7 +43,7 @@ class ReopeningSnapshot(Snapshot):
         pieces: Sequence[Piece],
         progress: Progress | None = None,
         *,
-        bulk: bool = False,
+        bulk: Bulk | None = None,
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:
@@ -81,7 +81,7 @@ class ReadAheadSnapshot(Snapshot):
         pieces: Sequence[Piece],
         progress: Progress | None = None,
         *,
-        bulk: bool = False,
+        bulk: Bulk | None = None,
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:
@@ -128,7 +128,7 @@ class FileWindow(Snapshot):
         pieces: Sequence[Piece],
         progress: Progress | None = None,
         *,
-        bulk: bool = False,
+        bulk: Bulk | None = None,
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:

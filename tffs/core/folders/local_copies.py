@@ -192,7 +192,7 @@ class LocalCopies:
                 # Under the guard, because a cancel closes the descriptor.
                 copy.with_room(lambda: group.guard(None, write, offset, data))
 
-            def deliver(index: int, block: bytes) -> None:
+            def deliver(index: int, block: bytes, source: str) -> None:
                 store(index * file.block_size, memoryview(block))
 
             first = run.start

@@ -1,14 +1,16 @@
 """The disk tier: reads the blocks that it has, and keeps those that come from below."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
 from tffs.cache.names import Name
+from tffs.cache.served import Source
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
 from tffs.core.read.tiers import Allocate, CacheTier, Deliver, RemoteFile, StoreTier, size_of
-from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup
+from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup, no_progress
 
 if TYPE_CHECKING:  # Few programs need SQLite, and it is slow to import.
     from tffs.cache.disk.tier import Claim, DiskCache
@@ -25,9 +27,6 @@ _READ_BYTES = 64 << 20
 
 # One system call fills at most 1,024 views, and reads eight blocks.
 _MOST_VIEWS = 100
-
-Destination = Callable[[int], Sequence[memoryview]]
-"""The views that make up a block, in order, or none if it is to be delivered as `bytes`."""
 
 
 class DiskTier:
@@ -52,24 +51,37 @@ class DiskTier:
         run: range,
         deliver: Deliver,
         allocate: Allocate,
-        destination: Destination = lambda index: (),
+        pieces: "_BlocksOfPieces | None" = None,
         *,
         insist: bool = False,
     ) -> None:
-        """A block from disk goes to its `destination`, if it has one. `insist` keeps all blocks."""
+        """Blocks of a bulk read may go straight to its `pieces`. `insist` admits all blocks."""
+        samples = pieces if file.bulk == "samples" else None
+        # A dataset's runs share the blocks at their edges. Each is a visit of the run that it ends.
+        first_visited = run.start + bool(samples and not samples.wants_start(run.start))
 
         def fetch(claim: "Claim") -> None:
-            keep = partial(_store_and_deliver, claim.store, deliver)
-            self._below.read_blocks(tasks, file, run[: claim.count], keep, allocate, claim.beat)
+            blocks = run[: claim.count]
+            if samples and not claim.is_kept:
+                # Rounding out to blocks would fetch a seventh more, only to drop it soon.
+                self._below.read_into(tasks, file, samples.within(blocks), no_progress, sys.maxsize)
+                for index in blocks:
+                    claim.store(b"".join(samples.destination(index)) or None)
+            else:
+                keep = partial(_store_and_deliver, claim.store, deliver)
+                self._below.read_blocks(tasks, file, blocks, keep, allocate, claim.beat)
 
         entries = self._cache.entries(file.key, file.block_size)
         heartbeat = None
         while run and entries is not None:
-            stop = self.read_stored(tasks, file, run, deliver, allocate, destination)
+            stop = self.read_stored(tasks, file, run, deliver, allocate, pieces)
             if stop > run.start:
                 run, heartbeat = range(stop, run.stop), None
                 continue
-            if (count := self._cache.claim(entries, run, fetch, insist=insist)) is not None:
+            count = self._cache.claim(
+                entries, run, fetch, insist=insist, first_visited=first_visited
+            )
+            if count is not None:
                 run = run[count:]
                 continue
             # Another process is fetching the first block.
@@ -95,13 +107,14 @@ class DiskTier:
 
         def from_disk(group: TaskGroup, run: range) -> None:
             deliver = partial(blocks.deliver, group)
-            stop = self.read_stored(group, file, run, deliver, file.new_block, blocks.destination)
+            stop = self.read_stored(group, file, run, deliver, file.new_block, blocks)
             progress(blocks.size(range(run.start, stop)))
             missing.extend(range(stop, run.stop))
 
         def from_anywhere(group: TaskGroup, run: range) -> None:
             deliver = partial(blocks.deliver, group)
-            self.read_blocks(group, file, run, deliver, file.new_block, blocks.destination)
+            insist = file.bulk == "model"
+            self.read_blocks(group, file, run, deliver, file.new_block, blocks, insist=insist)
             progress(blocks.size(run))
 
         wanted = blocks.indices()
@@ -147,14 +160,14 @@ class DiskTier:
         indices: range,
         deliver: Deliver,
         allocate: Allocate,
-        destination: Destination = lambda index: (),
+        pieces: "_BlocksOfPieces | None" = None,
     ) -> int:
         """Read blocks as far as the disk has them. Returns the index of the first that it lacks."""
         entries = self._cache.entries(file.key, file.block_size)
         if entries is None:
             return indices.start
         for run in entries.split(indices):
-            blocks = list(map(destination, run))
+            blocks = [pieces.destination(index) if pieces else [] for index in run]
             new: dict[int, NewBytes] = {}
             for index, views in zip(run, blocks, strict=True):
                 if not views:
@@ -166,9 +179,11 @@ class DiskTier:
             stop = run.start + tasks.guard(None, entries.read_into, run.start, blocks, now)
             size = min(stop * file.block_size, file.key.size) - run.start * file.block_size
             self._metrics.bytes_from_disk += size
-            for index, block in new.items():
-                if index < stop:
-                    deliver(index, block.finish())
+            for index in range(run.start, stop):
+                if index in new:
+                    deliver(index, new[index].finish(), "disk")
+                else:
+                    tasks.served.credit("disk", file.block_length(index))
             if stop < run.stop:
                 return stop
         return indices.stop
@@ -190,9 +205,19 @@ class _BlocksOfPieces:
     def indices(self) -> list[int]:
         return sorted(self._shares)
 
-    def deliver(self, tasks: TaskGroup, index: int, data: bytes) -> None:
+    def deliver(self, tasks: TaskGroup, index: int, data: bytes, source: Source) -> None:
         for start, view in self._shares[index]:
             tasks.guard(None, view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
+            tasks.served.credit(source, len(view))
+
+    def wants_start(self, index: int) -> bool:
+        return self._shares[index][0][0] == 0
+
+    def within(self, run: range) -> list[Piece]:
+        size = self._file.block_size
+        return [
+            (index * size + start, view) for index in run for start, view in self._shares[index]
+        ]
 
     def destination(self, index: int) -> list[memoryview]:
         """The memory of a block whose every byte is wanted in exactly one place."""
@@ -214,7 +239,7 @@ def _runs(file: RemoteFile, indices: Iterable[int], size: int) -> list[range]:
 
 
 def _store_and_deliver(
-    store: Callable[[bytes], None], deliver: Deliver, index: int, data: bytes
+    store: Callable[[bytes], None], deliver: Deliver, index: int, data: bytes, source: Source
 ) -> None:
     store(data)  # First, since a worker may exit as soon as it has its last block.
-    deliver(index, data)
+    deliver(index, data, source)

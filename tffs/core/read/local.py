@@ -7,7 +7,7 @@ from stat import S_ISREG
 
 from tffs.core.read.planner import Piece
 from tffs.core.read.snapshot import Snapshot
-from tffs.core.runtime import Metrics, NewBytes, Progress, TaskGroup
+from tffs.core.runtime import Bulk, NewBytes, Progress, Served, TaskGroup
 from tffs.core.store import Location
 from tffs.errors import FileChangedError, UnsupportedError, path_error
 from tffs.plugin import Stat
@@ -29,7 +29,7 @@ class LocalSnapshot(Snapshot):
         self,
         location: Location,
         expected: Stat | None,
-        metrics: Metrics,
+        served: Served,
         *,
         follow: bool,
         may_stream: bool,
@@ -37,7 +37,7 @@ class LocalSnapshot(Snapshot):
         self.descriptor, self.stat = location.store.plugin.open_descriptor(location.path)
         self.path = location.path
         self._follow = follow
-        self._metrics = metrics
+        self._served = served
         if expected is not None and self.stat.version != expected.version:
             self.close()
             raise path_error(FileChangedError, self.path, "The file has changed")
@@ -66,7 +66,7 @@ class LocalSnapshot(Snapshot):
         except OSError as error:
             error.filename = self.path
             raise
-        self._metrics.bytes_served += len(data)
+        self._served.credit("local", len(data))
         if not self._follow:
             self._check_unchanged()
         return data
@@ -76,7 +76,7 @@ class LocalSnapshot(Snapshot):
         pieces: Sequence[Piece],
         progress: Progress | None = None,
         *,
-        bulk: bool = False,
+        bulk: Bulk | None = None,
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:
@@ -115,7 +115,7 @@ class LocalSnapshot(Snapshot):
             done += count
             if progress is not None:
                 progress(count)
-        self._metrics.bytes_served += done
+        self._served.credit("local", done)
         return done
 
     def _check_unchanged(self) -> None:

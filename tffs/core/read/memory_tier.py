@@ -7,14 +7,16 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 from tffs._interpreter.forks import repair_after_fork
 from tffs.cache.blocks import BlockCache, PendingBlock, Slots
 from tffs.cache.names import Name
+from tffs.cache.served import Source
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
-from tffs.core.read.tiers import CacheTier, RemoteFile, Tier
-from tffs.core.runtime import Budget, Cancelled, Progress, Task, TaskGroup
+from tffs.core.read.tiers import CacheTier, RemoteFile, Tier, size_of
+from tffs.core.runtime import Budget, Cancelled, Progress, Served, Task, TaskGroup
 
 
 class MemoryTier:
@@ -28,6 +30,7 @@ class MemoryTier:
         self._below = below
         self._root = tasks
         self._at_once = budget.requests_at_once
+        self._largest_piece = budget.cached_read
         self._metrics = tasks.metrics
         self._after_fork()
         repair_after_fork(self)
@@ -36,7 +39,11 @@ class MemoryTier:
         return self.blocks.holds(name) or self._below.may_hold(name)
 
     def read_spans(
-        self, file: RemoteFile, spans: Sequence[tuple[int, int]], known: Mapping[int, bytes]
+        self,
+        file: RemoteFile,
+        spans: Sequence[tuple[int, int]],
+        known: Mapping[int, bytes],
+        served: Served,
     ) -> list[Iterator[bytes | memoryview]]:
         """The parts of each (start, end). `known` has blocks that need no fetching."""
         found: list[Slots] = [[] for _ in spans]
@@ -44,20 +51,23 @@ class MemoryTier:
         for slots, (offset, end) in zip(found, spans, strict=True):
             if end <= offset:
                 continue
-            slots[:], new = self.blocks.claim(file.key, offset, end, reading=True)
+            slots[:], new = self.blocks.claim(file.key, offset, end, served)
             for pending in new:
                 if pending.index in known:
-                    self.blocks.fill(pending, known[pending.index])
+                    self.blocks.fill(pending, known[pending.index], "store")
                 elif claimed.setdefault(pending.index, pending) is not pending:
                     self.blocks.fail(pending, None)  # Evicted since an earlier span claimed it.
         self._fetch_now(file, list(claimed.values()))
-        return [self._parts(file, *span, slots) for span, slots in zip(spans, found, strict=True)]
+        return [
+            self._parts(file, *span, slots, served)
+            for span, slots in zip(spans, found, strict=True)
+        ]
 
     def read_ahead(
         self, owner: TaskGroup, file: RemoteFile, offset: int, end: int, request_size: int
     ) -> None:
         """Start to fetch a range. Cancelling `owner` drops the requests that have not begun."""
-        _, claimed = self.blocks.claim(file.key, offset, end, reading=False)
+        _, claimed = self.blocks.claim(file.key, offset, end, None)
         for task, run in self._plan(file, claimed, request_size, owner):
             self._start(file, task, run)
 
@@ -70,12 +80,28 @@ class MemoryTier:
         progress: Progress,
         request_size: int | None,
     ) -> None:
-        """Uses the blocks that are here or `known`, but adds none."""
-        held = self.blocks.peek(file.key) | known
-        missing, copied = planner.copy_from_blocks(held, file.block_size, pieces)
-        if copied:
-            progress(copied)
+        """Uses what is here or `known`, and adds no block.
+
+        A dataset's pieces may be kept just as they were read, since its next epoch asks for the
+        same ones. Whole blocks would fetch other ranks' samples too.
+        """
+        key, size, served = file.key, file.block_size, tasks.served
+        total = size_of(pieces)
+        if file.bulk == "samples":
+            pieces = [piece for piece in pieces if not self._copy_piece(file, piece, served)]
+        pieces, copied = planner.copy_from_blocks(known, size, pieces)
+        served.credit("store", copied)
+        spans = (range(at // size, -(-(at + len(view)) // size)) for at, view in pieces)
+        held = self.blocks.peek(key, chain.from_iterable(spans))
+        missing, copied = planner.copy_from_blocks(held, size, pieces)
+        served.credit("memory", copied)
+        if found := total - size_of(missing):
+            progress(found)
         self._below.read_into(tasks, file, missing, progress, request_size)
+        if file.bulk == "samples" and missing:
+            for offset, view in pieces:
+                if 0 < len(view) <= self._largest_piece:
+                    self.blocks.offer(key, offset, view)
 
     def discard(self, file: RemoteFile, blocks: range) -> None:
         self._below.discard(file, blocks)
@@ -85,10 +111,10 @@ class MemoryTier:
         return self._below.lowest_cache() or self
 
     def room(self) -> int:
-        return self.blocks.room()
+        return self.blocks.capacity
 
     def charges(self, file: RemoteFile) -> Iterator[int]:
-        return (self.blocks.room_for(file.key, index) for index in file.indices)
+        return (self.blocks.charge(file.key, index) for index in file.indices)
 
     def prefetch(
         self, tasks: TaskGroup, file: RemoteFile, blocks: range, progress: Progress
@@ -96,10 +122,10 @@ class MemoryTier:
         def fetch(group: TaskGroup, run: range) -> None:
             size = file.block_size
             end = min(run.stop * size, file.key.size)
-            slots, claimed = self.blocks.claim(file.key, run.start * size, end, reading=False)
+            slots, claimed = self.blocks.claim(file.key, run.start * size, end, None, insist=True)
             self._fetch_now(file, claimed)
             for slot in slots:
-                progress(len(self._wait_for(file, slot)))
+                progress(len(self._wait_for(file, slot)[0]))
 
         limit = planner.part_size(len(blocks) * file.block_size, self._at_once)
         runs = planner.plan_runs(blocks, limit // file.block_size)
@@ -126,32 +152,41 @@ class MemoryTier:
         self.stop_fetching()
         self._closed.set()
 
+    def _copy_piece(self, file: RemoteFile, piece: Piece, served: Served) -> bool:
+        offset, view = piece
+        data = self.blocks.read(file.key, (offset, len(view)), 0, len(view), served)
+        if data is not None:
+            view[:] = data
+        return data is not None
+
     def _parts(
-        self, file: RemoteFile, offset: int, end: int, slots: Slots
+        self, file: RemoteFile, offset: int, end: int, slots: Slots, served: Served
     ) -> Iterator[bytes | memoryview]:
         start = offset - offset % file.block_size
         for slot in slots:
-            block = self._wait_for(file, slot)
+            block, source = self._wait_for(file, slot)
+            if block is not slot:  # `claim` has credited the blocks that were here.
+                served.credit(source, min(end, start + len(block)) - max(offset, start))
             if offset <= start and start + len(block) <= end:
                 yield block
             else:
                 yield memoryview(block)[max(offset - start, 0) : end - start]
             start += file.block_size
 
-    def _wait_for(self, file: RemoteFile, slot: bytes | PendingBlock) -> bytes:
-        """The block, fetched again if its fetch was cancelled or its fetcher interrupted."""
+    def _wait_for(self, file: RemoteFile, slot: bytes | PendingBlock) -> tuple[bytes, Source]:
+        """The block and its source. A cancelled or interrupted fetch is made again."""
         while not isinstance(slot, bytes):
             self._metrics.waiting_for(slot.wait)
             if slot.data is not None:
-                return slot.data
+                return slot.data, slot.block.source
             if slot.error is not None:
                 # Each waiter raises its own copy, since a traceback belongs to one thread.
                 raise copy.copy(slot.error) from slot.error.__cause__
             self.blocks.fail(slot, None)
             start = slot.index * file.block_size
-            [slot], claimed = self.blocks.claim(file.key, start, start + 1, reading=False)
+            [slot], claimed = self.blocks.claim(file.key, start, start + 1, None)
             self._fetch_now(file, claimed)
-        return slot
+        return slot, "memory"
 
     def _fetch_now(self, file: RemoteFile, claimed: list[PendingBlock]) -> None:
         """Fetch the first run in this thread, and the others in the pool."""
@@ -195,7 +230,7 @@ class MemoryTier:
                 self._fetches,
                 file,
                 indices,
-                lambda index, data: self.blocks.fill(waiting.popleft(), data),
+                lambda index, data, source: self.blocks.fill(waiting.popleft(), data, source),
                 lambda i: waiting[i - waiting[0].index].take_buffer() or file.new_block(i),
             )
         except Cancelled:

@@ -75,12 +75,11 @@ class Snapshots:
         pipe or device raises NotRegularFile, which the caller must catch.
         """
         store, path = location
+        tasks = tasks or self._tasks
         if store.is_local:
-            return LocalSnapshot(
-                location, stat, self._tasks.metrics, follow=follow, may_stream=may_stream
-            )
+            return LocalSnapshot(location, stat, tasks.served, follow=follow, may_stream=may_stream)
         self._memory.start_pruning()
-        name, tasks = location.name, tasks or self._tasks
+        name = location.name
         first_blocks: dict[int, bytes] | None = None
 
         def ask_store() -> Stat:

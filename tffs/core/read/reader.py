@@ -242,7 +242,7 @@ class LocalReader(Reader):
 class RemoteReader(Reader):
     """Reads ahead. Given `snapshots`, it follows a changed file until it has handed out a byte."""
 
-    __slots__ = ("_ahead", "_block_size", "_blocks", "_hit_limit", "_key", "_metrics")
+    __slots__ = ("_ahead", "_block_size", "_blocks", "_hit_limit", "_key", "_served")
 
     _snapshot: RemoteSnapshot
 
@@ -262,7 +262,7 @@ class RemoteReader(Reader):
         self._pinned = snapshots is None
         self._size_was_told = False
         self._block_size = snapshot.file.block_size
-        self._metrics = snapshot.metrics
+        self._served = snapshot.served
         self._blocks = snapshot.blocks
         # How far into a block a read may go without the snapshot, which is what keeps the trace.
         self._hit_limit = self._block_size if snapshot.trace is None else 0
@@ -278,19 +278,18 @@ class RemoteReader(Reader):
                 position = self._position
                 index = position // self._block_size
                 start = position % self._block_size
+                end = start + size
                 if (
-                    start + size <= self._hit_limit
+                    end <= self._hit_limit
                     and not 0 <= position - self._buffer_start < len(self._buffer)
-                    and (data := self._blocks.read(self._key, index, start, start + size))
+                    and (data := self._blocks.read(self._key, index, start, end, self._served))
                 ):
                     ahead = self._ahead
                     if ahead.in_order or index == ahead.last + 1:
                         ahead.advance(index, index)
                     else:
                         ahead.last = index
-                    count = len(data)
-                    self._position = position + count
-                    self._metrics.bytes_served += count
+                    self._position = position + len(data)
                     return data
         return super().read(size)
 

@@ -6,7 +6,7 @@ from tffs.core.read.memory_tier import MemoryTier
 from tffs.core.read.planner import Piece
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.read.tiers import RemoteFile, size_of
-from tffs.core.runtime import Budget, NewBytes, Progress, TaskGroup, Trace, no_progress
+from tffs.core.runtime import Budget, Bulk, NewBytes, Progress, TaskGroup, Trace, no_progress
 
 # A file object's own buffer, outside the budget. Large enough that lines are cheap to read.
 _BUFFER_SIZE = 16 << 10
@@ -34,6 +34,7 @@ class RemoteSnapshot(Snapshot):
         self.blocks = memory.blocks
         self.budget = budget
         self.metrics = tasks.metrics
+        self.served = tasks.served
         self.trace = trace
         self.is_fresh = first_blocks is not None
         self.buffer_size = min(file.block_size, _BUFFER_SIZE if budget.keeps_blocks else 1 << 30)
@@ -47,7 +48,7 @@ class RemoteSnapshot(Snapshot):
         pieces: Sequence[Piece],
         progress: Progress | None = None,
         *,
-        bulk: bool = False,
+        bulk: Bulk | None = None,
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:
@@ -57,21 +58,21 @@ class RemoteSnapshot(Snapshot):
         spans = self._spans(((offset, len(view)) for offset, view in pieces), bulk=bulk)
         cut = [(a, view[: b - a]) for (a, b), (_, view) in zip(spans, pieces, strict=True)]
         if bulk or self._is_large(spans):
-            self._read_past_memory(tasks or self._tasks, cut, progress or no_progress, request_size)
+            tasks = tasks or self._tasks
+            self._read_past_memory(tasks, cut, progress or no_progress, request_size, bulk)
         else:
-            found = self._memory.read_spans(self.file, spans, self.take_first_blocks())
+            found = self._memory.read_spans(self.file, spans, self.take_first_blocks(), self.served)
             for (_, view), parts in zip(cut, found, strict=True):
                 for part in parts:
                     view[: len(part)] = part
                     view = view[len(part) :]
             (progress or no_progress)(size_of(cut))
-        return self._served(size_of(cut))
+        return size_of(cut)
 
     def read(self, offset: int, length: int) -> bytes:
         [(start, end)] = spans = self._spans([(offset, length)])
         if start < end and (data := self._cached(start, end - start)):
             self._first_blocks = {}
-            self._served(end - start)
             return data
         return self._read_spans(spans)[0]
 
@@ -112,13 +113,13 @@ class RemoteSnapshot(Snapshot):
         self.stop_reading_ahead()
 
     def _spans(
-        self, ranges: Iterable[tuple[int, int]], *, bulk: bool = False
+        self, ranges: Iterable[tuple[int, int]], *, bulk: Bulk | None = None
     ) -> list[tuple[int, int]]:
         """The start and end of each (offset, length), cut to the file, and added to the trace."""
         size = self.stat.size
         spans = [(min(offset, size), min(offset + length, size)) for offset, length in ranges]
         if self.trace is not None:
-            self.trace.record(self.file.key, spans, bulk=bulk)
+            self.trace.record(self.file.key, spans, bulk)
         return spans
 
     def _is_large(self, spans: Sequence[tuple[int, int]]) -> bool:
@@ -132,19 +133,24 @@ class RemoteSnapshot(Snapshot):
         if self._is_large(spans):
             new = [NewBytes(end - start) for start, end in spans]
             pieces = [(span[0], each.view) for span, each in zip(spans, new, strict=True)]
-            self._read_past_memory(self._tasks, pieces, no_progress, None)
+            self._read_past_memory(self._tasks, pieces, no_progress, None, None)
             results = [each.finish() for each in new]
         else:
-            found = self._memory.read_spans(self.file, spans, self.take_first_blocks())
+            found = self._memory.read_spans(self.file, spans, self.take_first_blocks(), self.served)
             results = [b"".join(parts) for parts in found]
-        self._served(sum(map(len, results)))
         return results
 
     def _read_past_memory(
-        self, tasks: TaskGroup, pieces: list[Piece], progress: Progress, request_size: int | None
+        self,
+        tasks: TaskGroup,
+        pieces: list[Piece],
+        progress: Progress,
+        request_size: int | None,
+        bulk: Bulk | None,
     ) -> None:
         known, read = self.take_first_blocks(), self._memory.read_into
-        self.metrics.waiting_for(read, tasks, self.file, pieces, known, progress, request_size)
+        file = self.file._replace(bulk=bulk)
+        self.metrics.waiting_for(read, tasks, file, pieces, known, progress, request_size)
 
     def _cached(self, offset: int, length: int) -> bytes | None:
         """The bytes, if they lie in one cached block or across the edge of two."""
@@ -152,14 +158,10 @@ class RemoteSnapshot(Snapshot):
         index, start = divmod(offset, block_size)
         over = start + length - block_size
         if over <= 0:
-            return self.blocks.read(key, index, start, start + length)
-        if length > block_size or not self.blocks.has(key, index):
+            return self.blocks.read(key, index, start, start + length, self.served)
+        if length > block_size or not self.blocks.has_data(key, index):
             return None
         # The likelier miss goes first, as a block that is read twice counts as hot.
-        tail = self.blocks.read(key, index + 1, 0, over)
-        head = tail and self.blocks.read(key, index, start, start + length)
+        tail = self.blocks.read(key, index + 1, 0, over, self.served)
+        head = tail and self.blocks.read(key, index, start, start + length, self.served)
         return head + tail if head and tail else None
-
-    def _served(self, count: int) -> int:
-        self.metrics.bytes_served += count
-        return count

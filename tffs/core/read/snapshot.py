@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from tffs.core.read.planner import Piece
-from tffs.core.runtime import Progress, TaskGroup
+from tffs.core.runtime import Bulk, Progress, TaskGroup
 from tffs.plugin import Stat
 
 
@@ -27,13 +27,13 @@ class Snapshot(ABC):
         pieces: Sequence[Piece],
         progress: Progress | None = None,
         *,
-        bulk: bool = False,
+        bulk: Bulk | None = None,
         request_size: int | None = None,
         tasks: TaskGroup | None = None,
     ) -> int:
         """Fill each (offset, flat byte view) as far as the file goes. Returns the bytes read.
 
-        A `bulk` read adds nothing to the memory tier, and its pieces must lie inside the file.
+        A `bulk` read fetches no block for the memory tier, and its pieces must lie inside the file.
         A caller with other reads under way can ask for larger requests with `request_size`.
         Cancelling `tasks`, or else the group that it was pinned with, stops a large read.
         """

@@ -10,15 +10,16 @@ from typing import NamedTuple, Protocol
 
 from tffs.cache.blocks import FileKey
 from tffs.cache.names import Name
+from tffs.cache.served import Source
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
-from tffs.core.runtime import NewBytes, Progress, TaskGroup
+from tffs.core.runtime import Bulk, NewBytes, Progress, TaskGroup
 from tffs.core.store import Location, RangeStream
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Stat
 
-Deliver = Callable[[int, bytes], object]
-"""Takes a block's index and its bytes."""
+Deliver = Callable[[int, bytes, Source], object]
+"""Takes a block's index, its bytes, and where they came from."""
 
 Allocate = Callable[[int], NewBytes]
 """Gives the memory to receive the block with this index into."""
@@ -31,6 +32,7 @@ class RemoteFile(NamedTuple):
     key: FileKey
     stat: Stat
     block_size: int
+    bulk: Bulk | None = None  # What this read is for, if it is a bulk read.
 
     @property
     def indices(self) -> range:
@@ -110,7 +112,7 @@ class StoreTier:
             for index in run:
                 block = allocate(index)
                 stream.fill(block.view, on_bytes)
-                deliver(index, block.finish())
+                deliver(index, block.finish(), "store")
 
     def read_into(
         self,
@@ -141,6 +143,7 @@ def _receive(file: RemoteFile, progress: Progress, tasks: TaskGroup, pieces: lis
         for offset, view in pieces:
             stream.skip_to(offset)
             stream.fill(view)
+    tasks.served.credit("store", size_of(pieces))
     progress(size_of(pieces))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from tffs._interpreter.forks import repair_after_fork
+from tffs.cache.served import Served
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -29,6 +30,7 @@ class Metrics:
     """Added to without a lock: CPython does not switch threads inside `metrics.field += n`."""
 
     def __init__(self) -> None:
+        self.served = Served()
         self._after_fork()
         repair_after_fork(self)
 
@@ -46,9 +48,11 @@ class Metrics:
             self.wait_microseconds += elapsed
 
     def as_dict(self) -> dict[str, int]:
-        totals = {}
+        totals: dict[str, int] = {}
         for name, value in vars(self).items():
-            if isinstance(value, dict):
+            if isinstance(value, Served):
+                totals |= value.as_dict()
+            elif isinstance(value, dict):
                 totals[name] = sum(value.values())
                 totals |= {f"{name}_{kind}": count for kind, count in value.items()}
             else:
@@ -61,6 +65,6 @@ class Metrics:
         self.hedges = 0
         self.bytes_fetched = 0
         self.bytes_from_disk = 0
-        self.bytes_served = 0
+        self.served.clear()
         self.bytes_written = 0
         self.wait_microseconds = 0

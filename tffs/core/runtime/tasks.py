@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Generic, Self, TypeVar, TypeVarTuple
 
+from tffs.cache.served import Served
 from tffs.core.runtime.metrics import Metrics
 from tffs.core.runtime.pool import Pool, Task
 
@@ -43,6 +44,7 @@ class TaskGroup:
     def __init__(self, pool: Pool, metrics: Metrics, parent: TaskGroup | None = None) -> None:
         self.pool = pool
         self.metrics = metrics
+        self.served: Served = metrics.served if parent is None else parent.served
         self._parent = parent
         self._cancelled = False
         self._guarded: _Guarded = {}  # Here, or in a descendant.

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterable
+from typing import Literal
 
 from tffs._interpreter.forks import hold_forks
 from tffs.cache.blocks import FileKey
 from tffs.core.runtime.logs import log
 from tffs.errors import hide_secrets
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Bulk = Literal["model", "samples", "other"]
+"""What a bulk read is for. The disk tier admits a model at once, and memory may keep samples."""
 
 
 class Trace:
@@ -24,7 +28,7 @@ class Trace:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 (closed by `close`)
         self._append({"format": "tffs-trace", "version": FORMAT_VERSION})
 
-    def record(self, file: FileKey, spans: Iterable[tuple[int, int]], *, bulk: bool) -> None:
+    def record(self, file: FileKey, spans: Iterable[tuple[int, int]], bulk: Bulk | None) -> None:
         """Note the start and end of each range that one call reads."""
         inside = [[start, end - start] for start, end in spans if end > start]
         if inside:

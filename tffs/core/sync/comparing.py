@@ -122,7 +122,7 @@ def have_same_checksum(tasks: TaskGroup, snapshots: Snapshots, one: File, other:
             for offset in range(start, end, _MIB):
                 tasks.check()
                 piece = buffer[: end - offset]
-                snapshot.read_into([(offset, piece)], bulk=True)
+                snapshot.read_into([(offset, piece)], bulk="other")
                 hasher.update(piece)
         return hasher.digest()
 

@@ -143,7 +143,7 @@ class Copier:
                 view = spare.pop()[:size]
             except IndexError:
                 view = new_memory(size)
-            source.read_into([(offset, view)], bulk=True, request_size=_COPY_BYTES, tasks=reads)
+            source.read_into([(offset, view)], bulk="other", request_size=_COPY_BYTES, tasks=reads)
             return view
 
         offsets = range(start, source.stat.size, _COPY_BYTES)

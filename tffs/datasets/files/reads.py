@@ -5,6 +5,7 @@ from typing import Self
 
 from tffs._interpreter.allocator import keep_freed_memory
 from tffs.core.read import Snapshot, reader_of
+from tffs.core.runtime import Bulk
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.pytorch import loader_worker
 
@@ -15,10 +16,10 @@ _CHUNK = 256 << 10
 _UNCACHED_CHUNK = 8 << 20
 
 
-def read_range(snapshot: Snapshot, offset: int, length: int) -> memoryview:
+def read_range(snapshot: Snapshot, offset: int, length: int, bulk: Bulk = "other") -> memoryview:
     """Fetches exactly these bytes, where `Snapshot.read` would fetch and keep whole blocks."""
     data = memoryview(bytearray(length))
-    snapshot.read_into([(offset, data)], bulk=True)
+    snapshot.read_into([(offset, data)], bulk=bulk)
     return data
 
 

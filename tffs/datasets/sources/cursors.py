@@ -72,7 +72,7 @@ class Cursors:
 
     @closed_at_exit
     def inflated(self, file: int, spans: Spans, first: int) -> Samples:
-        with FileChunks(self._files, file) as chunks:
+        with FileChunks(self._files, file, keep=True) as chunks:
             reader = ChunkReader(parse_maybe_compressed(chunks, iter, may_be_zlib=True))
             for offset, size in map(operator.methodcaller("item"), spans[first:]):
                 reader.skip(offset - reader.offset)
@@ -81,13 +81,13 @@ class Cursors:
     @closed_at_exit
     def parsed(self, file: int, kind: str, wide: str | None, first: int) -> Samples:
         name = base_name(self._files.paths[file])
-        with FileChunks(self._files, file) as chunks:
+        with FileChunks(self._files, file, keep=True) as chunks:
             yield from islice(parse_whole(kind, chunks, name, wide), first, None)
 
     @closed_at_exit
     def rows(self, file: int, group: int, columns: Sequence[str] | None, first: int) -> Samples:
         with self._files.open(file) as snapshot:
-            fetch, size = partial(read_range, snapshot), self._files.sizes[file]
+            fetch, size = partial(read_range, snapshot, bulk="samples"), self._files.sizes[file]
             footer = self._footer(file, partial(parquet.read_footer, fetch, size))
             ranges = parquet.small_columns(footer, group, columns)
             fetched = list(self._files.core.tasks.map(lambda each: fetch(*each), ranges))

@@ -174,7 +174,7 @@ class SampleSource(ABC):
         memory: memoryview,
         tasks: TaskGroup,
     ) -> list[RawSample]:
-        """For samples that are each an (offset, size) of a file. It bypasses the memory tier."""
+        """For samples that are each an (offset, size) of a file."""
         path, samples, used = self.files.paths[file], [], 0
         ranges: list[list[int]] = []  # An offset in the file, and a start and end in memory.
         for offset, size in spans:
@@ -184,7 +184,7 @@ class SampleSource(ABC):
             ranges[-1][2] = used = used + size
         pieces = [(offset, memory[start:end]) for offset, start, end in ranges]
         with self.files.open(file, tasks) as snapshot:
-            snapshot.read_into(pieces, bulk=True, request_size=_REQUEST_SIZE)
+            snapshot.read_into(pieces, bulk="samples", request_size=_REQUEST_SIZE)
         return samples
 
 
