@@ -5,6 +5,7 @@ waits 5 s for each busy one, and a busy one does not notice that its parent has 
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -178,6 +179,7 @@ def _work(
         signal.signal(each, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # Or a collection would copy the parent's pages, and free its CUDA tensors.
     keep_freed_memory(30 << 20)
     is_set_up = False
     with contextlib.suppress(EOFError, ConnectionError):  # The parent has stopped the pool.

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
+from tffs.core.runtime import Served
+
 Item = TypeVar("Item")
 
 
@@ -11,6 +13,13 @@ class LoaderStats:
     def __init__(self) -> None:
         self.samples = 0
         self._seconds = {"wait": 0.0, "fetch": 0.0}
+        self._served = Served()
+
+    def tally(self, parent: Served) -> Served:
+        """One that counts bytes both for this loader and in `parent`, which is a FileSystem's."""
+        both = Served(parent)
+        both.tallies += self._served.tallies
+        return both
 
     def timed(self, items: Iterator[Item], name: str) -> Iterator[Item]:
         start = time.perf_counter()
@@ -26,4 +35,5 @@ class LoaderStats:
             "wait_seconds": wait,
             "fetch_seconds": fetch,
             "transform_seconds": max(wait - fetch, 0.0),
+            **self._served.as_dict(),
         }
