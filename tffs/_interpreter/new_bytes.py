@@ -9,6 +9,8 @@ HUGE_PAGE = 2 << 20
 # Below this size, a copy is quicker than finding a bytes object's address.
 _LEAST_IN_PLACE = 128 << 10
 
+_HEADER_BYTES = bytes.__basicsize__ - 1  # That size counts the NUL after the contents.
+
 # With no text to copy, this leaves the memory untouched. `bytes(size)` would fill it with zeros,
 # and so take all of its page faults with the GIL held.
 _allocate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
@@ -39,7 +41,7 @@ class NewBytes:
             self.view = memoryview(bytearray(size))
             return
         self._data = _allocate(None, size)
-        address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(self._data)).value or 0
+        address = id(self._data) + _HEADER_BYTES
         memory = _Memory.from_address(address)
         memory.owner = self._data
         self.view = memoryview(memory)[:size].cast("B")

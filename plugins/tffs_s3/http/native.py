@@ -30,6 +30,8 @@ from typing import Any, NamedTuple
 _SMALL = 64 << 10
 _Scratch = ctypes.c_char * _SMALL
 
+_LARGEST_READ = 1 << 30  # libssl takes the size as an `int`.
+
 # libssl asks the kernel for this much at a time, in place of two calls for each record.
 _READ_AHEAD = 64 << 10
 
@@ -124,7 +126,7 @@ class NativeSocket:
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
         target = ctypes.byref(ctypes.c_char.from_buffer(buffer))  # This keeps the memory alive.
-        size, timeout = len(buffer), self.gettimeout() or 0
+        size, timeout = min(len(buffer), _LARGEST_READ), self.gettimeout() or 0
         deadline = time.monotonic() + timeout
         if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
             self._has_just_sent = False

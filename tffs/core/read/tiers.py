@@ -24,6 +24,9 @@ Deliver = Callable[[int, bytes, Source], object]
 Allocate = Callable[[int], NewBytes]
 """Gives the memory to receive the block with this index into."""
 
+# Blocks are received and delivered this much at a time, which holds the GIL less than one by one.
+_DELIVERY_BYTES = 1 << 20
+
 
 class RemoteFile(NamedTuple):
     """One version of one file, as the tiers see it."""
@@ -109,10 +112,11 @@ class StoreTier:
     ) -> None:
         end = min(run.stop * file.block_size, file.key.size)
         with streaming(tasks, file, run.start * file.block_size, end) as stream:
-            for index in run:
-                block = allocate(index)
-                stream.fill(block.view, on_bytes)
-                deliver(index, block.finish(), "store")
+            for indices in planner.plan_runs(run, _DELIVERY_BYTES // file.block_size):
+                blocks = list(map(allocate, indices))
+                stream.fill_all([block.view for block in blocks], on_bytes)
+                for index, block in zip(indices, blocks, strict=True):
+                    deliver(index, block.finish(), "store")
 
     def read_into(
         self,
@@ -138,11 +142,17 @@ def size_of(pieces: list[Piece]) -> int:
 
 
 def _receive(file: RemoteFile, progress: Progress, tasks: TaskGroup, pieces: list[Piece]) -> None:
-    last_offset, last_view = pieces[-1]
-    with streaming(tasks, file, pieces[0][0], last_offset + len(last_view)) as stream:
+    end, (last_offset, last_view) = pieces[0][0], pieces[-1]
+    with streaming(tasks, file, end, last_offset + len(last_view)) as stream:
+        adjacent: list[memoryview] = []
         for offset, view in pieces:
-            stream.skip_to(offset)
-            stream.fill(view)
+            if offset > end:
+                stream.fill_all(adjacent)
+                stream.skip_to(offset)
+                adjacent = []
+            adjacent.append(view)
+            end = offset + len(view)
+        stream.fill_all(adjacent)
     tasks.served.credit("store", size_of(pieces))
     progress(size_of(pieces))
 

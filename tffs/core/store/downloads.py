@@ -1,8 +1,10 @@
 """One byte range of one version, received across as many requests as it takes."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Self
 
+from tffs._interpreter.signals import raised_by_handler
 from tffs.core.runtime import NewBytes, TaskGroup
 from tffs.core.store.attempts import Request
 from tffs.core.store.requests import Requests
@@ -14,8 +16,10 @@ _PROGRESS_BYTES = 64 << 10
 
 _SKIP_BYTES = 256 << 10
 
-# A body that may be hedged is asked for this much at a time, so that its speed can be judged.
-_STEP_BYTES = 1 << 20
+# A body is received in steps, so that its speed can be judged. Each step costs time with the GIL,
+# so they grow with what the connection has brought.
+_FIRST_STEP_BYTES = 1 << 20
+_LARGEST_STEP_BYTES = 4 << 20
 
 
 class RangeStream:
@@ -65,42 +69,66 @@ class RangeStream:
 
     def fill(self, buffer: memoryview, on_bytes: Callable[[], None] | None = None) -> None:
         """Receive exactly `len(buffer)` bytes, and call `on_bytes` whenever some have come."""
-        while buffer:
+        self.fill_all([buffer], on_bytes)
+
+    def fill_all(
+        self, buffers: Iterable[memoryview], on_bytes: Callable[[], None] | None = None
+    ) -> None:
+        """Like `fill` for each buffer in turn, but small ones share a step."""
+        left = deque(filter(None, buffers))
+        end = self.position + sum(map(len, left))
+        while left:
             download = self._download or self._open()
+            size = min(max(self.position - self._opened_at, _FIRST_STEP_BYTES), _LARGEST_STEP_BYTES)
             try:
-                count = self._receive(download, buffer)
+                self._step(download, left, min(size, end - self.position), on_bytes)
             except OSError as error:
                 self._close()
                 if self._request.backoff and self.position - self._opened_at >= _PROGRESS_BYTES:
                     self._request.backoff.progressed()
-                if download is not self._abandoned:
+                if download is not self._abandoned or raised_by_handler(error):
                     self._requests.wait_to_retry(self._request, error)
-            else:
-                buffer = buffer[count:]
-                self.position += count
-                self._requests.metrics.bytes_fetched += count
-                if on_bytes is not None:
-                    on_bytes()
 
-    def _receive(self, download: Download, buffer: memoryview) -> int:
-        watch = self._watch
-        if watch is None:
-            count = self._tasks.guard(download.interrupt, download.readinto, buffer)
-        else:
-            buffer = buffer[:_STEP_BYTES]
-            try:
-                watch.start(len(buffer))
-                count = self._tasks.guard(download.interrupt, download.readinto, buffer)
-                if count and download is not self._abandoned:
-                    watch.succeeded(count)
-                elif count:  # A socket that was shut down may go on giving bytes.
-                    self._close()
-            finally:
+    def _step(
+        self,
+        download: Download,
+        buffers: deque[memoryview],
+        size: int,
+        on_bytes: Callable[[], None] | None,
+    ) -> None:
+        watch, start = self._watch, self.position
+        try:
+            if watch is not None:
+                watch.start(size)
+            self._tasks.guard(download.interrupt, self._receive, download, buffers, size, on_bytes)
+            if download is self._abandoned:  # A socket that was shut down may go on giving bytes.
+                self._close()
+            elif watch is not None:
+                watch.succeeded(self.position - start)
+        finally:
+            if watch is not None:
                 watch.stop()
-        if not count:
-            cause = "The store's reply ended early"
-            raise transient(path_error(ConnectionError, self._request.path, cause))
-        return count
+
+    def _receive(
+        self,
+        download: Download,
+        buffers: deque[memoryview],
+        size: int,
+        on_bytes: Callable[[], None] | None,
+    ) -> None:
+        """Fill up to `size` bytes of the buffers, and take those off. A short read ends this."""
+        while size:
+            buffer = buffers[0][:size]
+            if not (count := download.readinto(buffer)):
+                cause = "The store's reply ended early"
+                raise transient(path_error(ConnectionError, self._request.path, cause))
+            if rest := buffers.popleft()[count:]:
+                buffers.appendleft(rest)
+            self.position += count
+            self._requests.metrics.bytes_fetched += count
+            if on_bytes is not None:
+                on_bytes()
+            size = size - count if count == len(buffer) else 0
 
     def _abandon(self) -> None:
         """Called by the watchdog. The receiving thread wakes, and asks for the rest itself."""
