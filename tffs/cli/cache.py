@@ -1,7 +1,7 @@
 """`cache info`, `cache warm` and `cache clear`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -18,11 +18,14 @@ from tffs.cli.output import (
 )
 from tffs.cli.progress import progress_bar, quiet_option
 from tffs.core import UNSET, Components, tree
+from tffs.core.runtime import Progress
 from tffs.core.store import join
 from tffs.errors import is_about, path_error
 
 if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
+
+_WARM_WAIT_SECONDS = 60.0
 
 _directory_option = click.option(
     "--dir",
@@ -36,12 +39,15 @@ _size_option = click.option(
     metavar="SIZE",
     help="The most it may hold. Default: TFFS_DISK_CACHE_SIZE, or half of the disk's room.",
 )
+_shared_option = click.option(
+    "--shared", metavar="URL", help="The shared cache. Default: TFFS_SHARED_CACHE."
+)
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
 @click.pass_context
 def cache(context: click.Context) -> None:
-    """Look at, fill or empty the disk cache that this machine's processes share."""
+    """Look at, fill or empty this machine's disk cache, and the cache that machines share."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
 
@@ -49,14 +55,15 @@ def cache(context: click.Context) -> None:
 @cache.command()
 @_directory_option
 @_size_option
+@_shared_option
 @json_option
-def info(directory: str | None, size: int | None, as_json: bool) -> None:
-    """Show how full the disk cache is."""
-    disk = _open_existing(directory, size)
+@store_options
+def info(directory: str | None, size: int | None, shared: str | None, as_json: bool) -> None:
+    """Show how full the caches are."""
+    core = _open_core(directory, size, shared)
+    disk = _existing_disk(core)
     usage, directory = disk.usage(), os.path.dirname(disk.root)
-    if as_json:
-        print_json({"directory": directory, **usage._asdict()})
-        return
+    report = {"directory": directory, **usage._asdict()}
     rows = [
         ("Directory:", shown(directory)),
         ("Entries:", f"{usage.entries:,}"),
@@ -64,64 +71,122 @@ def info(directory: str | None, size: int | None, as_json: bool) -> None:
         ("Used:", f"{format_size(usage.size)} ({usage.size / usage.capacity:.0%})"),
         ("Capacity:", format_size(usage.capacity)),
     ]
-    print_table(rows, "<<")
+    if core.shared is not None:
+        place = core.shared.place
+        path, sizes = place.top.path, [stat.size for _, stat in place.entries()]
+        report["shared"] = {
+            "path": path,
+            "pieces": len(sizes),
+            "size": sum(sizes),
+            "capacity": place.limit,
+        }
+        rows += [
+            ("Shared:", shown(path)),
+            ("Pieces:", f"{len(sizes):,} ({format_size(sum(sizes))})"),
+            ("Limit:", "none" if place.limit is None else format_size(place.limit)),
+        ]
+    if as_json:
+        print_json(report)
+    else:
+        print_table(rows, "<<")
 
 
 @cache.command()
 @click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
 @_directory_option
 @_size_option
+@_shared_option
 @quiet_option
 @store_options
-def warm(patterns: Sequence[str], directory: str | None, size: int | None, quiet: bool) -> None:
-    """Download files into the disk cache, before a job needs them.
+def warm(
+    patterns: Sequence[str],
+    directory: str | None,
+    size: int | None,
+    shared: str | None,
+    quiet: bool,
+) -> None:
+    """Download files into the shared cache and the disk cache, before a job needs them.
 
     PATTERN is a file, a directory, or a quoted pattern such as 's3://bucket/data/*.tar' or
     's3://bucket/shard-{000..127}.tar'.
     """
-    core = _open_core(directory, size)
-    if (disk := core.disk) is None:
-        raise click.UsageError("Name the cache's directory with --dir or TFFS_DISK_CACHE_DIR.")
-    disk.usage()  # A read would only warn of a directory that it cannot use.
+    core = _open_core(directory, size, shared)
+    if core.disk is None and core.shared is None:
+        raise click.UsageError(
+            "Name a cache with --dir or TFFS_DISK_CACHE_DIR, or --shared or TFFS_SHARED_CACHE."
+        )
     files = dict(file for pattern in patterns for file in _files(core, pattern).items())
     total = sum(files.values())
-    if total > disk.capacity:
-        raise click.ClickException(
-            f"The files take {format_size(total)}, and the cache holds "
-            f"{format_size(disk.capacity)}. Name fewer files, or give a larger --size."
-        )
-    with progress_bar(lambda: total, quiet=quiet) as progress:
-        core.prefetch(map(core.locate, files), progress)
+    cores = []  # Each fills one cache. What the disk has already would not reach the shared one.
+    if core.shared is not None:
+        _check_room(total, core.shared.room(), "raise TFFS_SHARED_CACHE_SIZE")
+        cores.append(open_core(disk_cache_dir=None, shared_cache=core.settings.shared_cache))
+    if core.disk is not None:
+        core.disk.usage()  # A read would only warn of a directory that it cannot use.
+        _check_room(total, core.disk.capacity, "give a larger --size")
+        cores.append(core)
+    with progress_bar(lambda: total * len(cores), quiet=quiet) as progress:
+        for each in cores:
+            _prefetch(each, files, progress)
     if not quiet:
-        fetched = format_size(core.metrics.bytes_fetched)
+        fetched = format_size(sum(each.metrics.bytes_fetched for each in cores))
         print_lines([f"{counted(len(files), 'file')}, {format_size(total)} ({fetched} downloaded)"])
 
 
 @cache.command()
 @_directory_option
-def clear(directory: str | None) -> None:
-    """Empty the disk cache. Copies that are in use stay, as do other files in its directory."""
-    disk = _open_existing(directory, None)
-    before = disk.usage().size
-    disk.clear()
-    after = disk.usage()
-    kept = f". Copies that are in use take {format_size(after.copies_size)}" if after.copies else ""
-    print_lines([f"Freed {format_size(max(before - after.size, 0))}{kept}"])
+@click.option("--shared", metavar="URL", help="Empty this shared cache, for every machine.")
+@store_options
+def clear(directory: str | None, shared: str | None) -> None:
+    """Empty the disk cache, or the shared cache that --shared names.
+
+    Copies that are in use stay, as do other files in the same directory.
+    """
+    core = _open_core(directory, None, shared)
+    if shared is not None and core.shared is not None:
+        print_lines([f"Freed {format_size(core.shared.place.shrink(0))} in the shared cache"])
+    if shared is None or directory is not None:
+        disk = _existing_disk(core)
+        before = disk.usage().size
+        disk.clear()
+        after = disk.usage()
+        in_use = f". Copies that are in use take {format_size(after.copies_size)}"
+        kept = in_use if after.copies else ""
+        print_lines([f"Freed {format_size(max(before - after.size, 0))}{kept}"])
+    if shared is None and core.shared is not None:
+        print_lines(["Other machines use the shared cache. To empty it, name it with --shared."])
 
 
-def _open_core(directory: str | None, size: int | None) -> Components:
+def _prefetch(core: Components, paths: Iterable[str], progress: Progress) -> None:
+    """Unlike a job, this waits for a slow shared cache, and fails with one that fails."""
+    if core.shared is not None:
+        core.shared.place.wait_seconds = _WARM_WAIT_SECONDS
+    core.prefetch(map(core.locate, paths), progress)
+    if core.shared is not None and core.shared.place.failures:
+        raise next(error for error, _ in core.shared.place.failures.values())
+
+
+def _check_room(total: int, room: int, way_out: str) -> None:
+    if total > room:
+        raise click.ClickException(
+            f"The files take {format_size(total)}, and the cache holds {format_size(room)}. "
+            f"Name fewer files, or {way_out}."
+        )
+
+
+def _open_core(directory: str | None, size: int | None, shared: str | None) -> Components:
     core = open_core(
         disk_cache_dir=UNSET if directory is None else directory,
         disk_cache_size=UNSET if size is None else size,
+        shared_cache=UNSET if shared is None else shared,
     )
     if core.settings.disk_cache_size == 0:
         raise click.UsageError("A size of 0 turns the disk cache off.")
     return core
 
 
-def _open_existing(directory: str | None, size: int | None) -> "DiskCache":
+def _existing_disk(core: Components) -> "DiskCache":
     """The disk tier, or if there is none, the cache that `cached_path` then uses."""
-    core = _open_core(directory, size)
     directory = core.settings.disk_cache_dir
     if directory is not None and not os.path.exists(directory):
         raise path_error(FileNotFoundError, directory)

@@ -84,7 +84,9 @@ def doctor(url: str, write: bool) -> None:
     report.fact("Version", f"tffs {tffs.__version__}, Python {sys.version.split()[0]}")
     report.check("Disk tier", _disk_tier, _DISK_ADVICE)
     # With no caches, every figure is the store's own.
-    fs = open_filesystem(memory_cache_size=0, stat_ttl=0, disk_cache_dir=None, retry_time=0)
+    fs = open_filesystem(
+        memory_cache_size=0, stat_ttl=0, disk_cache_dir=None, shared_cache=None, retry_time=0
+    )
     location = components_of(fs).locate(url)
     stat, failure = None, None
     try:

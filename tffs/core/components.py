@@ -31,6 +31,7 @@ from tffs.plugin import Plugin, Stat
 if TYPE_CHECKING:
     from tffs.cache.disk import DiskCache
     from tffs.core.folders import LocalCopies
+    from tffs.core.shared import SharedTier
 
 # How long exit waits for the threads to leave their requests.
 _EXIT_SECONDS = 0.25
@@ -84,7 +85,9 @@ class Components:
         self._stores = Stores(settings.options, new_store)
         self.locate = self._stores.locate
 
-        lowest = StoreTier(budget.requests_at_once)
+        store_tier = StoreTier(budget.requests_at_once)
+        self.shared = _open_shared_tier(settings, store_tier, retry, clock)
+        lowest = self.shared or store_tier
         self._disk_tier = DiskTier(self.disk, lowest, budget, metrics) if self.disk else None
         self._memory = MemoryTier(blocks, self._disk_tier or lowest, tasks, budget)
         self._trace = None if settings.trace_file is None else Trace(settings.trace_file)
@@ -107,7 +110,7 @@ class Components:
             cache = self.disk or DiskCache(directory, self.settings.disk_cache_size)
             here, retry_time = self.locate(directory), self.settings.retry_time
             self._local_copies = LocalCopies(
-                cache, self._disk_tier, self.copier, self.budget, here, retry_time
+                cache, self._disk_tier, self.shared, self.copier, self.budget, here, retry_time
             )
         return self._local_copies
 
@@ -126,10 +129,15 @@ class Components:
         """Calls still work afterwards, in their own thread, as finalizers may need."""
         self.tasks.pool.close()
         self._memory.stop_fetching()
+        if self.shared is not None:
+            self.shared.stop_threads(_EXIT_SECONDS)
         self.tasks.pool.close(wait=_EXIT_SECONDS)
 
     def close(self) -> None:
         self._memory.close()
+        if self.shared is not None:
+            self.shared.stop_threads(_EXIT_SECONDS)
+            self.shared.place.top.store.close()
         self._stores.close()
         self.tasks.pool.close()
         self.invalidate_all()
@@ -147,6 +155,17 @@ def _open_disk_cache(settings: Settings) -> "DiskCache | None":
     with hold_forks():
         from tffs.cache.disk import DiskCache  # Few need SQLite, and it is slow to import.
     return DiskCache(settings.disk_cache_dir, settings.disk_cache_size)
+
+
+def _open_shared_tier(
+    settings: Settings, below: StoreTier, retry: RetryPolicy, clock: Callable[[], float]
+) -> "SharedTier | None":
+    if settings.shared_cache is None or settings.shared_cache_size == 0:
+        return None
+    with hold_forks():
+        from tffs.core.shared import SharedTier, open_place
+    url, limit = settings.shared_cache, settings.shared_cache_size
+    return SharedTier(open_place(url, settings.options, limit, retry, clock), below)
 
 
 @after_exit_hooks

@@ -41,6 +41,9 @@ class FileSystem:
         stat_ttl: Seconds for which someone else's change may go unseen (5.0).
         disk_cache_dir: A directory for the disk tier, which processes share (None: no such tier).
         disk_cache_size: The most that the disk tier holds (None: half of the disk's room).
+        shared_cache: A folder or URL that several machines reach, for a cache between their disks
+            and the store (None: no such tier). A URL's query replaces its scheme's `options`.
+        shared_cache_size: About the most that the shared cache holds (None: no limit).
         trace_file: A local file to which remote reads are logged, to size a cache by (None).
         max_connections: The most requests that are open to one store at a time (64).
         retry_time: Seconds for which a store that has answered before may be away (300).
@@ -57,6 +60,8 @@ class FileSystem:
         stat_ttl: float = UNSET,
         disk_cache_dir: PathLike | None = UNSET,
         disk_cache_size: int | str | None = UNSET,
+        shared_cache: PathLike | None = UNSET,
+        shared_cache_size: int | str | None = UNSET,
         trace_file: PathLike | None = UNSET,
         max_connections: int = UNSET,
         retry_time: float = UNSET,
@@ -71,6 +76,8 @@ class FileSystem:
             stat_ttl=stat_ttl,
             disk_cache_dir=disk_cache_dir,
             disk_cache_size=disk_cache_size,
+            shared_cache=shared_cache,
+            shared_cache_size=shared_cache_size,
             trace_file=trace_file,
             max_connections=max_connections,
             retry_time=retry_time,
@@ -307,7 +314,7 @@ class FileSystem:
     # The caches.
 
     def prefetch(self, paths: PathLike | Iterable[PathLike]) -> None:
-        """Return once the files are in the disk tier, or else in memory. Warns if it fills up."""
+        """Return once the files are on disk, or else in the shared cache, or else in memory."""
         locations = map(self._core.locate, [paths] if isinstance(paths, _ONE_PATH) else paths)
         self._core.prefetch(locations)
 

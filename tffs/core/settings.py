@@ -35,6 +35,8 @@ class Settings:
     stat_ttl: float = 5.0
     disk_cache_dir: str | None = None
     disk_cache_size: int | None = None
+    shared_cache: str | None = field(default=None, repr=False)  # Its query may hold keys.
+    shared_cache_size: int | None = None
     trace_file: str | None = None
     max_connections: int = 64  # At 25 ms a request, enough to keep two cores busy with small files.
     retry_time: float = 300.0
@@ -131,6 +133,15 @@ def _parse_local_path(value: object, name: str) -> str | None:
     return os.path.abspath(path)
 
 
+def _parse_path_or_url(value: object, name: str) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(path, str) and re.match(r"[\w+.-]+:/", path):
+        return path
+    if not (_is_none(path) or (isinstance(path, str) and path)):
+        raise ValueError(f"{name} must be a path or a URL, not {value!r}")
+    return _parse_local_path(path, name)
+
+
 def _parse_options(options: object) -> dict[str, dict[str, Any]]:
     if options is None:
         return {}
@@ -161,6 +172,8 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "stat_ttl": _parse_seconds,
     "disk_cache_dir": _parse_local_path,
     "disk_cache_size": _parse_optional_size,
+    "shared_cache": _parse_path_or_url,
+    "shared_cache_size": lambda value, name: None if _is_none(value) else parse_size(value, name),
     "trace_file": _parse_local_path,
     "max_connections": _parse_connections,
     "retry_time": _parse_seconds,

@@ -144,6 +144,7 @@ def _filesystem(request: pytest.FixtureRequest, kind: str, options: Any) -> File
         block_size=BLOCK,
         max_block_age=None,
         disk_cache_dir=None,
+        shared_cache=None,
         options=options,
         **_SETTINGS[kind],
     )

@@ -13,7 +13,7 @@ from tffs.cache.disk import DiskCache
 from tffs.cache.disk.copies import CopiedFile, Copy, discard
 from tffs.cache.disk.holds import Hold, release_given
 from tffs.core import tree
-from tffs.core.read import DiskTier, RemoteFile, planner, restart_on_change, streaming
+from tffs.core.read import DiskTier, LowerTier, RemoteFile, planner, restart_on_change, streaming
 from tffs.core.runtime import Budget, TaskGroup
 from tffs.core.store import Entry, Location
 from tffs.errors import FileChangedError, UnsupportedError, path_error
@@ -36,6 +36,7 @@ class LocalCopies:
         self,
         cache: DiskCache,
         disk_tier: DiskTier | None,
+        shared_tier: LowerTier | None,
         copier: tree.Copier,
         budget: Budget,
         here: Location,
@@ -43,6 +44,7 @@ class LocalCopies:
     ) -> None:
         self.cache = cache
         self._disk_tier = disk_tier
+        self._shared_tier = shared_tier
         self._copier = copier
         self._budget = budget
         self._here = here  # The cache's folder.
@@ -83,9 +85,9 @@ class LocalCopies:
     def discard(self, location: Location, stat: Stat) -> None:
         """Have the next call fetch this version again, because its copy has proved damaged."""
         key = FileKey(location.name, stat.version, stat.size)
-        if self._disk_tier is not None:  # The copy may have been made from damaged blocks.
+        if tier := self._disk_tier or self._shared_tier:  # The copy may stem from damaged blocks.
             file = RemoteFile(location, key, stat, self._budget.block_size)
-            self._disk_tier.discard(file, file.indices)
+            tier.discard(file, file.indices)
         discard(self.cache.root, key)
 
     def _hold_folder(self, tasks: TaskGroup, top: Location, select: tree.Filter) -> str:
@@ -198,6 +200,10 @@ class LocalCopies:
             first = run.start
             if self._disk_tier is not None:
                 first = self._disk_tier.read_stored(group, file, run, deliver, file.new_block)
+            if self._shared_tier is not None:
+                rest = range(first, run.stop)
+                self._shared_tier.read_blocks(group, file, rest, deliver, file.new_block, on_bytes)
+                return
             start, end = first * file.block_size, min(run.stop * file.block_size, file.key.size)
             buffer = memoryview(bytearray(max(min(end - start, _WRITE_BYTES), 0)))
             with streaming(group, file, start, end) as stream:

@@ -13,4 +13,15 @@ from tffs.core.read.readahead import ReadAhead, SequentialReaders
 from tffs.core.read.reader import LocalReader, Reader, RemoteReader, open_reader, reader_of
 from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.read.snapshot import Snapshot
-from tffs.core.read.tiers import RemoteFile, StoreTier, Tier, streaming
+from tffs.core.read.tiers import (
+    Allocate,
+    BlocksOfPieces,
+    CacheTier,
+    Deliver,
+    LowerTier,
+    RemoteFile,
+    StoreTier,
+    Tier,
+    size_of,
+    streaming,
+)

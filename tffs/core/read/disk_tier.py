@@ -9,7 +9,15 @@ from tffs.cache.names import Name
 from tffs.cache.served import Source
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece
-from tffs.core.read.tiers import Allocate, CacheTier, Deliver, RemoteFile, StoreTier, size_of
+from tffs.core.read.tiers import (
+    Allocate,
+    BlocksOfPieces,
+    CacheTier,
+    Deliver,
+    LowerTier,
+    RemoteFile,
+    size_of,
+)
 from tffs.core.runtime import Budget, Metrics, NewBytes, Progress, TaskGroup, no_progress
 
 if TYPE_CHECKING:  # Few programs need SQLite, and it is slow to import.
@@ -25,15 +33,12 @@ _FOLLOWED_BYTES_PER_SECOND = 200e6
 # Threads that fill neighbouring memory slow each other: in a sweep, 16 MiB each cost a tenth more.
 _READ_BYTES = 64 << 20
 
-# One system call fills at most 1,024 views, and reads eight blocks.
-_MOST_VIEWS = 100
-
 
 class DiskTier:
     limit = "disk_cache_size"
 
     def __init__(
-        self, cache: "DiskCache", below: StoreTier, budget: Budget, metrics: Metrics
+        self, cache: "DiskCache", below: LowerTier, budget: Budget, metrics: Metrics
     ) -> None:
         self._cache = cache
         self._below = below
@@ -51,7 +56,7 @@ class DiskTier:
         run: range,
         deliver: Deliver,
         allocate: Allocate,
-        pieces: "_BlocksOfPieces | None" = None,
+        pieces: BlocksOfPieces | None = None,
         *,
         insist: bool = False,
     ) -> None:
@@ -102,7 +107,7 @@ class DiskTier:
         request_size: int | None,
     ) -> None:
         """First what is on disk, on a few threads, and then the rest, on many."""
-        blocks = _BlocksOfPieces(file, pieces)
+        blocks = BlocksOfPieces(file, pieces)
         missing: list[int] = []
 
         def from_disk(group: TaskGroup, run: range) -> None:
@@ -131,9 +136,10 @@ class DiskTier:
     def discard(self, file: RemoteFile, blocks: range) -> None:
         if entries := self._cache.entries(file.key, file.block_size):
             entries.spoil(blocks)
+        self._below.discard(file, blocks)
 
     def lowest_cache(self) -> CacheTier | None:
-        return self if self._cache.is_writable() else None
+        return self if self._cache.is_writable() else self._below.lowest_cache()
 
     def room(self) -> int:
         return self._cache.room()
@@ -160,7 +166,7 @@ class DiskTier:
         indices: range,
         deliver: Deliver,
         allocate: Allocate,
-        pieces: "_BlocksOfPieces | None" = None,
+        pieces: BlocksOfPieces | None = None,
     ) -> int:
         """Read blocks as far as the disk has them. Returns the index of the first that it lacks."""
         entries = self._cache.entries(file.key, file.block_size)
@@ -187,51 +193,6 @@ class DiskTier:
             if stop < run.stop:
                 return stop
         return indices.stop
-
-
-class _BlocksOfPieces:
-    """Where each block's bytes go in a bulk read."""
-
-    def __init__(self, file: RemoteFile, pieces: list[Piece]) -> None:
-        self._file = file
-        self._shares: dict[int, list[Piece]] = {}  # With offsets from the block's start.
-        size = file.block_size
-        for offset, view in sorted(pieces, key=lambda piece: piece[0]):
-            index, start = divmod(offset, size)
-            while view:
-                self._shares.setdefault(index, []).append((start, view[: size - start]))
-                index, start, view = index + 1, 0, view[size - start :]
-
-    def indices(self) -> list[int]:
-        return sorted(self._shares)
-
-    def deliver(self, tasks: TaskGroup, index: int, data: bytes, source: Source) -> None:
-        for start, view in self._shares[index]:
-            tasks.guard(None, view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
-            tasks.served.credit(source, len(view))
-
-    def wants_start(self, index: int) -> bool:
-        return self._shares[index][0][0] == 0
-
-    def within(self, run: range) -> list[Piece]:
-        size = self._file.block_size
-        return [
-            (index * size + start, view) for index in run for start, view in self._shares[index]
-        ]
-
-    def destination(self, index: int) -> list[memoryview]:
-        """The memory of a block whose every byte is wanted in exactly one place."""
-        views, filled = [], 0
-        for start, view in self._shares[index]:
-            if start != filled:
-                return []
-            views.append(view)
-            filled += len(view)
-        is_whole = filled == self._file.block_size or filled == self._file.block_length(index)
-        return views if is_whole and len(views) <= _MOST_VIEWS else []
-
-    def size(self, run: range) -> int:
-        return sum(len(view) for index in run for _, view in self._shares[index])
 
 
 def _runs(file: RemoteFile, indices: Iterable[int], size: int) -> list[range]:

@@ -1,4 +1,4 @@
-"""Where a remote file's bytes come from: memory, then the disk tier, then the store.
+"""Where a remote file's bytes come from: memory, the disk tier, the shared tier, and the store.
 
 Each tier serves what it has, and asks the one below it for the rest.
 """
@@ -17,6 +17,9 @@ from tffs.core.runtime import Bulk, NewBytes, Progress, TaskGroup
 from tffs.core.store import Location, RangeStream
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Stat
+
+# One system call fills at most 1,024 views, and reads eight blocks.
+_MOST_VIEWS = 100
 
 Deliver = Callable[[int, bytes, Source], object]
 """Takes a block's index, its bytes, and where they came from."""
@@ -46,6 +49,54 @@ class RemoteFile(NamedTuple):
 
     def new_block(self, index: int) -> NewBytes:
         return NewBytes(self.block_length(index))
+
+
+class BlocksOfPieces:
+    """Where each block's bytes go in a bulk read."""
+
+    def __init__(self, file: RemoteFile, pieces: list[Piece]) -> None:
+        self._file = file
+        self._shares: dict[int, list[Piece]] = {}  # With offsets from the block's start.
+        size = file.block_size
+        for offset, view in sorted(pieces, key=lambda piece: piece[0]):
+            index, start = divmod(offset, size)
+            while view:
+                self._shares.setdefault(index, []).append((start, view[: size - start]))
+                index, start, view = index + 1, 0, view[size - start :]
+
+    def indices(self) -> list[int]:
+        return sorted(self._shares)
+
+    def copy(self, tasks: TaskGroup, index: int, data: bytes | memoryview) -> None:
+        for start, view in self._shares[index]:
+            tasks.guard(None, view.__setitem__, slice(None), memoryview(data)[start:][: len(view)])
+
+    def deliver(self, tasks: TaskGroup, index: int, data: bytes, source: Source) -> None:
+        self.copy(tasks, index, data)
+        tasks.served.credit(source, self.size(range(index, index + 1)))
+
+    def wants_start(self, index: int) -> bool:
+        return self._shares[index][0][0] == 0
+
+    def within(self, run: range) -> list[Piece]:
+        size = self._file.block_size
+        return [
+            (index * size + start, view) for index in run for start, view in self._shares[index]
+        ]
+
+    def destination(self, index: int) -> list[memoryview]:
+        """The memory of a block whose every byte is wanted in exactly one place."""
+        views, filled = [], 0
+        for start, view in self._shares[index]:
+            if start != filled:
+                return []
+            views.append(view)
+            filled += len(view)
+        is_whole = filled == self._file.block_size or filled == self._file.block_length(index)
+        return views if is_whole and len(views) <= _MOST_VIEWS else []
+
+    def size(self, run: range) -> int:
+        return sum(len(view) for index in run for _, view in self._shares[index])
 
 
 class CacheTier(Protocol):
@@ -89,7 +140,21 @@ class Tier(Protocol):
         """Forget the blocks, here and below."""
 
     def lowest_cache(self) -> CacheTier | None:
-        """The lowest tier, from this one down, that can keep blocks now."""
+        """The tier, from this one down, that `prefetch` fills: the disk, or else the shared one."""
+
+
+class LowerTier(Tier, Protocol):
+    """A tier below the disk. Processes that wait for its blocks need signs of life."""
+
+    def read_blocks(
+        self,
+        tasks: TaskGroup,
+        file: RemoteFile,
+        run: range,
+        deliver: Deliver,
+        allocate: Allocate,
+        on_bytes: Callable[[], None] | None = None,
+    ) -> None: ...
 
 
 class StoreTier:

@@ -65,6 +65,7 @@ class Metrics:
         self.hedges = 0
         self.bytes_fetched = 0
         self.bytes_from_disk = 0
+        self.bytes_from_shared = 0
         self.served.clear()
         self.bytes_written = 0
         self.wait_microseconds = 0
