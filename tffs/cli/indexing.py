@@ -14,7 +14,7 @@ from tffs.cli.progress import progress_bar, quiet_option
 @quiet_option
 @store_options
 def index(paths: tuple[str, ...], index_dir: str | None, as_json: bool, quiet: bool) -> None:
-    """Index tar, TFRecord, text or Parquet files ahead of time, for IndexedDataset."""
+    """Index a dataset's files ahead of time, for IndexedDataset."""
     # These import NumPy, which would slow the start of every command.
     from tffs.datasets.files.pinned import PinnedFiles
     from tffs.datasets.index.store import IndexStore

@@ -210,7 +210,7 @@ def test_a_large_index_is_one_mapped_file_that_pickles_leave_out(spy, monkeypatc
 def test_an_index_of_version_1_is_read():
     data = SAVED.read_bytes()
     contents = sample_index.check(data, ("s3://b/a.jsonl", 12, "etag"))
-    assert contents == ("lines", "ranges", [3], [], [])
+    assert contents == ("lines", "ranges", [3], [], [], None)
     assert sample_index.decode_spans(data).tolist() == [(0, 3), (4, 5), (9, 3)]
     with pytest.raises(ValueError, match="another version"):
         sample_index.check(data, ("s3://b/a.jsonl", 12, "other"))

@@ -161,7 +161,7 @@ def test_bad_arguments_are_refused(spy):
     text, records = spy.put("a.txt", b"a\n"), spy.put("b", RECORDS)
     with pytest.raises(ValueError, match=r"a\.txt' is lines, and .*b' is tfrecord"):
         IndexedDataset([text, records])
-    with pytest.raises(ValueError, match=r"only for Parquet.*a\.txt"):
+    with pytest.raises(ValueError, match=r"only for tables.*a\.txt"):
         IndexedDataset(text, columns=["a"])
     with pytest.raises(TypeError, match="list of names"):
         IndexedDataset(text, columns="a")

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from tffs.core import Components, tree
 from tffs.core.store import Location, PathLike, Store, as_text
@@ -80,7 +81,7 @@ class _Finder:
             if stat is None and is_pattern(name):
                 yield name, self.match(name)
             else:
-                yield name, [_require_file(name, stat)]
+                yield name, self._files_at(name, stat)
 
     def match(self, pattern: str) -> FileList:
         """The files of a pattern. If it names none, it is tried as the name of one file."""
@@ -137,9 +138,30 @@ class _Finder:
             else:
                 names.append(name)
         for name, stat in self._look_up(names):
-            yield _require_file(name, stat)
+            yield from self._files_at(name, stat)
         for files in self._core.tasks.map(self._require_match, alternatives.values()):
             yield from files
+
+    def _files_at(self, path: str, stat: Stat | None) -> list[FileRow]:
+        """The file itself, or the shards of a folder that Hugging Face's `save_to_disk` wrote."""
+        if stat is not None and stat.is_dir and self._role == "shards":
+            folder = path.removesuffix("/")
+            if splits := self._json_field(f"{folder}/dataset_dict.json", "splits"):
+                cause = f"Has the splits {splits}. Name one, as in {f'{folder}/{splits[0]}'!r}"
+                raise path_error(IsADirectoryError, path, cause)
+            if shards := self._json_field(f"{folder}/state.json", "_data_files"):
+                names = [f"{folder}/{shard['filename']}" for shard in shards]
+                stats = dict(self._look_up(names))
+                return [_require_file(name, stats[name]) for name in names]
+        return [_require_file(path, stat)]
+
+    def _json_field(self, path: str, name: str) -> Any:
+        """None, unless the file is there and is a JSON object with that field."""
+        with contextlib.suppress(PermissionError, ValueError, AttributeError):
+            if (stat := self._stat(path)) and not stat.is_dir:
+                with self._core.snapshots.pin(self._locate(path), stat=stat) as snapshot:
+                    return json.loads(snapshot.read(0, stat.size)).get(name)
+        return None
 
     def _require_match(self, patterns: list[str]) -> FileList:
         files = FileList(self._glob(patterns))

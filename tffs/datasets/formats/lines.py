@@ -26,6 +26,45 @@ _MARKS = {
 }
 
 
+class Text:
+    """A file's text, with its own line endings. A parser counts the bytes that it passes."""
+
+    def __init__(self, chunks: Iterable[bytes], encoding: str | None) -> None:
+        head, self._chunks = peek(chunks)
+        mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
+        self.encoding = _MARKS[mark] if mark else encoding or _encoding_of(head)
+        self.offset, self._size = len(mark), 0
+        self._written_mark = len("".encode(self.encoding))
+
+    def __iter__(self) -> Iterator[str]:
+        for offset, text in _decode(self._chunks, self.encoding, translate=False):
+            self._size = offset  # The last text is at the end of the file.
+            yield text
+
+    def lines(self) -> Iterator[str]:
+        unfinished: list[str] = []
+        for text in self:
+            for line in io.StringIO(text, newline=""):
+                unfinished.append(line)
+                if line.endswith(("\n", "\r")):
+                    yield "".join(unfinished)
+                    unfinished.clear()
+            if sum(map(len, unfinished)) > MAX_LINE:
+                raise DamagedAt(f"A line runs over the limit of {MAX_LINE} characters", self._size)
+        if unfinished:
+            yield "".join(unfinished)
+
+    def advance(self, text: str) -> int:
+        """Moves `offset` past this text, and returns its bytes."""
+        size = len(text.encode(self.encoding)) - self._written_mark
+        self.offset += size
+        return size
+
+    def check_end(self) -> None:
+        if self.offset != self._size:
+            raise Refused(f"Samples cannot be located in {self.encoding}. Save the file as UTF-8")
+
+
 def read_lines(
     chunks: Iterable[bytes], encoding: str | None, *, skip_blank: bool = False
 ) -> Iterator[str]:
@@ -120,14 +159,16 @@ def _split(texts: Iterator[tuple[int, str]]) -> Iterator[list[str]]:
         yield [last]
 
 
-def _decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[int, str]]:
+def _decode(
+    chunks: Iterator[bytes], encoding: str | None, *, translate: bool = True
+) -> Iterator[tuple[int, str]]:
     """The offset and the text of each chunk.
 
     This is the decoder inside `io.TextIOWrapper`, used directly so that an error has an offset.
     """
     head, chunks = _peek_text(chunks)
     encoding = encoding or _encoding_of(head)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate)
     end = 0
     started = False
     for chunk in chain(filter(None, chunks), [b""]):

@@ -24,7 +24,7 @@ _SMALL_COLUMN = 2 * _STEP
 
 def read_footer(read: Read, size: int) -> Any:
     """pyarrow's metadata. Its own reader would fetch 64 KiB, however short the footer is."""
-    parquet = _pyarrow().parquet
+    parquet = load_pyarrow().parquet
     tail = bytes(read(max(size - 8, 0), min(size, 8)))
     if tail.endswith(b"PARE"):
         raise Refused("The Parquet file is encrypted")
@@ -32,22 +32,21 @@ def read_footer(read: Read, size: int) -> Any:
     if not tail.endswith(MAGIC) or start < len(MAGIC):
         raise DamagedAt("The Parquet footer is missing: the file is cut short", max(size - 8, 0))
     data = io.BytesIO(MAGIC + read(start, size - 8 - start) + tail)
-    with _pyarrow_errors("The Parquet footer is damaged", start, []):
+    with pyarrow_errors("The Parquet footer is damaged", lambda: start, []):
         footer = parquet.read_metadata(data)
     if start == len(MAGIC) and footer.num_rows:  # The `_metadata` that Dask and Spark can write.
         raise Refused("The file only describes other Parquet files. Use a pattern like *.parquet")
     return footer
 
 
-def columns_of(footer: Any) -> tuple[list[str], list[Any]]:
+def columns_of(schema: Any) -> tuple[list[str], list[Any]]:
     """The names, and the `value_type` of each."""
-    schema = footer.schema.to_arrow_schema()
     return list(schema.names), list(map(value_type, schema.types))
 
 
 def value_type(kind: Any) -> Any:
     """What an Arrow type is in Python, as JSON: a name, a list or dict of such, or None if null."""
-    types = _pyarrow().types
+    types = load_pyarrow().types
     if types.is_null(kind):
         return None
     if types.is_struct(kind):
@@ -91,12 +90,12 @@ def read_rows(
     read: Read, size: int, footer: Any, group: int, columns: Sequence[str] | None, first: int
 ) -> Iterator[dict[str, Any]]:
     """A row group's rows from the `first` on. Only a little of it is in memory at a time."""
-    row_group, file = footer.row_group(group), _ParquetInput(read, size)
+    row_group, file = footer.row_group(group), Input(read, size)
     step = _STEP * row_group.num_rows // max(row_group.total_byte_size, 1)
     step = min(max(step, 1), _MOST_ROWS_IN_STEP)
     offset = _start_of(row_group.column(0))
-    with _pyarrow_errors(f"Row group {group} is damaged", offset, file.failures):
-        reader = _pyarrow().parquet.ParquetFile(
+    with pyarrow_errors(f"Row group {group} is damaged", lambda: offset, file.failures):
+        reader = load_pyarrow().parquet.ParquetFile(
             file,
             metadata=footer,
             buffer_size=_STEP,
@@ -114,46 +113,50 @@ def _start_of(chunk: Any) -> int:
     return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
-class _ParquetInput(io.RawIOBase):
+class Input(io.RawIOBase):
+    """A file for pyarrow to read."""
+
     def __init__(self, read: Read, size: int) -> None:
         self.failures: list[Exception] = []
-        self._read, self._size, self._position = read, size, 0
+        self._read, self._size, self.position = read, size, 0
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        self.position = offset + (0, self.position, self._size)[whence]
+        return self.position
 
     def read(self, size: int = -1) -> Any:
         try:
-            data = self._read(self._position, max(min(size, self._size - self._position), 0))
+            data = self._read(self.position, max(min(size, self._size - self.position), 0))
         except Exception as error:
             self.failures.append(error)
             raise
-        self._position += len(data)
+        self.position += len(data)
         return data
 
 
 @contextlib.contextmanager
-def _pyarrow_errors(cause: str, offset: int, failures: list[Exception]) -> Iterator[None]:
+def pyarrow_errors(
+    cause: str, offset: Callable[[], int], failures: list[Exception]
+) -> Iterator[None]:
     """Translates pyarrow's errors. Its damage is OSError too, so `failures` has failed reads."""
     try:
         yield
     except (OSError, ValueError, OverflowError, NotImplementedError) as error:
         if failures:
             raise failures.pop() from None
-        if isinstance(error, OSError | UnicodeError | _pyarrow().ArrowInvalid):
-            raise DamagedAt(f"{cause}: {str(error).strip()}", offset) from None
+        if isinstance(error, OSError | UnicodeError | load_pyarrow().ArrowInvalid):
+            raise DamagedAt(f"{cause}: {str(error).strip()}", offset()) from None
         # Such as a time that no `datetime` can hold, which `skip_damaged` must not pass over.
         raise Refused(f"pyarrow cannot read the file: {error}") from None
 
 
-def _pyarrow() -> Any:
+def load_pyarrow() -> Any:
     try:
         with hold_forks():
             import pyarrow.parquet
     except ImportError:
-        raise Refused("Reading Parquet needs pyarrow: pip install 'tffs[parquet]'") from None
+        raise Refused("Parquet and Arrow need pyarrow: pip install 'tffs[parquet]'") from None
     return pyarrow

@@ -32,7 +32,7 @@ class FileSummary(NamedTuple):
     """All that an index says of its file, apart from the spans."""
 
     kind: str
-    """ "tar", "tfrecord", "lines" or "parquet"."""
+    """ "tar", "tfrecord", "lines", "json", "csv", "parquet" or "arrow"."""
 
     access: str
     """How a sample is reached.
@@ -43,11 +43,14 @@ class FileSummary(NamedTuple):
     """
 
     segments: list[int]
-    """The samples in each row group, or else in the file."""
+    """The samples in each row group or `arrow.Segment`, or else in the file."""
 
     columns: list[str]
     types: list[Any]
     """Each column's `parquet.value_type`."""
+
+    layout: Any = None
+    """What else a reader needs: the encoding, a CSV's delimiter and header, or Arrow's segments."""
 
 
 def encode(identity: Identity, summary: FileSummary, spans: Spans) -> bytes:
@@ -74,7 +77,9 @@ def check(data: bytes, identity: Identity) -> FileSummary:
             header["types"] = []
             if header["warnings"] or header["columns"] or identity[1] in POINTER_SIZES:
                 raise ValueError("it was made with fewer checks")
-        summary = FileSummary(*(header[name] for name in FileSummary._fields))
+        summary = FileSummary(
+            *(header[name] for name in FileSummary._fields[:-1]), header.get("layout")
+        )
         if length != sum(summary.segments) * SPAN.itemsize:
             raise ValueError("its length is wrong")
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:

@@ -17,7 +17,7 @@ _SIGNATURES = {
     "a pickle, as of torch.save": rb"\x80.\x8a\x0a\x6c\xfc\x9c\x46|\x80[\x04\x05]\x95...\x00{5}",
     "safetensors": rb'....\x00{4}\{\s*"[ -~]{2}',
     "Parquet": rb"PAR1\x15",
-    "Arrow": rb"ARROW1\x00\x00",
+    "Arrow": rb"ARROW1\x00\x00|\xff{4}...\x00\x10\x00{5}\x0a\x00",
     "HDF5": rb"\x89HDF\r\n\x1a\n",
     "a NumPy array": rb"\x93NUMPY",
     "Megatron's index": rb"MMIDIDX\x00",

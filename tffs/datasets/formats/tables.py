@@ -1,4 +1,4 @@
-"""Parquet files as one table: their columns agree, and folders such as `label=cat/` add more."""
+"""Files of rows as one table: their columns agree, and folders such as `label=cat/` add more."""
 
 import os
 import re

@@ -17,6 +17,7 @@ import xxhash
 from tffs.core.runtime import bytes_bar, log
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.formats.sample_index import SPAN, VERSION, FileSummary, Spans
+from tffs.datasets.index.scan import TextOptions
 from tffs.datasets.index.store import IndexStore
 
 # Up to 12 MB, a copy in each process does no harm.
@@ -39,9 +40,9 @@ class DatasetIndex(NamedTuple):
         return len(self.spans) > _MOST_IN_MEMORY
 
 
-def load_index(files: PinnedFiles, index_dir: str | None, wide: str | None) -> DatasetIndex:
+def load_index(files: PinnedFiles, index_dir: str | None, options: TextOptions) -> DatasetIndex:
     """Reads each file's stored index, and first builds those that are missing."""
-    store, numbers = IndexStore(files, index_dir, wide=wide), range(len(files.paths))
+    store, numbers = IndexStore(files, index_dir, options=options), range(len(files.paths))
     identity = repr(
         [VERSION, FileSummary._fields, store.directory.path, *map(store.identity, numbers)]
     )

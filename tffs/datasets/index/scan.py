@@ -3,13 +3,22 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import FileChunks, read_range
-from tffs.datasets.formats import lines, parquet, signatures, tar, tfrecord
+from tffs.datasets.formats import (
+    arrow,
+    delimited,
+    json_array,
+    lines,
+    parquet,
+    signatures,
+    tar,
+    tfrecord,
+)
 from tffs.datasets.formats.sample_index import SPAN, FileSummary, Spans
 from tffs.formats.chunks import peek
 from tffs.formats.compression import is_compressed, parse_maybe_compressed
@@ -18,16 +27,37 @@ from tffs.formats.urls import base_name
 
 # The name decides a file's format only if its start is damaged or unusual, as an empty tar's is.
 _NAMED = re.compile(
-    r"\.(?:(?P<tar>tar|tgz)|(?P<tfrecord>tfrec|tfrecords?)|(?P<lines>txt|jsonl?|ndjson))"
+    r"\.(?:(?P<tar>tar|tgz)|(?P<tfrecord>tfrec|tfrecords?)|(?P<lines>txt|jsonl?|ndjson|[ct]sv))"
     r"(?:-[-\w]+)?(?:\.(?:gz|zstd?|xz|bz2|lz4))?$"
 )
+_STRUCTURED = re.compile(r"\.(csv|tsv|json)(?:-[-\w]+)?(?:\.(?:gz|zstd?|xz|bz2|lz4))?$")
 _PARQUET = (".parquet", ".pq")
 
 
+class TextOptions(NamedTuple):
+    """The arguments of IndexedDataset that decide where a text file's samples lie."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    as_lines: bool = False
+
+    @property
+    def wide(self) -> str | None:
+        """The encoding, if lines can be found only by decoding it."""
+        return None if self.encoding is None or lines.is_narrow(self.encoding) else self.encoding
+
+    def structure(self, name: str) -> str | None:
+        """ "csv", "tsv" or "json", unless the samples of a text file of this name are its lines."""
+        if self.delimiter:
+            return "csv"
+        named = _STRUCTURED.search(name.lower())
+        return named[1] if named and not self.as_lines else None
+
+
 def scan(
-    files: PinnedFiles, file: int, advance: Callable[[int], object], wide: str | None
+    files: PinnedFiles, file: int, advance: Callable[[int], object], options: TextOptions
 ) -> tuple[FileSummary, Spans]:
-    """`advance` is told the size of each chunk read. `wide` is an encoding that is not narrow."""
+    """`advance` is told the size of each chunk read."""
     path = files.paths[file]
 
     def reported(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -38,8 +68,10 @@ def scan(
     with errors_with_path(path), FileChunks(files, file) as chunks:
         if not base_name(path).lower().endswith(_PARQUET):
             head, rest = peek(reported(chunks))
+            if arrow.is_arrow(head):
+                return _scan_arrow(files, file, head, rest)
             if not _is_parquet(files, file, head):
-                return _scan_stream(head, rest, chunks, base_name(path), wide)
+                return _scan_stream(head, rest, chunks, base_name(path), options)
         return _scan_parquet(files, file)
 
 
@@ -51,12 +83,14 @@ def parse_whole(kind: str, chunks: Iterable[bytes], name: str, wide: str | None)
 
 
 def _scan_stream(
-    head: bytes, chunks: Iterator[bytes], again: Iterable[bytes], name: str, wide: str | None
+    head: bytes, chunks: Iterator[bytes], again: Iterable[bytes], name: str, options: TextOptions
 ) -> tuple[FileSummary, Spans]:
-    kind = ""
+    kind, wide, structure = "", options.wide, options.structure(name)
+    columns: list[str] = []
+    layout = None
 
     def locate(plain: Iterator[bytes]) -> Iterator[tuple[int, int]]:
-        nonlocal kind
+        nonlocal kind, columns, layout
         head, plain = peek(plain)
         signatures.refuse_pointer(head)
         kind = "lines" if wide else _kind(head, name)
@@ -64,6 +98,17 @@ def _scan_stream(
             return tar.locate_samples(plain)
         if kind == "tfrecord":
             return tfrecord.locate_records(plain)
+        if structure in ("csv", "tsv"):
+            text = lines.Text(plain, options.encoding)
+            given = "\t" if structure == "tsv" else options.delimiter
+            delimiter, header, spans = delimited.locate_rows(text, given)
+            kind, columns = "csv", delimited.columns_of(header)
+            layout = [text.encoding, delimiter, header]
+            return spans
+        if structure and json_array.is_array(head):
+            text = lines.Text(plain, options.encoding)
+            kind, layout = "json", [text.encoding]
+            return json_array.locate_items(text)
         if wide:
             raise NeedsWholeFile
         return lines.locate_lines(plain, skip_blank=lines.is_json_lines(name))
@@ -79,7 +124,9 @@ def _scan_stream(
     except NeedsWholeFile:
         sizes = map(_size_of, parse_whole(kind, again, name, wide))
         access, spans = "parsed", _packed(numpy.fromiter(sizes, numpy.int64))
-    return FileSummary(kind, access, [len(spans)], [], []), spans
+    return FileSummary(
+        kind, access, [len(spans)], columns, ["string"] * len(columns), layout
+    ), spans
 
 
 def _kind(head: bytes, name: str) -> str:
@@ -90,7 +137,7 @@ def _kind(head: bytes, name: str) -> str:
     if named := _NAMED.search(name.lower()):
         return str(named.lastgroup)
     if not lines.is_text(head):
-        raise Refused("The file is not tar, TFRecord, Parquet or text. FileDataset reads any file")
+        raise Refused("The file is not tar, TFRecord, Parquet, Arrow or text. Use FileDataset")
     return "lines"
 
 
@@ -107,10 +154,26 @@ def _scan_parquet(files: PinnedFiles, file: int) -> tuple[FileSummary, Spans]:
         if size in signatures.POINTER_SIZES:
             signatures.refuse_pointer(read(0, size))
         footer = parquet.read_footer(read, size)
-    groups = parquet.row_groups(footer)
+    return _of_table("parquet", footer.schema.to_arrow_schema(), parquet.row_groups(footer))
+
+
+def _scan_arrow(
+    files: PinnedFiles, file: int, head: bytes, chunks: Iterator[bytes]
+) -> tuple[FileSummary, Spans]:
+    with files.open(file) as snapshot:
+        schema, segments = arrow.scan(
+            head, chunks, partial(read_range, snapshot), files.sizes[file]
+        )
+    return _of_table("arrow", schema, [each[:2] for each in segments], segments)
+
+
+def _of_table(
+    kind: str, schema: Any, groups: list[tuple[int, int]], layout: Any = None
+) -> tuple[FileSummary, Spans]:
+    """`groups` has the rows and the bytes of each segment."""
     counts = [rows for rows, _ in groups]
     sizes = numpy.array([size // max(rows, 1) for rows, size in groups], numpy.int64)
-    summary = FileSummary("parquet", "parsed", counts, *parquet.columns_of(footer))
+    summary = FileSummary(kind, "parsed", counts, *parquet.columns_of(schema), layout)
     return summary, _packed(sizes.repeat(counts))
 
 

@@ -20,9 +20,10 @@ from tffs.core.store import Location, PathLike
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import read_range
 from tffs.datasets.formats import sample_index
-from tffs.datasets.index.scan import scan
+from tffs.datasets.index.scan import TextOptions, scan
 from tffs.errors import FileChangedError
 from tffs.formats.errors import Damaged
+from tffs.formats.urls import base_name
 from tffs.plugin import Condition, Stat
 
 # Parsing holds the GIL, so more files at once would only take memory.
@@ -38,10 +39,7 @@ _CLAIM = re.compile(r"[0-9a-f]{32}\.v\d+\.claim")
 
 
 class IndexStore:
-    """With `must_store`, an index that cannot be written is an error, rather than a warning.
-
-    `wide` is the encoding of text whose lines can be found only by decoding it.
-    """
+    """With `must_store`, an index that cannot be written is an error, rather than a warning."""
 
     def __init__(
         self,
@@ -49,10 +47,10 @@ class IndexStore:
         index_dir: PathLike | None,
         *,
         must_store: bool = False,
-        wide: str | None = None,
+        options: TextOptions | None = None,
     ) -> None:
         self._files = files
-        self._wide = wide
+        self._options = options or TextOptions()
         self._uses_claims = True
         self._must_store = must_store
         self._is_writable = True
@@ -93,7 +91,9 @@ class IndexStore:
 
     def identity(self, file: int) -> sample_index.Identity:
         path, size, version = self._files.identity(file)
-        return path, size, f"{version} {self._wide}" if self._wide else version
+        options = self._options
+        read_as = list(options) if options.structure(base_name(path)) else options.wide
+        return path, size, f"{version} {read_as}" if read_as else version
 
     def summary(self, file: int) -> sample_index.FileSummary:
         return self._found[file][0]
@@ -149,7 +149,7 @@ class IndexStore:
                 with self._optional():
                     self._claims.renew(self._claim(file))
 
-        summary, spans = scan(self._files, file, keep_claim, self._wide)
+        summary, spans = scan(self._files, file, keep_claim, self._options)
         data = sample_index.encode(self.identity(file), summary, spans)
         self._found[file] = summary, data
         try:

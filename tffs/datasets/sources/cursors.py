@@ -11,7 +11,7 @@ from tffs._interpreter.generators import closed_at_exit
 from tffs.core.runtime import Task, TaskGroup
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import FileChunks, read_range
-from tffs.datasets.formats import parquet
+from tffs.datasets.formats import arrow, parquet
 from tffs.datasets.formats.sample_index import Spans
 from tffs.datasets.index.scan import parse_whole
 from tffs.datasets.order.windows import LANES
@@ -29,7 +29,7 @@ _MOST_FOOTERS = 64
 
 
 class Cursors:
-    """A cursor is a generator of a segment's samples: `inflated`, `parsed` or `rows`.
+    """A cursor is a generator of a segment's samples: `inflated`, `parsed`, `rows` or `batches`.
 
     Threads may share this, since each takes a cursor out while it reads. A copy starts empty.
     """
@@ -100,6 +100,17 @@ class Cursors:
 
             yield from parquet.read_rows(read, size, footer, group, columns, first)
 
+    @closed_at_exit
+    def batches(
+        self, file: int, layout: Any, segment: int, columns: Sequence[str] | None, first: int
+    ) -> Samples:
+        """Arrow's rows. `layout` has the file's segments."""
+        with self._files.open(file) as snapshot:
+            fetch, size = partial(read_range, snapshot), self._files.sizes[file]
+            schema = self._footer(file, lambda: bytes(fetch(0, arrow.Segment(*layout[0]).start)))
+            own = arrow.Segment(*layout[segment])
+            yield from arrow.read_rows(fetch, size, schema, own, columns, first)
+
     def close(self, owner: int) -> None:
         for key in list(self._open):
             if key[0] == owner:
@@ -109,7 +120,7 @@ class Cursors:
         return Cursors, (self._files,)
 
     def _footer(self, file: int, read: Callable[[], Any]) -> Any:
-        """The file's Parquet footer, which is read once even if many row groups start together."""
+        """A Parquet footer or Arrow schema, read once even if many segments start together."""
         task = self._footers.setdefault(file, Task(read))
         _trim(self._footers, _MOST_FOOTERS)
         try:

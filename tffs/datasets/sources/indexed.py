@@ -1,5 +1,6 @@
-"""The map-style dataset of tar, TFRecord, text and Parquet files."""
+"""The map-style dataset of tar, TFRecord, text, CSV, JSON, Parquet and Arrow files."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from tffs.core.runtime import TaskGroup
 from tffs.core.store import PathLike
 from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
-from tffs.datasets.formats import lines, tables, tar, tfrecord
+from tffs.datasets.formats import delimited, json_array, lines, tables, tar, tfrecord
 from tffs.datasets.formats.sample_index import FileSummary
 from tffs.datasets.index.dataset_index import DatasetIndex, load_index
+from tffs.datasets.index.scan import TextOptions
 from tffs.datasets.index.store import index_directory
 from tffs.datasets.order.windows import Integers
 from tffs.datasets.sources.cursors import Cursors, Samples
@@ -22,11 +24,14 @@ from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
 from tffs.formats.errors import errors_with_path
 
+_TABLES = ("csv", "parquet", "arrow")
+_TEXTS = ("csv", "json", "lines")
+
 
 class IndexedDataset(MapDataset):
-    """Maps an index to the sample that a streaming dataset gives, or to a Parquet row's dict.
+    """Maps an index to a streaming dataset's sample, a table's row, or a JSON array's item.
 
-    All files must have one format, and Parquet files the same columns, to which a folder such as
+    All files must have one format, and tables the same columns, to which a folder such as
     `label=cat/` adds one. An encrypted Parquet file, or a `_metadata` file, is an UnsupportedError.
     The index takes 12 bytes a sample, and over a million samples it is a mapped file in TMPDIR. If
     `index_dir` cannot be written, the index is built and not kept.
@@ -39,16 +44,21 @@ class IndexedDataset(MapDataset):
         index_dir: PathLike | None = None,
         columns: Iterable[str] | None = None,
         encoding: str | None = None,
+        delimiter: str | None = None,
+        lines: bool = False,
         fs: FileSystem | None = None,
     ) -> None:
         """List the files, pin each at its present version, and index those that have no index.
 
         Args:
             paths: A pattern, or a list, whose order is kept. An entry of a list is a pattern only
-                if no such file exists.
+                if no such file exists. A folder of `save_to_disk` stands for its Arrow files.
             index_dir: The folder or URL that keeps the index (None: `~/.cache/tffs/index`).
-            columns: The Parquet columns to fetch (None: all).
+            columns: The columns of a table to give (None: all). Of Parquet, only those are fetched.
             encoding: That of text files (None: as a byte order mark says, else UTF-8).
+            delimiter: Reads text files of any name as CSV with this between the fields (None: a
+                tab in .tsv files, and in .csv files the one of `,;|` or tab that the header has).
+            lines: Whether to give the lines of .csv, .tsv and .json files, as of other text.
             fs: The FileSystem to read through (None: the one behind `tffs.open` now).
         """
         if isinstance(columns, str):
@@ -56,20 +66,23 @@ class IndexedDataset(MapDataset):
         names = None if columns is None else list(columns)
         if names == []:
             raise ValueError("columns is empty. For all columns, pass None")
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n' or lines):
+            raise ValueError(f"delimiter must be one character, with lines=False: {delimiter!r}")
         files = PinnedFiles(paths, fs, keep_order=True)
         directory = index_directory(files, index_dir).path
+        options = TextOptions(encoding, delimiter, lines)
         self._source_of = partial(
-            _IndexedSource, index_dir=directory, columns=names, encoding=encoding
+            _IndexedSource, index_dir=directory, columns=names, options=options
         )
         self._pin(files)
 
 
 class _IndexedSource(SampleSource):
     def __init__(
-        self, files: PinnedFiles, index_dir: str, columns: list[str] | None, encoding: str | None
+        self, files: PinnedFiles, index_dir: str, columns: list[str] | None, options: TextOptions
     ) -> None:
         self.files, self._index_dir, self._columns = files, index_dir, columns
-        self._wide = None if encoding is None or lines.is_narrow(encoding) else encoding
+        self._options, encoding = options, options.encoding
         self._parsers: dict[str, Callable[[Any], Any]] = {
             "tar": tar.parse_sample,
             "tfrecord": tfrecord.parse_record,
@@ -79,10 +92,10 @@ class _IndexedSource(SampleSource):
         self._loaded: DatasetIndex | None = None
         summaries, spans = self._index
         kind = _one_kind(files, summaries)
-        if kind and ((columns and kind != "parquet") or (encoding and kind != "lines")):
-            only = "columns is only for Parquet, and encoding for text"
+        if kind and ((columns and kind not in _TABLES) or (any(options) and kind not in _TEXTS)):
+            only = "columns is only for tables, and encoding, delimiter and lines for text"
             raise ValueError(f"{only}, but the files are {kind}: {files.paths[0]!r}")
-        self._added = _added_columns(files, summaries, columns) if kind == "parquet" else []
+        self._added = _added_columns(files, summaries, columns) if kind in _TABLES else []
         segments = [len(each.segments) for each in summaries]
         self._first_segments = numpy.cumsum([0, *segments])
         counts = [count for each in summaries for count in each.segments]
@@ -93,7 +106,7 @@ class _IndexedSource(SampleSource):
     @property
     def _index(self) -> DatasetIndex:
         if self._loaded is None:
-            self._loaded = load_index(self.files, self._index_dir, self._wide)
+            self._loaded = load_index(self.files, self._index_dir, self._options)
         return self._loaded
 
     def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
@@ -107,15 +120,15 @@ class _IndexedSource(SampleSource):
         offsets = self._index.spans["offset"][run.numbers].tolist()
         if access == "ranges":
             wanted = zip(offsets, self._index.spans["size"][run.numbers].tolist(), strict=True)
-            return self._fetch_ranges(file, wanted, self._parsers[kind], memory, tasks)
+            return self._fetch_ranges(file, wanted, self._parser(file), memory, tasks)
         path, first_segment = self.files.paths[file], int(self._first_segments[file])
         spans = self._index.spans[self.bounds[segment] : self.bounds[segment + 1]]
         if access == "inflated":
             start = partial(self._cursors.inflated, file, spans)
-        elif kind == "parquet":
+        elif kind in _TABLES:
             start = partial(self._rows, file, segment - first_segment)
         else:
-            start = partial(self._cursors.parsed, file, kind, self._wide)
+            start = partial(self._cursors.parsed, file, kind, self._options.wide)
         places = (run.numbers - self.bounds[segment]).tolist()
         count = places[-1] + 1 if run.is_last else len(spans)
         with errors_with_path(path):
@@ -123,13 +136,28 @@ class _IndexedSource(SampleSource):
         if access == "parsed":
             numbered = zip(found, (run.numbers - self.bounds[first_segment]).tolist(), strict=True)
             return [RawSample(data, None, path, number, "number") for data, number in numbered]
-        located = zip(found, offsets, strict=True)
-        return [RawSample(data, self._parsers[kind], path, at, "inflated") for data, at in located]
+        parse, located = self._parser(file), zip(found, offsets, strict=True)
+        return [RawSample(data, parse, path, at, "inflated") for data, at in located]
+
+    def _parser(self, file: int) -> Callable[[Any], Any]:
+        summary = self._index.summaries[file]
+        if summary.kind == "json":
+            return partial(json_array.parse_item, *summary.layout)
+        if summary.kind == "csv":
+            stored = summary.columns if self._columns is None else self._stored_columns(file)
+            return partial(delimited.parse_row, *summary.layout, stored, self._added[file])
+        return self._parsers[summary.kind]
+
+    def _stored_columns(self, file: int) -> list[str] | None:
+        return self._columns and [name for name in self._columns if name not in self._added[file]]
 
     def _rows(self, file: int, group: int, first: int) -> Samples:
-        added = self._added[file]
-        stored = self._columns and [name for name in self._columns if name not in added]
-        rows = self._cursors.rows(file, group, stored, first)
+        summary, added = self._index.summaries[file], self._added[file]
+        stored = self._stored_columns(file)
+        if summary.kind == "arrow":
+            rows = self._cursors.batches(file, summary.layout, group, stored, first)
+        else:
+            rows = self._cursors.rows(file, group, stored, first)
         return (row | added for row in rows) if added else rows
 
     def release(self, owner: int = 0) -> None:
@@ -154,7 +182,7 @@ def _one_kind(files: PinnedFiles, summaries: list[FileSummary]) -> str | None:
 def _added_columns(
     files: PinnedFiles, summaries: list[FileSummary], columns: list[str] | None
 ) -> list[dict[str, Any]]:
-    """The values that each Parquet file's folders add to its rows. Refuses rows of two shapes."""
+    """The values that each table's folders add to its rows. Refuses rows of two shapes."""
     added, schemas = [], []
     partitions = tables.partition_values(files.paths)
     for path, each, values in zip(files.paths, summaries, partitions, strict=True):
@@ -166,6 +194,12 @@ def _added_columns(
             continue
         if missing := [name for name in columns or () if name not in schema]:
             raise ValueError(f"{path!r} has no column {missing[0]!r}. It has {list(schema)}")
+        for name, count in Counter(each.columns).items():
+            if count > 1 and name in (columns or schema):
+                raise ValueError(
+                    f"{path!r} has {count} columns named {name!r}. Rename them, or pass columns= "
+                    "without it. For text with no header, pass lines=True"
+                )
         schemas.append((path, {name: schema[name] for name in columns or schema}))
     tables.check_one_schema(schemas)
     return added
