@@ -8,6 +8,8 @@ from itertools import chain, islice
 from tffs.datasets.formats.lines import MAX_LINE, Text
 from tffs.formats.errors import DamagedAt, Refused
 
+Row = dict[str, object]
+
 # Enough for a header whose names have line breaks.
 _HEADER_LINES = 100
 
@@ -41,13 +43,9 @@ def columns_of(header: Sequence[str]) -> list[str]:
 
 
 def parse_row(
-    encoding: str,
-    delimiter: str,
-    header: list[str],
-    columns: Sequence[str],
-    added: dict[str, object],
-    data: bytes | memoryview,
-) -> dict[str, object]:
+    layout: tuple[str, str, list[str]], columns: list[str], added: Row, data: bytes | memoryview
+) -> Row:
+    encoding, delimiter, header = layout
     fields = next(_reader(iter([str(data, encoding)]), delimiter))
     _check_fields(header, fields, 0)
     # Backwards, so that the first column keeps the name "".
@@ -65,6 +63,8 @@ def _delimiter_of(start: str) -> str:
 
 
 def _rows(text: Text, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
+    number, start, first_line = 0, text.offset, 1
+
     def counted() -> Iterator[str]:
         nonlocal number
         for line in lines:
@@ -72,7 +72,6 @@ def _rows(text: Text, lines: Iterator[str], delimiter: str) -> Iterator[tuple[in
             text.advance(line)
             yield line
 
-    number, start, first_line = 0, text.offset, 1
     try:
         for fields in _reader(counted(), delimiter):
             if fields:

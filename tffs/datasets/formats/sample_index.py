@@ -77,9 +77,8 @@ def check(data: bytes, identity: Identity) -> FileSummary:
             header["types"] = []
             if header["warnings"] or header["columns"] or identity[1] in POINTER_SIZES:
                 raise ValueError("it was made with fewer checks")
-        summary = FileSummary(
-            *(header[name] for name in FileSummary._fields[:-1]), header.get("layout")
-        )
+        header.setdefault("layout", None)
+        summary = FileSummary(*(header[name] for name in FileSummary._fields))
         if length != sum(summary.segments) * SPAN.itemsize:
             raise ValueError("its length is wrong")
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:

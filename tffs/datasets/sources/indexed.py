@@ -144,16 +144,17 @@ class _IndexedSource(SampleSource):
         if summary.kind == "json":
             return partial(json_array.parse_item, *summary.layout)
         if summary.kind == "csv":
-            stored = summary.columns if self._columns is None else self._stored_columns(file)
-            return partial(delimited.parse_row, *summary.layout, stored, self._added[file])
+            stored, added = self._stored_columns(file), self._added[file]
+            return partial(delimited.parse_row, summary.layout, stored, added)
         return self._parsers[summary.kind]
 
-    def _stored_columns(self, file: int) -> list[str] | None:
-        return self._columns and [name for name in self._columns if name not in self._added[file]]
+    def _stored_columns(self, file: int) -> list[str]:
+        wanted = self._columns or self._index.summaries[file].columns
+        return [name for name in wanted if name not in self._added[file]]
 
     def _rows(self, file: int, group: int, first: int) -> Samples:
         summary, added = self._index.summaries[file], self._added[file]
-        stored = self._stored_columns(file)
+        stored = self._columns and self._stored_columns(file)
         if summary.kind == "arrow":
             rows = self._cursors.batches(file, summary.layout, group, stored, first)
         else:

@@ -145,7 +145,7 @@ def select_ranges(source: SampleSource, starts: Integers, stops: Integers) -> Sa
 
 def select(source: SampleSource, numbers: Integers) -> SampleSource:
     if isinstance(source, ReorderedSource):
-        source, numbers = source.stored, source.order[numbers]
+        return select(source.stored, source.order[numbers])
     if (numbers[1:] > numbers[:-1]).all():
         return _cut(source, *_as_ranges(numbers))
     # Each sample's first use is stored first, then each second use, so that repeats lie apart.
@@ -199,7 +199,8 @@ def _as_ranges(numbers: Integers) -> tuple[Integers, Integers]:
 
 def _counted_from(firsts: Integers, counts: Integers) -> Integers:
     """The numbers of all the ranges that have these starts and lengths."""
-    return numpy.arange(counts.sum()) + (firsts - _totals(counts)[:-1]).repeat(counts)
+    shifts: Integers = (firsts - _totals(counts)[:-1]).repeat(counts)
+    return shifts + numpy.arange(len(shifts))
 
 
 def _totals(counts: Any) -> Integers:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy
 
 from tffs.core import Components, components_of, filesystem_or_default
-from tffs.core.runtime import Metrics, TaskGroup, new_memory
+from tffs.core.runtime import TaskGroup, new_memory
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.order.windows import Integers, SampleSizes
 from tffs.errors import CorruptFileError, path_error
@@ -93,11 +93,6 @@ class SampleSource(ABC):
     @property
     def sizes(self) -> SampleSizes:
         return SampleSizes(self.bounds, self.is_sequential, self.bytes_between)
-
-    @property
-    def metrics(self) -> list[Metrics]:
-        """Those of the filesystems that the samples are read through."""
-        return [files.core.metrics for files in self.file_sets]
 
     @property
     def core(self) -> Components:
