@@ -113,11 +113,11 @@ def test_indices_in_any_order_keep_the_large_requests(spy, shuffle):
     assert cost(spy, dataset.select(indices[990:]), shuffle=shuffle)[1] <= 4096 * 12
 
 
-def test_a_compressed_shard_is_read_once_by_each_part_of_it(spy, monkeypatch):
+def test_a_compressed_shard_is_read_once_by_each_part_of_it(spy, make_fs, monkeypatch):
     monkeypatch.setattr(plan, "WINDOW", 100 * 4096)
     monkeypatch.setattr(windows, "_LARGEST_RUN", 5 * 4096)
     lines(spy.put, "z", 0, [400] * 3, gzip.compress)
-    dataset = IndexedDataset(f"{spy.url}/*")
+    dataset = IndexedDataset(f"{spy.url}/*", fs=make_fs(memory_cache_size=0))
     rest, part = dataset.split(0.2)
     once, _ = cost(spy, dataset, shuffle=True)
     assert cost(spy, rest, shuffle=True)[0] == cost(spy, part)[0] == once
