@@ -137,6 +137,30 @@ def test_it_works_under_chained_urls(fs, top, tmp_path):
         assert file.read() == DATA == fs.cat(f"{top}/b")
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_an_exception_leaves_the_old_file_under_simplecache(fs, top, tmp_path, together):
+    def write(name, data):
+        files = fsspec.open_files([f"simplecache::tffs://{top}/{name}"], "wb", **cached)
+        with files if together else files[0] as opened:
+            (opened[0] if together else opened).write(data)
+            if data == b"half":
+                raise RuntimeError
+
+    def fail_and_clean_up():
+        try:
+            write("f", b"half")
+        finally:
+            write("dump", b"whole")
+
+    cached = {"simplecache": {"cache_storage": str(tmp_path)}}
+    fs.pipe(f"{top}/f", DATA)
+    with pytest.raises(RuntimeError):
+        fail_and_clean_up()
+    with fsspec.open(f"simplecache::tffs://{top}/f", **cached) as file:
+        assert file.read() == DATA == fs.cat(f"{top}/f")
+    assert fs.cat(f"{top}/dump") == b"whole"
+
+
 def test_a_mapper_is_a_dict(fs, top):
     mapper = fs.get_mapper(top)
     mapper.setitems({"a": b"1", "b/c": b"2"})

@@ -41,7 +41,7 @@ class Opening:
         error = sys.exception()
         if error is None or not self._is_later(error) or not frames.is_unwinding(error):
             return self._if_freed_with_exception() or Ending.FINISHED
-        if isinstance(error, SystemExit) and not error.code and not raised_by_handler(error):
+        if _is_clean_exit(error):
             # An exit from an `except` block may hide a failure.
             return Ending.FINISHED if error.__context__ is None else Ending.UNKNOWN
         return Ending.UNKNOWN if isinstance(error, GeneratorExit) else Ending.INTERRUPTED
@@ -95,6 +95,24 @@ class Opening:
 
     def _is_later(self, error: BaseException | None) -> bool:
         return _mark(error) not in self._earlier
+
+
+def is_closed_by_failed_block(module: str) -> bool:
+    """Whether code of `module` is running because a `with` block has ended in an exception."""
+    error, is_in_module = sys.exception(), False
+    if error is None or _is_clean_exit(error):
+        return False
+    for frame in frames.callers(sys._getframe(1)):
+        is_in_module |= frame.f_globals.get("__name__") == module
+        if frame.f_code.co_name == "__exit__":
+            values = frame.f_locals.values()
+            given = (each for v in values for each in (v if type(v) is tuple else [v]))
+            return is_in_module and any(each is error for each in given)
+    return False
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and not error.code and not raised_by_handler(error)
 
 
 def _uncaught() -> BaseException | None:

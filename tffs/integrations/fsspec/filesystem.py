@@ -406,6 +406,8 @@ class TffsFileSystem(AbstractFileSystem, metaclass=_WeaklyCached):  # type: igno
         mode: str = "overwrite",
         **kwargs: Any,
     ) -> None:
+        if writers.drop_if_unfinished(lpath, rpath):
+            return
         condition = partial(self._upload_condition, condition=self._condition(rpath, mode, kwargs))
         request = TransferRequest(self._local_side(lpath), self._side(rpath), recursive, maxdepth)
         copies.copy_all(self._core, request, condition, self._open_transaction, callback)

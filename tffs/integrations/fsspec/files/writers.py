@@ -1,14 +1,16 @@
 """tffs's own writers, with the members that fsspec's users and transactions expect of a file."""
 
+import contextlib
 import io
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tffs.core import Components, start_upload
-from tffs.core.runtime import byte_view
+from tffs.core.runtime import byte_view, log
 from tffs.core.store import Location
-from tffs.core.write import Ending, UploadSession, Writer
+from tffs.core.write import Ending, UploadSession, Writer, is_closed_by_failed_block
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import made_folders
 from tffs.plugin import Condition, Stat
@@ -134,6 +136,17 @@ def write_bytes(
     stat = core.uploads.write_bytes(location, view, condition)
     made_folders.note_written(location)
     return stat
+
+
+def drop_if_unfinished(copies: Any, targets: Any) -> bool:
+    """`simplecache::` uploads its local copies even if an exception cut their writing short."""
+    if not is_closed_by_failed_block("fsspec.implementations.cached"):
+        return False
+    for copy, target in zip(copies, targets, strict=True) if type(copies) is list else ():
+        log.warning("%r is left as it was, because its writing was interrupted", target)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(copy)  # Or else later reads through that cache would find it.
+    return type(copies) is list
 
 
 def version_id_of(stat: Stat) -> str | None:
