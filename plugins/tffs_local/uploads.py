@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 import time
@@ -68,8 +69,9 @@ class AtomicUpload(DirectUpload):
         self._target = os.path.realpath(path)  # Replace what a link leads to, not the link.
         self._directory = os.path.dirname(self._target)
         self._temporary = os.path.join(self._directory, f".tffs-{os.urandom(8).hex()}.tmp")
-        make_parents(self._target)
-        descriptor = _open_unnamed(self._directory, mode)
+        if (descriptor := _open_unnamed(self._directory, mode)) is None:
+            make_parents(self._target)  # Not first: each system call hands the GIL over.
+            descriptor = _open_unnamed(self._directory, mode)
         self._named = False
         super().__init__(path, self._open_named() if descriptor is None else descriptor)
 
@@ -133,10 +135,15 @@ class AtomicUpload(DirectUpload):
                 self.write(0, memoryview(data))
 
 
+@functools.cache
+def _has_own_descriptors() -> bool:
+    return os.path.isdir(_OWN_DESCRIPTORS)
+
+
 def _open_unnamed(directory: str, mode: int) -> int | None:
     """A file with no name yet, so that a killed process leaves nothing behind. Linux only."""
     flag = getattr(os, "O_TMPFILE", None)
-    if flag is None or not os.path.isdir(_OWN_DESCRIPTORS):
+    if flag is None or not _has_own_descriptors():
         return None
     try:
         return os.open(directory, os.O_RDWR | flag, mode)

@@ -65,7 +65,7 @@ def describe(location: Location, stat: Stat, *, follow_link: bool = True) -> Fil
         stat = replace(stat, version="")
     digest = ""
     if S_ISREG(status.st_mode) and machine.filesystem_type(status.st_dev) == "tmpfs":
-        with contextlib.suppress(OSError), open(location.path, "rb") as file:
+        with contextlib.suppress(OSError), open(location.path, "rb", buffering=0) as file:
             digest = "/" + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return File(location, stat, status.st_ctime_ns, digest)
 
