@@ -71,6 +71,8 @@ class CheckpointManager:
         self._directory = self._core.locate(directory)
         if self._directory.store.scheme == "file":  # A later chdir must not move the run.
             self._directory = self._core.locate(os.path.join(os.getcwd(), self._directory.path))
+        if self._ranks.is_group:  # This sets the client up, with no request, before training waits.
+            self._directory.store.name_of(self._directory.path)
         self._in_flight: BackgroundSave | None = None
         self._files = StepFiles(self._core, self._directory)
         self._saver = StepSaver(self._core, self._files, self._retention, self._ranks)
