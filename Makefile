@@ -10,7 +10,7 @@ PARALLEL = -n 3 --dist worksteal
 OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
 S3_TESTS = tests/plugins/s3/operations/test_copies.py tests/plugins/s3/session/test_mock_aws.py
 
-.PHONY: demo test lint floors crt azurite interop old-torch stress bench
+.PHONY: demo test lint floors crt azurite interop old-torch gpu stress bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py $(URL)
@@ -48,6 +48,11 @@ interop: .venv-interop/.installed azurite
 # Many ranks, on the oldest torch that tffs supports.
 old-torch: .venv-old-torch/.installed
 	.venv-old-torch/bin/python -m tests.interop.any_torch_job
+
+# Needs CUDA and NCCL, and uses every GPU of the machine.
+gpu: .venv-interop/.installed
+	.venv-interop/bin/python -m tests.interop.gpu_job cuda
+	.venv-interop/bin/python -m benchmarks device
 
 # About 30 minutes. SOAK_SECONDS and FUZZ_SECONDS shorten it.
 stress: $(VENV)/.installed

@@ -25,7 +25,6 @@ from tests.support import checkpoint_contents as contents
 from tests.support.tensors import assert_same, fetched, random_array
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks import destination
-from tffs.checkpoints.frameworks.device_copy import DeviceCopier
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)
 TORCH_DTYPES = [*contents.TORCH_DTYPES, "float32"]
@@ -313,63 +312,3 @@ def test_torch_tensors_are_marked_as_its_format(tmp_path, save):
     save(tmp_path / "m", {"w": torch.ones(1)})
     with safetensors.safe_open(tmp_path / "m", "pt") as file:
         assert file.metadata()["format"] == "pt"
-
-
-@pytest.mark.parametrize("device", ["cuda:99", "no-such-device"])
-def test_a_device_that_is_not_there_is_an_error(spy, device):
-    with pytest.raises(RuntimeError, match="is not available"):
-        tffs.load_tensors(f"{spy.url}/m", framework="torch", device=device)
-    assert not spy.requests
-
-
-def test_tensors_move_to_the_device_group_by_group(tmp_path, monkeypatch):
-    monkeypatch.setattr(destination, "_GROUP_BYTES", 100)
-    state = {f"t{i}": torch.ones(i, 10) for i in range(6)}
-    tffs.save_checkpoint(tmp_path / "m", state)
-    tffs.save_tensors(tmp_path / "flat", state)
-    for name in "m", "flat":
-        loaded = tffs.load_checkpoint(tmp_path / name, device="meta")
-        assert {key: (value.is_meta, value.shape) for key, value in loaded.items()} == {
-            key: (True, value.shape) for key, value in state.items()
-        }
-
-
-class FakeCuda:
-    """torch, with a "device" in host memory whose copies happen only when they are waited for."""
-
-    type = "cuda"
-    uint8 = torch.uint8
-
-    def __init__(self):
-        self.cuda = self
-        self.pinned = 0
-        self.queue = []
-        queue = self.queue
-
-        class DeviceTensor(torch.Tensor):
-            def copy_(self, source, non_blocking=False):
-                queue.append((self.as_subclass(torch.Tensor), source))
-
-        self.tensor_type = DeviceTensor
-
-    def empty(self, shape, *, dtype, device, pin_memory=False):
-        self.pinned += pin_memory
-        tensor = torch.zeros(shape, dtype=dtype)
-        return tensor.as_subclass(self.tensor_type) if device is self else tensor
-
-    def current_stream(self, device):
-        return self
-
-    def record_event(self):
-        target, source = self.queue.pop()
-        return type("Event", (), {"synchronize": lambda event: target.copy_(source)})()
-
-
-def test_a_pinned_buffer_is_not_reused_before_its_copy_is_done():
-    cuda = FakeCuda()
-    staging = DeviceCopier(cuda, cuda, buffer_bytes=16)
-    tensors = [random_tensor("float32", (5, 7)).T, random_tensor("bfloat16", ()), torch.arange(9)]
-    moved = [staging.move(tensor) for tensor in tensors]
-    staging.finish()
-    assert_same([tensor.as_subclass(torch.Tensor) for tensor in moved], tensors)
-    assert cuda.pinned == 2

@@ -12,9 +12,9 @@ from tffs._interpreter.forks import hold_forks
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks.device_copy import DeviceCopier
 from tffs.checkpoints.tensors.batch import in_groups
-from tffs.checkpoints.tensors.entries import Entry, dtype_name, read_entries
+from tffs.checkpoints.tensors.entries import Entry, TensorInfo, dtype_name, read_entries
 from tffs.core.runtime import Progress, TaskGroup
-from tffs.formats.arrays import FLOAT4_PAIRS, Array
+from tffs.formats.arrays import FLOAT4_PAIRS, Array, dtype_named
 
 # Tensors bound for an accelerator are read this much at a time, two such groups at once.
 _GROUP_BYTES = 256 << 20
@@ -65,6 +65,16 @@ class Destination:
         )
         values = self.deliver(zip(arrays, saved_as.values(), strict=True))
         return dict(zip(entries, values, strict=True))
+
+    def empty_on_device(self, info: TensorInfo, saved_as: str) -> Any:
+        """A tensor for the caller to fill, or None if this one stays on the host."""
+        if self._device is None or saved_as == "bytes" or (self.framework or saved_as) != "torch":
+            return None
+        torch = import_torch()
+        like = _as_tensor(torch, numpy.empty(0, dtype_named(info.dtype)))
+        if not isinstance(like, torch.Tensor):
+            return None
+        return torch.empty(info.shape, dtype=like.dtype, device=self._device)
 
     def deliver(self, arrays: Iterable[tuple[Array, str]]) -> list[Any]:
         """Convert each (array, what it was saved as), and move it to the device."""

@@ -1,5 +1,6 @@
-"""Moves tensors to an accelerator through two pinned buffers: one fills while the other drains."""
+"""Moves tensors to and from an accelerator. One pinned buffer fills while another drains."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _BUFFER_BYTES = 32 << 20
@@ -39,6 +40,32 @@ class DeviceCopier:
         buffer, drained = self._slots.pop(0)
         drained.synchronize()
         return buffer
+
+
+def host_bytes(torch: Any, tensors: Iterable[Any]) -> Iterator[Any]:
+    """Each tensor's `flat_bytes` on the host. The next is on its way while the caller has one.
+
+    torch's allocator reuses a pinned buffer once the caller has let go of it.
+    """
+    copying: list[tuple[Any, Any]] = []  # (buffer, the event that fills it), oldest first
+
+    def oldest() -> Any:
+        buffer, filled = copying.pop(0)
+        filled.synchronize()
+        return buffer
+
+    for tensor in tensors:
+        plain = tensor.resolve_conj().resolve_neg()
+        if tensor.device.type != "cuda":
+            yield flat_bytes(torch, plain.cpu())
+            continue
+        buffer = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        buffer.copy_(flat_bytes(torch, plain), non_blocking=True)
+        copying.append((buffer, torch.cuda.current_stream(tensor.device).record_event()))
+        if len(copying) > 1:
+            yield oldest()
+    while copying:
+        yield oldest()
 
 
 def flat_bytes(torch: Any, tensor: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy
 
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks.destination import is_jax_array, jax_to_numpy
-from tffs.checkpoints.frameworks.device_copy import flat_bytes
+from tffs.checkpoints.frameworks.device_copy import host_bytes
 from tffs.checkpoints.frameworks.torch_internals import is_sharded_tensor, is_wrapper_subclass
 from tffs.checkpoints.tensors.batch import view_of
 from tffs.checkpoints.tensors.entries import TensorInfo, dtype_name
@@ -126,14 +126,24 @@ class LiveTensor:
         return not repeats and (self.is_torch or value.flags.writeable)
 
     @property
+    def is_on_device(self) -> bool:
+        return self.is_torch and not self.value.is_cpu
+
+    @property
     def has_lasting_chunks(self) -> bool:
         """Whether `chunks` gives the tensor's own memory, so that keeping them costs nothing."""
         return self.is_kept and self._is_ready(self.value)
 
     def chunks(self) -> Iterator[memoryview]:
         """The elements in row-major order. They are the tensor's own memory where they can be."""
-        if self.info.nbytes:
-            yield from self._chunks(self.value)
+        parts = self._parts(self.value) if self.info.nbytes else ()
+        if self.is_torch:
+            for part in host_bytes(sys.modules["torch"], parts):
+                yield view_of(part.numpy())
+        else:
+            for part in parts:
+                native = numpy.ascontiguousarray(part, dtype_named(self.info.dtype))
+                yield view_of(native.reshape(-1).view(numpy.uint8))
 
     def _has_address(self) -> bool:
         """False if it is empty, or on a device such as XLA, whose storages all claim to be at 0."""
@@ -149,19 +159,12 @@ class LiveTensor:
             return bool(value.is_cpu and value.is_contiguous() and not is_lazy)
         return bool(value.flags.c_contiguous and value.dtype.isnative)
 
-    def _chunks(self, value: Any) -> Iterator[memoryview]:
+    def _parts(self, value: Any) -> Iterator[Any]:
         if self._is_ready(value) or value.nbytes <= _COPY_BYTES:
-            yield view_of(self._as_bytes(value))
+            yield value
         elif len(value) == 1:
-            yield from self._chunks(value[0])
+            yield from self._parts(value[0])
         else:
             step = max(_COPY_BYTES * len(value) // value.nbytes, 1)
             for start in range(0, len(value), step):
-                yield from self._chunks(value[start : start + step])
-
-    def _as_bytes(self, value: Any) -> Any:
-        if self.is_torch:
-            plain = value.resolve_conj().resolve_neg().cpu()
-            return flat_bytes(sys.modules["torch"], plain).numpy()
-        native = numpy.ascontiguousarray(value, dtype_named(self.info.dtype))
-        return native.reshape(-1).view(numpy.uint8)
+                yield from self._parts(value[start : start + step])

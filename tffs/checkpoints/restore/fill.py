@@ -13,7 +13,7 @@ from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.tensors.batch import ReadBatch, allocate, in_groups, view_of
-from tffs.checkpoints.tensors.entries import Entry
+from tffs.checkpoints.tensors.entries import Entry, TensorInfo
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import Array, Box, dtype_named, whole_box
 
@@ -66,18 +66,13 @@ def read_tensors(
     saved_as = dict(new.values())
     sized: list[Entry | LiveTensor] = [*saved_as, *(target.tensor for target in targets.values())]
     total = sum(each.info.nbytes for each in sized) if progress else 0
-    arrays: dict[Entry, Array] = {}  # In a group, new tensors become targets, to be passed on.
+    made: dict[Entry, LiveTensor] = {}  # In a group, new tensors become targets, to be passed on.
     for key, (entry, _) in new.items() if ranks.size > 1 else ():
         info = entry.info
-        if entry not in arrays and info.nbytes and info.dtype in CODES:
-            arrays[entry] = allocate(info.nbytes).view(dtype_named(info.dtype)).reshape(info.shape)
-            tensor = LiveTensor(arrays[entry], info, is_torch=False)
-            targets[key] = FillTarget(entry, whole_box(info.shape), tensor)
-    alone = (
-        {entry: kind for entry, kind in saved_as.items() if entry not in arrays}
-        if arrays
-        else saved_as
-    )
+        if entry not in made and info.nbytes and info.dtype in CODES:
+            made[entry] = _new_tensor(info, saved_as[entry], destination)
+            targets[key] = FillTarget(entry, whole_box(info.shape), made[entry])
+    alone = {e: kind for e, kind in saved_as.items() if e not in made} if made else saved_as
     needs = [
         ReadRequest(
             key,
@@ -100,9 +95,19 @@ def read_tensors(
         ranks.wait_for_all()
         for key, source, others in transfers:
             _pass_on(ranks, targets[key], source, others)
+    arrays = {entry: tensor.value for entry, tensor in made.items() if not tensor.is_torch}
     shared = destination.deliver((array, saved_as[entry]) for entry, array in arrays.items())
     loaded.update(zip(arrays, shared, strict=True))
+    loaded.update((entry, tensor.value) for entry, tensor in made.items() if tensor.is_torch)
     return loaded
+
+
+def _new_tensor(info: TensorInfo, saved_as: str, destination: Destination) -> LiveTensor:
+    """One that is bound for a device is made there, so that the host never holds the model."""
+    if (tensor := destination.empty_on_device(info, saved_as)) is not None:
+        return LiveTensor(tensor, info, is_torch=True)
+    array = allocate(info.nbytes).view(dtype_named(info.dtype)).reshape(info.shape)
+    return LiveTensor(array, info, is_torch=False)
 
 
 def _read(tasks: TaskGroup, targets: list[FillTarget], progress: Progress | None) -> None:

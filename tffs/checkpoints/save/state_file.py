@@ -13,7 +13,7 @@ from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.save.upload import FileContents, contents_of, write_file
 from tffs.checkpoints.tensors.batch import allocate
 from tffs.core import Components
-from tffs.core.runtime import Progress, Task, TaskGroup
+from tffs.core.runtime import Progress, Task, TaskGroup, memory_per_rank
 from tffs.core.store import Location
 from tffs.formats.arrays import Array
 
@@ -76,6 +76,9 @@ class StateFile:
 
     def write(self, core: Components, location: Location, progress: Progress | None) -> None:
         """If a tensor changes meanwhile, the file fails its checksums, so a copy replaces it."""
+        if self._is_better_copied():
+            self.copied(HostMemory())[0].write(core, location, progress)
+            return
         tasks, write = core.tasks, partial(write_file, core.uploads, location)
         rest = {name: tensor for name, tensor in self.tensors.items() if name not in self.sums}
         sums = {**self.sums, **take_sums(tasks, rest)}
@@ -94,6 +97,11 @@ class StateFile:
                 if _other_sums(self.tensors) | again.result() == sums:
                     return
         self.copied(HostMemory())[0].write(core, location, None)
+
+    def _is_better_copied(self) -> bool:
+        """Or else a device's bytes cross three times: to be summed, sent and summed again."""
+        is_on_device = any(tensor.is_on_device for tensor in self.tensors.values())
+        return is_on_device and self.nbytes <= memory_per_rank() // 2
 
     def _contents(self, sums: Mapping[str, checksums.ChunkSums]) -> FileContents:
         tensors = self.tensors
