@@ -35,6 +35,12 @@ def cases(folder, rank):
         shared.set_epoch(3)
         list(shared)
 
+    def two_batches(ranks):
+        shared = loader(shuffle=True)
+        if rank in ranks:
+            list(islice(shared, 2))
+        list(shared)
+
     share = {"shuffle": True, "seed": rank, "rank": rank, "world_size": 2}
     return {
         "seed": lambda: list(loader(shuffle=True, seed=42 + rank)),
@@ -43,6 +49,8 @@ def cases(folder, rank):
         "shares of whole files": lambda: FileDataset(f"{folder}/*.txt", **share),
         "state": state_on_one_rank,
         "evaluation": evaluation_on_one_rank,
+        "two batches on one rank": lambda: two_batches([0]),
+        "two batches on both": lambda: two_batches([0, 1]),
         "look": look_on_one_rank,
         "unused seed": lambda: list(loader(seed=rank)),
         "seeds in turn": lambda: [list(loader(shuffle=True, seed=seed)) for seed in range(2)],

@@ -23,4 +23,5 @@ def test_ranks_that_would_lose_samples_raise_and_no_others(tmp_path):
         "files": "dataset",
         "shares of whole files": "seed",
         "state": "progress",
+        "two batches on one rank": "progress",
     }

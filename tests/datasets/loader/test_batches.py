@@ -52,6 +52,16 @@ def test_too_few_samples_are_repeated_to_keep_ranks_in_step(numbers, count, batc
     assert {int(each) for own in batches for [each] in own} == set(range(count))
 
 
+@pytest.mark.parametrize(("count", "batch_size"), [(2, 4), (7, 1), (13, 4)])
+def test_without_padding_each_sample_comes_exactly_once(numbers, count, batch_size):
+    loaders = ranks(numbers(count), 3, batch_size=batch_size, pad=False, transform=int)
+    for _ in range(2):
+        batches = list(map(list, loaders))
+        assert [each for own in batches for batch in own for each in batch] == list(range(count))
+        assert list(map(len, loaders)) == list(map(len, batches)) and all(map(all, batches))
+        assert loaders[0].state_dict() == loaders[2].state_dict()
+
+
 def test_drop_last_raises_if_it_leaves_nothing(numbers):
     with pytest.raises(ValueError, match="no batch"):
         list(Loader(numbers(3), batch_size=4, drop_last=True))
@@ -115,6 +125,9 @@ def test_a_batch_that_is_all_damaged_keeps_its_rank_in_step(spy):
     loader = Loader(dataset, batch_size=1, skip_damaged=True, collate_fn=max)
     batches = list(loader)
     assert (len(batches), set(batches), loader.skipped) == (4, {b"aaaa", b"bbbb", b"dddd"}, 1)
+
+    exact = Loader(dataset, batch_size=1, skip_damaged=True, collate_fn=max, pad=False)
+    assert list(exact) == [b"aaaa", b"bbbb", b"dddd"]
 
     ruined = IndexedDataset(spy.put("ruined", b"\xff\n"))
     with pytest.raises(tffs.CorruptFileError):

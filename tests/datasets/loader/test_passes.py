@@ -80,6 +80,14 @@ def test_an_outer_pass_takes_the_state_back_with_its_second_batch(new_loader, ep
     assert list(new_loader(loader.state_dict())) == list(outer) == epochs[0][2:]
 
 
+def test_a_state_that_followed_a_pass_inside_the_first_batch_ends_the_outer_pass(new_loader):
+    loader = new_loader()
+    with pytest.raises(RuntimeError, match="Use a second loader"):
+        for _ in loader:
+            list(loader)
+            loader.state_dict()
+
+
 def test_an_iterator_that_was_used_and_kept_does_not_hold_the_epochs_back(new_loader, epochs):
     loader = new_loader()
     list(islice(kept := iter(loader), 3))
@@ -142,6 +150,26 @@ def test_a_pass_does_not_go_on_past_a_loaded_state(new_loader, epochs):
         for _ in loader:
             loader.load_state_dict(after(new_loader(), 5).state_dict())
     assert list(loader) == epochs[0][5:]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("count", [0, 1, 7, 10, 23])
+def test_skipped_batches_are_as_if_taken_but_are_not_fetched(new_loader, spy, shuffle, count):
+    whole, loader = new_loader(shuffle=shuffle), new_loader(shuffle=shuffle)
+    steps = [(None, whole.state_dict())]
+    steps += [(batch, whole.state_dict()) for _ in range(3) for batch in whole]
+    spy.requests.clear()
+    loader.skip(count)
+    assert loader.state_dict() == steps[count][1] and not spy.requests
+    loader.set_epoch(count // 10)
+    assert list(loader) == [batch for batch, _ in steps[count + 1 : count // 10 * 10 + 11]]
+
+
+def test_a_loop_may_skip_batches_as_it_runs(new_loader, epochs):
+    loader, every = new_loader(), [batch for epoch in epochs for batch in epoch]
+    passes = [[loader.skip(3) or batch for batch in loader] for _ in range(2)]
+    assert passes == [every[0:10:4], every[12:20:4]]
+    assert list(loader) == epochs[2]
 
 
 def test_two_passes_side_by_side_are_refused(new_loader):

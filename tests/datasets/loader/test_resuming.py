@@ -167,10 +167,14 @@ def test_a_state_follows_copied_files_and_is_refused_by_any_other_order(new_load
     for changed, message in [
         ({**state, "seed": 1}, "seed=1, not 0"),
         ({**state, "shuffle": False}, "shuffle=False"),
-        ({**state, "version": 2}, "Upgrade"),
+        ({**state, "version": 3}, "Upgrade"),
         ({**state, "epoch": -1}, "damaged"),
         ({**state, "stretches": [[1, 43]]}, "damaged"),
         ({**state, "stretches": [[1]]}, "damaged"),
+        ({**state, "draws": [[1, 43]]}, "damaged"),
+        ({**state, "draws": [[0, 44]]}, "damaged"),
+        ({**state, "world_sizes": [0]}, "damaged"),
+        ({**state, "earlier": [[]]}, "damaged"),
         ({name: state[name] for name in state if name != "epoch"}, "lacks 'epoch'"),
         (LineDataset(paths).state_dict(), "not the state_dict"),
     ]:
@@ -210,6 +214,15 @@ def plain(sample):
     return sample.tolist() if hasattr(sample, "tolist") else sample
 
 
+def changed_dataset(folder, weights):
+    """Of `saved_dataset`'s files, with one too large for the cells of a small dataset."""
+    (folder / "large.txt").write_text("".join(f"{n}\n" for n in range(120_000)))
+    saved_dataset(folder)
+    patterns = ("large.txt", "{0,long}.txt", "1.txt", "*.gz")
+    datasets = [IndexedDataset(f"{folder}/{each}") for each in patterns]
+    return [Mixture(datasets, weights=each, length=40_000) for each in weights]
+
+
 def digest_of_rest(dataset, state):
     options = {"shuffle": True, "seed": 7, "transform": plain}
     loader = Loader(dataset, batch_size=100, rank=1, world_size=2, **options)
@@ -223,3 +236,9 @@ def digest_of_rest(dataset, state):
 def test_a_state_of_version_1_resumes_in_the_very_same_order(tmp_path, name, make):
     saved = json.loads((SAVED / f"{name}.json").read_text())
     assert digest_of_rest(make(tmp_path), saved["state"]) == saved["rest"]
+
+
+def test_a_state_of_version_2_resumes_in_the_very_same_order(tmp_path):
+    saved = json.loads((SAVED / "state-v2.json").read_text())
+    [dataset] = changed_dataset(tmp_path, [saved["weights"]])
+    assert digest_of_rest(dataset, saved["state"]) == saved["rest"]

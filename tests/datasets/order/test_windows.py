@@ -6,7 +6,7 @@ from statistics import mean
 import numpy
 import pytest
 
-from tffs.datasets.order.plan import EpochPlan, Stretch
+from tffs.datasets.order.plan import EpochPlan, Phase
 from tffs.datasets.order.windows import WINDOW, SampleSizes
 
 
@@ -17,7 +17,7 @@ def shards(count, size, is_sequential=False):
 
 
 def windows_of(sizes, world_size=1):
-    plan = EpochPlan([(sizes, sizes.samples)], 0, 0, [Stretch(world_size, 0)])
+    plan = EpochPlan({0: sizes}, 0, [Phase(((0, sizes.samples),)).continued(world_size)])
     return list(islice(plan.windows(0, 0), 3))
 
 

@@ -1,9 +1,8 @@
 """The loader: batches that are shuffled over the whole dataset, and that resume at any size."""
 
 import contextlib
-import hashlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from itertools import islice, tee
 from typing import Any
 
@@ -13,10 +12,10 @@ from tffs.datasets import drivers, pytorch
 from tffs.datasets.checks import at_least, check_rank
 from tffs.datasets.loader.batches import BatchMaker, BatchResult
 from tffs.datasets.loader.passes import Pass, Passes
-from tffs.datasets.loader.state import LoaderPosition, from_state, to_state
+from tffs.datasets.loader.state import LoaderPosition, digest, first_position, from_state, to_state
 from tffs.datasets.loader.stats import LoaderStats
 from tffs.datasets.loader.workers import Workers
-from tffs.datasets.order.plan import EpochPlan, Stretch, batch_sizes, count_batches, samples_used
+from tffs.datasets.order.plan import EpochPlan, batch_sizes, count_batches
 from tffs.datasets.order.seeds import seeded_random
 from tffs.datasets.sources.map_dataset import as_map_dataset, draws_of
 from tffs.datasets.sources.prefetch import fetch_epoch
@@ -33,7 +32,7 @@ class Loader:
     shuffled loader goes on with the rest of the epoch, and an unshuffled one starts again.
 
     With `skip_damaged`, a batch with no sound sample is an empty list or, with a `collate_fn`, one
-    repeated sample.
+    repeated sample. If `pad` is False, that batch is left out instead.
 
     `random`, NumPy and torch are seeded for each call of `transform` and `collate_fn`, so neither
     workers nor a restart change a batch. The loop's own generators are left as they were.
@@ -53,6 +52,7 @@ class Loader:
         transform: Callable[[Any], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         drop_last: bool = False,
+        pad: bool = True,
         skip_damaged: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -72,6 +72,7 @@ class Loader:
             transform: Called on each sample. It may raise CorruptFileError for a damaged one.
             collate_fn: Makes a batch of a list of samples (None: the list is the batch).
             drop_last: Whether to leave out the samples that do not fill a batch on every rank.
+            pad: Whether a rank that lacks a batch gets a repeated sample, to keep ranks in step.
             skip_damaged: Whether a damaged sample is logged and left out, rather than raised.
             rank: With `world_size`, which share to read (None: ask `torch.distributed`).
             world_size: How many ranks share the dataset.
@@ -90,7 +91,6 @@ class Loader:
         self.skipped = 0
         self._ours = as_map_dataset(dataset)
         self._draws = draws_of(self._ours, shuffle=shuffle)
-        self._is_fixed = not shuffle
         self._shuffle = shuffle
         self._seed = operator.index(seed)
         self._transform, self._collate_fn = transform, collate_fn
@@ -100,16 +100,17 @@ class Loader:
         )
         self._stats = LoaderStats()
         self._drop_last = drop_last
+        self._pad = pad
         self._skip_damaged = skip_damaged
         self._given_rank = check_rank(rank, world_size)
-        self._passes = Passes(shuffle=shuffle)
+        self._passes = Passes(first_position(self._draws, shuffle=shuffle))
         self._site = drivers.call_site(shuffle, self._given_rank is None, world_size)
-        self._shared = {"dataset": self._identity()["dataset"], "seed": self._seed * shuffle}
+        self._shared = {"dataset": digest(self._draws), "seed": self._seed * shuffle}
         self._has_compared_starts = False
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, which is the same on every rank."""
-        return self._count_batches(self._samples_after(()), self._rank()[1])
+        """The batches in a whole epoch, which is the same on every rank unless `pad` is False."""
+        return self._count_own_batches(sum(samples for _, samples in self._draws))
 
     @closed_at_exit
     def __iter__(self) -> Iterator[Any]:
@@ -119,7 +120,8 @@ class Loader:
             return
         was_left = False
         try:
-            yield from self._run(own, *self._rank())
+            while (yield from self._run(own, *self._rank())):
+                pass
         except GeneratorExit:
             was_left = True
             raise
@@ -140,18 +142,35 @@ class Loader:
 
         A state that is taken at an epoch's last batch names the next epoch.
         """
-        return to_state(self._passes.position, self._identity())
+        return to_state(self._passes.save(), {"dataset": digest(self._draws), **self._settings()})
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Go on from `state`, with any world size, batch size and number of workers.
 
-        The files may have moved, if their base names, sizes and order are the same.
+        The files may have moved, if their base names, sizes and order are the same. With
+        `allow_changes`, a Mixture may have other weights, datasets or length. The rest of the epoch
+        then has the new weights, and each dataset goes on with the samples that it has not used.
         """
-        draws, is_fixed = self._order_of(state)
-        samples = sum(samples for _, samples in draws)
-        position = from_state(state, self._identity(_digest(draws, is_fixed)), samples)
-        self._draws, self._is_fixed = draws, is_fixed
+        draws = self._draws_for(state)
+        position = from_state(state, draws, self._settings(), allow_changes)
+        self._draws = draws
         self._passes.load(position)
+
+    def skip(self, batches: int) -> None:
+        """Pass over the next batches, into later epochs if need be, with no fetch or transform.
+
+        Call it on every rank, and after `set_epoch`.
+        """
+        batches, position = at_least(0, batches, "batches"), self._passes.upcoming
+        rank, world_size = self._rank()
+        self._check_shares(rank, world_size)
+        while batches and sum(samples for _, samples in self._draws):
+            if batches < (left := self._count_batches(position.left, world_size)):
+                samples = sum(islice(self._batch_sizes(position, rank, world_size), batches))
+                position, batches = position.advanced(world_size, samples), 0
+            else:
+                position, batches = position.finished(world_size), batches - left
+            self._passes.skip(position)
 
     def stats(self) -> dict[str, float]:
         """This rank's totals since the loader was made. docs/datasets.md explains them."""
@@ -175,75 +194,88 @@ class Loader:
     def _rank(self) -> tuple[int, int]:
         return self._given_rank or pytorch.distributed_rank() or (0, 1)
 
-    def _samples_after(self, stretches: Iterable[Stretch]) -> int:
-        return sum(samples for _, samples in self._draws) - samples_used(stretches)
-
     def _batches_left(self) -> int:
-        samples = self._samples_after(self._passes.position.stretches)
-        return self._count_batches(samples, self._rank()[1])
+        return self._count_own_batches(self._passes.position.left)
 
     def _count_batches(self, samples: int, world_size: int) -> int:
         return count_batches(samples, world_size, self.batch_size, drop_last=self._drop_last)
 
-    def _identity(self, digest: str | None = None) -> dict[str, Any]:
-        digest = digest or _digest(self._draws, self._is_fixed)
-        return {"dataset": digest, "shuffle": self._shuffle, "seed": self._seed}
+    def _count_own_batches(self, samples: int) -> int:
+        rank, world_size = self._rank()
+        batches = self._count_batches(samples, world_size)
+        return batches if self._pad else min(batches, len(range(rank, samples, world_size)))
 
-    def _order_of(self, state: object) -> tuple[list[Draw], bool]:
-        """The draws that a state counts, and whether they are fixed.
+    def _batch_sizes(self, position: LoaderPosition, rank: int, world_size: int) -> Iterator[int]:
+        return batch_sizes(
+            position.left, rank, world_size, self.batch_size, drop_last=self._drop_last
+        )
 
-        In a state of tffs 0.2 they never are, and the files were listed by other rules.
-        """
+    def _settings(self) -> dict[str, Any]:
+        return {"shuffle": self._shuffle, "seed": self._seed}
+
+    def _draws_for(self, state: object) -> list[Draw]:
+        """The draws that a state counts. tffs 0.2 listed the files by other rules."""
         wanted = state.get("dataset") if isinstance(state, Mapping) else None
         draws = draws_of(self._ours, shuffle=self._shuffle)
-        if wanted in (None, _digest(draws, not self._shuffle)):
-            return draws, not self._shuffle
-        if wanted != _digest(draws, False):
+        if wanted not in (None, digest(draws)):
             with contextlib.suppress(OSError, ValueError):  # Then the state is of another dataset.
-                draws = draws_of(self._ours._as_released(), shuffle=self._shuffle)
-        return draws, False
+                released = draws_of(self._ours._as_released(), shuffle=self._shuffle)
+                if wanted == digest(released):
+                    return released
+        return draws
 
-    def _random(self, position: LoaderPosition, rank: int) -> Callable[[], float]:
-        return seeded_random(self._seed, position.epoch, samples_used(position.stretches), rank)
+    def _plan(self, position: LoaderPosition, world_size: int) -> EpochPlan:
+        phases = [*position.earlier, last := position.phase.continued(world_size)]
+        sizes = {n: draw.source.sizes for (n, _), draw in zip(last.draws, self._draws, strict=True)}
+        if not self._shuffle and last.world_sizes is not None:  # Every epoch is the first again.
+            phases = [each._replace(epoch=0) for each in phases if each.epoch == last.epoch]
+        return EpochPlan(sizes, self._seed if self._shuffle else None, phases)
 
-    def _run(self, own: Pass, rank: int, world_size: int) -> Iterator[Any]:
+    def _run(self, own: Pass, rank: int, world_size: int) -> Generator[Any, None, bool]:
+        """Returns whether `skip` has moved the pass within its epoch, so that it must plan anew."""
         self._check_shares(rank, world_size)
-        position = own.start
-        stretches = position.continued(world_size)
-        left = self._count_batches(self._samples_after(stretches), world_size)
+        position = own.position
+        left = self._count_batches(position.left, world_size)
         if not left:
-            self._passes.advance(own, position.finished())
-            return
-        drivers.check_lightning_count(self, left)
-        draws = [(source.sizes, samples) for source, samples in self._draws]
-        epoch = 0 if self._is_fixed else position.epoch
-        plan = EpochPlan(draws, self._seed if self._shuffle else None, epoch, stretches)
-        count = self._samples_after(stretches[:-1])
-        sizes, sizes_ahead = tee(
-            batch_sizes(count, rank, stretches[-1], self.batch_size, drop_last=self._drop_last)
-        )
+            self._passes.advance(own, position.finished(world_size))
+            return False
+        drivers.check_lightning_count(self, self._count_own_batches(position.left))
+        sizes, sizes_ahead = tee(self._batch_sizes(position, rank, world_size))
         with (
-            fetch_epoch(self._draws, plan, rank) as samples,
+            fetch_epoch(self._draws, self._plan(position, world_size), rank) as samples,
             self._make_batches(samples, sizes_ahead, position.epoch, rank) as results,
         ):
             for size, result in zip(sizes, results, strict=True):
-                batch = self._batch_of(result, size, position, rank)
+                batches = self._batch_of(result, size, position, rank)
                 self._stats.samples += result.samples
                 left -= 1
-                position = position.advanced(world_size, size) if left else position.finished()
+                position = (
+                    position.advanced(world_size, size) if left else position.finished(world_size)
+                )
                 self._passes.advance(own, position)
-                yield batch
-                # Not before, since one rank may have taken a look before it loaded its state.
-                if not self._has_compared_starts:
-                    self._has_compared_starts = True
-                    start = {"epoch": epoch, "progress": own.start.stretches}
-                    pytorch.check_ranks_agree(f"{self._site}/start", (rank, world_size), start)
+                yield from batches
+                if own.position is not position:
+                    return own.position.epoch == own.start.epoch
+                self._compare_starts(own, left, rank, world_size)
+        return False
+
+    def _compare_starts(self, own: Pass, left: int, rank: int, world_size: int) -> None:
+        """Not before a batch, since one rank may have taken a look before it loaded its state."""
+        start = {"epoch": own.start.epoch * self._shuffle, "progress": own.start.phase.stretches}
+        if not self._has_compared_starts:
+            self._has_compared_starts = True
+            pytorch.check_ranks_agree(f"{self._site}/start", (rank, world_size), start)
+        # Ranks that meet here from different starts will not have equally many batches.
+        if left.bit_count() == 1 and self._pad and not own.outer:
+            place = f"{self._site}/{own.choice.number}/{own.start.epoch}/{left}"
+            pytorch.check_ranks_agree(place, (rank, world_size), start)
 
     def _check_shares(self, rank: int, world_size: int) -> None:
         if world_size > 1 and any(source.is_one_share for source, _ in self._draws):
             raise ValueError("Pass rank and world_size to the Loader, and not to its FileDataset")
         pytorch.check_ranks_agree(self._site, (rank, world_size), self._shared)
-        if not len(self) and (samples := self._samples_after(())):
+        samples = sum(samples for _, samples in self._draws)
+        if samples and not self._count_batches(samples, world_size):
             raise ValueError(
                 f"drop_last leaves no batch: {samples} samples do not fill {world_size} of "
                 f"{self.batch_size}. Lower batch_size, or pass drop_last=False"
@@ -258,30 +290,26 @@ class Loader:
         with contextlib.closing(results):
             yield self._stats.timed(results, "wait")
 
-    def _batch_of(self, result: BatchResult, size: int, position: LoaderPosition, rank: int) -> Any:
-        """Raises or skips the damage. A rank with no sample gets a repeated one."""
+    def _batch_of(
+        self, result: BatchResult, size: int, position: LoaderPosition, rank: int
+    ) -> list[Any]:
+        """Raises or skips the damage. A rank with no sample gets a repeated one, or no batch."""
         for error in result.damage:
             if not self._skip_damaged:
                 raise error
             self.skipped += 1
             log.warning("Skipped a damaged sample of %r: %s", error.filename, error.strerror)
         if result.samples or (size and self._collate_fn is None):
-            return result.batch
+            return [result.batch]
+        if not self._pad:
+            return []
         # This rank must have a batch too, or the others would wait for it without end.
         sources = [source for source, samples in self._draws if samples]
-        draw = self._random(position, rank)
+        draw = seeded_random(self._seed, position.epoch, position.used, rank)
         for _ in range(_TRIES_FOR_STAND_IN):
             source = sources[int(draw() * len(sources))]
             samples = source.read([int(draw() * len(source))])
             result = self._workers.make_here(self._maker, samples, (int(draw() * 2**53),))
             if result.samples:
-                return result.batch
+                return [result.batch]
         raise result.damage[0]
-
-
-def _digest(draws: list[Draw], is_fixed: bool) -> str:
-    """`is_fixed` says that every epoch is the first again, which only changes a Mixture."""
-    drawn: list[object] = [(source.fingerprint, samples) for source, samples in draws]
-    if is_fixed and any(samples % len(source) for source, samples in draws if samples):
-        drawn.append("fixed")
-    return hashlib.sha256(repr(drawn).encode()).hexdigest()[:16]

@@ -1,20 +1,16 @@
 """An epoch's plan: how much each rank takes of each source, in which batches, and what is left."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy
 
-from tffs.datasets.order.windows import (
-    WINDOW,
-    Integers,
-    PassOrder,
-    SampleRanges,
-    SampleSizes,
-    SampleWindow,
-    joined,
-)
+from tffs.datasets.order.homes import deal, with_world_size
+from tffs.datasets.order.ranges import Integers, edges_of
+from tffs.datasets.order.supply import Deal, Supply
+from tffs.datasets.order.windows import WINDOW, SampleSizes, SampleWindow
 
 
 class Stretch(NamedTuple):
@@ -24,96 +20,111 @@ class Stretch(NamedTuple):
     taken: int
 
 
+class Phase(NamedTuple):
+    """A part of a job that had one mixture, and how far it came. Most jobs have only one."""
+
+    draws: tuple[tuple[int, int], ...]
+    """Each source's number, and how many of its samples an epoch has."""
+    epoch: int = 0
+    stretches: tuple[Stretch, ...] = ()
+    world_sizes: tuple[int, ...] | None = ()
+    """Those up to the first stretch, which decide the homes. None in an epoch of version 1."""
+
+    def continued(self, world_size: int) -> "Phase":
+        """With a last stretch of this world size."""
+        if self.stretches and self.stretches[-1].world_size == world_size:
+            return self
+        phase = self._replace(stretches=(*self.stretches, Stretch(world_size, 0)))
+        if self.stretches or self.world_sizes is None:
+            return phase
+        return phase._replace(world_sizes=phase.all_world_sizes())
+
+    def all_world_sizes(self) -> tuple[int, ...]:
+        if (world_sizes := self.world_sizes) is None:
+            return ()
+        for world_size, _ in self.stretches:
+            world_sizes = with_world_size(world_sizes, world_size)
+        return world_sizes
+
+
 def samples_used(stretches: Iterable[Stretch]) -> int:
     """The samples that all ranks have had."""
     return sum(world_size * taken for world_size, taken in stretches)
 
 
 class EpochPlan:
-    """A source is used in passes, each in a new order, and an epoch goes on where the last ended.
+    """The rest of the last phase's epoch, which runs in that phase's last stretch.
 
-    For all but a Mixture, a pass is an epoch. `draws` has each source's sizes, and how many of its
-    samples an epoch has. `stretches` ends with the one that is to be run.
+    `sources` has the sizes for each number that this phase draws. Earlier phases are replayed, to
+    find what they left of those sources. `seed` is None for the sources' own order.
     """
 
     def __init__(
-        self,
-        draws: Sequence[tuple[SampleSizes, int]],
-        seed: int | None,
-        epoch: int,
-        stretches: Sequence[Stretch],
+        self, sources: Mapping[int, SampleSizes], seed: int | None, phases: Sequence[Phase]
     ) -> None:
-        self._draws, self._seed, self._epoch, self._stretches = draws, seed, epoch, stretches
-        # For each pass of each source, the part of it that lies in this epoch.
-        self._passes: list[tuple[int, int, int]] = []
-        self._firsts = [0]
-        for sizes, samples in draws:
-            start, stop, size = epoch * samples, (epoch + 1) * samples, sizes.samples or 1
-            for number in range(start // size, -(-stop // size)):
-                base = number * size
-                self._passes.append((number, max(start - base, 0), min(stop - base, size)))
-            self._firsts.append(len(self._passes))
-        # For each stretch, the samples of each pass that each rank was given, and that it used.
-        self._given: list[Integers] = []
-        self._used: list[Integers] = []
-        left = numpy.array([stop - start for _, start, stop in self._passes], numpy.int64)
-        for world_size, taken in stretches:
-            given = _dealt(left, world_size)
-            self._given.append(given)
-            self._used.append(numpy.array([self._first_of(row, taken) for row in given]))
-            left = left - self._used[-1].sum(axis=0)
+        self._supplies = {n: Supply(sizes, seed, n) for n, sizes in sources.items()}
+        epoch = used = 0  # Where the phase began.
+        for index, phase in enumerate(phases):
+            whole = [samples for _, samples in phase.draws]
+            counts = apportion(max(sum(whole) - used, 0), whole)
+            if phase.epoch > epoch:
+                for (number, samples), first in zip(phase.draws, counts, strict=True):
+                    if supply := self._supplies.get(number):
+                        supply.skip(first + (phase.epoch - epoch - 1) * samples, samples)
+                counts, used = whole, 0
+            epoch, used = phase.epoch, used + samples_used(phase.stretches)
+            self._begin(phase, counts)
+            if index < len(phases) - 1:
+                for draw, (number, samples) in enumerate(phase.draws):
+                    if supply := self._supplies.get(number):
+                        supply.use(self._deals[draw], samples)
+
+    @property
+    def world_size(self) -> int:
+        return self._phase.stretches[-1].world_size
+
+    def number(self, draw: int) -> int:
+        return self._phase.draws[draw][0]
 
     def window_size(self, draw: int) -> int:
         """The sources of a Mixture share one window's bytes, in proportion to their samples."""
-        return max(WINDOW * self._draws[draw][1] // sum(n for _, n in self._draws), 1)
+        draws = self._phase.draws
+        return max(WINDOW * draws[draw][1] // sum(samples for _, samples in draws), 1)
 
     def turns(self, rank: int) -> Iterator[int]:
         """Which source each of a rank's remaining samples comes from."""
-        counts = self._by_source(self._given[-1][rank])
-        return (turn(at, counts)[0] for at in range(self._stretches[-1].taken, sum(counts)))
+        counts = [int(deals[-1].given[rank]) for deals in self._deals]
+        return (turn(at, counts)[0] for at in range(self._phase.stretches[-1].taken, sum(counts)))
 
     def windows(self, draw: int, rank: int) -> Iterator[SampleWindow]:
         """A rank's remaining samples of one source."""
-        (sizes, samples), last = self._draws[draw], len(self._stretches) - 1
-        for index in range(self._firsts[draw], self._firsts[draw + 1]):
-            skip = int(self._used[-1][rank, index])
-            if skip == self._given[-1][rank, index]:
-                continue
-            number, start, stop = self._passes[index]
-            seed = None if self._seed is None else (self._seed, draw, number)
-            order = PassOrder(sizes, seed, self.window_size(draw))
-            [ranges] = order.runs(samples).cut([start, stop])
-            for stretch in range(last):
-                ranges = self._left_after(stretch, index, order, ranges)
-            [ranges] = ranges.cut(self._edges(last, index)[rank : rank + 2])
-            for window in order.windows(ranges, (self._epoch, last, rank), skip):
-                yield window._replace(pass_number=number)
+        number, samples = self._phase.draws[draw]
+        return self._supplies[number].windows(self._deals[draw], samples, rank)
 
-    def _left_after(
-        self, stretch: int, index: int, order: PassOrder, ranges: SampleRanges
-    ) -> SampleRanges:
-        """What all ranks left of a pass, in an earlier stretch."""
-        left: list[SampleRanges] = []
-        for rank, share in enumerate(ranges.cut(self._edges(stretch, index))):
-            used = int(self._used[stretch][rank, index])
-            left += order.unused(share, (self._epoch, stretch, rank), used)
-        return joined(left)
+    def _begin(self, phase: Phase, counts: list[int]) -> None:
+        """Deals out so many samples of each source, and again what each stretch left of them."""
+        self._phase, left = phase, numpy.array(counts, numpy.int64)
+        self._deals: list[list[Deal]] = [[] for _ in counts]
+        for stretch, (world_size, taken) in enumerate(phase.stretches):
+            given = deal(left, world_size)
+            used = _first_of(given, taken)
+            so_far = phase._replace(stretches=phase.stretches[: stretch + 1]).all_world_sizes()
+            homes = None if phase.world_sizes is None else so_far
+            for draw, before in enumerate(edges_of(left)[:-1].tolist()):
+                place = (phase.epoch, stretch), self.window_size(draw), homes
+                self._deals[draw].append(Deal(given[:, draw], used[:, draw], before, *place))
+            left = left - used.sum(axis=0)
 
-    def _edges(self, stretch: int, index: int) -> list[int]:
-        return [0, *accumulate(self._given[stretch][:, index].tolist())]
 
-    def _by_source(self, of_passes: Integers) -> list[int]:
-        return [int(of_passes[a:b].sum()) for a, b in pairwise(self._firsts)]
-
-    def _first_of(self, given: Integers, taken: int) -> Integers:
-        """How many of a rank's first `taken` samples come from each pass."""
-        used, counts = numpy.zeros_like(given), self._by_source(given)
-        total = sum(counts)
-        for count, (a, b) in zip(counts, pairwise(self._firsts), strict=True):
-            own = _among_first(taken, count, total)
-            used[a:b] = numpy.diff(numpy.minimum(given[a:b].cumsum(), own), prepend=0)
-            taken, total = taken - own, total - count
-        return used
+def _first_of(given: Integers, taken: int) -> Integers:
+    """How many of each rank's first `taken` samples come from each source."""
+    used = numpy.zeros_like(given)
+    for rank, counts in enumerate(given.tolist()):
+        left, total = taken, sum(counts)
+        for draw, count in enumerate(counts):
+            used[rank, draw] = own = _among_first(left, count, total)
+            left, total = left - own, total - count
+    return used
 
 
 def turn(position: int, counts: Sequence[int]) -> tuple[int, int]:
@@ -128,13 +139,13 @@ def turn(position: int, counts: Sequence[int]) -> tuple[int, int]:
 
 
 def batch_sizes(
-    samples: int, rank: int, stretch: Stretch, batch_size: int, *, drop_last: bool
+    samples: int, rank: int, world_size: int, batch_size: int, *, drop_last: bool
 ) -> Iterator[int]:
-    """A rank's remaining batches, if all had `samples` when the stretch began.
+    """A rank's remaining batches, if so many samples are left for all.
 
     Ranks differ only in the last batch. It has the size 0 where no sample is left for this rank.
     """
-    left, extra = divmod(samples - stretch.world_size * stretch.taken, stretch.world_size)
+    left, extra = divmod(samples, world_size)
     if drop_last:
         extra, left = 0, left - left % batch_size
     while left + bool(extra) > batch_size:
@@ -151,13 +162,17 @@ def count_batches(samples: int, world_size: int, batch_size: int, *, drop_last: 
     return samples // step if drop_last else -(-samples // step)
 
 
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that add up to `total`. Those with the largest remainders are rounded up."""
+    whole = sum(map(Fraction, weights))
+    exact = [total * Fraction(weight) / whole for weight in weights]
+    counts = list(map(math.floor, exact))
+    by_remainder = sorted(range(len(counts)), key=lambda n: counts[n] - exact[n])
+    for number in by_remainder[: total - sum(counts)]:
+        counts[number] += 1
+    return counts
+
+
 def _among_first(length: int, count: int, total: int) -> int:
     """How many of `count` evenly spread items are among the first `length` of `total`."""
     return (length * count + total // 2) // total if total else 0
-
-
-def _dealt(counts: Integers, world_size: int) -> Integers:
-    """What each rank gets of each count, if all the samples are dealt out like cards."""
-    ends = numpy.append(0, numpy.cumsum(counts))
-    dealt: Integers = (ends + numpy.arange(world_size)[::-1, None]) // world_size
-    return dealt[:, 1:] - dealt[:, :-1]

@@ -5,7 +5,7 @@ import math
 
 import numpy
 
-from tffs.datasets.order.windows import Integers
+from tffs.datasets.order.ranges import Integers
 
 Ranges = tuple[Integers, Integers]
 """The starts and stops of ranges of samples, some of which may be empty."""

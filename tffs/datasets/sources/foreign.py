@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from tffs.core.runtime import TaskGroup
-from tffs.datasets.order.windows import Integers
+from tffs.datasets.order.ranges import Integers
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
 
 

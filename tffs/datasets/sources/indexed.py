@@ -18,7 +18,7 @@ from tffs.datasets.formats.sample_index import FileSummary
 from tffs.datasets.index.dataset_index import DatasetIndex, load_index
 from tffs.datasets.index.scan import TextOptions
 from tffs.datasets.index.store import index_directory
-from tffs.datasets.order.windows import Integers
+from tffs.datasets.order.ranges import Integers
 from tffs.datasets.sources.cursors import Cursors, Samples
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import RawSample, Run, SampleSource

@@ -12,9 +12,9 @@ import numpy
 from tffs._interpreter.generators import closed_at_exit
 from tffs.core.runtime import log
 from tffs.datasets.files.pinned import PinnedFiles
-from tffs.datasets.order.plan import EpochPlan, Stretch
+from tffs.datasets.order.plan import EpochPlan, Phase
+from tffs.datasets.order.ranges import Integers
 from tffs.datasets.order.splits import split_ranges
-from tffs.datasets.order.windows import Integers
 from tffs.datasets.sources import parts
 from tffs.datasets.sources.foreign import ForeignSource
 from tffs.datasets.sources.prefetch import fetch_epoch
@@ -75,8 +75,9 @@ class MapDataset:
             yield from map(self.__getitem__, range(len(self)))
             return
         draws = self._draws()
-        sizes = [(source.sizes, samples) for source, samples in draws]
-        with fetch_epoch(draws, EpochPlan(sizes, None, 0, [Stretch(1, 0)]), 0) as samples:
+        sizes = dict(enumerate(source.sizes for source, _ in draws))
+        phase = Phase(tuple(enumerate(samples for _, samples in draws))).continued(1)
+        with fetch_epoch(draws, EpochPlan(sizes, None, [phase]), 0) as samples:
             yield from map(RawSample.decode, islice(samples, len(self)))
 
     def _draws(self) -> list[Draw]:

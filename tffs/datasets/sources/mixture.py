@@ -2,12 +2,11 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from fractions import Fraction
+from collections.abc import Iterable
 from typing import Any, Self
 
 from tffs.datasets.checks import at_least
-from tffs.datasets.order.plan import turn
+from tffs.datasets.order.plan import apportion, turn
 from tffs.datasets.pytorch import loader_worker
 from tffs.datasets.sources.map_dataset import MapDataset, as_map_dataset, draws_of
 from tffs.datasets.sources.source import Draw, RawSample, SampleSource
@@ -50,13 +49,13 @@ class Mixture(MapDataset):
             length = sum(size for size, share in zip(sizes, shares, strict=True) if share)
         self._mixed: list[Draw] = []
         self._length = at_least(1, length, "length")
-        for number, count in enumerate(_apportion(self._length, shares)):
+        for number, count in enumerate(apportion(self._length, shares)):
             if not shares[number]:
                 continue
             if not sizes[number]:
                 raise ValueError(f"Dataset {number} of the mixture has a weight, but no samples")
             sources, own = zip(*parts[number], strict=True)
-            counts = _apportion(count, own)
+            counts = apportion(count, own)
             if not all(counts):
                 raise ValueError(
                     f"The weight of dataset {number} gives none of {length} samples to "
@@ -111,14 +110,3 @@ class Mixture(MapDataset):
             for own, (source, _) in enumerate(self._mixed)
         ]
         return [next(found[draw]) for draw, _ in turns]
-
-
-def _apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers that add up to `total`. Those with the largest remainders are rounded up."""
-    whole = sum(map(Fraction, weights))
-    exact = [total * Fraction(weight) / whole for weight in weights]
-    counts = list(map(math.floor, exact))
-    by_remainder = sorted(range(len(counts)), key=lambda n: counts[n] - exact[n])
-    for number in by_remainder[: total - sum(counts)]:
-        counts[number] += 1
-    return counts

@@ -7,7 +7,7 @@ import numpy
 import xxhash
 
 from tffs.core.runtime import TaskGroup
-from tffs.datasets.order.windows import Integers
+from tffs.datasets.order.ranges import Integers
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
 
 

@@ -10,24 +10,51 @@ import numpy
 
 from tffs.core.runtime import LookAhead, Task, new_memory
 from tffs.datasets.order.plan import EpochPlan
-from tffs.datasets.order.windows import SampleWindow
+from tffs.datasets.order.windows import SLICES, WINDOW, SampleWindow
 from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
 
 # The limit for small runs. It keeps every connection busy, and the first batch prompt.
 _MOST_RUNS_AHEAD = 512
 
+# Windows take up to five eighths of the memory tier. But they need room for a slice and a half.
+_LEAST_MEMORY = WINDOW // SLICES * 3 // 2
+
 
 @contextlib.contextmanager
 def fetch_epoch(draws: Sequence[Draw], plan: EpochPlan, rank: int) -> Iterator[Iterator[RawSample]]:
     """The rank's remaining samples. Leaving the block stops the fetching."""
+    share = sum(_stored_size(source) for source, _ in draws) // plan.world_size
     with contextlib.ExitStack() as stack:
-        streams = [
-            _prefetch(source, draw, plan.windows(draw, rank), plan.window_size(draw))
-            for draw, (source, _) in enumerate(draws)
-        ]
-        for stream in streams:
-            stack.callback(stream.close)
+        streams = []
+        for draw, (source, _) in enumerate(draws):
+            windows, ahead = plan.windows(draw, rank), plan.window_size(draw)
+            # A share that fits in the memory tier is fetched in the same pieces in every epoch.
+            if not source.is_foreign and share > (tier := source.core.budget.blocks):
+                memory = ahead * min(max(tier * 5 // 8, _LEAST_MEMORY), 2 * WINDOW) // WINDOW
+                stack.enter_context(source.core.blocks.lending(memory))
+                if not source.is_sequential.any():
+                    windows = _in_slices(source, windows, ahead, memory * 2 // 3)
+                ahead = max(memory // 3, memory - ahead, 1)
+            streams.append(_prefetch(source, plan.number(draw), windows, ahead))
+            stack.callback(streams[-1].close)
         yield streams[0] if len(streams) == 1 else (next(streams[n]) for n in plan.turns(rank))
+
+
+def _stored_size(source: SampleSource) -> int:
+    edges = source.bounds[numpy.diff(source.bounds, prepend=-1) > 0]
+    return 0 if source.is_foreign else int(source.bytes_between(edges[:-1], edges[1:]).sum())
+
+
+def _in_slices(
+    source: SampleSource, windows: Iterator[SampleWindow], window_size: int, most: int
+) -> Iterator[SampleWindow]:
+    """The same samples, in windows of about `most` bytes or fewer. That takes more requests."""
+    for run, numbers, pass_number in windows:
+        size, count = min(source.bytes_between(numbers, numbers + 1).sum(), window_size), 1
+        while size > count * most and count < SLICES:
+            count *= 2
+        for some in numpy.array_split(numpy.stack([run, numbers]), min(count, len(run)), axis=1):
+            yield SampleWindow(some[0], some[1], pass_number)
 
 
 def _prefetch(

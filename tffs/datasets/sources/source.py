@@ -11,7 +11,8 @@ import numpy
 from tffs.core import Components, components_of, filesystem_or_default
 from tffs.core.runtime import TaskGroup, new_memory
 from tffs.datasets.files.pinned import PinnedFiles
-from tffs.datasets.order.windows import Integers, SampleSizes
+from tffs.datasets.order.ranges import Integers
+from tffs.datasets.order.windows import SampleSizes
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats.errors import Damaged, DamagedAt
 
@@ -92,7 +93,7 @@ class SampleSource(ABC):
 
     @property
     def sizes(self) -> SampleSizes:
-        return SampleSizes(self.bounds, self.is_sequential, self.bytes_between)
+        return SampleSizes(self.bounds, self.is_sequential, self.bytes_between, not self.is_foreign)
 
     @property
     def core(self) -> Components:

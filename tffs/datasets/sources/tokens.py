@@ -17,7 +17,7 @@ from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.files.reads import read_range
 from tffs.datasets.formats import megatron, signatures
-from tffs.datasets.order.windows import Integers
+from tffs.datasets.order.ranges import Integers
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
 from tffs.formats import npy

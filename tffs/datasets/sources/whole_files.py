@@ -16,8 +16,8 @@ from tffs.datasets.drivers import call_site
 from tffs.datasets.files.finder import Paths
 from tffs.datasets.files.pinned import PinnedFiles
 from tffs.datasets.formats.signatures import POINTER_SIZES, refuse_pointer
+from tffs.datasets.order.ranges import Integers
 from tffs.datasets.order.seeds import shuffled
-from tffs.datasets.order.windows import Integers
 from tffs.datasets.pytorch import check_ranks_agree
 from tffs.datasets.sources.map_dataset import MapDataset
 from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource

@@ -1,0 +1,72 @@
+"""What Loaders fetch when each machine has a cache. Everything is a 32nd of its usual size."""
+
+import pytest
+
+from tffs.cache.disk import entries
+from tffs.core.read import planner
+from tffs.datasets import Loader, TokenDataset
+from tffs.datasets.order import homes, plan, windows
+from tffs.datasets.sources import prefetch
+
+SCALE = 32
+SAMPLE, SHARD, SHARDS = 110_000 // SCALE, 160, 40
+SIZE = SAMPLE * SHARD * SHARDS
+
+
+@pytest.fixture
+def new_loader(spy, make_fs, monkeypatch):
+    for module, names in [
+        (homes, ["_CELL"]),
+        (entries, ["PAGE"]),
+        (planner, ["MAX_GAP"]),
+        (plan, ["WINDOW"]),
+        (prefetch, ["WINDOW", "_LEAST_MEMORY"]),
+        (windows, ["_LEAST_COST", "_RUN", "_LARGEST_RUN", "_MERGED_RUN"]),
+    ]:
+        for name in names:
+            monkeypatch.setattr(module, name, getattr(module, name) // SCALE)
+    for shard in range(SHARDS):
+        spy.put(f"{shard}.bin", b"".join(bytes([shard, n]).ljust(SAMPLE) for n in range(SHARD)))
+
+    def make(rank=0, world_size=1, **settings):
+        fs = make_fs(block_size=(256 << 10) // SCALE, **settings)
+        dataset = TokenDataset(f"{spy.url}/*", length=SAMPLE, dtype="uint8", fs=fs)
+        return Loader(dataset, batch_size=64, shuffle=True, rank=rank, world_size=world_size)
+
+    return make
+
+
+def epoch(spy, loaders):
+    """The bytes fetched, over the dataset's size."""
+    spy.reads.clear()
+    assert sum(len(batch) for loader in loaders for batch in loader) == SHARD * SHARDS
+    return sum(length for _, _, length in spy.reads) / SIZE
+
+
+@pytest.mark.parametrize("machines", [2, 8])
+def test_machines_whose_disks_together_hold_a_dataset_fetch_it_once(
+    new_loader, spy, tmp_path, machines
+):
+    disk = {"disk_cache_size": int(1.2 * SIZE / machines), "memory_cache_size": 0}
+    loaders = [
+        new_loader(rank, machines, disk_cache_dir=tmp_path / str(rank), **disk)
+        for rank in range(machines)
+    ]
+    first, second = epoch(spy, loaders), epoch(spy, loaders)
+    assert 1 <= first <= 1.15 and second <= 0.05
+
+
+def test_less_memory_gives_the_same_batches_from_the_same_bytes(new_loader, spy):
+    found, peaks = [], []
+    for memory in (512 << 20) // SCALE, 0:
+        loader = new_loader(memory_cache_size=memory)
+        spy.reads.clear()
+        batches, ahead, used = [], 0, 0
+        for batch in loader:
+            batches.append([sample[:2].tolist() for sample in batch])
+            used += len(batch) * SAMPLE
+            ahead = max(ahead, sum(length for _, _, length in spy.reads) - used)
+        found.append(batches)
+        peaks.append(ahead * SCALE >> 20)
+        assert sum(length for _, _, length in spy.reads) <= 1.05 * SIZE
+    assert found[0] == found[1] and peaks[1] <= 52 < peaks[0]
