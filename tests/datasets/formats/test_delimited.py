@@ -37,6 +37,7 @@ SAVED = {
     "unicode.csv": written(delimiter="\t").encode("utf-16"),
     "padded.csv": PADDED.format(ROWS[0]["text"].replace('"', '""')).encode(),
     "a.tsv": written(delimiter="\t").encode(),
+    "commas.tsv": written().encode(),
     "a.csv-00000-of-00001.gz": gzip.compress(written().encode("utf-16")),
 }
 
@@ -112,6 +113,11 @@ def test_each_way_out_works_beside_the_others_indexes(spy):
     ]
     with pytest.raises(ValueError, match="one character"):
         IndexedDataset(text, delimiter="\\t")
+
+
+def test_a_tsv_file_may_have_commas_in_its_names_or_its_only_column(spy):
+    assert list(IndexedDataset(spy.put("a.tsv", b"a, b\tc\n1\t2\n"))) == [{"a, b": "1", "c": "2"}]
+    assert list(IndexedDataset(spy.put("b.tsv", b"a\n1,2\n"))) == [{"a": "1,2"}]
 
 
 def test_an_encoding_whose_bytes_cannot_be_counted_is_refused(spy):

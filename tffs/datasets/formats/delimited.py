@@ -17,7 +17,7 @@ _WAY_OUT = "Mend the file, or pass its delimiter=. With no header or no quoting,
 
 
 def locate_rows(
-    text: Text, delimiter: str | None
+    text: Text, delimiter: str | None, *, is_tsv: bool
 ) -> tuple[str, list[str], Iterator[tuple[int, int]]]:
     """The delimiter, the header, and the offset and size of each row that is not empty."""
     lines = text.lines()
@@ -25,7 +25,7 @@ def locate_rows(
     if ahead and (stated := re.fullmatch(r'"?sep=(.)"?\s*', ahead[0])):  # A line for Excel.
         text.advance(ahead.pop(0))
         delimiter = stated[1]
-    delimiter = delimiter or _delimiter_of("".join(ahead))
+    delimiter = delimiter or _delimiter_of("".join(ahead), is_tsv)
     rows = _rows(text, chain(ahead, lines), delimiter)
     # Spreadsheets write unused rows too. But in a single column, "" or a space is a value.
     filled = (row for row in rows if "".join(row[2]).strip())
@@ -53,10 +53,12 @@ def parse_row(
     return {name: row[name] for name in columns} | added
 
 
-def _delimiter_of(start: str) -> str:
+def _delimiter_of(start: str, is_tsv: bool) -> str:
     """Spreadsheets write a .csv file with the delimiter of their country."""
     header = re.split(r"[\r\n]", re.sub(r'"[^"]*"', "x", start).lstrip(" \r\n"), maxsplit=1)[0]
     found = [each for each in ",;\t|" if each in header]
+    if is_tsv and ("\t" in found or not found):
+        return "\t"
     if len(found) > 1:
         raise Refused(f"The first line has both {found[0]!r} and {found[1]!r}. {_WAY_OUT}")
     return found[0] if found else ","

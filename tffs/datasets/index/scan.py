@@ -100,8 +100,8 @@ def _scan_stream(
             return tfrecord.locate_records(plain)
         if structure in ("csv", "tsv"):
             text = lines.Text(plain, options.encoding)
-            given = "\t" if structure == "tsv" else options.delimiter
-            delimiter, header, spans = delimited.locate_rows(text, given)
+            is_tsv = structure == "tsv"
+            delimiter, header, spans = delimited.locate_rows(text, options.delimiter, is_tsv=is_tsv)
             kind, columns = "csv", delimited.columns_of(header)
             layout = [text.encoding, delimiter, header]
             return spans

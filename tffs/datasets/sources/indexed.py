@@ -56,8 +56,8 @@ class IndexedDataset(MapDataset):
             index_dir: The folder or URL that keeps the index (None: `~/.cache/tffs/index`).
             columns: The columns of a table to give (None: all). Of Parquet, only those are fetched.
             encoding: That of text files (None: as a byte order mark says, else UTF-8).
-            delimiter: Reads text files of any name as CSV with this between the fields (None: a
-                tab in .tsv files, and in .csv files the one of `,;|` or tab that the header has).
+            delimiter: Reads text files of any name as CSV with this between the fields (None: in
+                .csv and .tsv files, the one of `,;|` or tab that the header has).
             lines: Whether to give the lines of .csv, .tsv and .json files, as of other text.
             fs: The FileSystem to read through (None: the one behind `tffs.open` now).
         """
