@@ -128,6 +128,7 @@ class Pipeline(Generic[Result]):
                     self._give_up_late(now, ready)
                 for descriptor in ready:
                     self._receive(descriptor)
+                    self._send_waiting()  # At once, so that the connection does not stand idle.
                 self._send_waiting()
         finally:
             for descriptor in list(self._sent):
