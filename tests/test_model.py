@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import tffs
-from tests.support.filesystems import Clock, new_filesystem, noise
+from tests.support.filesystems import Clock, RestlessController, new_filesystem, noise
 from tests.support.invariants import bytes_on_disk, check_memory_tier, entry_files
 from tests.support.spy import Spy
 from tests.support.waiting import until
@@ -86,6 +86,7 @@ class FileSystemModel(RuleBasedStateMachine):
         self.fs = new_filesystem(
             self.clock,
             hedging=HedgePolicy(clock=self.hedge_clock, shortest_wait=0.001, tick=0.001),
+            controller=RestlessController,
             memory_cache_size=budget,
             block_size=8,
             stat_ttl=ttl,

@@ -14,7 +14,7 @@ import tffs
 from benchmarks.minio import Minio
 from tests.support import faults
 from tests.support.buckets import Server
-from tests.support.filesystems import EAGER_HEDGING, noise
+from tests.support.filesystems import EAGER_HEDGING, RestlessController, noise
 from tests.support.hostile import random_proxy
 from tests.support.waiting import Child
 from tests.support.wire import connect, proxy, transport
@@ -65,6 +65,7 @@ def test_random_faults_never_give_a_wrong_byte(bucket, make_fs, transport, tls, 
             retry=RetryPolicy(first_timeout=1),
             memory_cache_size=0,
             hedging=hedging,
+            controller=RestlessController,
         )
 
         def round_trip(seed):
@@ -93,6 +94,7 @@ def test_many_small_files_are_right_under_faults_forks_and_ctrl_c(bucket, make_f
             retry=RetryPolicy(first_timeout=1),
             memory_cache_size=0,
             hedging=hedging,
+            controller=RestlessController,
         )
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         for _ in range(20):

@@ -4,7 +4,7 @@ import random
 
 from tffs.core import Components, read_settings
 from tffs.core.filesystem import from_components
-from tffs.core.store import HedgePolicy, RetryPolicy
+from tffs.core.store import Controller, HedgePolicy, RetryPolicy
 
 # Repeats about every other request, and abandons many bodies, to put hedging itself to the test.
 EAGER_HEDGING = HedgePolicy(
@@ -15,6 +15,18 @@ EAGER_HEDGING = HedgePolicy(
     per_second=1e6,
     tick=0.001,
 )
+
+
+class RestlessController(Controller):
+    """Moves the limit after every request, to put all that follows the limit to the test."""
+
+    def __init__(self, usual, most, clock):
+        super().__init__(usual, most, clock)
+        self._chance = random.Random(0)
+
+    def record(self, request, size, in_flight):
+        self.limit = min(self._chance.choice([2, 3, 8, 64, 200]), self._most)
+        return True
 
 
 class Clock:
@@ -28,12 +40,22 @@ class Clock:
         self.now += seconds
 
 
-def new_filesystem(clock, *, retry=None, hedging=None, options=None, retry_time=0, **settings):
+def new_filesystem(
+    clock,
+    *,
+    retry=None,
+    hedging=None,
+    controller=Controller,
+    options=None,
+    retry_time=0,
+    **settings,
+):
     """Time stands still unless `clock` is ticked, so nothing is late. Retries do not sleep."""
     retry = retry or RetryPolicy(sleep=lambda seconds: None)
     hedging = hedging or HedgePolicy(clock=clock)
     settings = read_settings(options, retry_time=retry_time, **settings)
-    return from_components(Components(settings, clock=clock, retry=retry, hedging=hedging))
+    injected = {"retry": retry, "hedging": hedging, "controller": controller}
+    return from_components(Components(settings, clock=clock, **injected))
 
 
 def noise(size, seed=0):

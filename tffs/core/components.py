@@ -5,6 +5,7 @@ import operator
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tffs._interpreter.forks import hold_forks
@@ -23,7 +24,7 @@ from tffs.core.read import (
 )
 from tffs.core.runtime import Budget, Metrics, Pool, TaskGroup, Trace, log_to_stderr_if_asked
 from tffs.core.settings import Settings, user_cache_dir
-from tffs.core.store import HedgePolicy, Requests, RetryPolicy, Store, Stores
+from tffs.core.store import Controller, HedgePolicy, Requests, RetryPolicy, Store, Stores
 from tffs.core.tree import Copier
 from tffs.core.write import Uploads
 from tffs.plugin import Plugin, Stat
@@ -40,7 +41,7 @@ _open: "weakref.WeakSet[Components]" = weakref.WeakSet()
 
 
 class Components:
-    """Only entry points see this whole. Tests inject the clock and the policies."""
+    """Only entry points see this whole. Tests inject the clock, the policies and the controller."""
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class Components:
         clock: Callable[[], float] = time.monotonic,
         retry: RetryPolicy = RetryPolicy(),  # noqa: B008 (frozen)
         hedging: HedgePolicy = HedgePolicy(),  # noqa: B008 (frozen)
+        controller: type[Controller] = Controller,
     ) -> None:
         log_to_stderr_if_asked()
         self.settings = settings
@@ -72,12 +74,20 @@ class Components:
         )
         self.stats, self.blocks = stats, blocks
 
+        limits: dict[str, int] = {}
+
+        def follow_limit(scheme: str, limit: int) -> None:
+            limits[scheme] = limit
+            budget.connections = max(budget.usual_connections, *limits.values())
+            tasks.pool.resize(budget.connections)
+
         def new_store(scheme: str, new_plugin: Callable[[], Plugin]) -> Store:
             requests = Requests(
                 metrics,
                 retry,
                 hedging if settings.hedge else None,
-                max_connections=budget.connections,
+                controller(budget.usual_connections, budget.most_connections, clock),
+                on_limit=partial(follow_limit, scheme),
                 retry_time=settings.retry_time,
             )
             return Store(scheme, new_plugin, requests, stats, blocks)
@@ -85,7 +95,7 @@ class Components:
         self._stores = Stores(settings.options, new_store)
         self.locate = self._stores.locate
 
-        store_tier = StoreTier(budget.requests_at_once)
+        store_tier = StoreTier()
         self.shared = _open_shared_tier(settings, store_tier, retry, clock)
         lowest = self.shared or store_tier
         self._disk_tier = DiskTier(self.disk, lowest, budget, metrics) if self.disk else None

@@ -45,7 +45,7 @@ class FileSystem:
             and the store (None: no such tier). A URL's query replaces its scheme's `options`.
         shared_cache_size: About the most that the shared cache holds (None: no limit).
         trace_file: A local file to which remote reads are logged, to size a cache by (None).
-        max_connections: The most requests that are open to one store at a time (64).
+        max_connections: The most requests open to one store (None: as many as the link rewards).
         retry_time: Seconds for which a store that has answered before may be away (300).
         hedge: Whether a request that takes far longer than usual is repeated (True).
         options: Each backend's options by scheme, such as `{"s3": {"endpoint_url": ...}}`.
@@ -63,7 +63,7 @@ class FileSystem:
         shared_cache: PathLike | None = UNSET,
         shared_cache_size: int | str | None = UNSET,
         trace_file: PathLike | None = UNSET,
-        max_connections: int = UNSET,
+        max_connections: int | None = UNSET,
         retry_time: float = UNSET,
         hedge: bool = UNSET,
         options: Mapping[str, Mapping[str, Any]] | None = None,

@@ -38,7 +38,7 @@ class Settings:
     shared_cache: str | None = field(default=None, repr=False)  # Its query may hold keys.
     shared_cache_size: int | None = None
     trace_file: str | None = None
-    max_connections: int = 64  # At 25 ms a request, enough to keep two cores busy with small files.
+    max_connections: int | None = None
     retry_time: float = 300.0
     hedge: bool = True
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
@@ -108,10 +108,12 @@ def _parse_age(value: object, name: str) -> float | None:
     return None if math.isinf(seconds) else seconds
 
 
-def _parse_connections(value: object, name: str) -> int:
+def _parse_connections(value: object, name: str) -> int | None:
+    if _is_none(value):
+        return None
     number = _as_float(value)
     if isinstance(value, bool) or not (number.is_integer() and 1 <= number <= 1024):
-        raise ValueError(f"{name} must be a whole number from 1 to 1024, not {value!r}")
+        raise ValueError(f"{name} must be a whole number from 1 to 1024, or None, not {value!r}")
     return int(number)
 
 

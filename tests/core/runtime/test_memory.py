@@ -31,6 +31,6 @@ def test_the_limits_of_a_control_group_and_its_parents_count(tmp_path, membershi
 def test_ranks_share_their_machines_memory(monkeypatch, variable, value, ranks):
     for name in memory._LOCAL_RANKS:
         monkeypatch.delenv(name, raising=False)
-    whole = memory_per_rank()
+    whole = memory_per_rank.__wrapped__()
     monkeypatch.setenv(variable, value)
-    assert 0 < memory_per_rank() == whole // ranks
+    assert 0 < memory_per_rank.__wrapped__() == whole // ranks

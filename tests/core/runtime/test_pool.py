@@ -67,3 +67,12 @@ def test_a_caller_need_not_wait_for_a_thread_to_begin(monkeypatch):
     may_begin.set()
     assert task.wait(10) and task.result() != threading.get_ident()
     pool.close()
+
+
+def test_queued_tasks_start_when_the_pool_grows():
+    pool, together = Pool(1), threading.Barrier(4, timeout=30)
+    for _ in range(3):
+        pool.submit(together.wait)
+    pool.resize(3)
+    together.wait()
+    pool.close()

@@ -138,3 +138,18 @@ next(iterator := batches())
 
 def test_a_generator_that_is_open_at_exit_does_not_wait_for_threads_that_no_longer_run():
     subprocess.run([sys.executable, "-c", LEFT_OPEN], check=True, timeout=100)
+
+
+def test_run_all_follows_a_limit_that_moves(tasks):
+    limit, threads = [2], []
+    two, four = threading.Barrier(2, timeout=30), threading.Barrier(4, timeout=30)
+
+    def work(group, item):
+        if item < 6:
+            (two if item < 2 else four).wait()
+            limit[0] = 4 if item < 2 else 1
+        else:
+            threads.append(threading.get_ident())
+
+    tasks.run_all(work, range(30), at_once=lambda: limit[0])
+    assert len(threads) == 24 and len(set(threads)) == 1

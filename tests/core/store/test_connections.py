@@ -40,7 +40,7 @@ def test_one_connection_is_enough_for_everything(make_fs, objects):
     assert list(fs.read_many(fs.glob(f"{objects.url}/*/a"))) == [data, data]
 
 
-@pytest.mark.parametrize(("limit", "at_once"), [(64, 32), (128, 64)])
+@pytest.mark.parametrize(("limit", "at_once"), [(None, 32), (128, 64)])
 def test_a_cache_of_0_leaves_a_large_read_as_parallel_as_the_limit_allows(
     make_fs, spy, limit, at_once
 ):
@@ -67,6 +67,19 @@ def test_threads_are_served_in_the_order_in_which_they_asked():
     limit.release()
     take_turn(5)
     assert served == list(range(6))
+
+
+def test_a_higher_limit_admits_those_who_wait_and_a_lower_one_admits_nobody():
+    limit = ConnectionLimit(1)
+    assert limit.try_acquire(1)
+    with ThreadPoolExecutor(1) as other:
+        waiter = other.submit(limit.acquire)
+        until(lambda: limit._waiting)
+        limit.resize(2)
+        assert not limit._waiting and waiter.result(30) is None
+    limit.resize(1)
+    limit.release(1)
+    assert not limit.try_acquire(2)
 
 
 def test_a_main_thread_that_never_leaves_holds_up_nobody_for_good(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 
 from tffs.core import components_of
 from tffs.core.runtime import Cancelled, Metrics, Pool, TaskGroup
-from tffs.core.store import Request, Requests, RetryPolicy
+from tffs.core.store import Controller, Request, Requests, RetryPolicy
 from tffs.plugin import current_attempt, transient
 
 
@@ -16,7 +16,7 @@ class Trial:
         self.waits, self.timeouts = [], []
         policy = RetryPolicy(sleep=self._sleep, clock=clock)
         self.requests = Requests(
-            self.metrics, policy, None, max_connections=1, retry_time=retry_time
+            self.metrics, policy, None, Controller(1, 1, clock), retry_time=retry_time
         )
 
     def run(self, errors, path="s3://b/k"):

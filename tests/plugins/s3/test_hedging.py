@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from tests.support import faults
-from tests.support.filesystems import EAGER_HEDGING, noise
+from tests.support.filesystems import EAGER_HEDGING, RestlessController, noise
 from tests.support.hostile import HostileProxy, random_proxy
 from tests.support.waiting import Child, until
 from tests.support.wire import PATIENT, plain_proxy, proxy, transport
@@ -237,12 +237,20 @@ def test_a_program_that_dies_of_sigpipe_is_not_hedged(
 
 
 @pytest.mark.parametrize("tls", [False, True])
-def test_faults_and_forks_give_no_wrong_byte_while_hedges_fire(make_fs, bucket, transport, tls):
+def test_faults_and_forks_give_no_wrong_byte_while_hedges_fire_and_the_limit_moves(
+    make_fs, bucket, transport, tls
+):
     contents = [noise(int(2.1**number), number) for number in range(20)]
     paths = [bucket.put(str(number), data) for number, data in enumerate(contents)]
     with random_proxy(bucket.server, seed=1, rate=0.05, tls=tls, stalls=False) as options:
         options["s3"] |= {"transport": transport, "part_size": 5 * MIB}
-        fs = make_fs(options=options, retry=PATIENT, hedging=EAGER_HEDGING, memory_cache_size=0)
+        fs = make_fs(
+            options=options,
+            retry=PATIENT,
+            hedging=EAGER_HEDGING,
+            controller=RestlessController,
+            memory_cache_size=0,
+        )
         files = fs.read_many(paths)
         first = next(files)
         assert Child(lambda: [first, *files] == contents).result()

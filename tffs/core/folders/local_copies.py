@@ -211,9 +211,8 @@ class LocalCopies:
                     stream.fill(data := buffer[: end - offset], on_bytes)
                     store(offset, data)
 
-        at_once = self._budget.requests_at_once
-        blocks = planner.part_size(file.key.size, at_once) // file.block_size
-        tasks.run_all(fetch, planner.plan_runs(file.indices, blocks), at_once=at_once)
+        blocks = planner.part_size(file.key.size, file.requests_at_once()) // file.block_size
+        tasks.run_all(fetch, planner.plan_runs(file.indices, blocks), at_once=file.requests_at_once)
 
 
 def _current_stat(location: Location) -> Stat:

@@ -42,7 +42,6 @@ class DiskTier:
     ) -> None:
         self._cache = cache
         self._below = below
-        self._requests_at_once = budget.requests_at_once
         self._reads_at_once = budget.disk_reads_at_once
         self._metrics = metrics
 
@@ -129,9 +128,9 @@ class DiskTier:
             file, wanted[tail:], _READ_BYTES // 8
         )
         tasks.run_all(from_disk, runs, at_once=self._reads_at_once)
-        limit = request_size or planner.part_size(size_of(pieces), self._requests_at_once)
+        limit = request_size or planner.part_size(size_of(pieces), file.requests_at_once())
         runs = _runs(file, sorted(missing), limit)
-        tasks.run_all(from_anywhere, runs, at_once=self._requests_at_once)
+        tasks.run_all(from_anywhere, runs, at_once=file.requests_at_once)
 
     def discard(self, file: RemoteFile, blocks: range) -> None:
         if entries := self._cache.entries(file.key, file.block_size):
@@ -155,8 +154,8 @@ class DiskTier:
             self.read_blocks(group, file, run, lambda *block: None, file.new_block, insist=True)
             progress(sum(map(file.block_length, run)))
 
-        limit = planner.part_size(len(blocks) * file.block_size, self._requests_at_once)
-        tasks.run_all(fetch, _runs(file, blocks, limit), at_once=self._requests_at_once)
+        limit = planner.part_size(len(blocks) * file.block_size, file.requests_at_once())
+        tasks.run_all(fetch, _runs(file, blocks, limit), at_once=file.requests_at_once)
         self._cache.note_seen(file.key)
 
     def read_stored(

@@ -30,8 +30,9 @@ def read_many(
     paths: Iterable[PathLike],
 ) -> Generator[bytes, None, None]:
     """Each file's first request brings a small one whole. Large ones follow as room allows."""
+    window = partial(budget.widened, budget.read_many)
     # Room for twice as many files as connections, so that each has its next request ready.
-    small = min(budget.first_request, budget.read_many // (2 * budget.connections))
+    small = min(budget.first_request, window() // (2 * budget.connections))
 
     def read_if_small(path: PathLike, fetched: Snapshot | None = None) -> bytes | _LargeFile:
         def use(file: Snapshot) -> bytes | _LargeFile:
@@ -48,7 +49,7 @@ def read_many(
                 return pipe.read()
 
     def start_large_reads(files: Iterable[bytes | _LargeFile]) -> None:
-        room = budget.read_many
+        room = window()
         for file in (file for file in files if isinstance(file, _LargeFile)):
             room -= file.size
             if room >= 0 and not file.is_started:
@@ -62,7 +63,7 @@ def read_many(
             tasks,
             pipeline.submit,
             paths,
-            budget.read_many,
+            window,
             cost=lambda path: small,
             result_cost=lambda file: (
                 max(len(file), _LEAST_COST) if isinstance(file, bytes) else small

@@ -29,7 +29,6 @@ class MemoryTier:
         self.blocks = blocks
         self._below = below
         self._root = tasks
-        self._at_once = budget.requests_at_once
         self._largest_piece = budget.cached_read
         self._metrics = tasks.metrics
         self._after_fork()
@@ -127,9 +126,9 @@ class MemoryTier:
             for slot in slots:
                 progress(len(self._wait_for(file, slot)[0]))
 
-        limit = planner.part_size(len(blocks) * file.block_size, self._at_once)
+        limit = planner.part_size(len(blocks) * file.block_size, file.requests_at_once())
         runs = planner.plan_runs(blocks, limit // file.block_size)
-        tasks.run_all(fetch, runs, at_once=self._at_once)
+        tasks.run_all(fetch, runs, at_once=file.requests_at_once)
 
     def drop_if_held_below(self, name: Name) -> None:
         if self._below.may_hold(name):
@@ -191,7 +190,7 @@ class MemoryTier:
     def _fetch_now(self, file: RemoteFile, claimed: list[PendingBlock]) -> None:
         """Fetch the first run in this thread, and the others in the pool."""
         if claimed:
-            size = planner.part_size(len(claimed) * file.block_size, self._at_once)
+            size = planner.part_size(len(claimed) * file.block_size, file.requests_at_once())
             (first, _), *others = self._plan(file, claimed, size, self._root)
             for task, run in others:
                 self._start(file, task, run)

@@ -1,8 +1,9 @@
 """How far ahead of a sequential reader to fetch.
 
 The window starts at nothing, grows with what the reader has consumed in order, and ends at a
-seek. Readers that are on the move share a quarter of the budget. The blocks belong to the cache,
-which may evict them: a reader that finds its read-ahead gone uses a smaller window.
+seek. Readers that are on the move share a quarter of the budget, or up to a third on a wide link.
+The blocks belong to the cache, which may evict them: a reader that finds its read-ahead gone uses a
+smaller window.
 """
 
 import math
@@ -17,7 +18,7 @@ from tffs.core.runtime import Budget
 _GROWTH = 8
 
 # Each connection is capped, so a window needs many. With 16, slow connections took a fifth longer.
-_REQUESTS_PER_WINDOW = 32
+_LEAST_REQUESTS_PER_WINDOW = 32
 _SMALLEST_REQUEST = 1 << 20
 
 # A reader that has not reached a new block for this long gives up its share.
@@ -28,8 +29,7 @@ class SequentialReaders:
     """Shares out one FileSystem's read-ahead. Its single dict operations need no lock."""
 
     def __init__(self, budget: Budget, clock: Callable[[], float]) -> None:
-        self._total = budget.read_ahead
-        self._window = budget.read_ahead_window
+        self._budget = budget
         self._clock = clock
         self._last_moved: dict[int, float] = {}
         self._next_sweep = -math.inf
@@ -42,7 +42,9 @@ class SequentialReaders:
             for other, moved in self._last_moved.copy().items():
                 if now - moved > _IDLE_SECONDS:
                     self.leave(other)
-        return min(self._total // (len(self._last_moved) or 1), self._window)
+        budget = self._budget
+        total = min(budget.widened(budget.read_ahead), budget.widest_read_ahead)
+        return min(total // (len(self._last_moved) or 1), budget.widened(budget.read_ahead_window))
 
     def leave(self, reader: int) -> None:
         self._last_moved.pop(reader, None)
@@ -87,9 +89,8 @@ class ReadAhead:
         self._ceiling += 0.125
         share = self._readers.share(id(self)) // block_size
         window = int(min(self.in_order * _GROWTH, share, self._ceiling))
-        request = max(
-            window // _REQUESTS_PER_WINDOW, min(window // 2, _SMALLEST_REQUEST // block_size), 1
-        )
+        requests = max(snapshot.file.requests_at_once(), _LEAST_REQUESTS_PER_WINDOW)
+        request = max(window // requests, min(window // 2, _SMALLEST_REQUEST // block_size), 1)
         start = max(self._fetched_to, following)
         count = (following + window - start) // request * request
         if count > 0 and start * block_size < key.size:

@@ -44,6 +44,9 @@ class RemoteFile(NamedTuple):
     def indices(self) -> range:
         return range(-(-self.key.size // self.block_size))
 
+    def requests_at_once(self) -> int:
+        return self.location.store.requests_at_once()
+
     def block_length(self, index: int) -> int:
         return min(self.block_size, self.key.size - index * self.block_size)
 
@@ -160,9 +163,6 @@ class LowerTier(Tier, Protocol):
 class StoreTier:
     """The lowest tier, which has everything."""
 
-    def __init__(self, requests_at_once: int) -> None:
-        self._at_once = requests_at_once
-
     def may_hold(self, name: Name) -> bool:
         return False
 
@@ -191,9 +191,9 @@ class StoreTier:
         progress: Progress,
         request_size: int | None,
     ) -> None:
-        limit = request_size or planner.part_size(size_of(pieces), self._at_once)
+        limit = request_size or planner.part_size(size_of(pieces), file.requests_at_once())
         requests = planner.plan_pieces(pieces, limit)
-        tasks.run_all(partial(_receive, file, progress), requests, at_once=self._at_once)
+        tasks.run_all(partial(_receive, file, progress), requests, at_once=file.requests_at_once)
 
     def discard(self, file: RemoteFile, blocks: range) -> None:
         pass

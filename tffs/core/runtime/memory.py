@@ -1,4 +1,4 @@
-"""How much memory this process can count on."""
+"""How much of its machine this process can count on."""
 
 import contextlib
 import functools
@@ -15,16 +15,16 @@ _LOCAL_RANKS = (
 )
 
 
-def memory_per_rank() -> int:
-    """The bytes of the machine, or of the container or job, over the ranks that share them."""
+def local_ranks() -> int:
     counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _LOCAL_RANKS)
-    return _memory() // next((int(count[0]) for count in counts if count), 1)
+    return next((int(count[0]) for count in counts if count), 1)
 
 
 @functools.cache
-def _memory() -> int:
+def memory_per_rank() -> int:
+    """The bytes of the machine, or of the container or job, over the ranks that share them."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup")])
+    return min([physical, *cgroup_limits("/proc/self/cgroup", "/sys/fs/cgroup")]) // local_ranks()
 
 
 def cgroup_limits(membership: str, root: str) -> Iterator[int]:

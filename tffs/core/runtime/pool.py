@@ -127,10 +127,13 @@ class Pool:
         entry.append(task)
         self._spare -= 1
         self._queue.put(entry)
-        if self._spare < 0 and self._threads < self.max_threads:
-            self._threads += 1
-            self._spare += 1
-            self._start_thread(wait)
+        self._add_thread(wait)
+
+    def resize(self, max_threads: int) -> None:
+        """Queued tasks get any new threads at once. Threads beyond a lower limit end when idle."""
+        more, self.max_threads = max_threads - self.max_threads, max_threads
+        for _ in range(0 if self.is_closed else more):
+            self._add_thread(wait=False)
 
     def close(self, *, wait: float = 0.0) -> None:
         """End each thread after its task. From here on, all work is done by whoever needs it."""
@@ -140,6 +143,12 @@ class Pool:
         deadline = time.monotonic() + wait
         while self._threads and time.monotonic() < deadline:
             time.sleep(0.001)
+
+    def _add_thread(self, wait: bool) -> None:
+        if self._spare < 0 and self._threads < self.max_threads:
+            self._threads += 1
+            self._spare += 1
+            self._start_thread(wait)
 
     def _start_thread(self, wait: bool) -> None:
         try:

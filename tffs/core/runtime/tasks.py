@@ -26,6 +26,8 @@ _LONGEST_WAIT_SECONDS = 120.0
 # How often a caller that is waiting for one result checks whether more work may start.
 _REFILL_SECONDS = 0.01
 
+Limit = int | Callable[[], int]
+"""A number, or a function that gives one which moves while the work runs."""
 
 # For each (process, thread) that is inside `guard`, how to interrupt it.
 _Guarded = dict[tuple[int, int], Callable[[], object] | None]
@@ -104,51 +106,24 @@ class TaskGroup:
         work: Callable[[TaskGroup, Item], object],
         items: Iterable[Item],
         *,
-        at_once: int | None = None,
+        at_once: Limit | None = None,
     ) -> None:
         """Call `work(group, item)` for each item, in parallel, in a new child group.
 
         The first failure cancels that group, and is raised once the other calls have ended.
         """
-        remaining = deque(items)  # Unlike an iterator, it can be shared even without the GIL.
-        failures: list[Exception] = []
-
-        def take_items() -> None:
-            while True:
-                try:
-                    item = remaining.popleft()
-                except IndexError:
-                    return
-                try:
-                    group.check()
-                    work(group, item)
-                except Exception as error:
-                    failures.append(error)
-                    group.cancel()
-                    return
-
-        count = min(len(remaining), at_once or self.pool.max_threads)
         with self.child() as group:
-            try:
-                if count <= 1:
-                    take_items()
-                else:
-                    for task in [self.pool.submit(take_items) for _ in range(count)]:
-                        self.result_of(task)
-                if failures:
-                    raise failures[0]
-            finally:
-                failures.clear()  # Their tracebacks lead back here, and would keep buffers alive.
+            _Batch(group, work, items, _as_function(at_once or self._pool_size)).run()
 
     def map(
-        self, work: Callable[[Item], Result], items: Iterable[Item], *, ahead: int | None = None
+        self, work: Callable[[Item], Result], items: Iterable[Item], *, ahead: Limit | None = None
     ) -> Generator[Result, None, None]:
         """The results in order, with at most `ahead` items under way. Closing drops the rest."""
 
         def submit(item: Item) -> Task[Result]:
             return self.pool.submit(partial(work, item))
 
-        with LookAhead(self, submit, items, ahead or self.pool.max_threads) as results:
+        with LookAhead(self, submit, items, ahead or self._pool_size) as results:
             yield from results
 
     def __enter__(self) -> Self:
@@ -156,6 +131,74 @@ class TaskGroup:
 
     def __exit__(self, *exception: object) -> None:
         self.cancel()
+
+    def _pool_size(self) -> int:
+        return self.pool.max_threads
+
+
+def _as_function(limit: Limit) -> Callable[[], int]:
+    return limit if callable(limit) else lambda: limit
+
+
+class _Batch(Generic[Item]):
+    """The items of one `run_all`, and the tasks that take them in turn."""
+
+    def __init__(
+        self,
+        group: TaskGroup,
+        work: Callable[[TaskGroup, Item], object],
+        items: Iterable[Item],
+        limit: Callable[[], int],
+    ) -> None:
+        self._group = group
+        self._work = work
+        self._remaining = deque(items)  # Unlike an iterator, it can be shared without the GIL.
+        self._count = len(self._remaining)
+        self._limit = limit
+        self._tasks: list[Task[None]] = []
+        self._running = 0  # No call comes between a test of it and its change, so it needs no lock.
+        self._failures: list[Exception] = []
+
+    def run(self) -> None:
+        try:
+            if min(self._count, self._limit()) <= 1:
+                self._running = 1
+                self._take_items()
+            else:
+                self._add_tasks(self._limit())
+            for task in self._tasks:  # Until the last has ended, they may add more.
+                self._group.result_of(task)
+            if self._failures:
+                raise self._failures[0]
+        finally:
+            # Their tracebacks lead back here, and would keep buffers alive.
+            self._failures.clear()
+            self._tasks.clear()
+
+    def _add_tasks(self, limit: int) -> None:
+        wanted = min(limit, self._count, self._running + len(self._remaining))
+        while self._running < wanted:
+            self._running += 1
+            self._tasks.append(self._group.pool.submit(self._take_items))
+
+    def _take_items(self) -> None:
+        while True:
+            try:
+                item = self._remaining.popleft()
+            except IndexError:
+                return
+            try:
+                self._group.check()
+                self._work(self._group, item)
+            except Exception as error:
+                self._failures.append(error)
+                self._group.cancel()
+                return
+            limit = max(self._limit(), 1)
+            if self._running > limit:
+                self._running -= 1
+                return
+            self._add_tasks(limit)
 
 
 class LookAhead(Generic[Item, Result]):
@@ -171,7 +214,7 @@ class LookAhead(Generic[Item, Result]):
         tasks: TaskGroup,
         submit: Callable[[Item], Task[Result]],
         items: Iterable[Item],
-        limit: int,
+        limit: Limit,
         *,
         cost: Callable[[Item], int] = lambda item: 1,
         result_cost: Callable[[Result], int] | None = None,
@@ -179,7 +222,7 @@ class LookAhead(Generic[Item, Result]):
         self._tasks = tasks
         self._submit = submit
         self._items = iter(items)
-        self._limit = limit
+        self._limit = _as_function(limit)
         self._cost = cost
         self._result_cost = result_cost
         self._unstarted: deque[Item] = deque()
@@ -204,13 +247,14 @@ class LookAhead(Generic[Item, Result]):
 
     def fill(self, extra: int = 0) -> None:
         """Start as many items as fit. One always does."""
+        limit = self._limit() + extra
         while True:
             if not self._unstarted:
                 self._unstarted.extend(islice(self._items, 1))
                 if not self._unstarted:
                     return
             cost = self._cost(self._unstarted[0])
-            if self._started and self._spent + cost > self._limit + extra:
+            if self._started and self._spent + cost > limit:
                 return
             item = self._unstarted.popleft()
             self._started.append((item, self._submit(item)))

@@ -34,6 +34,16 @@ class Request:
 
     waits_out_outages: bool = True
     backoff: Backoff | None = None
+    size: int | None = None
+    """The bytes that it sends, if its time says something about the link. A read's are unknown."""
+
+    sent_at: float = 0.0
+    """When its last try got a connection, by the controller's clock."""
+
+    @property
+    def bucket(self) -> str:
+        """Its bucket or host, which may be farther away than the store's others."""
+        return self.path.partition("://")[2].partition("/")[0]
 
     def __str__(self) -> str:
         return self.operation + ("" if self.span is None else " bytes {}-{}".format(*self.span))

@@ -1,4 +1,4 @@
-"""Keeps the requests to one store within `max_connections`."""
+"""Keeps the requests to one store within a limit, which may move."""
 
 import threading
 
@@ -21,6 +21,15 @@ class ConnectionLimit:
         self._limit = limit
         self._after_fork()
         repair_after_fork(self)
+
+    @property
+    def in_flight(self) -> int:
+        return min(len(self._queue), self._limit)
+
+    def resize(self, limit: int) -> None:
+        """Requests that are open beyond a lower limit go on, but no new one joins them."""
+        self._limit = limit
+        self._remove(0)
 
     def acquire(self) -> None:
         me = threading.get_ident()

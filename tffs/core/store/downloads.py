@@ -164,5 +164,6 @@ class RangeStream:
         try:
             if download is not None:
                 download.close()
+                self._requests.record(self._request, self.position - self._opened_at)
         finally:
             self._requests.connections.release()

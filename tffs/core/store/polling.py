@@ -6,6 +6,7 @@ beside a busy thread.
 
 import contextlib
 import time
+from collections.abc import Callable
 
 from tffs.core.runtime import Cancelled, Metrics
 from tffs.core.store.attempts import Request, Try, note_retry
@@ -28,6 +29,7 @@ class PolledRead:
         throttle: Throttle,
         watchdog: Watchdog | None,
         metrics: Metrics,
+        record: Callable[[Request, int], None],
     ) -> None:
         self.descriptor = sent.fileno()
         self._length = request.span[1] if request.span else 0
@@ -37,6 +39,7 @@ class PolledRead:
         self._limit = limit
         self._throttle = throttle
         self._metrics = metrics
+        self._record = record
         self._deadline = time.monotonic() + attempt.timeout
         self._failure: type[Exception] | None = Cancelled
         self._watch = None
@@ -57,6 +60,7 @@ class PolledRead:
         if reply is not None:
             self._failure = None
             self._metrics.bytes_fetched += len(reply[1])
+            self._record(self._request, len(reply[1]))
             if self._watch is not None:
                 self._watch.succeeded(0)
         return reply

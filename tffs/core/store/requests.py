@@ -10,6 +10,7 @@ from tffs._interpreter.signals import raised_by_handler
 from tffs.core.runtime import Metrics, log
 from tffs.core.store.attempts import Request, Try, note_retry
 from tffs.core.store.connections import ConnectionLimit
+from tffs.core.store.controller import Controller
 from tffs.core.store.hedging import Race
 from tffs.core.store.polling import PolledRead
 from tffs.core.store.retries import Backoff, Outages, RetryPolicy, Throttle
@@ -29,14 +30,17 @@ class Requests:
         metrics: Metrics,
         policy: RetryPolicy,
         hedging: HedgePolicy | None,
+        controller: Controller,
         *,
-        max_connections: int,
+        on_limit: Callable[[int], None] = lambda limit: None,
         retry_time: float,
     ) -> None:
         self.metrics = metrics
-        self.connections = ConnectionLimit(max_connections)
+        self.connections = ConnectionLimit(controller.limit)
+        self.controller = controller
+        self._on_limit = on_limit
         self._policy = policy
-        self._throttle = Throttle()
+        self._throttle = Throttle(controller.refused)
         self.outages = Outages(retry_time, policy.clock)
         self._watchdog = None if hedging is None else Watchdog(hedging, self._throttle, metrics)
 
@@ -49,7 +53,8 @@ class Requests:
     def send(self, request: Request, call: Callable[..., Result], *args: object) -> Result:
         """Call a plugin's operation until it succeeds, or is given up.
 
-        A "read" keeps its connection for the body, so its caller must `connections.release()`.
+        A "read" keeps its connection for the body, so its caller must `connections.release()`,
+        and `record` the bytes that came.
         """
         return self.metrics.waiting_for(self._send, request, partial(call, *args))
 
@@ -62,18 +67,26 @@ class Requests:
         attempt = Try(
             request, self._policy.first_timeout, is_logged=log.isEnabledFor(logging.DEBUG)
         )
-        read = None
+        read, request.sent_at = None, self.controller.clock()
         try:
             running.attempt = attempt
             if (sent := send()) is not None:
                 self.metrics.requests[request.operation] += 1
                 limit, throttle, watchdog = self.connections, self._throttle, self._watchdog
-                read = PolledRead(sent, request, attempt, limit, throttle, watchdog, self.metrics)
+                read = PolledRead(
+                    sent, request, attempt, limit, throttle, watchdog, self.metrics, self.record
+                )
         finally:
             running.attempt = None
             if read is None:
                 self.connections.release(id(request))
         return read
+
+    def record(self, request: Request, size: int) -> None:
+        """Tell the controller of a request that has moved `size` bytes, and is still in flight."""
+        if self.controller.record(request, size, self.connections.in_flight):
+            self.connections.resize(self.controller.limit)
+            self._on_limit(self.controller.limit)
 
     def watch_body(self, request: Request, abandon: Callable[[], object]) -> Watch | None:
         """A way to have `abandon` called when a body crawls, if the request may be hedged."""
@@ -113,8 +126,11 @@ class Requests:
             try:
                 try:
                     self.connections.acquire()
+                    request.sent_at = self.controller.clock()
                     result = self._try_with_hedges(request, call)
                     keeps_connection = request.operation == "read"
+                    if request.count and request.size is not None:
+                        self.record(request, request.size)
                     return result
                 finally:
                     if not keeps_connection:

@@ -53,8 +53,9 @@ class Throttle:
     _LEAST, _MOST = 0.005, 2.0
     _MOST_PATHS = 10_000
 
-    def __init__(self) -> None:
+    def __init__(self, on_refusal: Callable[[], None] = lambda: None) -> None:
         self.pause = 0.0
+        self._on_refusal = on_refusal
         self._refused: set[str] = set()
 
     def refused(self, path: str) -> None:
@@ -62,6 +63,7 @@ class Throttle:
             if len(self._refused) >= self._MOST_PATHS:
                 self._refused.clear()
             self._refused.add(path)
+            self._on_refusal()
             self.pause = min(max(self.pause * 1.5, self._LEAST), self._MOST)
 
     def succeeded(self, path: str) -> None:

@@ -87,6 +87,10 @@ class Store:
         """A view for optional work, whose requests do not wait out an outage."""
         return self._view(self.requests.with_few_tries(), self._stats)
 
+    def requests_at_once(self) -> int:
+        """How many requests one transfer should have in flight now."""
+        return self.requests.controller.for_one_transfer
+
     def has_answered(self, path: str) -> bool:
         """Whether the server of `path` is known to exist, so that its outages are waited out."""
         return self.requests.outages.has_answered(path)
@@ -115,7 +119,9 @@ class Store:
 
     def request_stat(self, path: str) -> Stat:
         """Ask the store, and leave the stat cache alone."""
-        return self.requests.send(self._query("stat", path), self.plugin.stat, path)
+        request = self._query("stat", path)
+        request.size = 0
+        return self.requests.send(request, self.plugin.stat, path)
 
     def read(
         self, tasks: TaskGroup, path: str, offset: int, end: int, stat: Stat | None

@@ -76,7 +76,7 @@ class _Baseline:
 
 
 class _BucketBaselines:
-    """What is usual for one bucket or host, which may be farther away than the store's others."""
+    """What is usual for one bucket or host."""
 
     def __init__(self, policy: HedgePolicy) -> None:
         self.seconds = {"reply": _Baseline(policy.first_wait), "list": _Baseline(math.inf)}
@@ -101,8 +101,7 @@ class Watchdog:
         self._after_fork()
         repair_after_fork(self)
 
-    def bucket_of(self, path: str) -> _BucketBaselines:
-        name = path.partition("://")[2].partition("/")[0]
+    def baselines_of(self, name: str) -> _BucketBaselines:
         return self._buckets.get(name) or self._buckets.setdefault(
             name, _BucketBaselines(self.policy)
         )
@@ -173,7 +172,7 @@ class Watch:
     def __init__(
         self, watchdog: Watchdog, request: Request, phase: str, repeat: Callable[[], object]
     ) -> None:
-        bucket = watchdog.bucket_of(request.path)
+        bucket = watchdog.baselines_of(request.bucket)
         self.seconds = bucket.seconds["list" if phase == "list" else "reply"]
         self.seconds_per_byte = bucket.seconds_per_byte["write" if phase == "write" else "body"]
         self.started = self._step_started = self._behind = 0.0

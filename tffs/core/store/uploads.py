@@ -34,7 +34,8 @@ class StoreUpload:
         self, tasks: TaskGroup, index: int, offset: int, pieces: Sequence[memoryview]
     ) -> None:
         request = self._request("write", tasks)
-        request.span = (offset, offset + sum(map(len, pieces)))
+        request.size = sum(map(len, pieces))
+        request.span = (offset, offset + request.size)
         request.may_hedge, request.upload = self._may_hedge, self._upload
         self._requests.send(request, self._upload.write_pieces, index, pieces)
 
@@ -47,6 +48,7 @@ class StoreUpload:
         try:
             if whole is None:
                 return self._requests.send(request, self._upload.commit)
+            request.size = len(whole)
             return self._requests.send(request, self._upload.put, whole)
         finally:
             if self._invalidate is not None:

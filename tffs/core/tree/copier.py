@@ -126,7 +126,11 @@ class Copier:
         small = [item for item, size in sized if size <= _SMALL_FILE]
         large = [item for item, size in sized if size > _SMALL_FILE]
         largest = max((size for _, size in sized if size <= _SMALL_FILE), default=0)
-        at_once = min(self._budget.copy_ahead // max(largest, 1), self._budget.connections)
+        budget = self._budget
+
+        def at_once() -> int:
+            return min(budget.widened(budget.copy_ahead) // max(largest, 1), budget.connections)
+
         tasks.run_all(work, small, at_once=at_once)
         tasks.run_all(work, large, at_once=_LARGE_AT_ONCE)
 
@@ -147,7 +151,10 @@ class Copier:
             return view
 
         offsets = range(start, source.stat.size, _COPY_BYTES)
-        ahead = self._budget.copy_ahead // _COPY_BYTES
+
+        def ahead() -> int:
+            return self._budget.widened(self._budget.copy_ahead) // _COPY_BYTES
+
         with session.aborting_on_error(), tasks.child() as reads:
             views = reads.map(fetch, offsets, ahead=ahead) if offsets[1:] else map(fetch, offsets)
             for view in views:

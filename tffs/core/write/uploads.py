@@ -262,8 +262,8 @@ class UploadSession:
         self._collect_finished(wait=False)
         key, budget = object(), self._budget
         task = self._sending[key] = Task(send_and_report)
-        while len(self._sending) > budget.requests_at_once or not parts.in_flight.admit(
-            task, size, budget.parts_in_flight
+        while len(self._sending) > self._store.requests_at_once() or not parts.in_flight.admit(
+            task, size, budget.widened(budget.parts_in_flight)
         ):
             # In the end this sends the new part from this thread, so no writer waits on another.
             self._metrics.waiting_for(self._wait_for_a_part)

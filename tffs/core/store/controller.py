@@ -1,0 +1,141 @@
+"""Finds how many requests in flight a store's link rewards.
+
+Throughput is the requests in flight over the time that each takes. So it grows with the limit for
+as long as requests take no longer than they did with fewer. The controller measures that slowdown
+in rounds, from medians, which neither stragglers nor an idle caller can move.
+
+The best pace on record goes stale when the link changes, and a client that came to a full link
+never saw a good one. So at regular times a client halves its limit, and measures afresh. The
+processes of a machine share the clock, and so all do that together.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+from tffs.core.store.attempts import Request
+
+_LEAST_CONNECTIONS = 8
+
+# A round has this many requests and this much time under load, and is judged by its last samples.
+_ROUND_REQUESTS = 16
+_ROUND_SECONDS = 0.5
+_SAMPLES = 256
+
+# A request's pace is its seconds for each unit of work: one unit for the round trip, and one for
+# as many bytes as a connection to S3 moves in that time.
+_UNIT_BYTES = 2 << 20
+_QUICK_PACE = 0.25  # Up to here extra requests harm nothing, so the usual limit is not cut.
+_SLOW_PACE = 1.0  # A first round that is slower suggests a thin link.
+_SLOWEST_PACE = 2.0  # Growth that gains nothing stays below this, far from any timeout.
+
+# The limit grows in leaps until a round shows this slowdown.
+_SLOWED = 1.25
+
+# A round with a greater share of refusals halves the limit. S3 refuses a few at any rate.
+_THROTTLED_SHARE = 0.02
+
+# On a simulated link of 100 Gb/s, measuring afresh this often costs 3% of the throughput.
+_REMEASURE_SECONDS = 30.0
+_REMEASURE_ROUNDS = 6  # It is left out until the limit has had time to recover.
+
+_Kind = tuple[str, str, int]
+"""Requests whose paces compare: the same bucket and operation, and about the same size."""
+
+
+class _Round:
+    def __init__(self, started: float) -> None:
+        self.started = started
+        self.samples: deque[tuple[Request, int, float]] = deque(maxlen=_SAMPLES)
+        self.requests = self.refusals = self.most_in_flight = 0
+        self.request_seconds = 0.0
+
+
+class Controller:
+    """Moves `limit` from `usual`, up to `most`. It needs no lock: a lost sample does no harm."""
+
+    def __init__(self, usual: int, most: int, clock: Callable[[], float]) -> None:
+        self.limit = usual
+        self.clock = clock
+        self._usual = usual
+        self._most = most
+        self._round = _Round(clock())
+        self._best_paces: dict[_Kind, float] = {}
+        self._settled: set[_Kind] = set()  # The kinds for which the limit has stopped leaping.
+        self._steady_rounds = 0  # In a row, with the limit in use and settled.
+
+    @property
+    def for_one_transfer(self) -> int:
+        """Half of the limit, which leaves room for others, or more of a user's low one."""
+        return self.limit * max(min(self._usual, 32), self._usual // 2) // self._usual
+
+    def refused(self) -> None:
+        self._round.refusals += 1
+
+    def record(self, request: Request, size: int, in_flight: int) -> bool:
+        """Note that a request has moved `size` bytes. Returns whether the limit may have moved."""
+        current, sent_at, now = self._round, request.sent_at, self.clock()
+        if sent_at < current.started:  # It ran under an earlier limit.
+            return False
+        if self._steady_rounds >= _REMEASURE_ROUNDS and sent_at < now - now % _REMEASURE_SECONDS:
+            self._steady_rounds, self._best_paces = 0, {}
+            self._round = _Round(now)
+            self._move_to(self.limit / 2)
+            return True
+        current.samples.append((request, size, now - sent_at))
+        current.requests += 1
+        current.request_seconds += now - sent_at
+        most = current.most_in_flight = max(current.most_in_flight, in_flight)
+        if current.request_seconds < _ROUND_SECONDS * most:
+            return False
+        if current.requests < max(_ROUND_REQUESTS, most * 3 // 4):
+            return False
+        following = _Round(now)
+        if self._round is not current:  # No call comes between this test and the change.
+            return False
+        self._round = following
+        self._move_to(self._next_limit(current))
+        return True
+
+    def _move_to(self, limit: float) -> None:
+        self.limit = min(max(math.ceil(limit), _LEAST_CONNECTIONS), self._most)
+
+    def _next_limit(self, ended: _Round) -> float:
+        limit, best_paces = self.limit, self._best_paces
+        used = min(limit, 2 * ended.most_in_flight)  # One transfer takes half of the limit.
+        steady_rounds, self._steady_rounds = self._steady_rounds, 0
+        if ended.refusals > ended.requests * _THROTTLED_SHARE:
+            return used / 2
+        kind, pace, seconds = _typical(ended)
+        if kind in self._settled and kind not in best_paces:
+            best_paces[kind] = pace
+            return limit  # Measuring afresh takes a second round, as other clients' requests drain.
+        slowdown = max(pace / best_paces.get(kind, _SLOW_PACE), 1.0)
+        best_paces[kind] = min(pace, best_paces.get(kind, pace))
+        if used < limit / 4:  # The caller sets the pace of its requests, and the limit does not.
+            return limit
+        if slowdown > _SLOWED or self._usual < limit == self._most:
+            self._settled.add(kind)
+        if kind in self._settled:
+            # This is what the link rewards, and a margin. The margin is relatively larger for a
+            # low limit, so clients that share a link tend towards equal shares.
+            wanted = (limit + 4 * math.sqrt(limit)) / slowdown
+            self._steady_rounds = steady_rounds + 1
+        else:
+            wanted = limit * _SLOWEST_PACE / pace
+        # New connections cost CPU, which only long requests repay at once.
+        highest = max(used * (1 + 4 * seconds), limit)
+        lowest = min(limit * _QUICK_PACE / pace, limit * 2, self._usual)
+        return max(min(wanted, highest), lowest)
+
+
+def _typical(ended: _Round) -> tuple[_Kind, float, float]:
+    """A round's commonest kind of request, and the median pace and seconds of those."""
+    by_kind: dict[_Kind, list[tuple[float, float]]] = {}
+    for request, size, seconds in ended.samples.copy():
+        size_class = min(max((size.bit_length() - 1) // 2, 6), 10)  # Powers of 4, up to 1 MiB.
+        kind = request.bucket, request.operation, size_class
+        by_kind.setdefault(kind, []).append((seconds / (1 + size / _UNIT_BYTES), seconds))
+    kind = max(by_kind, key=lambda each: len(by_kind[each]))
+    pace, seconds = sorted(by_kind[kind])[len(by_kind[kind]) // 2]
+    return kind, max(pace, 1e-6), seconds
