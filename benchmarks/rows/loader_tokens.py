@@ -5,6 +5,7 @@ from functools import partial
 from benchmarks.row import Row
 from benchmarks.rows import _loaders
 from benchmarks.rows._loaders import TOKENS
+from benchmarks.targets import Within
 
 epoch = partial(_loaders.contender, data=TOKENS, workers=2)
 
@@ -12,7 +13,11 @@ row = Row(
     title="A shuffled epoch of 16,384 windows of 2,048 tokens, with two workers",
     prepare=partial(_loaders.prepare, TOKENS),
     check=lambda check, venue: check(),
-    targets=[*TOKENS.traffic_targets(), *TOKENS.traffic_targets("tffs-4-ranks")],
+    targets=[
+        Within(1, ["litdata"]),
+        *TOKENS.traffic_targets(),
+        *TOKENS.traffic_targets("tffs-4-ranks"),
+    ],
     repeats=3,
     contenders={
         "tffs": epoch(_loaders.tffs_loader),
