@@ -27,7 +27,7 @@ class Slots:
 
     def __init__(self, descriptors: list[int], parsers: Sequence[Callable[[Any], Any]]) -> None:
         self._descriptors, self._parsers = descriptors, parsers
-        self._numbers = {parse: number for number, parse in enumerate(parsers)}
+        self._numbers: dict[Any, Any] = {parse: number for number, parse in enumerate(parsers)}
         self._maps = [memoryview(b"")] * len(descriptors)
         for descriptor in descriptors:
             weakref.finalize(self, os.close, descriptor).atexit = False
