@@ -241,8 +241,9 @@ class Loader:
             return False
         drivers.check_lightning_count(self, self._count_own_batches(position.left))
         sizes, sizes_ahead = tee(self._batch_sizes(position, rank, world_size))
+        plan = self._plan(position, world_size)
         with (
-            fetch_epoch(self._draws, self._plan(position, world_size), rank) as samples,
+            fetch_epoch(self._draws, plan, rank, self._stats.tally) as samples,
             self._make_batches(samples, sizes_ahead, position.epoch, rank) as results,
         ):
             for size, result in zip(sizes, results, strict=True):

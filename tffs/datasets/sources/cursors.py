@@ -45,16 +45,18 @@ class Cursors:
         key: tuple[int, ...],
         places: list[int],
         count: int,
-        start: Callable[[int], Samples],
+        start: Callable[[int, TaskGroup], Samples],
     ) -> list[Any]:
-        """The samples at these ascending places, of `count`. `start(place)` opens the segment.
+        """The samples at these ascending places, of `count`. `start(place, tasks)` opens a cursor.
 
         `key` names the cursor, and starts with its owner. A Damaged error takes the place of each
         sample that cannot be read.
         """
         position, samples = self._open.pop(key, (count, None))
         if samples is None or position > places[0]:
-            position, samples = places[0], start(places[0])
+            lasting = self._files.core.tasks.child()  # The cursor may outlive `tasks`.
+            lasting.served = tasks.served
+            position, samples = places[0], start(places[0], lasting)
         found: list[Any] = []
         try:
             for place in places:
@@ -71,22 +73,26 @@ class Cursors:
         return found
 
     @closed_at_exit
-    def inflated(self, file: int, spans: Spans, first: int) -> Samples:
-        with FileChunks(self._files, file, keep=True) as chunks:
+    def inflated(self, file: int, spans: Spans, first: int, tasks: TaskGroup) -> Samples:
+        with FileChunks(self._files, file, self._files.open(file, tasks), keep=True) as chunks:
             reader = ChunkReader(parse_maybe_compressed(chunks, iter, may_be_zlib=True))
             for offset, size in map(operator.methodcaller("item"), spans[first:]):
                 reader.skip(offset - reader.offset)
                 yield reader.read(size)
 
     @closed_at_exit
-    def parsed(self, file: int, kind: str, wide: str | None, first: int) -> Samples:
+    def parsed(
+        self, file: int, kind: str, wide: str | None, first: int, tasks: TaskGroup
+    ) -> Samples:
         name = base_name(self._files.paths[file])
-        with FileChunks(self._files, file, keep=True) as chunks:
+        with FileChunks(self._files, file, self._files.open(file, tasks), keep=True) as chunks:
             yield from islice(parse_whole(kind, chunks, name, wide), first, None)
 
     @closed_at_exit
-    def rows(self, file: int, group: int, columns: Sequence[str] | None, first: int) -> Samples:
-        with self._files.open(file) as snapshot:
+    def rows(
+        self, file: int, group: int, columns: Sequence[str] | None, first: int, tasks: TaskGroup
+    ) -> Samples:
+        with self._files.open(file, tasks) as snapshot:
             fetch, size = partial(read_range, snapshot, bulk="samples"), self._files.sizes[file]
             footer = self._footer(file, partial(parquet.read_footer, fetch, size))
             ranges = parquet.small_columns(footer, group, columns)
@@ -102,10 +108,16 @@ class Cursors:
 
     @closed_at_exit
     def batches(
-        self, file: int, layout: Any, segment: int, columns: Sequence[str] | None, first: int
+        self,
+        file: int,
+        layout: Any,
+        segment: int,
+        columns: Sequence[str] | None,
+        first: int,
+        tasks: TaskGroup,
     ) -> Samples:
         """Arrow's rows. `layout` has the file's segments."""
-        with self._files.open(file) as snapshot:
+        with self._files.open(file, tasks) as snapshot:
             fetch, size = partial(read_range, snapshot), self._files.sizes[file]
             schema = self._footer(file, lambda: bytes(fetch(0, arrow.Segment(*layout[0]).start)))
             own = arrow.Segment(*layout[segment])

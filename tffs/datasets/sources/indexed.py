@@ -152,13 +152,13 @@ class _IndexedSource(SampleSource):
         wanted = self._columns or self._index.summaries[file].columns
         return [name for name in wanted if name not in self._added[file]]
 
-    def _rows(self, file: int, group: int, first: int) -> Samples:
+    def _rows(self, file: int, group: int, first: int, tasks: TaskGroup) -> Samples:
         summary, added = self._index.summaries[file], self._added[file]
         stored = self._columns and self._stored_columns(file)
         if summary.kind == "arrow":
-            rows = self._cursors.batches(file, summary.layout, group, stored, first)
+            rows = self._cursors.batches(file, summary.layout, group, stored, first, tasks)
         else:
-            rows = self._cursors.rows(file, group, stored, first)
+            rows = self._cursors.rows(file, group, stored, first, tasks)
         return (row | added for row in rows) if added else rows
 
     def release(self, owner: int = 0) -> None:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy
 
-from tffs.core.runtime import LookAhead, Task, new_memory
+from tffs.core.runtime import LookAhead, Served, Task, new_memory
 from tffs.datasets.order.plan import EpochPlan
 from tffs.datasets.order.windows import SLICES, WINDOW, SampleWindow
 from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
@@ -21,8 +21,13 @@ _LEAST_MEMORY = WINDOW // SLICES * 3 // 2
 
 
 @contextlib.contextmanager
-def fetch_epoch(draws: Sequence[Draw], plan: EpochPlan, rank: int) -> Iterator[Iterator[RawSample]]:
-    """The rank's remaining samples. Leaving the block stops the fetching."""
+def fetch_epoch(
+    draws: Sequence[Draw], plan: EpochPlan, rank: int, tally: Callable[[Served], Served] = Served
+) -> Iterator[Iterator[RawSample]]:
+    """The rank's remaining samples. Leaving the block stops the fetching.
+
+    `tally` is given a FileSystem's count of bytes, and returns the one to count this epoch's in.
+    """
     share = sum(_stored_size(source) for source, _ in draws) // plan.world_size
     with contextlib.ExitStack() as stack:
         streams = []
@@ -35,7 +40,7 @@ def fetch_epoch(draws: Sequence[Draw], plan: EpochPlan, rank: int) -> Iterator[I
                 if not source.is_sequential.any():
                     windows = _in_slices(source, windows, ahead, memory * 2 // 3)
                 ahead = max(memory // 3, memory - ahead, 1)
-            streams.append(_prefetch(source, plan.number(draw), windows, ahead))
+            streams.append(_prefetch(source, plan.number(draw), windows, ahead, tally))
             stack.callback(streams[-1].close)
         yield streams[0] if len(streams) == 1 else (next(streams[n]) for n in plan.turns(rank))
 
@@ -58,7 +63,11 @@ def _in_slices(
 
 
 def _prefetch(
-    source: SampleSource, draw: int, windows: Iterator[SampleWindow], ahead: int
+    source: SampleSource,
+    draw: int,
+    windows: Iterator[SampleWindow],
+    ahead: int,
+    tally: Callable[[Served], Served],
 ) -> Generator[RawSample, None, None]:
     """The windows' samples. About `ahead` bytes are fetched beyond the runs that are in use."""
     if source.is_foreign:  # A task for each sample would only cost time.
@@ -101,6 +110,7 @@ def _prefetch(
             source.core.tasks.child() as tasks,
             LookAhead(tasks, submit, runs(), ahead, cost=cost) as fetched,
         ):
+            tasks.served = tally(tasks.served)
             fetched.fill()
             while places:
                 held: list[list[Any]] = []
