@@ -6,11 +6,16 @@ A machine is a forked child with empty folders, so the heavy libraries are impor
 
 import csv
 import importlib.util
+import multiprocessing
 import os
 import runpy
 import shutil
+import signal
 import sys
 import tempfile
+from collections import Counter
+from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
 import lightning
@@ -19,12 +24,14 @@ import transformers
 import xxhash
 
 import tffs
+from tests.support.buckets import free_port
 from tests.support.examples import guides
 from tests.support.waiting import Child
 
 BUCKET = "s3://my-bucket"
 TRAINER = "Fine-tune with Trainer"
 LIGHTNING = "Train with Lightning"
+PRETRAINING = "Pre-train with FSDP2"
 SERVING = "Serve one model from several processes"
 
 
@@ -136,6 +143,72 @@ def with_lightning():
     assert checkpoints == ["epoch=2-step=12.ckpt", "last.ckpt"] and saved == trained, checkpoints
 
 
+def train_rank(arguments, signal_at):
+    """The loss and samples of each step, and of each validation batch."""
+    steps, validation = [], []
+    forward = transformers.LlamaForCausalLM.forward
+
+    def watched(model, tokens, **options):
+        output = forward(model, tokens, **options)
+        samples = list(map(bytes, tokens.tolist()))
+        (steps if torch.is_grad_enabled() else validation).append((output.loss.item(), samples))
+        if len(steps) == signal_at:
+            assert len(multiprocessing.active_children()) == 2
+            os.killpg(0, signal.SIGTERM)
+        return output
+
+    transformers.LlamaForCausalLM.forward = watched
+    torch.set_num_threads(1)
+    sys.argv = ["train.py", *arguments.split()]
+    run_block(PRETRAINING, 1)
+    return steps, validation
+
+
+def pretrain(world_size, arguments, signal_at=None):
+    """As torchrun does. Returns every rank's (loss, samples) by step, and by validation batch."""
+    os.setpgid(0, 0)  # The signal must reach only this job.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+
+    def run(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+        os.chdir(tempfile.mkdtemp())
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return train_rank(arguments, None if rank else signal_at)
+
+    ranks = [Child(partial(run, rank), seconds=400) for rank in range(world_size)]
+    results = zip(*(rank.result() for rank in ranks), strict=True)
+    return [list(zip(*part, strict=True)) for part in results]
+
+
+def origins(*runs):
+    """For each cropped sample, the windows that have it. Real text repeats itself in places."""
+    windows = {}
+    for name in "prose", "code":
+        text = tffs.read_bytes(f"{BUCKET}/tokens/{name}.bin")
+        for start, shift in product(range(0, len(text), 72), range(8)):
+            windows.setdefault(text[start + shift : start + shift + 64], set()).add((name, start))
+    samples = (sample for step in chain(*runs) for _, batch in step for sample in batch)
+    return [frozenset(windows[sample]) for sample in samples]
+
+
+def pretraining():
+    on_new_machine(run_only, PRETRAINING, 0)
+    options = "--steps 16 --weights 3 1"
+    unbroken, validation = on_new_machine(pretrain, 2, f"unbroken {options}")
+    stopped, _ = on_new_machine(pretrain, 2, f"llama {options}", 5)
+    resumed, same_validation = on_new_machine(pretrain, 2, f"llama {options}")
+    assert (len(stopped), len(unbroken)) == (5, 16)
+    assert stopped + resumed == unbroken and same_validation == validation != []
+
+    changed, last_validation = on_new_machine(pretrain, 3, "llama --steps 24 --weights 1 1")
+    assert len(changed) == 8 and last_validation[0][0][0] < validation[0][0][0] < unbroken[0][0][0]
+    used = on_new_machine(origins, unbroken, changed, validation)
+    assert all(count <= len(windows) for windows, count in Counter(used).items())
+    is_code = [min(windows)[0] == "code" for windows in used]
+    assert abs(sum(is_code[:256]) - 64) <= 2 and abs(sum(is_code[256:448]) - 96) <= 3
+
+
 def publish():
     requests = torch.arange(8.0)[:, None].expand(8, 256)
     return run_block(SERVING, 0)["model"](requests).tolist()
@@ -161,6 +234,7 @@ def serving():
 if __name__ == "__main__":
     # transformers imports on first use.
     _ = transformers.Trainer, transformers.GPT2LMHeadModel, transformers.AutoTokenizer
-    for guide in serving, with_lightning, trainer:
+    _ = transformers.LlamaForCausalLM
+    for guide in serving, pretraining, with_lightning, trainer:
         guide()
         print("Passed:", guide.__name__, flush=True)
