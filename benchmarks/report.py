@@ -27,6 +27,7 @@ _HEADINGS = {
     "training_lost_seconds": "training lost",
     "first_batch_seconds": "first batch",
     "classes": "classes",
+    "error_rate": "errors",
     "worker_memory": "a worker's growth",
 }
 _LIBRARIES = (

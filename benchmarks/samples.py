@@ -26,6 +26,8 @@ class Sample:
     first_batch_seconds: float | None = None
     classes: float | None = None
     worker_memory: int | None = None
+    # Of a model that a loader trained, on other samples.
+    error_rate: float | None = None
 
 
 @dataclass(frozen=True)

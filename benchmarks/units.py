@@ -9,6 +9,8 @@ def format_metric(metric: str, value: float) -> str:
         return f"{value:,.0f}"
     if metric == "classes":
         return f"{value:.1f}"
+    if metric == "error_rate":
+        return f"{value:.2%}"
     mebibytes = value / 2**20
     return f"{mebibytes:.2f} MiB" if 0 < mebibytes < 10 else f"{mebibytes:,.0f} MiB"
 

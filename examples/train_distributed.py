@@ -6,6 +6,9 @@
 
 The last run writes samples.log, with a line for each sample that the final weights were trained on.
 Each sample is there once for each epoch. Needs torch.
+
+With --cache DIR each rank has a disk cache of its own, as if on its own machine. A rank keeps its
+share of the data, so the epochs after the first fetch nothing.
 """
 
 import argparse
@@ -82,6 +85,7 @@ def train(directory, die_at, stop_at):
     parallel = DistributedDataParallel(model)
     for epoch in range(first_epoch, EPOCHS):
         loader.set_epoch(epoch)
+        before = loader.stats()["bytes_served_store"]
         for keys, points, labels in loader:
             loss = torch.nn.functional.cross_entropy(parallel(points), labels)
             optimizer.zero_grad()
@@ -98,6 +102,9 @@ def train(directory, die_at, stop_at):
             if step == stop_at:
                 report(f"Stopped at step {step}")
                 return
+        fetched = torch.tensor(loader.stats()["bytes_served_store"] - before)
+        dist.all_reduce(fetched)
+        report(f"Epoch {epoch} took {fetched.item()} bytes from the store")
 
     logs = [None] * world_size
     dist.all_gather_object(logs, log)
@@ -112,8 +119,11 @@ def main():
     parser.add_argument("directory", help="for the data and the checkpoints: a URL or a path")
     parser.add_argument("--die-at", type=int, metavar="STEP", help="kill a rank after this step")
     parser.add_argument("--stop-at", type=int, metavar="STEP", help="stop early, with no error")
+    parser.add_argument("--cache", metavar="DIR", help="a local folder for the ranks' disk caches")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
+    if arguments.cache:
+        tffs.configure(disk_cache_dir=f"{arguments.cache}/{dist.get_rank()}")
     train(arguments.directory.removesuffix("/"), arguments.die_at, arguments.stop_at)
     dist.barrier()
     dist.destroy_process_group()

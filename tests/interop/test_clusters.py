@@ -60,3 +60,13 @@ def test_a_job_that_is_killed_on_four_ranks_and_then_three_uses_each_sample_once
     ]
     first_epoch = Counter(ranks for epoch, _, ranks, _ in log if epoch == "0")
     assert first_epoch == {"4": 5 * 4 * 16, "3": 5 * 3 * 16, "2": 440}
+
+
+def test_four_ranks_with_a_cache_folder_each_fetch_only_in_the_first_epoch(bucket, tmp_path):
+    command = [sys.executable, "-m", "tests.interop.resuming_job", bucket.url, "--cache", tmp_path]
+    # Or memory would serve it all, and each shard be one block that every rank has.
+    settings = {"TFFS_MEMORY_CACHE_SIZE": "0", "TFFS_BLOCK_SIZE": "4KiB"}
+    environment = os.environ | bucket.server.environment | settings
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=500)
+    first, second = map(int, re.findall(r"took (\d+) bytes", output))
+    assert first > 1_000_000 and second == 0
