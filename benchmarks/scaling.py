@@ -16,6 +16,7 @@ from benchmarks.row import Work
 from benchmarks.samples import Sample
 from benchmarks.venue import Venue
 from benchmarks.worker import measure
+from tffs.cache.admission import Demand
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk import DiskCache, Entries
 
@@ -113,9 +114,8 @@ def churn_disk_tier(venue: Venue, entries: int) -> Work:
 
     def work() -> object:
         for number in range(entries // 10):
-            with disk.claim(small_file(f"new-{number}"), 0, 1, insist=False) as claim:
-                assert claim is not None
-                claim.store(b"x")
+            new = small_file(f"new-{number}")
+            assert disk.claim(new, range(1), lambda claim: claim.store(b"x"), Demand(insist=True))
         assert 0.98 * entries <= disk.usage().entries <= entries
         return directory
 

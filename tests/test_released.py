@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import pytest
 
 import tffs
-from benchmarks.sizing import traces
 from tests.support.checkpoint_contents import MATRIX, counting, stored_state
 from tests.support.listings import readers_of
 from tests.support.tensors import assert_same
+from tffs.cache.traces import load_trace
 from tffs.datasets import IndexedDataset, LineDataset, Loader
 
 FIRST, SECOND = (Path(__file__).parent / "fixtures" / f"tffs-{each}" for each in ("0.1.0", "0.2.0"))
@@ -110,5 +110,5 @@ def test_states_resume_in_their_own_order_where_files_are_found_by_other_rules(t
 
 
 def test_trace_1_gives_its_reads():
-    reads = traces.load(SECOND / "trace" / "reads.jsonl")
+    reads = load_trace(SECOND / "trace" / "reads.jsonl")
     assert [(read.offset, read.length) for read in reads] == [(10, 20), (0, 5), (90, 10)]

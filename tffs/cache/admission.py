@@ -18,6 +18,14 @@ class Visits(NamedTuple):
     before: int = 0
 
 
+class Demand(NamedTuple):
+    """What the read that fetches some blocks tells the disk tier."""
+
+    insist: bool = False  # Admit them with no trial.
+    is_samples: bool = False  # The rest of their entries will be read in this epoch too.
+    first_visited: int = 0  # A block before this one is only fetched for its end.
+
+
 def has_room(held: int, charge: int, capacity: int) -> bool:
     """Whether data is admitted with no trial. Room that an eviction left over is the window's."""
     return held + charge <= capacity * (1 - WINDOW_SHARE)

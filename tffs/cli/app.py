@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 import tffs
-from tffs.cli import browsing, cache, doctor, indexing, removal, sync, tensors, transfers
+from tffs.cli import browsing, cache, doctor, indexing, removal, simulate, sync, tensors, transfers
 from tffs.cli.operands import store_options
 from tffs.cli.output import complain, is_closed_pipe, report
 
@@ -82,6 +82,7 @@ for _command in (
     doctor.doctor,
 ):
     program.add_command(_command)
+cache.cache.add_command(simulate.simulate)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 
+import tffs
 from tests.support.filesystems import noise
 from tests.support.invariants import bytes_on_disk, entry_files
 from tests.support.waiting import Child, until
@@ -350,6 +352,38 @@ def test_a_tier_whose_every_entry_was_hit_admits_a_new_file_on_its_second_visit(
     fs, old, new = process(pages=400), spy.put("old", noise(390 * BLOCK)), spy.put("new", DATA * 9)
     fetched_by(fs, old, old, new, new)
     assert fetched_by(fs, new) == 0
+
+
+def test_hot_blocks_do_not_let_their_cold_neighbours_in(process, spy):
+    fs, paths = process(pages=50), [spy.put(str(n), DATA[: 8 * BLOCK]) for n in range(20)]
+    for cold in range(1, 8):
+        spy.reads.clear()
+        for path, index in itertools.product(paths, (0, cold)):
+            fs.read_bytes(path, index * BLOCK, BLOCK)
+    assert len(spy.reads) == 20
+
+
+def test_a_full_tier_admits_a_model_at_once(process, spy):
+    fs, path = process(pages=200), f"{spy.url}/m.safetensors"
+    tffs.save_tensors(path, {"w": numpy.zeros(150 * BLOCK, "u1")}, fs=fs)
+    fs.read_bytes(spy.put("before", DATA * 19))
+    tffs.load_tensors(path, fs=fs)
+    tffs.load_tensors(path, fs=(later := process(pages=200)))
+    assert later.metrics()["bytes_fetched"] <= 40 * BLOCK  # Its header is an ordinary read.
+
+
+def test_its_default_size_is_half_of_the_room_however_full_it_is(
+    make_fs, spy, directory, monkeypatch
+):
+    def disk_usage(path):
+        return SimpleNamespace(free=100 * PAGE - bytes_on_disk(directory))
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    for n in range(7):
+        fs = make_fs(disk_cache_dir=directory, block_size=BLOCK)
+        fs.prefetch(spy.put(str(n), DATA))
+        assert fs._core.disk.capacity == 50 * PAGE
+    assert 40 * PAGE < bytes_on_disk(directory) <= 50 * PAGE
 
 
 def test_an_entry_in_use_outlasts_a_scan(process, spy):

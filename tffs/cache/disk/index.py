@@ -18,8 +18,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
-from tffs.cache.admission import WINDOW_SHARE, Visits, displaces, has_room
+from tffs.cache.admission import WINDOW_SHARE, Demand, Visits, displaces, has_room
 from tffs.cache.disk import copy_index, entries
+from tffs.cache.disk.entries import Addition
 from tffs.cache.disk.locks import KeyLocks, if_free
 from tffs.cache.machine import default_disk_size
 
@@ -159,20 +160,19 @@ class Index:
         if not (is_sound and execute(_ADD_UP).fetchone() == self._totals()):
             raise sqlite3.DatabaseError("The tables are damaged")
 
-    def admit(
-        self, additions: Sequence[entries.Addition], now: int, *, insist: bool
-    ) -> tuple[int, bool]:
+    def admit(self, additions: Sequence[Addition], now: int, demand: Demand) -> tuple[int, bool]:
         """Make room for a run of blocks.
 
         Returns how many of them may now be written, and whether any is in the main queue.
         """
-        admitted, is_kept, has_failed = 0, False, False
-        for addition in additions:
-            if has_failed:  # Those that find no room are visited all the same.
-                self._visit(addition, now)
-            elif not (has_failed := (queue := self._admit(addition, now, insist)) is None):
-                admitted += addition.blocks
-                is_kept |= queue == _MAIN
+        admitted, is_kept, remaining = 0, False, iter(additions)
+        for addition in remaining:
+            if (queue := self._admit(addition, now, demand)) is None:
+                break
+            admitted += addition.blocks
+            is_kept |= queue == _MAIN
+        for addition in remaining:  # Those after a refusal were visited all the same.
+            self._visit(addition, now)
         self._forget_ghosts(additions[0].key)
         return admitted, is_kept
 
@@ -213,24 +213,15 @@ class Index:
         self._ghosts = 0
         return None
 
-    def _admit(self, addition: entries.Addition, now: int, insist: bool) -> int | None:
-        """Charge for the blocks. Returns their entry's queue, or None if there is no room."""
+    def _admit(self, addition: Addition, now: int, demand: Demand) -> int | None:
+        """Charge for the blocks. Returns their entry's queue, or None if they are refused."""
         execute, key = self._database.execute, addition.key
-        if row := execute("SELECT charge, queue FROM entries WHERE key = ?", (key,)).fetchone():
-            # A block that was damaged or never written is charged again, as far as a full entry.
-            charge = max(min(addition.charge, addition.full_charge - row[0]), 0)
-            queue = _MAIN if insist else int(row[1])
-            if not self._make_room(charge, queue):
-                return None
-            update = "UPDATE entries SET charge = charge + ?, queue = ?, used = ? WHERE key = ?"
-            execute(update, (charge, queue, now, key))
-            self._sizes[row[1]] -= row[0]
-            self._sizes[queue] += row[0] + charge
-            return queue
+        if row := execute("SELECT * FROM entries WHERE key = ?", (key,)).fetchone():
+            return self._grow(self._with_hits(_Entry(*row)), addition, now, demand)
         visits = self._visit(addition, now)
-        # An entry grows with no further trial, so it is tried at its full size.
+        # An entry may grow with no further trial, so it is tried at its full size.
         is_free = has_room(self.size, addition.full_charge, self._capacity)
-        queue = _MAIN if insist or is_free or self._displaces_oldest(visits) else _WINDOW
+        queue = _MAIN if demand.insist or is_free or self._displaces_oldest(visits) else _WINDOW
         charge = addition.charge + (0 if addition.is_start else entries.PAGE)
         if not self._make_room(charge, queue):
             return None
@@ -239,7 +230,25 @@ class Index:
         self.count += 1
         return queue
 
-    def _visit(self, addition: entries.Addition, now: int) -> Visits:
+    def _grow(self, entry: _Entry, addition: Addition, now: int, demand: Demand) -> int | None:
+        # A block that was damaged or never written is charged again, as far as a full entry.
+        charge = max(min(addition.charge, addition.full_charge - entry.charge), 0)
+        is_free = demand.insist or demand.is_samples or has_room(self.size, charge, self._capacity)
+        # Without this trial, a hot block such as a footer would let all its cold neighbours in.
+        is_on_trial = charge and entry.was_hit and entry.queue == _MAIN and not is_free
+        if is_on_trial and not self._displaces_oldest(self._visit(addition, now)):
+            return None
+        queue = _MAIN if demand.insist else entry.queue
+        if not self._make_room(charge, queue):
+            return None
+        # It counts as not hit, since a run that fills it also reads its neighbour's last block.
+        row = entry.key, entry.charge + charge, queue, now
+        self._database.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, 0)", row)
+        self._sizes[entry.queue] -= entry.charge
+        self._sizes[queue] += entry.charge + charge
+        return queue
+
+    def _visit(self, addition: Addition, now: int) -> Visits:
         """Note a miss. Returns the earlier visits, or none if this only goes on with the last."""
         execute, key, slots = self._database.execute, addition.key, addition.visited
         query = "SELECT used, used_before, visited FROM ghosts WHERE key = ?"
@@ -277,29 +286,35 @@ class Index:
                     continue
             if (oldest := oldest or self._oldest(_WINDOW)) is None:
                 return False
-            self._evict(oldest)
+            if not self._evict(oldest) and oldest.queue == queue == _WINDOW:
+                return False  # The window is full of downloads, and the newer ones are busy too.
         return False
 
     def _oldest(self, queue: int) -> _Entry | None:
         """The least recently used entry of a queue, as far as a few looks at the files can tell."""
-        execute, entry = self._database.execute, None
+        query, entry = "SELECT * FROM entries WHERE queue = ? ORDER BY used LIMIT 1", None
         for _ in range(_SECOND_CHANCES):
-            query = "SELECT * FROM entries WHERE queue = ? ORDER BY used LIMIT 1"
-            if (row := execute(query, (queue,)).fetchone()) is None:
+            row = self._database.execute(query, (queue,)).fetchone()
+            if row is None or (entry := self._with_hits(_Entry(*row))) == row:
                 break
-            entry = _Entry(*row)
-            if (used := entries.last_used(self._root, entry.key)) <= entry.used:
-                break
-            execute("UPDATE entries SET used = ?, was_hit = 1 WHERE key = ?", (used, entry.key))
-            entry = entry._replace(used=used, was_hit=True)
         return entry
 
-    def _evict(self, entry: _Entry) -> None:
-        if not self._remove(entry.key, entry.charge, entry.queue):
-            # It is being written, so it goes to the back.
-            newest = "SELECT max(used) + 1 FROM entries WHERE queue = ?"
-            update = f"UPDATE entries SET used = ({newest}) WHERE key = ?"
-            self._database.execute(update, (entry.queue, entry.key))
+    def _with_hits(self, entry: _Entry) -> _Entry:
+        """Bring a row up to date with its file's time."""
+        if (used := entries.last_used(self._root, entry.key)) <= entry.used:
+            return entry
+        update = "UPDATE entries SET used = ?, was_hit = 1 WHERE key = ?"
+        self._database.execute(update, (used, entry.key))
+        return entry._replace(used=used, was_hit=True)
+
+    def _evict(self, entry: _Entry) -> bool:
+        """An entry that is being written goes to the back instead."""
+        if self._remove(entry.key, entry.charge, entry.queue):
+            return True
+        newest = "SELECT max(used) + 1 FROM entries WHERE queue = ?"
+        update = f"UPDATE entries SET used = ({newest}) WHERE key = ?"
+        self._database.execute(update, (entry.queue, entry.key))
+        return False
 
     def _remove(self, key: int, charge: int, queue: int) -> bool:
         count = entries.BLOCKS_PER_ENTRY

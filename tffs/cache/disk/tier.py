@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from tffs._interpreter.forks import abandon, hold_forks
+from tffs.cache.admission import Demand
 from tffs.cache.blocks import FileKey
 from tffs.cache.disk import roots
 from tffs.cache.disk.entries import Entries
@@ -122,25 +123,18 @@ class DiskCache(Guarded):
         return Entries(self.root, file, block_size) if self._is_private else None
 
     def claim(
-        self,
-        entries: Entries,
-        blocks: range,
-        fetch: Callable[[Claim], object],
-        *,
-        insist: bool,
-        first_visited: int,
+        self, entries: Entries, blocks: range, fetch: Callable[[Claim], object], demand: Demand
     ) -> int | None:
         """Claim the first blocks that are missing, have them fetched, and return their number.
 
-        That is 0 if the first has just arrived, and None if another has claimed it. `insist`
-        admits them with no trial. A block before `first_visited` does not count as visited.
+        That is 0 if the first has just arrived, and None if another has claimed it.
         """
 
         def claim_and_fetch(lease: Lease) -> int | None:
             claim = Claim(self, lease, entries, blocks.start, len(blocks))
             try:
                 is_due = self.clock() >= self._resting_until
-                if is_due and not self._lock_and_admit(claim, entries, insist, first_visited):
+                if is_due and not self._lock_and_admit(claim, entries, demand):
                     return None
             except (TimeoutError, Reentered):
                 claim.keep_first(0)
@@ -213,9 +207,7 @@ class DiskCache(Guarded):
             with hold_forks():
                 index.close()  # Which rolls back what was begun.
 
-    def _lock_and_admit(
-        self, claim: Claim, entries: Entries, insist: bool, first_visited: int
-    ) -> bool:
+    def _lock_and_admit(self, claim: Claim, entries: Entries, demand: Demand) -> bool:
         index = claim._index
         if self._index is None:
             self._in_index(lambda index: None)  # Opens the locks too.
@@ -235,11 +227,9 @@ class DiskCache(Guarded):
             stop = entries.first_written(indices[1:])
         claim.count = stop - index
         claim.keep_first(claim.count)
-        additions = entries.additions(range(index, stop), first_visited)
+        additions = entries.additions(range(index, stop), demand.first_visited)
         now = claim._admitted_at = self.clock()
-        count, claim.is_kept = self._in_index(
-            lambda table: table.admit(additions, now, insist=insist)
-        )
+        count, claim.is_kept = self._in_index(lambda table: table.admit(additions, now, demand))
         claim.keep_first(count)
         return True
 

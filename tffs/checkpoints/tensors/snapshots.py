@@ -93,7 +93,7 @@ class ReadAheadSnapshot(Snapshot):
             self._end, self._run = end, (self._run if is_near else 0) + 1 if is_small else 0
             if self._run > _EXACT_READS:
                 self._window.advance(start // block_size, (end - 1) // block_size)
-                bulk = False
+                bulk = None
             else:
                 self._window.stop()
         return self._file.read_into(pieces, progress, bulk=bulk, tasks=tasks)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tffs.cache.admission import Demand
 from tffs.cache.names import Name
 from tffs.cache.served import Source
 from tffs.core.read import planner
@@ -61,8 +62,9 @@ class DiskTier:
     ) -> None:
         """Blocks of a bulk read may go straight to its `pieces`. `insist` admits all blocks."""
         samples = pieces if file.bulk == "samples" else None
-        # A dataset's runs share the blocks at their edges. Each is a visit of the run that it ends.
+        # Two runs of a dataset share a block. Only the one that wants its start visits it.
         first_visited = run.start + bool(samples and not samples.wants_start(run.start))
+        demand = Demand(insist, samples is not None, first_visited)
 
         def fetch(claim: "Claim") -> None:
             blocks = run[: claim.count]
@@ -82,10 +84,7 @@ class DiskTier:
             if stop > run.start:
                 run, heartbeat = range(stop, run.stop), None
                 continue
-            count = self._cache.claim(
-                entries, run, fetch, insist=insist, first_visited=first_visited
-            )
-            if count is not None:
+            if (count := self._cache.claim(entries, run, fetch, demand)) is not None:
                 run = run[count:]
                 continue
             # Another process is fetching the first block.

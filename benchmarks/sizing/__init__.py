@@ -1,1 +1,0 @@
-"""Sizes a cache from a trace of real reads: `python -m benchmarks.sizing --help`."""

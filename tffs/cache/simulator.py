@@ -1,0 +1,111 @@
+"""Replays reads through a cache of any size: with tffs's policy, with LRU and with the optimum.
+
+Read-ahead is left out, since it changes when a block comes, and not whether.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tffs.cache.blocks import FileKey, hash_of
+from tffs.cache.queues import Item, Queues
+from tffs.cache.traces import Read
+
+
+class Access(NamedTuple):
+    """A use of one block, or of the part of one that a bulk read fetches."""
+
+    key: int
+    size: int
+    is_model: bool
+
+
+class Outcome(NamedTuple):
+    hit_ratio: float
+    bytes_fetched: int
+
+
+def accesses_of(reads: Iterable[Read], block_size: int) -> list[Access]:
+    """A read that goes on inside the block where the last one ended is no new use of it."""
+    accesses = []
+    ends: dict[tuple[int, FileKey], int] = {}
+    for file, offset, length, bulk, process in reads:
+        first, end = offset // block_size, offset + length
+        if not bulk and offset % block_size and ends.get((process, file)) == offset:
+            first += 1
+        ends[process, file] = 0 if bulk else end
+        for start in range(first * block_size, end, block_size):
+            stop = min(start + block_size, file.size)
+            part = (max(start, offset), min(stop, end)) if bulk else (start, stop)
+            accesses.append(Access(hash_of(file, part), part[1] - part[0], bulk == "model"))
+    return accesses
+
+
+def replay(accesses: Sequence[Access], capacity: int, policy: str) -> Outcome:
+    """`policy` is a key of `POLICIES`. The cache starts empty."""
+    hits = POLICIES[policy](accesses, capacity)
+    missed = [access.size for access, hit in zip(accesses, hits, strict=True) if not hit]
+    return Outcome(1 - len(missed) / len(accesses), sum(missed))
+
+
+class _Resident(Item):
+    __slots__ = ("key",)
+
+    def __init__(self, key: int, size: int) -> None:
+        super().__init__(size)
+        self.key = key
+
+
+def _tffs(accesses: Sequence[Access], capacity: int) -> Iterator[bool]:
+    queues: Queues[_Resident] = Queues(capacity)
+    held: dict[int, _Resident] = {}
+    for key, size, is_model in accesses:
+        yield key in held
+        if resident := held.get(key):
+            resident.was_hit = True
+            queues.move(resident, resident.queue)
+        elif size <= queues.capacity:
+            queue = queues.main if queues.admits(key, size) or is_model else queues.window
+            for victim in queues.victims(size):
+                queues.remove(held.pop(victim.key))
+            held[key] = _Resident(key, size)
+            queues.add(held[key], queue)
+
+
+def _lru(accesses: Sequence[Access], capacity: int) -> Iterator[bool]:
+    held: OrderedDict[int, int] = OrderedDict()
+    used = 0
+    for key, size, _ in accesses:
+        yield key in held
+        used += size - held.pop(key, 0)
+        held[key] = size
+        while used > capacity:
+            used -= held.popitem(last=False)[1]
+
+
+def _optimum(accesses: Sequence[Access], capacity: int) -> Iterator[bool]:
+    """Belady's: evict what is needed last. Exact for blocks of one size, and close otherwise."""
+    next_uses = []
+    upcoming: dict[int, int] = {}
+    for position in reversed(range(len(accesses))):
+        next_uses.append(upcoming.get(accesses[position].key, len(accesses)))
+        upcoming[accesses[position].key] = position
+    held: dict[int, int] = {}
+    # A hit leaves its old entry here. That one's use is past, so all that are held come before it.
+    farthest: list[tuple[int, int]] = []
+    used = 0
+    for key, size, _ in accesses:
+        yield key in held
+        used += size - held.get(key, 0)
+        held[key] = size
+        heapq.heappush(farthest, (-next_uses.pop(), key))
+        while used > capacity:
+            used -= held.pop(heapq.heappop(farthest)[1])
+
+
+POLICIES: dict[str, Callable[[Sequence[Access], int], Iterator[bool]]] = {
+    "tffs": _tffs,
+    "LRU": _lru,
+    "optimum": _optimum,
+}
