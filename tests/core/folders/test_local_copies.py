@@ -167,7 +167,7 @@ def test_copies_and_blocks_evict_each_other_least_recently_used_first(process, s
     a, b, c, d, e = (spy.put(name, noise(SIZE)) for name in "abcde")
     first, second = released(fs, a), released(fs, b)
     released(fs, a)
-    fs.read_bytes(c)
+    fs.prefetch(c)
     assert first.exists() and not second.exists()
     fs.cached_path(d)
     assert not first.exists() and fs._core.disk.usage().entries == 1
