@@ -371,3 +371,12 @@ def test_a_rename_to_another_spelling_of_itself_changes_nothing(make_fs, endpoin
     with pytest.raises(OSError, match="into itself"):
         fs.rename(url, f"{alias}/below")
     assert (fs.listdir(url), fs.stat(f"{url}/f")) == (["f"], written)
+
+
+def test_a_container_can_be_the_store_and_the_shared_cache(make_fs, fs, url, endpoint):
+    fs.write_bytes(f"{url}/f", data := noise(600_000))
+    for expected in (len(data), 0):
+        machine = make_fs(options=options_for(endpoint), shared_cache=f"{url}/cache")
+        machine._core.shared.place.wait_seconds = 60
+        assert machine.read_bytes(f"{url}/f") == data
+        assert machine.metrics()["bytes_fetched"] == expected

@@ -201,3 +201,17 @@ def test_an_append_and_a_copy_keep_the_metadata_and_the_key(fs, url, proxy):
         sent = json.loads(start.body)
         assert (sent["contentType"], sent["metadata"]["m"]) == ("a/b", "1")
         assert parse_qs(start.target)["kmsKeyName"] == ["k"]
+
+
+def test_what_is_under_a_kms_key_stays_out_of_a_shared_cache(make_fs, fs, url, proxy, tmp_path):
+    def add_key(exchange):
+        reply = exchange.forward()
+        reply.body = json.dumps(json.loads(reply.body) | {"kmsKeyName": "k"}).encode()
+        exchange.send(reply)
+
+    sharing = make_fs(options=fs._core.settings.options, shared_cache=tmp_path)
+    fs.write_bytes(f"{url}/a-secret", b"abc")
+    proxy.script(add_key, on=lambda it: it.target.endswith("secret"), times=None)
+    fs.write_bytes(f"{url}/plain", b"abc")
+    assert list(sharing.read_many([f"{url}/plain", f"{url}/a-secret"])) == [b"abc"] * 2
+    assert len(list(tmp_path.rglob("*.piece"))) == 1
