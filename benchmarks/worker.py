@@ -37,6 +37,8 @@ def measure(work: Work, venue: Venue, seed: int = 0) -> tuple[Sample, Any]:
     figures: dict[str, Any] = {}
     if venue.link_name == "wide":
         figures["first_run_seconds"] = _run_and_forget(work)
+        _wake_free_memory()
+        _reset_peak_memory()  # Growth still counts whatever the first run left behind.
     traffic_before = venue.link.traffic() if venue.link else None
     cpu_before = _cpu_seconds()
     with _spinning_thread(figures) if venue.link_name == "busy" else contextlib.nullcontext():
