@@ -14,8 +14,8 @@ from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.runtime import Budget
 
 # The window, as a multiple of the bytes read in order. Also the most that an early stop wastes.
-# In a sweep, 4 to 16 streamed alike.
-_GROWTH = 8
+# In a sweep, 4 to 16 streamed alike. On a wide link round trips cost more than bytes, so it rises.
+_GROWTH, _MOST_GROWTH = 8, 32
 
 # Each connection is capped, so a window needs many. With 16, slow connections took a fifth longer.
 _LEAST_REQUESTS_PER_WINDOW = 32
@@ -88,8 +88,9 @@ class ReadAhead:
             self._fetched_to = following
         self._ceiling += 0.125
         share = self._readers.share(id(self)) // block_size
-        window = int(min(self.in_order * _GROWTH, share, self._ceiling))
         requests = max(snapshot.file.requests_at_once(), _LEAST_REQUESTS_PER_WINDOW)
+        growth = min(_GROWTH * requests // _LEAST_REQUESTS_PER_WINDOW, _MOST_GROWTH)
+        window = int(min(self.in_order * growth, share, self._ceiling))
         request = max(window // requests, min(window // 2, _SMALLEST_REQUEST // block_size), 1)
         start = max(self._fetched_to, following)
         count = (following + window - start) // request * request
