@@ -8,13 +8,13 @@ def check_memory_tier(cache):
         blocks = [block for file in cache._files.values() for block in file.values()]
         assert all(cache._files.values())
         queues = cache._queues.main, cache._queues.arriving, cache._queues.window
-        assert len(blocks) == sum(map(len, queues))
-        assert all(block in block.queue for block in blocks)
+        assert len(blocks) == sum(len(queue.order) for queue in queues)
+        assert all(block in block.queue.order for block in blocks)
         assert all((block.data is None) != (block.pending is None) for block in blocks)
         assert all(len(block.data or b"") <= block.charge for block in blocks)
         assert all(block.buffer is None for block in blocks if block.data is not None)
         assert cache.used == sum(block.charge for block in blocks) <= cache.capacity
-        assert all(queue.size == sum(block.charge for block in queue) for queue in queues)
+        assert all(queue.size == sum(block.charge for block in queue.order) for queue in queues)
         assert all(cache.holds_below(p[: p.rfind("/") + 1]) for _, p in cache._files if "/" in p)
         filled = {block for block in blocks if block.data is not None}
         assert set(cache._added) == (filled if cache.max_age else set())

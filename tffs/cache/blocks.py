@@ -165,7 +165,7 @@ class BlockCache(Guarded):
                 return None
             source: Source = "memory"
             if block.was_hit:
-                block.queue.move_to_end(block)
+                block.queue.order.move_to_end(block)
                 block.last_use = self._queues.now
             else:
                 source = _source_of(block, start)
@@ -174,8 +174,9 @@ class BlockCache(Guarded):
             return None
         self.hits += 1
         data = data[start:end]
-        for tally in served.tallies:  # As `credit` does, but a call would slow a hit by a tenth.
-            tally[source] += len(data)
+        served.counts[source] += len(data)  # As `credit` does, but a call would slow a hit.
+        if served.parent is not None:
+            served.parent.credit(source, len(data))
         return data
 
     def claim(
@@ -399,7 +400,7 @@ class BlockCache(Guarded):
             self.hits -= block.read_up_to == _JUST_MISSED
             block.was_hit |= start < block.read_up_to
             block.read_up_to = end
-            block.queue.move_to_end(block)
+            block.queue.order.move_to_end(block)
             block.last_use = self._queues.now
             self._leave_arriving(block)
 

@@ -31,13 +31,15 @@ class Item:
         self.was_hit = False
 
 
-class Queue(OrderedDict[Item, None]):
-    """Least recently used first. A hit may call `move_to_end` with no lock."""
+class Queue:
+    """`order` has the least recently used first. A hit may call its `move_to_end` with no lock."""
 
-    size = 0
+    def __init__(self) -> None:
+        self.order: OrderedDict[Item, None] = OrderedDict()
+        self.size = 0
 
     def oldest(self) -> Item:
-        return next(chain(self))  # `chain` makes it one step, so that no hit lands in between.
+        return next(chain(self.order))  # `chain` makes it one step, so no hit lands in between.
 
 
 Held = TypeVar("Held", bound=Item)
@@ -63,7 +65,7 @@ class Queues(Generic[Held]):
     def admits(self, key: int, charge: int) -> bool:
         """Note a miss of the data with this hash, and say whether it belongs in `main`."""
         self.now += 1
-        if has_room(self.size, charge, self.capacity) or not self.main:
+        if has_room(self.size, charge, self.capacity) or not self.main.order:
             return True
         visits, oldest = self._visit(key), self.main.oldest()
         return displaces(visits, oldest.last_use, was_hit=oldest.was_hit)
@@ -76,18 +78,19 @@ class Queues(Generic[Held]):
             elif self.arriving.size > self._most_arriving:
                 victim = self.arriving.oldest()
             else:
-                queues = filter(None, (self.window, self.main, self.arriving))
-                victim = min(map(Queue.oldest, queues), key=lambda item: item.last_use)
+                queues = self.window, self.main, self.arriving
+                oldest = (queue.oldest() for queue in queues if queue.order)
+                victim = min(oldest, key=lambda item: item.last_use)
             yield victim  # type: ignore[misc]  # Only `add` fills the queues.
 
     def add(self, item: Held, queue: Queue) -> None:
         item.queue, item.last_use = queue, self.now
-        queue[item] = None
+        queue.order[item] = None
         queue.size += item.charge
         self.size += item.charge
 
     def remove(self, item: Held) -> None:
-        del item.queue[item]
+        del item.queue.order[item]
         item.queue.size -= item.charge
         self.size -= item.charge
 
