@@ -174,9 +174,8 @@ class BlockCache(Guarded):
             return None
         self.hits += 1
         data = data[start:end]
-        served.counts[source] += len(data)  # As `credit` does, but a call would slow a hit.
-        if served.parent is not None:
-            served.parent.credit(source, len(data))
+        for tally in served.tallies:  # As `credit` does, but a call would slow a hit.
+            tally[source] += len(data)
         return data
 
     def claim(

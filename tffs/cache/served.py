@@ -9,17 +9,16 @@ class Served:
     """Bytes by source, which also count in `parent`. Like `Metrics`, it needs no lock."""
 
     def __init__(self, parent: "Served | None" = None) -> None:
-        self.counts: dict[Source, int] = dict.fromkeys(get_args(Source), 0)
-        self.parent = parent
+        self._counts: dict[Source, int] = dict.fromkeys(get_args(Source), 0)
+        self.tallies: list[dict[Source, int]] = [self._counts, *(parent.tallies if parent else ())]
 
     def credit(self, source: Source, count: int) -> None:
-        self.counts[source] += count
-        if self.parent is not None:
-            self.parent.credit(source, count)
+        for tally in self.tallies:
+            tally[source] += count
 
     def clear(self) -> None:
-        self.counts.update(dict.fromkeys(self.counts, 0))
+        self._counts.update(dict.fromkeys(self._counts, 0))
 
     def as_dict(self) -> dict[str, int]:
-        parts = {f"bytes_served_{source}": count for source, count in self.counts.items()}
+        parts = {f"bytes_served_{source}": count for source, count in self._counts.items()}
         return {"bytes_served": sum(parts.values()), **parts}
