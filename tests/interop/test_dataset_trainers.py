@@ -48,7 +48,7 @@ def test_under_a_stateful_loader(runs, workers):
 def test_under_lightning(runs):
     job.with_lightning(runs)
     needs_callback = [f"{name}, last step" for name in ("plain", "sized", "workers")]
-    needs_callback += ["epoch's end", "estimated"]
+    needs_callback += ["epoch's end", "estimated", "set once"]
     advice = {
         **dict.fromkeys(["plain", "plain, callback"], "use torchdata's StatefulDataLoader"),
         **dict.fromkeys(["stateful", "stateful, callback"], "give the dataset a __len__"),

@@ -176,6 +176,11 @@ def with_lightning(runs):
             runs.add(run, partial(fit, made(), seen[:step], path))
             runs.add(f"{run}, callback", partial(fit, made(), seen[:step], path, [callback()]))
 
+    for name, callbacks in [("set once", []), ("set once, callback", [callback()])]:
+        loader = make(DataLoader, SizedLines)
+        loader.dataset.set_epoch(5)  # Lightning leaves each pass at its length, as a look would.
+        runs.add(name, partial(fit, loader, [], None, callbacks))
+
     seen = fit(make(DataLoader, SizedLines), [])
     for run, step, file, model, callbacks in [
         ("told", steps, "epoch=0", SetsEpoch, []),

@@ -159,10 +159,11 @@ class StreamedDataset(ABC, Generic[Sample]):
         self._check_ranks_agree()
         refusals.check_split(settings, driver)
         fit_epoch = TrainerEpoch.number if self._parent_epoch is None else self._parent_epoch
-        if driver.evaluates or (settings.num_workers and not self._epochs.is_new_worker):
+        if driver.evaluates:
             fit_epoch = None
         if settings.num_workers and not self._epochs.is_new_worker:
-            driver = DriverFacts(evaluates=driver.evaluates)  # The rest is as old as the worker.
+            # The rest is as old as the worker.
+            driver, fit_epoch = DriverFacts(evaluates=driver.evaluates), None
         try:
             return self._run(*self._begin(settings, driver, fit_epoch), driver, fit_epoch)
         except RuntimeError as error:
@@ -285,8 +286,7 @@ class StreamedDataset(ABC, Generic[Sample]):
         settings = progress.settings
         if self._progress is None and not settings.num_workers:  # An epoch or a state came since.
             progress, begun = self._begin(settings, DriverFacts(), fit_epoch)
-        if settings.shuffle and not begun.choices:
-            refusals.check_order(begun.epoch, driver)
+        refusals.check_order(self._epochs, begun, settings, driver)
         loaded, first, limit = self._loaded, progress.start.yielded, quota(settings)
         if limit is None and first and not settings.num_workers:
             # A trainer stops asking at the dataset's length, and that pass was no look.

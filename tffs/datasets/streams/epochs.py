@@ -67,6 +67,9 @@ class Schedule:
     owed: int | None = None
     """The epoch of a state that workers loaded, and whose rest they have not given."""
 
+    first_run: tuple[int, int, int] = (-1, 0, 0)
+    """The latest pass's choices and epoch, and Lightning's epoch when they were first run."""
+
     decisions: dict[_Key, tuple[Pass, int]] = field(default_factory=dict)
     """For each, the workers that have taken it, as bits."""
 
@@ -124,6 +127,13 @@ class Epochs:
         with self.schedule.locked() as now:
             if not now.is_fresh:
                 now.upcoming, now.look = epoch, 1
+
+    def has_run_before(self, running: Pass, fit_epoch: int) -> bool:
+        """Whether an earlier epoch of Lightning's had this order, and nobody chose it again."""
+        with self.schedule.locked() as now:
+            if now.first_run[:2] != (running.choices, running.epoch):
+                now.first_run = running.choices, running.epoch, fit_epoch
+            return (now.first_run[2] if running.choices else running.epoch) < fit_epoch
 
     @property
     def is_new_worker(self) -> bool:

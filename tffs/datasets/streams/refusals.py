@@ -2,7 +2,7 @@
 
 from tffs.datasets.drivers import USE_CALLBACK, DriverFacts
 from tffs.datasets.order.shares import StreamSettings
-from tffs.datasets.streams.epochs import Schedule
+from tffs.datasets.streams.epochs import Epochs, Pass, Schedule
 from tffs.datasets.streams.state import StreamPosition
 
 
@@ -40,12 +40,12 @@ def check_choice(
         )
 
 
-def check_order(epoch: int, driver: DriverFacts) -> None:
-    """For a shuffled pass whose epoch `set_epoch` has not chosen."""
-    if driver.fit_epoch is not None and epoch < driver.fit_epoch:
+def check_order(epochs: Epochs, begun: Pass, settings: StreamSettings, driver: DriverFacts) -> None:
+    fit_epoch = driver.fit_epoch
+    if settings.shuffle and fit_epoch is not None and epochs.has_run_before(begun, fit_epoch):
         raise RuntimeError(
-            f"Lightning is in epoch {driver.fit_epoch}, but the dataset would repeat the order of "
-            f"epoch {epoch}. {USE_CALLBACK}"
+            f"Lightning is in epoch {fit_epoch}, but the dataset would repeat the order of epoch "
+            f"{begun.epoch}. {USE_CALLBACK}"
         )
 
 
