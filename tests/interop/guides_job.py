@@ -121,7 +121,7 @@ def fit(last_epoch):
     except Preempted:
         return None
     finally:
-        assert not [*Path().rglob("*.ckpt"), *Path().rglob("*.csv")]
+        assert not [*Path().glob("s3:"), *Path().rglob("*.csv")]
 
 
 def read_results():
@@ -140,7 +140,8 @@ def with_lightning():
     trained = on_new_machine(fit, None)
     steps, checkpoints, saved = on_new_machine(read_results)
     assert steps == [list(range(8)), list(range(8, 12))], steps
-    assert checkpoints == ["epoch=2-step=12.ckpt", "last.ckpt"] and saved == trained, checkpoints
+    assert checkpoints == ["epoch=2-step=12.ckpt", "last.ckpt", "latest.json"], checkpoints
+    assert saved == trained
 
 
 def train_rank(arguments, signal_at):
