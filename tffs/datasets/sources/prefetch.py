@@ -74,7 +74,7 @@ def _prefetch(
         for window in windows:
             numbers = window.number.tolist()
             for number, sample in zip(numbers, source.read(numbers), strict=True):
-                yield RawSample(*sample[:-1], (draw, window.pass_number, number))
+                yield RawSample._make((*sample[:-1], (draw, window.pass_number, number)))
         return
     # For each window that has been planned, which of its runs has each sample, and where.
     places: deque[tuple[SampleWindow, list[list[int]]]] = deque()
@@ -120,7 +120,7 @@ def _prefetch(
                         held.append(next(fetched))
                         fetched.fill()
                     sample, held[run][place] = held[run][place], None
-                    yield RawSample(*sample[:-1], (draw, window.pass_number, number))
+                    yield RawSample._make((*sample[:-1], (draw, window.pass_number, number)))
     finally:
         source.release()
 
