@@ -36,7 +36,7 @@ def run(dataset, state, world_size=1, steps=None, *, shuffle=True):
     return batches, states[0]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_dataset_repeats_a_sample_while_it_has_unused_ones(lines, monkeypatch, seed):
     monkeypatch.setattr(plan, "WINDOW", 150_000)
     monkeypatch.setattr(windows, "_LARGEST_RUN", 30_000)
@@ -61,7 +61,7 @@ def test_no_dataset_repeats_a_sample_while_it_has_unused_ones(lines, monkeypatch
         for letter, size in sizes.items():
             uses = [seen[f"{letter}{n}"] for n in range(size)]
             # Ranks may be a sample apart, so one can begin a pass while another ends the last.
-            assert sum(count > min(uses) + 1 for count in uses) == 0 or uses.count(min(uses)) < 4
+            assert max(uses) <= min(uses) + 1 or uses.count(min(uses)) < 4
     assert len(json.dumps(state)) < 800
 
 

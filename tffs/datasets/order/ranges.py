@@ -38,6 +38,11 @@ class SampleRanges(NamedTuple):
             some.stop[-1] -= ends[last] - high
             yield some
 
+    def compacted(self) -> "SampleRanges":
+        """The same samples, with one range for those of a run that touch."""
+        begins = is_new(self.run) | (self.start != numpy.roll(self.stop, 1))
+        return SampleRanges(self.run[begins], self.start[begins], self.stop[numpy.roll(begins, -1)])
+
     def divided(self, parts: Integers) -> "SampleRanges":
         """Each range, in that many equal parts."""
         place, count = places(parts), numpy.repeat(self.counts, parts)

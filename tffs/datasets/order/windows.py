@@ -112,7 +112,10 @@ class ShareOrder(NamedTuple):
         if not used:
             return [share]
         for (run, numbers, _), later in self._windows(share, used):
-            return [SampleRanges(run, numbers, numbers + 1), later]
+            left = SampleRanges(run, numbers, numbers + 1)
+            if not self.is_dealt_anew:  # Fewer ranges make every later deal quicker.
+                left = left.pick(numpy.argsort(numbers)).compacted()
+            return [left, later]
         return [share.pick(slice(0))]
 
     def _windows(
@@ -136,8 +139,7 @@ class ShareOrder(NamedTuple):
         cells = start // max(min(samples // _ENOUGH_MERGED, samples * _MERGED_RUN // cost), 1)
         is_apart = (start != numpy.roll(stop, 1)) | is_new(self._segments(share))
         is_first = is_new(run) & (is_apart | is_new(cells))
-        run, begins = run[is_first][is_first.cumsum() - 1], is_first | is_apart
-        return SampleRanges(run[begins], start[begins], stop[numpy.roll(begins, -1)])
+        return share._replace(run=run[is_first][is_first.cumsum() - 1]).compacted()
 
     def _spread(self, share: SampleRanges, noise: Noise) -> SampleRanges:
         """A sorted share's runs in a new order, in which each segment's are spread evenly."""
