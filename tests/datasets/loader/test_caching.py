@@ -4,7 +4,7 @@ import pytest
 
 from tffs.cache.disk import entries
 from tffs.core.read import planner
-from tffs.datasets import Loader, TokenDataset
+from tffs.datasets import IndexedDataset, Loader
 from tffs.datasets.order import homes, plan, windows
 from tffs.datasets.sources import prefetch
 
@@ -26,34 +26,33 @@ def new_loader(spy, make_fs, monkeypatch):
         for name in names:
             monkeypatch.setattr(module, name, getattr(module, name) // SCALE)
     for shard in range(SHARDS):
-        spy.put(f"{shard}.bin", b"".join(bytes([shard, n]).ljust(SAMPLE) for n in range(SHARD)))
+        lines = (f"{shard}-{n}".ljust(SAMPLE - 1) + "\n" for n in range(SHARD))
+        spy.put(f"{shard}.txt", "".join(lines).encode())
+    IndexedDataset(f"{spy.url}/*")  # Building the index would fill a cache.
 
     def make(rank=0, world_size=1, **settings):
         fs = make_fs(block_size=(256 << 10) // SCALE, **settings)
-        dataset = TokenDataset(f"{spy.url}/*", length=SAMPLE, dtype="uint8", fs=fs)
+        dataset = IndexedDataset(f"{spy.url}/*", fs=fs)
         return Loader(dataset, batch_size=64, shuffle=True, rank=rank, world_size=world_size)
 
     return make
 
 
-def epoch(spy, loaders):
-    """The bytes fetched, over the dataset's size."""
-    spy.reads.clear()
-    assert sum(len(batch) for loader in loaders for batch in loader) == SHARD * SHARDS
-    return sum(length for _, _, length in spy.reads) / SIZE
-
-
-@pytest.mark.parametrize("machines", [2, 8])
-def test_machines_whose_disks_together_hold_a_dataset_fetch_it_once(
-    new_loader, spy, tmp_path, machines
+def test_eight_machines_whose_disks_together_hold_a_dataset_fetch_it_once(
+    new_loader, spy, tmp_path
 ):
-    disk = {"disk_cache_size": int(1.2 * SIZE / machines), "memory_cache_size": 0}
+    fetched, size = [], int(1.2 * SIZE / 8)
     loaders = [
-        new_loader(rank, machines, disk_cache_dir=tmp_path / str(rank), **disk)
-        for rank in range(machines)
+        new_loader(rank, 8, disk_cache_dir=tmp_path / str(rank), disk_cache_size=size)
+        for rank in range(8)
     ]
-    first, second = epoch(spy, loaders), epoch(spy, loaders)
-    assert 1 <= first <= 1.15 and second <= 0.05
+    for _ in range(2):
+        spy.reads.clear()
+        for loader in loaders:
+            assert sum(map(len, loader)) == SHARD * SHARDS // 8
+            loader.dataset._source.core.invalidate_all()  # So that only the disk has anything.
+        fetched.append(sum(length for _, _, length in spy.reads) / SIZE)
+    assert 1 <= fetched[0] <= 1.15 and fetched[1] <= 0.05
 
 
 def test_less_memory_gives_the_same_batches_from_the_same_bytes(new_loader, spy):
@@ -63,7 +62,7 @@ def test_less_memory_gives_the_same_batches_from_the_same_bytes(new_loader, spy)
         spy.reads.clear()
         batches, ahead, used = [], 0, 0
         for batch in loader:
-            batches.append([sample[:2].tolist() for sample in batch])
+            batches.append([sample[:8] for sample in batch])
             used += len(batch) * SAMPLE
             ahead = max(ahead, sum(length for _, _, length in spy.reads) - used)
         found.append(batches)

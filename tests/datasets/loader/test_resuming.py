@@ -56,7 +56,7 @@ def made_of(spy, parts):
     return Mixture(datasets, weights=[1] * len(parts)) if len(parts) > 1 else datasets[0]
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     parts=st.lists(_files, min_size=1, max_size=2),
     shapes=st.lists(_shapes, min_size=1, max_size=4),

@@ -107,7 +107,7 @@ def from_state(
     check_same_settings(state, settings)
     try:
         phase, *earlier = (
-            _phase(*fields, len(state["datasets"]))
+            _phase(fields, len(state["datasets"]))
             for fields in [[state[name] for name in Phase._fields], *state["earlier"]]
         )
         names = tuple(map(str, state["datasets"]))
@@ -120,8 +120,9 @@ def from_state(
     return position if is_same else _changed(position, draws)
 
 
-def _phase(draws: Any, epoch: Any, stretches: Any, world_sizes: Any, datasets: int) -> Phase:
+def _phase(fields: Any, datasets: int) -> Phase:
     """Raises TypeError or ValueError for what no loader saves."""
+    draws, epoch, stretches, world_sizes = fields
     draws = tuple((number, samples) for number, samples in draws)
     stretches = tuple(Stretch(*each) for each in stretches)
     positive = [epoch + 1, *(world_sizes or ()), *(number for each in stretches for number in each)]

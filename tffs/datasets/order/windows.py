@@ -134,7 +134,7 @@ class ShareOrder(NamedTuple):
 
     def _merged(self, share: SampleRanges) -> SampleRanges:
         """The share, sorted, with short runs merged where they touch. That saves requests."""
-        run, start, stop = share = share.pick(numpy.argsort(share.start))
+        run, start, stop = share = share.pick(numpy.argsort(share.start)).compacted()
         samples, cost = int(share.counts.sum()), int(self.sizes.costs(share).sum())
         cells = start // max(min(samples // _ENOUGH_MERGED, samples * _MERGED_RUN // cost), 1)
         is_apart = (start != numpy.roll(stop, 1)) | is_new(self._segments(share))
