@@ -208,10 +208,13 @@ class BlockCache(Guarded):
         finally:
             pending._finish(None, error)
 
-    def put(self, file: FileKey, index: int, data: bytes) -> None:
-        """Add a block that was fetched before its version was known, and so without a claim."""
+    def put(self, file: FileKey, index: int, data: bytes, *, is_read: bool = False) -> None:
+        """Add a block that was fetched before its version was known, and so without a claim.
+
+        `is_read` says that the caller has handed it out already.
+        """
         if not this_thread.is_changing:
-            self._change(self._put, file, index, data)
+            self._change(self._put, file, index, data, len(data) if is_read else _JUST_MISSED)
 
     def offer(self, file: FileKey, offset: int, piece: memoryview) -> None:
         """Keep a copy of a piece that has just been read, if it is admitted or there is room."""
@@ -328,11 +331,12 @@ class BlockCache(Guarded):
                 self._set_data(block, data)
                 self._leave_arriving(block)
 
-    def _put(self, file: FileKey, index: int, data: bytes) -> None:
+    def _put(self, file: FileKey, index: int, data: bytes, read_up_to: int) -> None:
         self.misses += 1
         if self._find(file, index) is None and self._is_held(block := self._add_block(file, index)):
-            block.read_up_to, block.source = _JUST_MISSED, "store"
+            block.read_up_to, block.source = read_up_to, "store"
             self._set_data(block, data)
+            self._leave_arriving(block)
 
     def _wants_piece(self, file: FileKey, part: Part) -> bool:
         """A refused piece is not worth a copy that the window would soon drop."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from tffs.core.read.local import NotRegularFile
 from tffs.core.read.pinning import Snapshots
-from tffs.core.read.pipeline import Pipeline
+from tffs.core.read.pipeline import Fetched, Pipeline
 from tffs.core.read.ranges import read_bytes
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.runtime import Budget, LookAhead, Task, TaskGroup
@@ -34,7 +34,10 @@ def read_many(
     # Room for twice as many files as connections, so that each has its next request ready.
     small = min(budget.first_request, window() // (2 * budget.connections))
 
-    def read_if_small(path: PathLike, fetched: Snapshot | None = None) -> bytes | _LargeFile:
+    def read_if_small(path: PathLike, fetched: Fetched = None) -> bytes | _LargeFile:
+        if isinstance(fetched, bytes):
+            return fetched
+
         def use(file: Snapshot) -> bytes | _LargeFile:
             if file.stat.size <= small:
                 return file.read(0, small)

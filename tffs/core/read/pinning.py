@@ -100,14 +100,23 @@ class Snapshots:
         seen = location.store.last_stat(name)
         return (seen is None or 0 < seen.size <= length) and not self._memory.may_hold(name)
 
-    def adopt(self, location: Location, stat: Stat, start: bytes, ticket: Ticket) -> Snapshot:
-        """Like `pin`, for a file whose stat and first whole blocks have been fetched already."""
+    def adopt(
+        self, location: Location, stat: Stat, start: bytes, ticket: Ticket
+    ) -> Snapshot | bytes:
+        """Like `pin`, for a file whose stat and first whole blocks have been fetched already.
+
+        A file of one block is read at once, which spares it a snapshot.
+        """
         self._memory.start_pruning()
         key, size = FileKey(location.name, stat.version, stat.size), self._budget.block_size
+        location.store.keep_stat(key.name, stat, ticket)
+        if 0 < stat.size <= size and self._trace is None:
+            self._memory.blocks.put(key, 0, start, is_read=True)
+            self._tasks.served.credit("store", stat.size)
+            return start
         blocks = {at // size: start[at : at + size] for at in range(0, len(start), size)}
         for index, block in blocks.items():
             self._memory.blocks.put(key, index, block)
-        location.store.keep_stat(key.name, stat, ticket)
         return self._remote(location, key, stat, blocks, self._tasks)
 
     def read(

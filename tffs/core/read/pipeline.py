@@ -23,6 +23,9 @@ from tffs.errors import UnsupportedError
 
 Result = TypeVar("Result")
 
+Fetched = bytes | Snapshot | None
+"""What polling has brought of a file: all of it, its start, or nothing."""
+
 # New files and late replies do not end a poll, so this is how soon they are noticed.
 _POLL_SECONDS = 0.004
 
@@ -38,7 +41,7 @@ class _File:
     def __init__(self, path: str) -> None:
         self.path = path
         self.task: Task[Any] | None = None  # None once it has run.
-        self.snapshot: Snapshot | None = None
+        self.fetched: Fetched = None
 
 
 class _Sent(NamedTuple):
@@ -50,14 +53,14 @@ class _Sent(NamedTuple):
 
 
 class Pipeline(Generic[Result]):
-    """Runs `work(path, snapshot)` for each file. With no snapshot, `work` must fetch it itself.
+    """Runs `work(path, fetched)` for each file. `work` must fetch whatever is missing.
 
     There is no lock. At worst a task is left unstarted, and whoever needs its result runs it.
     """
 
     def __init__(
         self,
-        work: Callable[[PathLike, Snapshot | None], Result],
+        work: Callable[[PathLike, Fetched], Result],
         snapshots: Snapshots,
         pool: Pool,
         locate: Locate,
@@ -99,9 +102,9 @@ class Pipeline(Generic[Result]):
 
     def _finish(self, file: _File) -> Result:
         try:
-            return self._work(file.path, file.snapshot)
+            return self._work(file.path, file.fetched)
         finally:
-            file.task = file.snapshot = None
+            file.task = file.fetched = None
             self._under_way.discard(file)
             for task in self._repeats.pop(file.path, ()):
                 self._pool.start(task, wait=False)
@@ -174,7 +177,7 @@ class Pipeline(Generic[Result]):
                 raise
             self._give_up(descriptor)
             return
-        file.snapshot = self._snapshots.adopt(location, *reply, ticket)
+        file.fetched = self._snapshots.adopt(location, *reply, ticket)
         self._earn(_BREAK_EVEN - len(reply[1]))
         self._end(descriptor)
         task.run()
