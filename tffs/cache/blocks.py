@@ -218,6 +218,8 @@ class BlockCache(Guarded):
 
     def offer(self, file: FileKey, offset: int, piece: memoryview) -> None:
         """Keep a copy of a piece that has just been read, if it is admitted or there is room."""
+        if sum(list(self._loans.values())) >= self._budget:  # What is left is for reading ahead.
+            return
         part = offset, len(piece)
         if not this_thread.is_changing and self._change(self._wants_piece, file, part):
             self._change(self._put_piece, file, part, bytes(piece))

@@ -4,7 +4,7 @@ import pytest
 
 from tffs.cache.disk import entries
 from tffs.core.read import planner
-from tffs.datasets import IndexedDataset, Loader
+from tffs.datasets import IndexedDataset, Loader, TokenDataset
 from tffs.datasets.order import homes, plan, windows
 from tffs.datasets.sources import prefetch
 
@@ -69,3 +69,15 @@ def test_less_memory_gives_the_same_batches_from_the_same_bytes(new_loader, spy)
         peaks.append(ahead * SCALE >> 20)
         assert sum(length for _, _, length in spy.reads) <= 1.05 * SIZE
     assert found[0] == found[1] and peaks[1] <= 52 < peaks[0]
+
+
+def test_windows_leave_no_room_for_samples_in_a_small_memory_tier(spy, make_fs):
+    path = spy.put("a.bin", bytes(1_000_000))
+    for memory, is_kept in (900_000, False), (1_200_000, True):
+        fs = make_fs(memory_cache_size=memory)
+        list(
+            Loader(
+                TokenDataset(path, length=1000, dtype="uint8", fs=fs), batch_size=9, shuffle=True
+            )
+        )
+        assert (fs.metrics()["bytes_cached"] > 0) == is_kept

@@ -36,7 +36,8 @@ def fetch_epoch(
             # A share that fits in the memory tier is fetched in the same pieces in every epoch.
             if not source.is_foreign and share > (tier := source.core.budget.blocks):
                 memory = ahead * min(max(tier * 5 // 8, _LEAST_MEMORY), 2 * WINDOW) // WINDOW
-                stack.enter_context(source.core.blocks.lending(memory))
+                # As much again goes to batches, workers and the allocator's overhead.
+                stack.enter_context(source.core.blocks.lending(2 * memory))
                 if not source.is_sequential.any():
                     windows = _in_slices(source, windows, ahead, memory * 2 // 3)
                 ahead = max(memory // 3, memory - ahead, 1)
