@@ -42,6 +42,15 @@ def test_a_sequential_reader_gets_large_requests_in_parallel(make_fs, spy):
     assert len(spy.reads) <= 40
 
 
+def test_read_ahead_makes_no_more_requests_at_once_than_a_transfer_may(make_fs, spy):
+    fs = make_fs(max_connections=6)
+    file, pool = fs.open(spy.put("f", bytes(64 * MIB)), "rb"), fs._core.tasks.pool
+    for _ in range(32):
+        file.read(BLOCK)
+    until(lambda: pool._spare == pool._threads)
+    assert 20 * MIB < bytes_requested(spy) - 8 * MIB <= 6 * 4 * MIB
+
+
 def test_a_seek_ends_the_read_ahead(make_fs, spy):
     fs = make_fs(block_size=4 * KIB)
     file = fs.open(spy.put("f", bytes(8 * MIB)), "rb")

@@ -156,6 +156,7 @@ def test_a_read_is_cut_for_the_link_that_earlier_reads_found(make_fs, spy, clock
     spy.reads.clear()
     assert fs.read_bytes(path) == data and len(spy.reads) == at_once
     assert components_of(fs).tasks.pool.max_threads == (most or 192)
+    assert Child(lambda: components_of(fs).budget.connections == 64).result()
 
 
 def test_a_store_that_throttles_gets_fewer_requests_at_once(make_fs, spy, clock):

@@ -14,12 +14,15 @@ from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.runtime import Budget
 
 # The window, as a multiple of the bytes read in order. Also the most that an early stop wastes.
-# In a sweep, 4 to 16 streamed alike. On a wide link round trips cost more than bytes, so it rises.
+# In a sweep, 4 to 16 streamed alike. It is more on a wide link, where bytes cost less than waits.
 _GROWTH, _MOST_GROWTH = 8, 32
 
-# Each connection is capped, so a window needs many. With 16, slow connections took a fifth longer.
-_LEAST_REQUESTS_PER_WINDOW = 32
-_SMALLEST_REQUEST = 1 << 20
+# A window has a request for each connection of a transfer, so that no other read queues behind it.
+# But it has a few in any case, so that some arrive while the reader works on others.
+_LEAST_REQUESTS = 4
+
+# 32 of the largest cover 25 ms and 1.5 GB/s. In a sweep, a quarter of that streamed more slowly.
+_SMALLEST_REQUEST, _LARGEST_REQUEST = 1 << 20, 4 << 20
 
 # A reader that has not reached a new block for this long gives up its share.
 _IDLE_SECONDS = 5.0
@@ -44,7 +47,7 @@ class SequentialReaders:
                     self.leave(other)
         budget = self._budget
         total = min(budget.widened(budget.read_ahead), budget.widest_read_ahead)
-        return min(total // (len(self._last_moved) or 1), budget.widened(budget.read_ahead_window))
+        return total // (len(self._last_moved) or 1)
 
     def leave(self, reader: int) -> None:
         self._last_moved.pop(reader, None)
@@ -87,9 +90,10 @@ class ReadAhead:
             self._ceiling = max((self._fetched_to - following) / 2, 1)
             self._fetched_to = following
         self._ceiling += 0.125
-        share = self._readers.share(id(self)) // block_size
-        requests = max(snapshot.file.requests_at_once(), _LEAST_REQUESTS_PER_WINDOW)
-        growth = min(_GROWTH * requests // _LEAST_REQUESTS_PER_WINDOW, _MOST_GROWTH)
+        requests = max(snapshot.file.requests_at_once(), _LEAST_REQUESTS)
+        share = min(self._readers.share(id(self)), requests * max(_LARGEST_REQUEST, block_size))
+        share //= block_size
+        growth = min(max(requests // 4, _GROWTH), _MOST_GROWTH)
         window = int(min(self.in_order * growth, share, self._ceiling))
         request = max(window // requests, min(window // 2, _SMALLEST_REQUEST // block_size), 1)
         start = max(self._fetched_to, following)

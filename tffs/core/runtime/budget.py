@@ -35,9 +35,6 @@ class Budget:
         # All sequential readers together, usually and at most.
         self.read_ahead = memory_cache_size // 4
         self.widest_read_ahead = self.blocks // 3
-        # One of them. It covers 25 ms of latency and the transfer at 1.5 GB/s. In a sweep, a
-        # quarter of it streamed more slowly.
-        self.read_ahead_window = 128 * _MIB
         # The starts of a dataset's next files.
         self.next_files = min(self.blocks // 8, 32 * _MIB)
 

@@ -46,7 +46,7 @@ _Kind = tuple[str, str, int]
 class _Round:
     def __init__(self, started: float) -> None:
         self.started = started
-        self.samples: deque[tuple[Request, int, float]] = deque(maxlen=_SAMPLES)
+        self.samples: deque[tuple[str, str, int, float]] = deque(maxlen=_SAMPLES)
         self.requests = self.refusals = self.most_in_flight = 0
         self.request_seconds = 0.0
 
@@ -55,11 +55,14 @@ class Controller:
     """Moves `limit` from `usual`, up to `most`. It needs no lock: a lost sample does no harm."""
 
     def __init__(self, usual: int, most: int, clock: Callable[[], float]) -> None:
-        self.limit = usual
         self.clock = clock
         self._usual = usual
         self._most = most
-        self._round = _Round(clock())
+        self.reset()
+
+    def reset(self) -> None:
+        self.limit = self._usual
+        self._round = _Round(self.clock())
         self._best_paces: dict[_Kind, float] = {}
         self._settled: set[_Kind] = set()  # The kinds for which the limit has stopped leaping.
         self._steady_rounds = 0  # In a row, with the limit in use and settled.
@@ -82,7 +85,7 @@ class Controller:
             self._round = _Round(now)
             self._move_to(self.limit / 2)
             return True
-        current.samples.append((request, size, now - sent_at))
+        current.samples.append((request.bucket, request.operation, size, now - sent_at))
         current.requests += 1
         current.request_seconds += now - sent_at
         most = current.most_in_flight = max(current.most_in_flight, in_flight)
@@ -132,9 +135,9 @@ class Controller:
 def _typical(ended: _Round) -> tuple[_Kind, float, float]:
     """A round's commonest kind of request, and the median pace and seconds of those."""
     by_kind: dict[_Kind, list[tuple[float, float]]] = {}
-    for request, size, seconds in ended.samples.copy():
+    for bucket, operation, size, seconds in ended.samples.copy():
         size_class = min(max((size.bit_length() - 1) // 2, 6), 10)  # Powers of 4, up to 1 MiB.
-        kind = request.bucket, request.operation, size_class
+        kind = bucket, operation, size_class
         by_kind.setdefault(kind, []).append((seconds / (1 + size / _UNIT_BYTES), seconds))
     kind = max(by_kind, key=lambda each: len(by_kind[each]))
     pace, seconds = sorted(by_kind[kind])[len(by_kind[kind]) // 2]

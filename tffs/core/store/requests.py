@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from tffs._interpreter.forks import repair_after_fork
 from tffs._interpreter.signals import raised_by_handler
 from tffs.core.runtime import Metrics, log
 from tffs.core.store.attempts import Request, Try, note_retry
@@ -43,6 +44,7 @@ class Requests:
         self._throttle = Throttle(controller.refused)
         self.outages = Outages(retry_time, policy.clock)
         self._watchdog = None if hedging is None else Watchdog(hedging, self._throttle, metrics)
+        repair_after_fork(self)
 
     def with_few_tries(self) -> "Requests":
         """A view that shares the connections, and gives up on a fault after a few quick tries."""
@@ -85,8 +87,7 @@ class Requests:
     def record(self, request: Request, size: int) -> None:
         """Tell the controller of a request that has moved `size` bytes, and is still in flight."""
         if self.controller.record(request, size, self.connections.in_flight):
-            self.connections.resize(self.controller.limit)
-            self._on_limit(self.controller.limit)
+            self._apply_limit()
 
     def watch_body(self, request: Request, abandon: Callable[[], object]) -> Watch | None:
         """A way to have `abandon` called when a body crawls, if the request may be hedged."""
@@ -168,3 +169,14 @@ class Requests:
         if count:  # A call that only prepares says nothing about the store.
             self._throttle.succeeded(request.path)
         return result
+
+    def _apply_limit(self) -> None:
+        self.connections.resize(self.controller.limit)
+        self._on_limit(self.controller.limit)
+
+    def _after_fork(self) -> None:
+        """Each of many workers would otherwise start with buffers for the whole link."""
+        limit = self.controller.limit
+        self.controller.reset()
+        if self.controller.limit != limit:
+            self._apply_limit()
