@@ -6,6 +6,7 @@ through a small window, which serves those who read it together. A visit is a re
 Reads that say that they want their data, such as a prefetch, are admitted without this trial.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 WINDOW_SHARE = 0.03
@@ -23,7 +24,7 @@ class Demand(NamedTuple):
 
     insist: bool = False  # Admit them with no trial.
     is_samples: bool = False  # The rest of their entries will be read in this epoch too.
-    first_visited: int = 0  # A block before this one is only fetched for its end.
+    unvisited: Container[int] = ()  # The blocks whose miss does not count as a visit.
 
 
 def has_room(held: int, charge: int, capacity: int) -> bool:

@@ -22,7 +22,7 @@ class Access(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    hit_ratio: float
+    hit_ratio: float  # Of the bytes.
     bytes_fetched: int
 
 
@@ -45,8 +45,8 @@ def accesses_of(reads: Iterable[Read], block_size: int) -> list[Access]:
 def replay(accesses: Sequence[Access], capacity: int, policy: str) -> Outcome:
     """`policy` is a key of `POLICIES`. The cache starts empty."""
     hits = POLICIES[policy](accesses, capacity)
-    missed = [access.size for access, hit in zip(accesses, hits, strict=True) if not hit]
-    return Outcome(1 - len(missed) / len(accesses), sum(missed))
+    fetched = sum(access.size for access, hit in zip(accesses, hits, strict=True) if not hit)
+    return Outcome(1 - fetched / sum(access.size for access in accesses), fetched)
 
 
 class _Resident(Item):

@@ -15,7 +15,7 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -81,7 +81,7 @@ class Entries:
             yield range(start, stop)
             start = stop
 
-    def additions(self, indices: range, first_visited: int) -> list[Addition]:
+    def additions(self, indices: range, unvisited: Container[int]) -> list[Addition]:
         """What storing a run of blocks would add to each entry."""
         additions = []
         for run in self.split(indices):
@@ -89,7 +89,7 @@ class Entries:
             last = min((number + 1) * BLOCKS_PER_ENTRY, -(-self._size // self._block_size)) - 1
             charge = self._end(run[-1]) - slot * self._slot_size
             key = self._first_key + number
-            visited = sum(1 << index % BLOCKS_PER_ENTRY for index in run if index >= first_visited)
+            visited = sum(1 << index % BLOCKS_PER_ENTRY for index in run if index not in unvisited)
             additions.append(Addition(key, len(run), charge, self._end(last), not slot, visited))
         return additions
 
@@ -106,8 +106,8 @@ class Entries:
                         return index
         return indices.stop
 
-    def read_into(self, first: int, blocks: Sequence[Sequence[memoryview]], now: int) -> int:
-        """Fill neighbouring blocks of one entry, each in one or more views, and note its use.
+    def read_into(self, first: int, blocks: Sequence[Sequence[memoryview]], now: int | None) -> int:
+        """Fill neighbouring blocks of one entry, each in one or more views. `now` notes its use.
 
         Returns how many in a row are right. The others may hold rubbish.
         """
@@ -128,7 +128,7 @@ class Entries:
                     break
                 left -= slot_size
                 right += 1
-            if right:
+            if right and now is not None:
                 os.utime(descriptor, ns=(now, now))  # Last, since it fails on a read-only disk.
         return right
 

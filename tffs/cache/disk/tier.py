@@ -227,7 +227,7 @@ class DiskCache(Guarded):
             stop = entries.first_written(indices[1:])
         claim.count = stop - index
         claim.keep_first(claim.count)
-        additions = entries.additions(range(index, stop), demand.first_visited)
+        additions = entries.additions(range(index, stop), demand.unvisited)
         now = claim._admitted_at = self.clock()
         count, claim.is_kept = self._in_index(lambda table: table.admit(additions, now, demand))
         claim.keep_first(count)

@@ -62,9 +62,9 @@ class DiskTier:
     ) -> None:
         """Blocks of a bulk read may go straight to its `pieces`. `insist` admits all blocks."""
         samples = pieces if file.bulk == "samples" else None
-        # Two runs of a dataset share a block. Only the one that wants its start visits it.
-        first_visited = run.start + bool(samples and not samples.wants_start(run.start))
-        demand = Demand(insist, samples is not None, first_visited)
+        # Several reads of an epoch share a block. Only the one that wants its start visits it.
+        unvisited = {index for index in run if samples and not samples.wants_start(index)}
+        demand = Demand(insist, samples is not None, unvisited)
 
         def fetch(claim: "Claim") -> None:
             blocks = run[: claim.count]
@@ -179,7 +179,9 @@ class DiskTier:
                         return run.start
                     new[index] = allocate(index)
                     blocks[index - run.start] = [new[index].view]
-            now = self._cache.clock()
+            # A block that a neighbouring run brought is no sign that its entry is being reused.
+            is_edge = file.bulk == "samples" and len(new) == len(run)
+            now = None if is_edge and pieces and pieces.has_whole_block() else self._cache.clock()
             stop = run.start + tasks.guard(None, entries.read_into, run.start, blocks, now)
             size = min(stop * file.block_size, file.key.size) - run.start * file.block_size
             self._metrics.bytes_from_disk += size

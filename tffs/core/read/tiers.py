@@ -78,6 +78,9 @@ class BlocksOfPieces:
         self.copy(tasks, index, data)
         tasks.served.credit(source, self.size(range(index, index + 1)))
 
+    def has_whole_block(self) -> bool:
+        return any(map(self.destination, self._shares))
+
     def wants_start(self, index: int) -> bool:
         return self._shares[index][0][0] == 0
 
