@@ -12,8 +12,8 @@ from typing import TypeVar, TypeVarTuple
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
-# The GIL counts as contended once this share of about the last ten calls has waited for it.
-_WAITING_SHARE, _WEIGHT = 0.2, 0.1
+# The GIL counts as contended once this share of about the last 30 calls has waited for it.
+_WAITING_SHARE, _WEIGHT = 0.25, 1 / 30
 
 # Each new look costs a few waits, so the finding stands for this long.
 _CONTENDED_SECONDS = 5.0

@@ -121,7 +121,7 @@ class NativeSocket:
         self._has_just_sent = False
         scratch = _Scratch()
         count = self._receive_now(scratch, _SMALL)
-        return None if count is None else scratch[:count]
+        return None if count is None else memoryview(scratch)[:count].tobytes()
 
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
@@ -236,7 +236,7 @@ class NativeTLSSocket(NativeSocket):
                 if count < size:
                     lib.ERR_clear_error()  # `ssl` and `hashlib` share this thread's error queue.
             if count > 0:  # These bytes are authentic. A failure after them is the next call's.
-                return count
+                return int(count)
             if self._failure is None:
                 return 0 if has_ended else None
         kind, *arguments = self._failure

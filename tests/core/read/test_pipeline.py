@@ -366,7 +366,7 @@ def test_replies_are_polled_for_without_fast_tls(without_fast_tls, bucket, piped
 def test_polling_through_ssl_stops_while_each_call_waits_for_the_gil(
     without_fast_tls, bucket, piped
 ):
-    paths, contents = put_files(bucket, 8)
+    paths, contents = put_files(bucket, 12)
     fs, proxy = without_fast_tls(seconds=0.006)
-    assert [*fs.read_many(paths[:6]), *fs.read_many(paths[6:])] == contents
-    assert 0 < len(piped) <= 3 and len(proxy.requests) == 8
+    assert [data for path in paths for data in fs.read_many([path])] == contents
+    assert 0 < len(piped) <= 5 and len(proxy.requests) == 12
