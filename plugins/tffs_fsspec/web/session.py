@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import aiohttp
 import yarl
+from fsspec.implementations.http import get_client
 
 from tffs.errors import is_about
 from tffs.plugin import path_error
@@ -110,6 +111,8 @@ async def _serve(settings: Any, credentials: Credentials, started: "Future[_Runn
     try:
         arguments = {"requote_redirect_url": False, **settings.client_kwargs}
         arguments["trace_configs"] = [*(arguments.get("trace_configs") or ()), *credentials.traces]
+        if "connector" not in arguments and settings.get_client is get_client:
+            arguments["connector"] = aiohttp.TCPConnector(limit=0)  # The core sets the real limit.
         client = await settings.get_client(**arguments)
     except Exception as error:
         started.set_exception(error)

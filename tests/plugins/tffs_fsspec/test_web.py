@@ -354,3 +354,10 @@ def test_loaders_take_urls_with_queries(any_web, make_fs, tmp_path):
     np.testing.assert_array_equal(tffs.load_tensors(url, fs=fs)["w"], weights)
     url = any_web.put("lines.txt.gz?signature=1", gzip.compress(b"one\ntwo\n"))
     assert list(tffs.datasets.LineDataset(url, fs=fs)) == ["one", "two"]
+
+
+def test_more_requests_may_be_open_than_aiohttp_allows_by_default(web, make_fs):
+    together = threading.Barrier(110, timeout=15)
+    web.before = lambda handler: together.wait() is None
+    urls = [web.put(str(number), b"x") for number in range(110)]
+    assert list(make_fs(max_connections=110).read_many(urls)) == [b"x"] * 110
