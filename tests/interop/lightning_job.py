@@ -160,7 +160,8 @@ def denied_at_any_write(proxy):
 
 def resumed_at_another_size():
     def work(strategy, **options):
-        run = Checkpoints(f"{BUCKET}/resized-{strategy}", every_n_train_steps=1)
+        folder = f"resized-{strategy}-{os.environ['NODE_RANK']}"  # Rank 0's is the one that counts.
+        run = Checkpoints(f"{BUCKET}/{folder}", every_n_train_steps=1)
         return fit(strategy, run, run.latest(), **options)
 
     def both(**options):

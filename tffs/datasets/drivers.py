@@ -171,7 +171,7 @@ def check_lightning_epoch(loader: Sized) -> None:
 
 def check_lightning_count(loader: Sized, left: int) -> None:
     """Lightning goes on from the count of batches that it saved, however many are `left`."""
-    loop = _find(_LIGHTNING, "_PrefetchDataFetcher.") and _self(_LIGHTNING, "_FitLoop.")
+    loop: Any = _find(_LIGHTNING, "_PrefetchDataFetcher.") and _self(_LIGHTNING, "_FitLoop.")
     with contextlib.suppress(AttributeError):
         counted = loop.epoch_loop.batch_progress.current.ready
         used = min(len(loader) - left, loop.max_batches - 1)

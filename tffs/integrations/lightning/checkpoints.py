@@ -29,7 +29,6 @@ class Checkpoints(DataPositions, pl.callbacks.ModelCheckpoint):  # type: ignore[
         path = os.fspath(dirpath).rstrip("/")
         self.dirpath = path if "://" in path else os.path.realpath(os.path.expanduser(path))
         self.save_last: bool = bool(self.save_last)  # A store has no links, so "link" is a copy.
-        self._folder = RunFolder(self.dirpath, self.FILE_EXTENSION)
         self._sharded: set[str] = set()
 
     def latest(self) -> str | None:
@@ -39,6 +38,7 @@ class Checkpoints(DataPositions, pl.callbacks.ModelCheckpoint):  # type: ignore[
         return path and tffs.cached_path(path)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self.dirpath = trainer.strategy.broadcast(self.dirpath)  # It may have the time in it.
         if self.dirpath.startswith("s3://"):  # Lightning reads `best_model_path` through fsspec.
             try:
                 fsspec.get_filesystem_class("s3")
@@ -96,6 +96,10 @@ class Checkpoints(DataPositions, pl.callbacks.ModelCheckpoint):  # type: ignore[
 
     def file_exists(self, filepath: str, trainer: Any) -> bool:
         return bool(trainer.strategy.broadcast(trainer.is_global_zero and tffs.exists(filepath)))
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder(self.dirpath, self.FILE_EXTENSION)
 
     def _redirected(self, trainer: Any) -> Any:
         strategy = _View(trainer.strategy, remove_checkpoint=partial(self._remove, trainer))
