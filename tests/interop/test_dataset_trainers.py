@@ -47,12 +47,9 @@ def test_under_a_stateful_loader(runs, workers):
 
 def test_under_lightning(runs):
     job.with_lightning(runs)
-    needs_callback = [f"{name}, last step" for name in ("plain", "sized", "workers")]
-    needs_callback += ["epoch's end", "estimated", "set once"]
     advice = {
         **dict.fromkeys(["plain", "plain, callback"], "use torchdata's StatefulDataLoader"),
         **dict.fromkeys(["stateful", "stateful, callback"], "give the dataset a __len__"),
-        **dict.fromkeys(needs_callback, "lightning.Checkpoints"),
         "estimated, midway": "estimated_stepping_batches",
     }
     check([runs.results], advice)

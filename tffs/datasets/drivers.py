@@ -1,7 +1,8 @@
 """What the loader or trainer that drives a dataset will do with its samples.
 
 These libraries tell a dataset nothing, so the facts are read from the call stack, here and nowhere
-else. They serve only to refuse a set-up. A forked worker inherits its parent's stack.
+else. They serve to refuse a set-up, but for one: a stream follows `fit_epoch`, because a resumed
+Lightning job tells it in no other way. A forked worker inherits its parent's stack.
 """
 
 import contextlib

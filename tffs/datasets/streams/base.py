@@ -30,7 +30,7 @@ from tffs.datasets.order.shares import (
 from tffs.datasets.order.shuffle_buffer import ShuffleBuffer
 from tffs.datasets.streams import refusals
 from tffs.datasets.streams.balance import EqualShares, check_quota
-from tffs.datasets.streams.epochs import Epochs, Pass, TrainerEpoch
+from tffs.datasets.streams.epochs import Epochs, Pass
 from tffs.datasets.streams.next_files import stream_parts
 from tffs.datasets.streams.shared import SharedValue
 from tffs.datasets.streams.state import StreamPosition, StreamProgress, from_state, to_state
@@ -86,14 +86,13 @@ class StreamedDataset(ABC, Generic[Sample]):
         )
         self._given_rank = check_rank(rank, world_size)
         self._parent_rank, self._parent_driver = (0, 1), DriverFacts()
-        self._parent_epoch: int | None = None
         self._files = PinnedFiles(paths, fs)
         self._epochs = Epochs()
         self._smallest_count = SharedValue[list[int]]([])  # Empty until it has been counted.
         self._loaded: tuple[dict[str, Any], StreamPosition] | None = None
         self._progress: StreamProgress | None = None
         self._is_told = False  # Whether anything but Accelerate's count has set the epoch.
-        self._fit_epoch: int | None = None  # The trainer's, at the latest pass.
+        self._fit_epoch: int | None = None  # Lightning's, at the latest pass.
         self._site: str | None = call_site(shuffle, self._given_rank is None)
         self._disagreement: str | None = None
         self._check_ranks_agree()
@@ -158,14 +157,10 @@ class StreamedDataset(ABC, Generic[Sample]):
         settings, driver = self._settings(), current_driver().or_else(self._parent_driver)
         self._check_ranks_agree()
         refusals.check_split(settings, driver)
-        fit_epoch = TrainerEpoch.number if self._parent_epoch is None else self._parent_epoch
-        if driver.evaluates:
-            fit_epoch = None
         if settings.num_workers and not self._epochs.is_new_worker:
-            # The rest is as old as the worker.
-            driver, fit_epoch = DriverFacts(evaluates=driver.evaluates), None
+            driver = DriverFacts(evaluates=driver.evaluates)  # The rest is as old as the worker.
         try:
-            return self._run(*self._begin(settings, driver, fit_epoch), driver, fit_epoch)
+            return self._run(*self._begin(settings, driver), driver)
         except RuntimeError as error:
             if driver.fit_epoch is None or driver.gives_nothing:
                 raise
@@ -179,12 +174,11 @@ class StreamedDataset(ABC, Generic[Sample]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker belongs to no process group, so it is told its parent's rank and driver.
-        rank, driver, epoch = pytorch.distributed_rank() or self._parent_rank, DriverFacts(), None
+        rank, driver = pytorch.distributed_rank() or self._parent_rank, DriverFacts()
         if get_spawning_popen():
             self._check_ranks_agree()
-            driver, epoch = current_driver(), TrainerEpoch.number
-        parent = {"_parent_rank": rank, "_parent_driver": driver, "_parent_epoch": epoch}
-        return {**vars(self), **parent, "_progress": None}
+            driver = current_driver()
+        return {**vars(self), "_parent_rank": rank, "_parent_driver": driver, "_progress": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -227,26 +221,25 @@ class StreamedDataset(ABC, Generic[Sample]):
         with contextlib.suppress(ValueError):  # A fork cannot fail, so the worker raises it.
             self._check_ranks_agree()
 
-    def _begin(
-        self, settings: StreamSettings, driver: DriverFacts, fit_epoch: int | None
-    ) -> tuple[StreamProgress, Pass]:
-        """`fit_epoch` is what a trainer's callback says. The driver's only serves to refuse."""
+    def _begin(self, settings: StreamSettings, driver: DriverFacts) -> tuple[StreamProgress, Pass]:
         # A worker may have inherited the state, so it is checked again.
         loaded = None if self._loaded is None else from_state(self._loaded[0], settings)
         saved = None if loaded is None else loaded.epoch
-        if loaded is not None and self._is_spent(loaded, settings, fit_epoch):
+        if loaded is not None and self._is_spent(loaded, settings, driver):
             self._epochs.skip_to(loaded.epoch + 1)
             self._loaded = loaded = None
         kept = None if loaded is None else saved
         if settings.num_workers:
             owes = bool(driver.resumes_midway) and driver.fit_epoch is None
-            begun = self._epochs.join(*settings[-2:], kept, fit_epoch, owes=owes)
+            begun = self._epochs.join(*settings[-2:], kept, driver.fit_epoch, owes=owes)
             self._loaded = None
         else:
             # Lightning, or a wrapper, may cycle the stream within one of Lightning's epochs.
-            is_cycle = fit_epoch == self._fit_epoch and self._progress and self._progress.has_ended
-            begun = self._epochs.begin(kept, None if is_cycle else fit_epoch)
-            self._fit_epoch = fit_epoch
+            is_cycle = (
+                driver.fit_epoch == self._fit_epoch and self._progress and self._progress.has_ended
+            )
+            begun = self._epochs.begin(kept, None if is_cycle else driver.fit_epoch)
+            self._fit_epoch = driver.fit_epoch
         start = loaded or StreamPosition(begun.epoch)
         refusals.check_resume(start, driver)
         refusals.check_loader_state(
@@ -256,11 +249,12 @@ class StreamedDataset(ABC, Generic[Sample]):
         return self._progress, begun
 
     def _is_spent(
-        self, loaded: StreamPosition, settings: StreamSettings, fit_epoch: int | None
+        self, loaded: StreamPosition, settings: StreamSettings, driver: DriverFacts
     ) -> bool:
         """Whether the program has left the loaded state's epoch behind."""
-        if fit_epoch is not None:
-            return fit_epoch > loaded.epoch
+        if driver.fit_epoch is not None:
+            has_moved_on = driver.fit_epoch > loaded.epoch and not driver.fit_is_midway
+            return has_moved_on and driver.resumes_midway is not False
         if settings.num_workers:  # No worker knows whether the others have samples left.
             return False
         now = self._epochs.schedule.get()
@@ -279,14 +273,11 @@ class StreamedDataset(ABC, Generic[Sample]):
         return StreamProgress(settings, start, buffer, last)
 
     @closed_at_exit
-    def _run(
-        self, progress: StreamProgress, begun: Pass, driver: DriverFacts, fit_epoch: int | None
-    ) -> Iterator[Sample]:
+    def _run(self, progress: StreamProgress, begun: Pass, driver: DriverFacts) -> Iterator[Sample]:
         """Hands out a pass's samples, and reports at ever longer intervals how far it has come."""
         settings = progress.settings
         if self._progress is None and not settings.num_workers:  # An epoch or a state came since.
-            progress, begun = self._begin(settings, DriverFacts(), fit_epoch)
-        refusals.check_order(self._epochs, begun, settings, driver)
+            progress, begun = self._begin(settings, DriverFacts(fit_epoch=driver.fit_epoch))
         loaded, first, limit = self._loaded, progress.start.yielded, quota(settings)
         if limit is None and first and not settings.num_workers:
             # A trainer stops asking at the dataset's length, and that pass was no look.

@@ -23,11 +23,6 @@ _Key = tuple[int, int, int, int]
 """A loader's seed and workers, the choices so far, and the pass's count since the last one."""
 
 
-class TrainerEpoch:
-    number: int | None = None
-    """The epoch that this process trains in, while a trainer's callback says so."""
-
-
 class Pass(NamedTuple):
     epoch: int
     number: int
@@ -66,9 +61,6 @@ class Schedule:
 
     owed: int | None = None
     """The epoch of a state that workers loaded, and whose rest they have not given."""
-
-    first_run: tuple[int, int, int] = (-1, 0, 0)
-    """The latest pass's choices and epoch, and Lightning's epoch when they were first run."""
 
     decisions: dict[_Key, tuple[Pass, int]] = field(default_factory=dict)
     """For each, the workers that have taken it, as bits."""
@@ -117,7 +109,7 @@ class Epochs:
                 now.owed = None
 
     def begin(self, saved: int | None, fit_epoch: int | None) -> Pass:
-        """A pass in this process. `saved` is a state's epoch, and `fit_epoch` a trainer's."""
+        """A pass in this process. `saved` is a state's epoch, and `fit_epoch` Lightning's."""
         with self.schedule.locked() as now:
             now.in_workers = False
             return _begin(now, saved, fit_epoch)
@@ -127,13 +119,6 @@ class Epochs:
         with self.schedule.locked() as now:
             if not now.is_fresh:
                 now.upcoming, now.look = epoch, 1
-
-    def has_run_before(self, running: Pass, fit_epoch: int) -> bool:
-        """Whether an earlier epoch of Lightning's had this order, and nobody chose it again."""
-        with self.schedule.locked() as now:
-            if now.first_run[:2] != (running.choices, running.epoch):
-                now.first_run = running.choices, running.epoch, fit_epoch
-            return (now.first_run[2] if running.choices else running.epoch) < fit_epoch
 
     @property
     def is_new_worker(self) -> bool:
@@ -199,7 +184,7 @@ def _begin(now: Schedule, saved: int | None, fit_epoch: int | None) -> Pass:
             f"The loader's state went to workers that stopped early, so the rest of epoch {epoch} "
             f"is not in this pass. Load the state again, or go on with set_epoch({epoch + 1})"
         )
-    if fit_epoch is not None:  # A trainer takes no look.
+    if fit_epoch is not None:  # Lightning takes no look.
         return now.begin(fit_epoch if saved is None and not now.choices else saved, 1)
     return now.begin(saved, None if saved is None or now.look > 1 else _LOOK)
 

@@ -1,8 +1,8 @@
 """Refuses set-ups in which a loader or trainer would lose samples, or repeat them or an order."""
 
-from tffs.datasets.drivers import USE_CALLBACK, DriverFacts
+from tffs.datasets.drivers import DriverFacts
 from tffs.datasets.order.shares import StreamSettings
-from tffs.datasets.streams.epochs import Epochs, Pass, Schedule
+from tffs.datasets.streams.epochs import Schedule
 from tffs.datasets.streams.state import StreamPosition
 
 
@@ -40,22 +40,8 @@ def check_choice(
         )
 
 
-def check_order(epochs: Epochs, begun: Pass, settings: StreamSettings, driver: DriverFacts) -> None:
-    fit_epoch = driver.fit_epoch
-    if settings.shuffle and fit_epoch is not None and epochs.has_run_before(begun, fit_epoch):
-        raise RuntimeError(
-            f"Lightning is in epoch {fit_epoch}, but the dataset would repeat the order of epoch "
-            f"{begun.epoch}. {USE_CALLBACK}"
-        )
-
-
 def check_resume(start: StreamPosition, driver: DriverFacts) -> None:
     is_midway = start.yielded > 0 if driver.resumes_midway is None else driver.resumes_midway
-    if is_midway and start.yielded and start.epoch < (driver.fit_epoch or 0):
-        raise RuntimeError(
-            f"Lightning is in epoch {driver.fit_epoch}, but the dataset would give only the rest "
-            f"of epoch {start.epoch}. {USE_CALLBACK}"
-        )
     if is_midway and driver.reads_ahead:
         raise RuntimeError(
             "The saved state counts batches that were fetched ahead and never trained on, so "

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 from tffs.datasets import Loader
-from tffs.datasets.streams.epochs import TrainerEpoch
 
 # Lightning comes as two packages, and a Trainer takes only its own package's callbacks.
 _USES_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
@@ -19,10 +18,6 @@ class DataPositions(pl.Callback):  # type: ignore[misc]
     _trained: tuple[int, list[dict[str, Any]]] = (-1, [])
     """A count of batches, and the loaders' states after so many."""
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if TrainerEpoch.number is None:
-            TrainerEpoch.number = trainer.current_epoch
-
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
@@ -32,7 +27,6 @@ class DataPositions(pl.Callback):  # type: ignore[misc]
                 states.clear()
             if _settle(loop, min(state["epoch"] for state in own), trainer.enable_validation):
                 self._to_load = own
-        TrainerEpoch.number = _next_epoch(loop)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         super().on_train_start(trainer, module)
@@ -52,10 +46,6 @@ class DataPositions(pl.Callback):  # type: ignore[misc]
         self._note_trained(trainer)
         super().on_train_batch_end(trainer, *others)
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        TrainerEpoch.number = trainer.fit_loop.epoch_progress.current.processed
-        super().on_train_epoch_end(trainer, module)
-
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         # A loader also counts a batch whose step raised, and forgets a closed pass of one batch.
         loop, (count, trained) = checkpoint["loops"]["fit_loop"], self._trained
@@ -64,11 +54,11 @@ class DataPositions(pl.Callback):  # type: ignore[misc]
             states[:] = [next(own, each) if _is_loaders(each) else each for each in states]
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        TrainerEpoch.number = self._to_load = None
+        self._to_load = None
         super().on_exception(trainer, module, exception)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        TrainerEpoch.number = self._to_load = None
+        self._to_load = None
 
     def _note_trained(self, trainer: Any) -> None:
         count = trainer.fit_loop.epoch_loop.batch_progress.total.processed
