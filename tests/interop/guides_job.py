@@ -80,7 +80,8 @@ def fine_tune(last_step):
             moments = [each["exp_avg"] for each in trainer.optimizer.state.values()]
             before_third.extend([digest(model.parameters()), digest(moments), len(moments)])
         if trainer.state.global_step == last_step:
-            raise Preempted
+            trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
+            raise Preempted  # That call has waited for the upload.
         steps.append(trainer.state.global_step + 1)
         return training_step(trainer, model, *arguments)
 

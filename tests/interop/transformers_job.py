@@ -293,7 +293,9 @@ def on_one_machine():
         released = threading.Event()
         options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "verify": None}
         with HostileProxy(options) as own:
-            own.script(hold, times=None, on=is_write)
+            own.script(
+                hold, on=lambda each: is_write(each) and "point-1" in each.target, times=None
+            )
             tffs.configure(options={"s3": {"endpoint_url": own.endpoint}})
             callbacks = Release, Checkpoints(f"{BUCKET}/rotated"), SaveLate
             options = {"max_steps": 2, "save_total_limit": 1, "save_strategy": "no"}

@@ -11,7 +11,6 @@ from typing import Any
 from transformers import PreTrainedModel
 
 import tffs
-from tffs.core.folders.weights import index_names
 from tffs.errors import path_error
 
 _ADAPTER, _BASE = "adapter_config.json", "base_model_name_or_path"
@@ -118,13 +117,12 @@ def _weights(url: str, names: list[str], options: dict[str, Any]) -> list[str]:
     if options.get("gguf_file"):
         return []
     variant = f".{options['variant']}" if options.get("variant") else ""
-    wholes = [f"model{variant}.safetensors", f"pytorch_model{variant}.bin"]
-    wholes = wholes[options.get("use_safetensors") is False :]
+    formats = [("model", "safetensors"), ("pytorch_model", "bin")]
     adapter = [n for n in ("adapter_model.safetensors", "adapter_model.bin") if n in names][:1]
-    for whole in wholes:
-        if whole in names:
+    for stem, kind in formats[options.get("use_safetensors") is False :]:
+        if (whole := f"{stem}{variant}.{kind}") in names:
             return [whole, *adapter]
-        if indexes := [index for index in index_names(whole) if index in names]:
-            shards = json.loads(tffs.read_bytes(f"{url}/{indexes[0]}"))["weight_map"].values()
-            return [*indexes, *set(shards), *adapter]
+        if (index := f"{stem}.{kind}.index{variant}.json") in names:
+            shards = json.loads(tffs.read_bytes(f"{url}/{index}"))["weight_map"].values()
+            return [index, *set(shards), *adapter]
     return adapter or names  # config.json may give the weights another name.
