@@ -221,15 +221,19 @@ class DiskCache(Guarded):
         stop = entries.first_written(indices)
         if stop == index:
             scratch = memoryview(bytearray(entries.length(index)))
-            if entries.read_into(index, [[scratch]], self.clock()):
+            if entries.read_into(index, [[scratch]], None):
                 claim.count = 0
                 return True
             stop = entries.first_written(indices[1:])
         claim.count = stop - index
         claim.keep_first(claim.count)
         additions = entries.additions(range(index, stop), demand.unvisited)
-        now = claim._admitted_at = self.clock()
-        count, claim.is_kept = self._in_index(lambda table: table.admit(additions, now, demand))
+
+        def admit(table: Index) -> tuple[int, bool]:
+            claim._admitted_at = self.clock()  # In the transaction, so that times never go back.
+            return table.admit(additions, claim._admitted_at, demand)
+
+        count, claim.is_kept = self._in_index(admit)
         claim.keep_first(count)
         return True
 
