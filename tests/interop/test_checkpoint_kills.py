@@ -8,6 +8,7 @@ import torch
 
 import tffs
 from tests.support.tensors import assert_same
+from tffs.cli import main
 
 STEPS = 24
 
@@ -70,3 +71,19 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(bucket, make_fs):
     assert_same(broken.restore(), whole.restore())
     assert broken.steps() == [STEPS - 1, STEPS]
     assert len(fs.listdir(f"{bucket.url}/a")) == 4
+
+
+def test_gc_aborts_the_idle_uploads_of_its_run_alone(bucket, monkeypatch):
+    for name, value in bucket.server.environment.items():
+        monkeypatch.setenv(name, value)
+    data = "step-1.0123456789abcdef.tffs"
+    ours = [f"run/{data}.safetensors", f"run/{data}.ranks/rank-00001.safetensors"]
+    others = [f"run2/{data}.safetensors", "run/model.bin"]
+    for key in ours + others:
+        place = {"Bucket": bucket.name, "Key": key}
+        upload = bucket.client.create_multipart_upload(**place)["UploadId"]
+        bucket.client.upload_part(**place, UploadId=upload, PartNumber=1, Body=b"x")
+    for options in [], ["--older-than", "0", "--dry-run"], ["--older-than", "0"]:
+        assert len(bucket.open_uploads()) == 4
+        assert main(["gc", f"{bucket.url}/run", *options]) == 0
+    assert {upload["Key"] for upload in bucket.open_uploads()} == set(others)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torchao.optim import AdamW8bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.quantization import Float8WeightOnlyConfig, quantize_
 
@@ -29,9 +30,29 @@ def test_fsdp_is_killed_in_a_save_on_four_ranks_and_resumes_on_three(bucket, tmp
     run_job("example", bucket, tmp_path)
 
 
+def test_objects_resume_at_another_size_and_a_model_is_imported_and_exported(bucket, tmp_path):
+    command = [sys.executable, "-m", "tests.interop.objects_job", bucket.url, tmp_path]
+    environment = os.environ | bucket.server.environment
+    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=500)
+
+
 def test_the_job_for_old_versions_passes_on_this_torch():
     command = [sys.executable, "-m", "tests.interop.any_torch_job"]
     subprocess.run(command, cwd=ROOT, check=True, timeout=500)
+
+
+def test_a_fresh_optimizer_takes_quantized_state(tmp_path):
+    def build():
+        model = torch.nn.Linear(256, 32)
+        return {"model": model, "optimizer": AdamW8bit(model.parameters())}
+
+    with torch.compiler.set_stance("force_eager"):
+        (saved := build())["model"](torch.rand(256)).sum().backward()
+        saved["optimizer"].step()
+        tffs.save_checkpoint(tmp_path / "m", saved)
+        tffs.load_checkpoint(tmp_path / "m", into=(into := build()))
+    old, new = (each["optimizer"].state[each["model"].weight]["exp_avg"] for each in (saved, into))
+    assert_same(new.dequantize(), old.dequantize())
 
 
 def test_torchaos_tensors_are_restored_through_their_inner_tensors(tmp_path):

@@ -14,7 +14,18 @@ from typing import Any
 import click
 
 import tffs
-from tffs.cli import browsing, cache, doctor, indexing, removal, simulate, sync, tensors, transfers
+from tffs.cli import (
+    browsing,
+    cache,
+    doctor,
+    indexing,
+    removal,
+    runs,
+    simulate,
+    sync,
+    tensors,
+    transfers,
+)
 from tffs.cli.operands import store_options
 from tffs.cli.output import complain, is_closed_pipe, report
 
@@ -77,6 +88,8 @@ for _command in (
     tensors.inspect,
     tensors.verify,
     tensors.convert,
+    runs.steps,
+    runs.gc,
     indexing.index,
     cache.cache,
     doctor.doctor,

@@ -16,18 +16,27 @@ from tffs.cli.output import (
     shown,
 )
 from tffs.cli.progress import progress_bar, quiet_option
-from tffs.core import components_of
+from tffs.core import FileSystem, components_of
 from tffs.core.store import join
 from tffs.errors import path_error
+
+_step_option = click.option(
+    "--step",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The step to take from a run's directory. The default is the latest.",
+)
 
 
 @click.command()
 @click.argument("path")
+@_step_option
 @json_option
 @store_options
-def inspect(path: str, as_json: bool) -> None:
+def inspect(path: str, step: int | None, as_json: bool) -> None:
     """List a checkpoint's tensors, reading only its headers."""
-    with tffs.open_tensors(path, fs=open_filesystem()) as tensors:
+    fs = open_filesystem()
+    with tffs.open_tensors(_checkpoint(fs, path, step), fs=fs) as tensors:
         infos = {name: tensors.info(name) for name in tensors}
         metadata = dict(tensors.metadata)
     elements = sum(math.prod(info.shape) for info in infos.values())
@@ -62,11 +71,13 @@ def inspect(path: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("path")
+@_step_option
 @json_option
 @store_options
-def verify(path: str, as_json: bool) -> None:
+def verify(path: str, step: int | None, as_json: bool) -> None:
     """Read all of a checkpoint from its store, and check its checksums."""
-    result = tffs.verify(path, fs=open_filesystem())
+    fs = open_filesystem()
+    result = tffs.verify(_checkpoint(fs, path, step), fs=fs)
     if as_json:
         print_json({"checked": result.checked, "unchecked": result.unchecked})
         return
@@ -79,6 +90,7 @@ def verify(path: str, as_json: bool) -> None:
 @click.command()
 @click.argument("src")
 @click.argument("dst")
+@_step_option
 @click.option(
     "--max-shard-size",
     type=byte_size,
@@ -112,6 +124,7 @@ def verify(path: str, as_json: bool) -> None:
 def convert(
     src: str,
     dst: str,
+    step: int | None,
     max_shard_size: int | None,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -125,24 +138,36 @@ def convert(
     DST is the new file, or a directory to hold model.safetensors.
     """
     from tffs.checkpoints.api.convert import converted  # Other commands need no NumPy.
+    from tffs.checkpoints.save.casting import cast_info
 
     fs = open_filesystem()
+    src = _checkpoint(fs, src, step)
     if dst.endswith("/") or is_directory(components_of(fs).locate(dst)):
         dst = join(dst, "model.safetensors")
     if components_of(fs).locate(src).name == components_of(fs).locate(dst).name:
         raise path_error(FileExistsError, dst, "The new file would replace the source")
     with tffs.open_tensors(src, differing=differing, fs=fs) as source:
-        tensors = converted(source, include, exclude, prefixes, dtype)
+        tensors = converted(source, include, exclude, prefixes)
 
         def total() -> int:
-            return sum(tensors.info(name).nbytes for name in tensors)
+            return sum(cast_info(tensors.info(name), dtype).nbytes for name in tensors)
 
         with progress_bar(total, quiet=quiet) as progress:
             tffs.save_tensors(
                 dst,
                 tensors,
+                dtype=dtype,
                 metadata=dict(tensors.metadata) or None,
                 max_shard_size=max_shard_size,
                 progress=progress,
                 fs=fs,
             )
+
+
+def _checkpoint(fs: FileSystem, path: str, step: int | None) -> str:
+    """The path of a step, if `path` is a run's directory."""
+    if step is None and not is_directory(components_of(fs).locate(path)):
+        return path
+    run = tffs.CheckpointManager(path, fs=fs)
+    step = max(run.steps(), default=None) if step is None else step
+    return path if step is None else run.path(step)

@@ -452,7 +452,9 @@ def test_a_disk_that_the_ranks_do_not_share_is_refused(tmp_path, monkeypatch):
 
     monkeypatch.setattr(state_file, "write_file", write_only_first)
     errors = save_step(2, tmp_path, 1, lambda group: GRID, may_fail=True)
-    assert all("cannot see the file of rank 1" in str(each) for each in errors)
+    assert all(
+        "cannot see the file of" in str(each) and "rank-00001" in str(each) for each in errors
+    )
     assert os.listdir(tmp_path) == []
 
 

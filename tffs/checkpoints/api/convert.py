@@ -1,65 +1,22 @@
-"""An open checkpoint with its tensors chosen, renamed and cast, as `tffs convert` writes it."""
+"""An open checkpoint with its tensors chosen and renamed, as `tffs convert` writes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
-
-import numpy
 
 from tffs.checkpoints.api.lazy_tensors import Tensors
 from tffs.checkpoints.readers.checkpoint import Checkpoint
-from tffs.checkpoints.tensors.batch import ReadBatch
-from tffs.checkpoints.tensors.casts import check_cast
-from tffs.checkpoints.tensors.entries import Entry, TensorInfo
-from tffs.checkpoints.tensors.strided import Finish
 from tffs.core.runtime import log
-from tffs.formats.arrays import Array, dtype_named
-
-# Narrower floats are quantized, and mean little without their scales.
-_CAST = ("float16", "bfloat16", "float32", "float64")
-
-
-@dataclass(frozen=True, slots=True)
-class _CastTensor(Entry):
-    path: str
-    name: str
-    source: Entry
-    dtype: str
-
-    @property
-    def info(self) -> TensorInfo:
-        return TensorInfo.of(self.dtype, self.source.info.shape)
-
-    def plan(self, batch: ReadBatch) -> Finish:
-        read = self.source.plan(batch)
-
-        def finish() -> Array:
-            source, dtype = read(), dtype_named(self.dtype)
-            check_cast(source, dtype, f"{self.name!r} of {self.path!r}")
-            with numpy.errstate(invalid="ignore"):
-                return source.astype(dtype)
-
-        return finish
 
 
 def converted(
-    tensors: Tensors,
-    include: Sequence[str],
-    exclude: Sequence[str],
-    prefixes: Sequence[str],
-    dtype: str | None,
+    tensors: Tensors, include: Sequence[str], exclude: Sequence[str], prefixes: Sequence[str]
 ) -> Tensors:
     """A view that reads through `tensors`. The patterns match the names as they are there."""
     source = tensors._checkpoint
     names = _chosen(source, include, exclude)
     found = tensors._files.read_twice(lambda: source.look_up(names))
-    entries: dict[str, Entry] = {}
-    for new_name, name in _renamed(source, names, prefixes).items():
-        entry, info = found[name], found[name].info
-        must_cast = info.dtype in _CAST and info.dtype != dtype and not info.problem
-        if dtype and must_cast:
-            entry = _CastTensor(source.path, name, entry, dtype)
-        entries[new_name] = entry
+    entries = {new: found[name] for new, name in _renamed(source, names, prefixes).items()}
     checkpoint = replace(source, entries=entries, names=entries.keys(), read_headers=None)
     return Tensors(checkpoint, tensors._files, tensors._destination)
 

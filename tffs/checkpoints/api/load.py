@@ -13,6 +13,7 @@ from tffs.checkpoints.readers.mapped_files import MappedFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
 from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import read_tensors
+from tffs.checkpoints.restore.matching import IntoOptions
 from tffs.checkpoints.restore.state import restore_state
 from tffs.checkpoints.tensors.entries import Entry
 from tffs.core import FileSystem, components_of
@@ -106,6 +107,7 @@ def load_checkpoint(
     keys: Iterable[str] | None = None,
     into: Any = None,
     strict: bool = True,
+    cast: bool = False,
     differing: str = "error",
     framework: str | None = None,
     device: Any = None,
@@ -125,10 +127,14 @@ def load_checkpoint(
             keeps its length, with None for the rest.
         into: A state whose tensors are filled in place, and are those of the result. Their names,
             shapes and dtypes are checked before any is changed. Tensors that share memory must
-            have been saved with the same values.
+            have been saved with the same values. It may be or hold objects with `state_dict()`,
+            whose `load_state_dict()` is called last. The result has their states. An object that
+            is no module gets new tensors where it has none that fit.
         strict: Whether a tensor that only one side has is an error. With False, those of `into`
             stay as they are, and the checkpoint's come back as new ones. So, always, do an
             optimizer's, and those of a top-level part that `into` leaves out.
+        cast: Convert to the dtypes of `into`. Values may be rounded, but one that overflows is a
+            ValueError, which leaves `into` partly filled.
         differing: At the world size that saved, each rank gets its own copy of a value that
             differed between the ranks. At another, that is an "error", or all get the "first",
             which is rank 0's, or that of the lowest rank that had the value.
@@ -138,11 +144,9 @@ def load_checkpoint(
     core, ranks = components_of(fs), ranks_of(group)
     location = core.locate(path)
     with ranks.call(f"loading {location.path!r}"):
-        names, destination = checked_keys(keys), Destination(framework, device)
-        copies = CopyChooser(differing, ranks)
-        return restore_state(
-            core, ranks, location, names, into, destination, progress, copies, strict
-        )
+        options = IntoOptions(checked_keys(keys), strict, cast)
+        destination, copies = Destination(framework, device), CopyChooser(differing, ranks)
+        return restore_state(core, ranks, location, into, options, destination, progress, copies)
 
 
 def checked_keys(keys: Iterable[str] | None) -> list[str] | None:

@@ -1,22 +1,28 @@
-"""`save_tensors` and `save_checkpoint`. Everything is checked before the first byte is written."""
+"""`save_tensors` and `save_checkpoint`. Names and types are checked before anything is written."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tffs.checkpoints.api.lazy_tensors import Tensors
-from tffs.checkpoints.distributed.process_groups import ranks_of
+from tffs.checkpoints.distributed.process_groups import ranks_of, shard_of
+from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.formats import safetensors
 from tffs.checkpoints.formats.native import checksums, state_json
 from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.frameworks.objects import is_stateful, state_of
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.readers.checkpoint import check_readable
+from tffs.checkpoints.save.casting import cast_info, casting, checked_dtype
 from tffs.checkpoints.save.collect import TORCH_METADATA
+from tffs.checkpoints.save.gather import Gather
 from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.upload import Fetch, contents_of, write_file
-from tffs.checkpoints.save.weight_files import write_shards, write_whole
+from tffs.checkpoints.save.weight_files import Writing, write_shards, write_whole
+from tffs.checkpoints.state.walk import children
 from tffs.checkpoints.tensors.batch import in_groups
 from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core import FileSystem, components_of, parse_size
@@ -26,6 +32,8 @@ from tffs.errors import UnsupportedError, path_error
 # Tensors of an open checkpoint are fetched this much at a time.
 _GROUP_BYTES = 64 << 20
 
+_GROUP_SHARD_BYTES = 5 * 10**9  # As huggingface_hub cuts a model.
+
 # Text is no weight, and every TensorFlow checkpoint has some.
 _TEXT_DTYPES = ("string", "<U", ">U", "|S")
 _EXCLUDE = "`tffs convert --exclude`"
@@ -33,49 +41,66 @@ _EXCLUDE = "`tffs convert --exclude`"
 
 def save_tensors(
     path: PathLike,
-    tensors: Mapping[str, Any],
+    tensors: Any,
     *,
+    dtype: Any = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    group: Any = None,
     progress: ProgressOption = False,
     fs: FileSystem | None = None,
 ) -> None:
-    """Save named NumPy arrays or torch tensors as safetensors, all or nothing.
+    """Save a module, or a dict of NumPy arrays or torch tensors, as safetensors, all or nothing.
 
-    Tied tensors are written once for each name. Strings and complex128 are a TypeError. Given the
-    result of `open_tensors`, it skips text and iterators, and holds a few tensors at a time.
+    Without `group`, tied tensors are written once for each name. Strings and complex128 are a
+    TypeError. Given the result of `open_tensors`, it skips text and iterators, and holds a few
+    tensors at a time.
 
     Args:
+        dtype: Convert floating-point tensors of 16 bits or more to this one of them. Values may be
+            rounded, but one that overflows is a ValueError.
         metadata: Text to keep beside the tensors. For torch's, "format" defaults to "pt".
         max_shard_size: Write numbered shards of at most this size (such as "5GB") and an index.
             `path` is then their folder, or a name in it such as "model.safetensors". No shard is
             overwritten: a name that is taken gets a random infix. A killed save may leave shards.
+        group: A torch.distributed group, all of whose ranks make this call. The model is the union
+            of their tensors, which may be DTensors, with a tied one under its first name alone. It
+            is always sharded, by default at 5GB. Each shard has one writer, which gathers a tensor
+            at a time. Ranks that hold different values under one name are a ValueError.
         progress: True shows a bar. A function is called with each number of bytes done.
     """
-    core = components_of(fs)
+    core, ranks = components_of(fs), ranks_of(group)
     location = core.locate(path)
-    limit = None if max_shard_size is None else parse_size(max_shard_size, "max_shard_size")
-    if limit == 0:
-        raise ValueError("max_shard_size must be more than 0")
-    metadata = _checked_metadata(metadata)
-    infos, fetch, is_torch = (
-        _lazy_source(tensors) if isinstance(tensors, Tensors) else _source(tensors)
-    )
-    if is_torch:
-        metadata = {**TORCH_METADATA, **metadata}
-    groups = [list(infos)]
-    if limit is not None and infos:
-        groups = list(in_groups(infos, lambda name: infos[name].nbytes, limit))
-    files = [
-        contents_of({name: infos[name] for name in names}, metadata, fetch) for names in groups
-    ]
-    with reporting(progress, location.path, sum(file.nbytes for file in files)) as report:
-        if limit is None:
-            write_whole(
-                core, location, partial(write_file, core.uploads, location, files[0]), report
-            )
+    with ranks.call(f"saving {location.path!r} with {dtype=} and {max_shard_size=}"):
+        limit = _shard_limit(max_shard_size, ranks)
+        metadata, dtype = _checked_metadata(metadata), checked_dtype(dtype)
+        tensors = state_of(tensors) if is_stateful(tensors) else tensors
+        writing: Writing = contextlib.nullcontext
+        if ranks.is_group:
+            gather = Gather(core.tasks, ranks, _checked_shards(tensors))
+            infos, fetch, is_torch = gather.infos, gather.fetch, gather.is_torch
+            writing = gather.writing
+        elif isinstance(tensors, Tensors):
+            infos, fetch, is_torch = _lazy_source(tensors)
         else:
-            write_shards(core, location, files, report)
+            infos, fetch, is_torch = _source(tensors)
+        if is_torch:
+            metadata = {**TORCH_METADATA, **metadata}
+        infos = {name: cast_info(info, dtype) for name, info in infos.items()}
+        groups = [list(infos)]
+        if limit is not None and infos:
+            groups = list(in_groups(infos, lambda name: infos[name].nbytes, limit))
+        files = [
+            contents_of({name: infos[name] for name in names}, metadata, casting(fetch, dtype))
+            for names in groups
+        ]
+        own_bytes = sum(file.nbytes for file in files[ranks.rank :: ranks.size])
+        with reporting(progress, location.path, own_bytes) as report:
+            if limit is None:
+                write = partial(write_file, core.uploads, location, files[0])
+                write_whole(core, location, write, report)
+            else:
+                write_shards(core, ranks, location, files, writing, report)
 
 
 def save_checkpoint(
@@ -89,6 +114,7 @@ def save_checkpoint(
     """Save nested state as one safetensors file, all or nothing, with checksums and no pickle.
 
     It may hold tensors, plain values, paths, enums, dataclasses, lists, tuples, sets and dicts.
+    It may be or hold objects with `state_dict()` and `load_state_dict()`, whose states are saved.
     Anything else is a TypeError that names its place. A defaultdict keeps only a built-in factory,
     and a JAX array no sharding. A tensor subclass with `__tensor_flatten__` is saved as a dict of
     its inner tensors, which `into=` puts back. torch's dtypes, devices and sizes load
@@ -111,6 +137,14 @@ def save_checkpoint(
                 write_whole(core, location, partial(file.write, core, location), report)
             else:
                 save.replace_file(core, file, location, report)
+
+
+def _shard_limit(max_shard_size: int | str | None, ranks: Ranks) -> int | None:
+    if max_shard_size is None:
+        return _GROUP_SHARD_BYTES if ranks.is_group else None
+    if (limit := parse_size(max_shard_size, "max_shard_size")) == 0:
+        raise ValueError("max_shard_size must be more than 0")
+    return limit
 
 
 def _checked_metadata(metadata: Mapping[str, str] | None) -> Mapping[str, str]:
@@ -143,6 +177,14 @@ def _source(tensors: Mapping[str, Any]) -> tuple[dict[str, TensorInfo], Fetch, b
     infos = {name: tensor.info for name, tensor in found.items()}
     is_torch = any(tensor.is_torch for tensor in found.values())
     return infos, lambda names: map(found.__getitem__, names), is_torch
+
+
+def _checked_shards(tensors: Any) -> Any:
+    if isinstance(tensors, Tensors):
+        raise TypeError("Save the result of open_tensors on one rank, without group=")
+    local = {k: shard.local if (shard := shard_of(v)) else v for k, v in children(tensors).items()}
+    _source(local if isinstance(tensors, Mapping) else tensors)
+    return tensors
 
 
 def _live_tensor(name: str, value: Any) -> LiveTensor:

@@ -60,13 +60,14 @@ class LiveTensor:
                     "to FSDP, or use fully_shard. Or keep torch.distributed.checkpoint, with the "
                     "storage of tffs.integrations.dcp"
                 )
-            if value.layout != torch.strided or value.is_nested or value.is_meta:
-                raise TypeError("a sparse, nested or meta tensor has no plain data")
+            if value.is_meta:
+                raise TypeError("a meta tensor has no plain data. Call its module's to_empty()")
+            if value.layout != torch.strided or value.is_nested:
+                raise TypeError("a sparse or nested tensor has no plain data")
             if type(value).__name__ == "DTensor":
                 raise TypeError(
-                    "it is a DTensor, of which a rank holds only a part. Use save_checkpoint, "
-                    "load_checkpoint or a CheckpointManager on every rank, with "
-                    "group=torch.distributed.group.WORLD"
+                    "it is a DTensor, of which a rank holds only a part. Make this call on every "
+                    "rank, with group=torch.distributed.group.WORLD"
                 )
             if is_wrapper_subclass(value):
                 raise TypeError(

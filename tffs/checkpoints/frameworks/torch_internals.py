@@ -8,6 +8,12 @@ from typing import Any
 
 _OLDEST = 2, 6
 
+COMPILED_MODULE = "_orig_mod"
+"""The child of a `torch.compile` wrapper, which shows in the names of its weights."""
+
+EXTRA_STATE = "_extra_state"
+"""Ends the name of what a module's `get_extra_state` returns."""
+
 
 def require_supported(what: str) -> None:
     """Raise if torch is older than the names here are."""

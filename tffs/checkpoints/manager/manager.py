@@ -19,6 +19,7 @@ from tffs.checkpoints.manager.step_files import StepFiles
 from tffs.checkpoints.manager.step_saver import StepSaver
 from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.restore.differing import CopyChooser
+from tffs.checkpoints.restore.matching import IntoOptions
 from tffs.checkpoints.restore.state import restore_state
 from tffs.checkpoints.save.prepare import prepare_save
 from tffs.checkpoints.save.state_file import HostMemory
@@ -129,6 +130,7 @@ class CheckpointManager:
         keys: Iterable[str] | None = None,
         into: Any = None,
         strict: bool = True,
+        cast: bool = False,
         differing: str = "error",
         skip_damaged: bool = False,
         framework: str | None = None,
@@ -149,15 +151,14 @@ class CheckpointManager:
         which = "the newest step" if step is None else f"step {step}"
         with ranks.call(f"restoring {which} of {path!r}{', or a sound one' * bool(skip_damaged)}"):
             wanted = None if step is None else whole_number(step, "step", 0)
-            names, destination = checked_keys(keys), Destination(framework, device)
-            copies = CopyChooser(differing, ranks)
-
+            options = IntoOptions(checked_keys(keys), strict, cast)
+            destination, copies = Destination(framework, device), CopyChooser(differing, ranks)
             begun: list[Location] = []
 
             def read(location: Location) -> Any:
                 begun.append(location)
                 return restore_state(
-                    self._core, ranks, location, names, into, destination, progress, copies, strict
+                    self._core, ranks, location, into, options, destination, progress, copies
                 )
 
             def attempt() -> tuple[int, Any]:

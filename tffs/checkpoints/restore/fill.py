@@ -13,11 +13,12 @@ from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.tensors.batch import ReadBatch, allocate, in_groups, view_of
-from tffs.checkpoints.tensors.entries import Entry, TensorInfo
+from tffs.checkpoints.tensors.casts import check_cast
+from tffs.checkpoints.tensors.entries import Entry, TensorInfo, new_values
 from tffs.core.runtime import Progress, TaskGroup
 from tffs.formats.arrays import Array, Box, dtype_named, whole_box
 
-# Tensors that have gaps, or are on an accelerator, are read this much at a time, two at once.
+# Tensors that have gaps, are cast, or are on a device are read this much at a time, two at once.
 _GROUP_BYTES = 64 << 20
 
 
@@ -30,6 +31,12 @@ class FillTarget:
     tensor: LiveTensor
     is_sole: bool = False
     """Whether it is known that no other rank wants these bytes."""
+    cast_name: str | None = None
+    """If the entry has another dtype, what an error calls it."""
+
+    @property
+    def saved_bytes(self) -> int:
+        return TensorInfo.of(self.entry.info.dtype, self.tensor.info.shape).nbytes
 
     def own_bytes(self) -> Array | None:
         """Its memory, if the bytes of the file can go straight there."""
@@ -37,15 +44,20 @@ class FillTarget:
             return None
         return numpy.frombuffer(next(self.tensor.chunks()), numpy.uint8)
 
-    def new_bytes(self) -> Array:
-        return allocate(self.tensor.info.nbytes)
-
     def shaped(self, memory: Array) -> Array:
         return memory.view(dtype_named(self.tensor.info.dtype)).reshape(self.tensor.info.shape)
 
-    def store(self, memory: Array) -> None:
+    def plan_staged(self, batch: ReadBatch) -> Array:
+        """New memory that `batch` fills with the saved values, in their saved dtype."""
+        info = TensorInfo.of(self.entry.info.dtype, self.tensor.info.shape)
+        self.entry.plan_copy(batch, self.box, values := new_values(info))
+        return values
+
+    def store(self, values: Array) -> None:
+        if self.cast_name:
+            check_cast(values, dtype_named(self.tensor.info.dtype), self.cast_name)
         framework = "torch" if self.tensor.is_torch else "numpy"
-        [value] = Destination(framework, None).deliver([(self.shaped(memory), framework)])
+        [value] = Destination(framework, None).deliver([(values, framework)])
         self.tensor.value[...] = value
 
 
@@ -64,8 +76,8 @@ def read_tensors(
     """
     targets = {key: target for key, target in targets.items() if target.tensor.info.nbytes}
     saved_as = dict(new.values())
-    sized: list[Entry | LiveTensor] = [*saved_as, *(target.tensor for target in targets.values())]
-    total = sum(each.info.nbytes for each in sized) if progress else 0
+    total = sum(entry.info.nbytes for entry in saved_as) if progress else 0
+    total += sum(target.saved_bytes for target in targets.values()) if progress else 0
     made: dict[Entry, LiveTensor] = {}  # In a group, new tensors become targets, to be passed on.
     for key, (entry, _) in new.items() if ranks.size > 1 else ():
         info = entry.info
@@ -106,23 +118,25 @@ def _new_tensor(info: TensorInfo, saved_as: str, destination: Destination) -> Li
     """One that is bound for a device is made there, so that the host never holds the model."""
     if (tensor := destination.empty_on_device(info, saved_as)) is not None:
         return LiveTensor(tensor, info, is_torch=True)
-    array = allocate(info.nbytes).view(dtype_named(info.dtype)).reshape(info.shape)
-    return LiveTensor(array, info, is_torch=False)
+    return LiveTensor(new_values(info), info, is_torch=False)
 
 
 def _read(tasks: TaskGroup, targets: list[FillTarget], progress: Progress | None) -> None:
-    def read(wanted: list[tuple[FillTarget, Array]]) -> list[tuple[FillTarget, Array]]:
+    def read_staged(some: list[FillTarget]) -> list[tuple[FillTarget, Array]]:
         batch = ReadBatch(tasks, progress)
-        for target, memory in wanted:
-            target.entry.plan_copy(batch, target.box, target.shaped(memory))
+        planned = [(target, target.plan_staged(batch)) for target in some]
         batch.run()
-        return wanted
+        return planned
 
-    found = [(target, target.own_bytes()) for target in targets]
-    read([(target, memory) for target, memory in found if memory is not None])
-    staged = (target for target, memory in found if memory is None)
-    groups = in_groups(staged, lambda target: target.tensor.info.nbytes, _GROUP_BYTES)
-    for group in tasks.map(lambda some: read([(t, t.new_bytes()) for t in some]), groups, ahead=2):
+    direct, staged = ReadBatch(tasks, progress), []
+    for target in targets:
+        if target.cast_name or (memory := target.own_bytes()) is None:
+            staged.append(target)
+        else:
+            target.entry.plan_copy(direct, target.box, target.shaped(memory))
+    direct.run()
+    groups = in_groups(staged, lambda target: target.saved_bytes, _GROUP_BYTES)
+    for group in tasks.map(read_staged, groups, ahead=2):
         while group:
             FillTarget.store(*group.pop())
 
@@ -130,7 +144,7 @@ def _read(tasks: TaskGroup, targets: list[FillTarget], progress: Progress | None
 def _pass_on(ranks: Ranks, target: FillTarget, source: int | None, others: Sequence[int]) -> None:
     with ranks.linked() as link:
         own = target.own_bytes()
-        memory = target.new_bytes() if own is None else own
+        memory = allocate(target.tensor.info.nbytes) if own is None else own
         if source is not None:
             link.receive(source, view_of(memory))
         elif own is None:
@@ -138,4 +152,4 @@ def _pass_on(ranks: Ranks, target: FillTarget, source: int | None, others: Seque
         for rank in others:
             link.send(rank, view_of(memory))
         if source is not None and own is None:
-            target.store(memory)
+            target.store(target.shaped(memory))

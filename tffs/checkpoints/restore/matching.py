@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -38,6 +40,24 @@ _OWN = _OwnValue()
 _OTHER_WORLD_SIZE = object()
 
 
+@dataclass(frozen=True)
+class IntoOptions:
+    """What `keys=`, `strict=` and `cast=` ask of `into=`."""
+
+    names: Sequence[str] | None
+    strict: bool
+    cast: bool
+
+    def is_chosen(self, keys: Keys) -> bool:
+        if self.names is None:
+            return True
+        return not self._wanted.isdisjoint(prefixes(".".join(str(plain_key(k)) for k in keys)))
+
+    @cached_property
+    def _wanted(self) -> set[str]:
+        return set(map(str, self.names or ()))
+
+
 class Matching:
     """The result of walking `into` beside a stored tree. All places are those of the tree."""
 
@@ -45,12 +65,11 @@ class Matching:
         self,
         into: Any,
         tree: Tree,
-        names: Sequence[str] | None,
+        options: IntoOptions,
         ranks: Ranks,
         path: str,
         copies: CopyChooser,
-        *,
-        strict: bool,
+        lenient: Collection[int],
     ) -> None:
         self.tensors: dict[Keys, Any] = {}
         """The user's own object for each place that it fills."""
@@ -65,8 +84,7 @@ class Matching:
         self.by_place: dict[Keys, FillTarget] = {}
         """The same by its place in `into`, and with each tied tensor that was saved apart."""
         self._tree, self._ranks, self._path = tree, ranks, path
-        self._copies, self._strict = copies, strict
-        self._names = None if names is None else set(map(str, names))
+        self._copies, self._options, self._lenient = copies, options, lenient
         self._by_memory: dict[Hashable, Entry] = {}
         self._unpaired: list[tuple[Keys, Any]] = []
         self._unsaved: list[tuple[Keys, Hashable]] = []
@@ -112,11 +130,12 @@ class Matching:
             for key, part in parts.items():
                 saved_key = pairs.get(key, ABSENT)
                 node.visit_child(key, part, ((*keys, saved_key), stored.get(saved_key, missing)))
-            if _is_optimizer(saved):  # It makes its state as it steps, and takes new tensors.
+            # An optimizer makes its state as it steps, and takes new tensors.
+            if _is_optimizer(saved) or id(like) in self._lenient:
                 del self._unpaired[unpaired:]
-            elif self._strict and len(pairs) < len(stored) and len(self.tensors) > before:
+            elif self._options.strict and len(pairs) < len(stored) and len(self.tensors) > before:
                 self._note_unpaired(keys, stored, set(pairs.values()))
-        elif (saved is not ABSENT and saved is not None) or self._is_chosen(node.keys):
+        elif (saved is not ABSENT and saved is not None) or self._options.is_chosen(node.keys):
             self._match_leaf(node)
         if keys not in self.tensors:
             self.containers.add(keys)
@@ -141,18 +160,13 @@ class Matching:
         is_same_size = len(saved.values) == self._ranks.size
         return saved.values[self._ranks.rank] if is_same_size else _OTHER_WORLD_SIZE
 
-    def _is_chosen(self, keys: Keys) -> bool:
-        if self._names is None:
-            return True
-        return not self._names.isdisjoint(prefixes(".".join(str(plain_key(k)) for k in keys)))
-
     def _match_leaf(self, node: Node) -> None:
         value, (keys, saved) = node.value, node.context
         if isinstance(value, numpy.generic) or is_jax_array(value):  # These cannot be changed.
             return
         try:
             if hasattr(value, "state_dict"):
-                raise TypeError(f"it is a {type(value).__name__}. Pass its state_dict()")
+                raise TypeError("it has no load_state_dict(). Pass its state_dict()")
             shard = shard_of(value) if self._ranks.is_group else None
             if (parts := wrapper_parts(value, shard)) is None:
                 is_filled = self._match_tensor(node.keys, shard or value, keys, saved)
@@ -188,16 +202,19 @@ class Matching:
         if not tensor.is_writable:
             raise TypeError("it is read-only, or its elements share memory")
         if saved is ABSENT:
-            self._unsaved.append((own_keys, tensor.identity))
+            # An empty shard has no address that would show a tie, so other ranks judge it.
+            if not is_shard or tensor.info.nbytes or 0 in value.shape:
+                self._unsaved.append((own_keys, tensor.identity))
             return False
         if (entry := self._saved_entry(own_keys, saved)) is None:
             return False
         shard, info = value if is_shard else Shard(value, tensor.info.shape, (), 0), entry.info
-        if (info.dtype, info.shape) != (tensor.info.dtype, shard.shape):
+        is_cast = info.dtype != tensor.info.dtype
+        if info.shape != shard.shape or (is_cast and not self._options.cast):
             raise ValueError(
                 f"Cannot restore {place(own_keys)}: it is {tensor.info.dtype} of shape "
                 f"{list(shard.shape)}, and {info.dtype} of shape {list(info.shape)} "
-                f"in {self._path!r}"
+                f"in {self._path!r}{'. cast=True converts it' * (info.shape == shard.shape)}"
             )
         self.used.add(saved.key)
         if shard.number is None:  # This rank is outside the tensor's mesh.
@@ -205,10 +222,11 @@ class Matching:
         entry = self._copies.for_shard(entry, shard.splits, own_keys)
         box = shard_box(shard.shape, shard.splits, shard.number)
         is_sole = _OWN in own_keys or shard_count(shard.splits) == self._ranks.size
-        target, identity = FillTarget(entry, box, tensor, is_sole), tensor.identity
+        cast_name = f"{place(own_keys)} of {self._path!r}" if is_cast else None
+        target, identity = FillTarget(entry, box, tensor, is_sole, cast_name), tensor.identity
         if identity not in self._by_memory:
             self._by_memory[identity] = entry
-            self.targets[keys, saved.key, box] = self.by_place[own_keys] = target
+            self.targets[keys, saved.key, box, tensor.info.dtype] = self.by_place[own_keys] = target
         elif self._by_memory[identity] != entry:
             self.by_place[own_keys] = target
         return True
@@ -222,7 +240,7 @@ class Matching:
                 f"Cannot restore the tensor {place(keys)}: {self._path!r} has a tensor that cannot "
                 f"be loaded ({problem}) there"
             )
-        if not self._strict:
+        if not self._options.strict:
             return None
         if saved is _OTHER_WORLD_SIZE:
             raise ValueError(

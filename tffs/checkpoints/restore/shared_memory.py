@@ -13,6 +13,7 @@ from tffs.checkpoints.restore.fill import FillTarget
 from tffs.checkpoints.state.walk import Keys, place
 from tffs.checkpoints.tensors.batch import ReadBatch, allocate, view_of
 from tffs.core.runtime import TaskGroup
+from tffs.formats.arrays import dtype_named
 
 
 def check_shared_memory(tasks: TaskGroup, targets: Mapping[Keys, FillTarget], path: str) -> None:
@@ -23,15 +24,16 @@ def check_shared_memory(tasks: TaskGroup, targets: Mapping[Keys, FillTarget], pa
         written: list[tuple[Any, int]] = []
         for keys, extent in group.items():
             target, batch = targets[keys], ReadBatch(tasks)
-            values = target.shaped(memory := target.new_bytes())
-            target.entry.plan_copy(batch, target.box, values)
+            values = target.plan_staged(batch)
             batch.run()
+            with numpy.errstate(all="ignore"):  # The fill itself refuses an overflow.
+                values = values.astype(dtype_named(target.tensor.info.dtype), copy=False)
             offset = extent.first - start
             view = numpy.ndarray(
                 values.shape, f"V{values.itemsize}", scratch, offset, extent.strides
             )
             view[...] = values.view(view.dtype)
-            written.append((view, xxhash.xxh3_64_intdigest(view_of(memory))))
+            written.append((view, xxhash.xxh3_64_intdigest(view_of(values.reshape(-1).view("u1")))))
         if any(xxhash.xxh3_64_intdigest(view.tobytes()) != digest for view, digest in written):
             raise ValueError(
                 f"Cannot restore {first_few([place(keys) for keys in group])}: they share memory, "

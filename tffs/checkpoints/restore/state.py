@@ -1,6 +1,5 @@
 """One restore, from a path to the state. All is checked before any tensor is read or changed."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,7 +12,8 @@ from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
 from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import read_tensors
-from tffs.checkpoints.restore.matching import Matching
+from tffs.checkpoints.restore.matching import IntoOptions, Matching
+from tffs.checkpoints.restore.objects import Objects
 from tffs.checkpoints.restore.selection import replace_places, select
 from tffs.checkpoints.restore.shared_memory import check_shared_memory
 from tffs.checkpoints.restore.user_classes import restore_classes
@@ -31,25 +31,27 @@ def restore_state(
     core: Components,
     ranks: Ranks,
     location: Location,
-    names: Sequence[str] | None,
     into: Any,
+    options: IntoOptions,
     destination: Destination,
     progress: ProgressOption,
     copies: CopyChooser,
-    strict: bool,
 ) -> Any:
-    fills = into is not None or ranks.is_group
+    names, fills = options.names, into is not None or ranks.is_group
 
-    def load_opened(checkpoint: Checkpoint, files: OpenFiles) -> Any:
+    def load_opened(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Any, Objects]:
         path = checkpoint.path
         tree = checkpoint.tree(destination.flat_kind)
         if names is not None:
             tree = replace(tree, root=select(tree.root, names, path))
         tree = copies.in_tree(checkpoint, tree)
         root, targets = tree.root, {}
+        objects = Objects(into, tree, options, ranks, path)
         if fills:
-            matching = Matching(into, tree, names, ranks, path, copies, strict=strict)
-            root = _with_user_objects(tree, into, matching, ranks, copies)
+            matching = Matching(
+                objects.template, tree, options, ranks, path, copies, objects.lenient
+            )
+            root = _with_user_objects(tree, objects.template, matching, ranks, copies)
             targets = matching.targets
             check_shared_memory(files.tasks, matching.by_place, path)
         found, on_path = search(root, (TensorRef, TensorWithAttributes, PerRank, StoredNamedTuple))
@@ -61,13 +63,15 @@ def restore_state(
             for named in name_tensors(tree.root):
                 check_readable(path, {name: tree.entries[ref.key] for name, ref in named.items()})
         loaded = read_tensors(files.tasks, path, ranks, targets, new, destination, progress)
-        return substitute(root, on_path, _replacers(tree, loaded, ranks))
+        return substitute(root, on_path, _replacers(tree, loaded, ranks)), objects
 
     # Loading from a guess is safe only if nothing shows until the guess is confirmed.
     access = Access.GUESSING if not fills and names is None and not progress else Access.PLAIN
-    return use_checkpoint(
+    state, objects = use_checkpoint(
         core, location, load_opened, access, None, destination.takes_float4, ranks
     )
+    objects.load(state)
+    return state
 
 
 def _with_user_objects(

@@ -12,6 +12,7 @@ from tffs.checkpoints.formats import safetensors
 from tffs.checkpoints.formats.native import state_json
 from tffs.checkpoints.frameworks.destination import is_jax_array
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.frameworks.objects import is_stateful, state_of
 from tffs.checkpoints.state.names import UniqueNames
 from tffs.checkpoints.state.per_rank import PerRank
 from tffs.checkpoints.state.stored import TensorRef
@@ -42,6 +43,7 @@ class CollectedState:
         self._rank = rank
         self._names = UniqueNames(safetensors.METADATA)
         self._first_names: dict[Hashable, str] = {}
+        self._states: list[Any] = []  # Kept alive, as ties are told by address and id.
         self.tree = walk(state, self._visit, False)
 
     @property
@@ -51,6 +53,9 @@ class CollectedState:
     def _visit(self, node: Node) -> Any:
         """The context is whether the node is inside a PerRank."""
         value = node.value
+        if is_stateful(value):
+            self._states.append(state := state_of(value))
+            return node.visit_as(state, node.context)
         if type(value) is PerRank:
             if node.context:
                 raise TypeError(f"Cannot save {place(node.keys)}: it is a PerRank inside another")
@@ -79,8 +84,8 @@ class CollectedState:
             raise TypeError(
                 f"it is a {type(value).__module__}.{type(value).__qualname__}. A state holds "
                 "tensors, numbers, str, bytes, None, paths, enums, dataclasses, lists, tuples, "
-                "sets and dicts. Convert it, or leave it out, as dataclasses.asdict leaves out all "
-                "but the fields"
+                "sets, dicts, and objects with state_dict() and load_state_dict(). Convert it, or "
+                "leave it out, as dataclasses.asdict leaves out all but the fields"
             )
         name = self._names.claim(".".join(map(str, node.keys)).encode(errors="replace").decode())
         self.tensors[name], self.top_keys[name] = tensor, node.keys[:1]

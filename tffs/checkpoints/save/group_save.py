@@ -1,6 +1,7 @@
 """A save by many ranks: each writes a file, and rank 0 writes the index of them all."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.distributed.save_plan import SavePlan
@@ -10,6 +11,7 @@ from tffs.checkpoints.locations import sibling
 from tffs.checkpoints.save.rank_folders import folder_in_use, remove_rank_files, remove_replaced
 from tffs.checkpoints.save.state_file import StateFile
 from tffs.checkpoints.save.upload import (
+    check_shared,
     cleaning_up,
     refuse_folder,
     write_small_file,
@@ -18,7 +20,6 @@ from tffs.core import Components
 from tffs.core.runtime import Progress
 from tffs.core.store import Location
 from tffs.core.write import check_file_target
-from tffs.errors import path_error
 from tffs.formats.urls import base_name
 
 
@@ -44,7 +45,10 @@ class GroupSave:
                 folder.store.mark_answered(folder.path)
             file.write(core, sibling(folder, name), progress)
             if folder.store.is_local:
-                ranks.from_first(lambda: _check_shared(folder, ranks.size))
+                names = map(
+                    partial(rank_index.file_name, base_name(folder.path)), range(ranks.size)
+                )
+                ranks.from_first(lambda: check_shared(folder, names))
 
     def write_index(self, core: Components, location: Location, folder: Location) -> None:
         assert self.plan is not None
@@ -84,11 +88,3 @@ class GroupSave:
             raise
         self.ranks.from_first(commit)
         location.invalidate()
-
-
-def _check_shared(folder: Location, count: int) -> None:
-    """A path that is on each machine's own disk would give a checkpoint that none of them has."""
-    for rank in range(count):
-        if not sibling(folder, rank_index.file_name(base_name(folder.path), rank)).find(fresh=True):
-            cause = f"Rank 0 cannot see the file of rank {rank}. Save where all ranks share files"
-            raise path_error(OSError, folder.path, cause)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tffs.checkpoints.formats import safetensors
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.locations import sibling
 from tffs.checkpoints.tensors.entries import TensorInfo
 from tffs.core.runtime import Progress, log
 from tffs.core.store import Location
@@ -17,7 +18,7 @@ from tffs.plugin import Condition, Stat, as_directory
 _STEP_BYTES = 64 << 20
 
 Fetch = Callable[[Sequence[str]], Iterable[LiveTensor]]
-"""Gives the named tensors, in that order, as they are written."""
+"""Gives the named tensors, in that order, as they are written. One may come in several runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +95,14 @@ def refuse_folder(location: Location) -> None:
         stat = find_if_allowed(location)
         if stat is not None and stat.is_dir:
             raise path_error(IsADirectoryError, path)
+
+
+def check_shared(beside: Location, names: Iterable[str]) -> None:
+    """A path that is on each machine's own disk would give a checkpoint that none of them has."""
+    for name in names:
+        if not (file := sibling(beside, name)).find(fresh=True):
+            cause = "Rank 0 cannot see the file of another rank. Save where all ranks share files"
+            raise path_error(OSError, file.path, cause)
 
 
 def find_if_allowed(location: Location) -> Stat | None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 
+from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.formats import shard_index
 from tffs.checkpoints.locations import sibling
 from tffs.checkpoints.save.upload import (
     FileContents,
+    check_shared,
     cleaning_up,
     find_if_allowed,
     refuse_folder,
@@ -26,6 +27,8 @@ from tffs.formats.urls import base_name
 
 _SUFFIX = ".safetensors"
 
+Writing = Callable[[Sequence[FileContents]], contextlib.AbstractContextManager[object]]
+"""Wraps the writing of files that the ranks write at the same time, one each."""
 
 # A whole save and a sharded one of the same name can each delete the other's model, since no store
 # makes a delete depend on another file. So each looks afterwards, and saves again if none is left.
@@ -62,9 +65,31 @@ def write_whole(
 
 
 def write_shards(
-    core: Components, location: Location, files: list[FileContents], progress: Progress | None
+    core: Components,
+    ranks: Ranks,
+    location: Location,
+    files: list[FileContents],
+    writing: Writing,
+    progress: Progress | None,
 ) -> None:
-    """The old model stays whole until the new index replaces its own."""
+    """The old model stays whole until the new index replaces its own.
+
+    The ranks take the files in turn, and rank 0 does the rest.
+    """
+    whole = Location(location.store, ranks.from_first(lambda: _whole_file(location).path))
+
+    def attempt(progress: Progress | None) -> bool:
+        names = _write_new_shards(core, ranks, whole, files, writing, progress)
+        return ranks.from_first(lambda: _commit_shards(core, whole, files, names))
+
+    _until_a_model_stays(whole, attempt, progress)
+    if ranks.rank:
+        whole.invalidate()
+        _index_of(whole).invalidate()
+
+
+def _whole_file(location: Location) -> Location:
+    """Where the model would be if it were not sharded."""
     location.refuse_if_read_only()
     name = base_name(location.path).removesuffix(shard_index.SUFFIX)
     if not name.endswith(_SUFFIX):
@@ -76,8 +101,11 @@ def write_shards(
         f"{name.removesuffix(_SUFFIX)}-00000000-00001-of-00001{_SUFFIX}"
     ):
         raise ValueError(f"An index cannot name shards of {name!r}")
-    whole = sibling(location, name)
-    _until_a_model_stays(whole, partial(_replace_with_shards, core, whole, files), progress)
+    return sibling(location, name)
+
+
+def _index_of(whole: Location) -> Location:
+    return sibling(whole, index_names(base_name(whole.path))[0])
 
 
 def _until_a_model_stays(
@@ -93,56 +121,66 @@ def _has_model(whole: Location) -> bool:
     return any(map(find_if_allowed, [whole, *(sibling(whole, name) for name in names)]))
 
 
-def _replace_with_shards(
-    core: Components, whole: Location, files: list[FileContents], progress: Progress | None
+def _commit_shards(
+    core: Components, whole: Location, files: list[FileContents], names: list[str]
 ) -> bool:
     """Returns whether a model is left."""
-    index_name = index_names(base_name(whole.path))[0]
-    index = sibling(whole, index_name)
-    names = _write_new_shards(core, whole, files, _shards_in(core, index), progress)
+    index = _index_of(whole)
     old = _old_indexes(core, whole)  # Read again, as another save may have ended since.
     shard_of = {key: shard for shard, file in zip(names, files, strict=True) for key in file.infos}
     total = sum(file.nbytes for file in files)
     write_small_file(core.uploads, index, shard_index.build(shard_of, total))
     was_whole = _remove_whole(whole, index)
-    _remove(core, whole, replaced_weights(old, {index_name, *names}))
+    _remove(core, whole, replaced_weights(old, {base_name(index.path), *names}))
     return not was_whole or _has_model(whole)
 
 
 def _write_new_shards(
     core: Components,
+    ranks: Ranks,
     whole: Location,
     files: list[FileContents],
-    in_use: set[str],
+    writing: Writing,
     progress: Progress | None,
 ) -> list[str]:
     """Returns their names. No file is overwritten: it may be a shard of a save still under way."""
-    stem = base_name(whole.path).removesuffix(_SUFFIX)
     endings = [f"-{n + 1:05d}-of-{len(files):05d}{_SUFFIX}" for n in range(len(files))]
-    unique_stem = f"{stem}-{secrets.token_hex(4)}"
-    if any(stem + ending in in_use for ending in endings) or find_if_allowed(
-        sibling(whole, stem + endings[0])
-    ):
-        stem = unique_stem
+    stem, unique_stem = ranks.from_first(lambda: _choose_stems(core, whole, endings))
     names: list[str] = []
+    written: list[str] = []  # By this rank.
     try:
         while len(names) < len(files):
-            name, contents = stem + endings[len(names)], files[len(names)]
-            is_unique = stem == unique_stem
+            turn, is_unique = slice(len(names), len(names) + ranks.size), stem == unique_stem
+            new = [stem + ending for ending in endings[turn]]
             try:
-                write_file(
-                    core.uploads, sibling(whole, name), contents, progress, overwrite=is_unique
-                )
+                with ranks.together(), writing(files[turn]):
+                    if ranks.rank < len(new):
+                        shard, contents = sibling(whole, new[ranks.rank]), files[turn][ranks.rank]
+                        write_file(core.uploads, shard, contents, progress, overwrite=is_unique)
+                        written.append(new[ranks.rank])
             except FileExistsError:
                 if is_unique:
                     raise
                 stem = unique_stem
             else:
-                names.append(name)
+                names += new
+        if ranks.size > 1 and whole.store.is_local:
+            ranks.from_first(lambda: check_shared(whole, names))
     except BaseException:
-        _remove(core, whole, names)
+        _remove(core, whole, written)
         raise
+    _remove(core, whole, set(written) - set(names))
     return names
+
+
+def _choose_stems(core: Components, whole: Location, endings: list[str]) -> tuple[str, str]:
+    """How the shards' names start, and how they do once such a name turns out to be taken."""
+    stem = base_name(whole.path).removesuffix(_SUFFIX)
+    unique_stem, in_use = f"{stem}-{secrets.token_hex(4)}", _shards_in(core, _index_of(whole))
+    is_taken = any(stem + ending in in_use for ending in endings)
+    if is_taken or find_if_allowed(sibling(whole, stem + endings[0])):
+        return unique_stem, unique_stem
+    return stem, unique_stem
 
 
 def _refuse_file(folder: Location) -> None:

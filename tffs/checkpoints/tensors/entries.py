@@ -187,6 +187,11 @@ class UnreadableTensor(Entry):
         raise AssertionError("Callers look at `problem` first")
 
 
+def new_values(info: TensorInfo) -> Array:
+    """An array for the caller to fill."""
+    return allocate(info.nbytes).view(dtype_named(info.dtype)).reshape(info.shape)
+
+
 def describe(layout: Layout) -> TensorInfo:
     return TensorInfo(dtype_name(layout.dtype), layout.shape, layout.nbytes)
 

@@ -9,6 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.utils import stringify_path, tokenize
 
+from tffs.core import extras
 from tffs.core.store import Location
 from tffs.core.tree import FileTransfer
 from tffs.errors import UnsupportedError, path_error
@@ -17,7 +18,7 @@ from tffs.integrations.fsspec.files.writers import version_id_of
 from tffs.integrations.fsspec.filesystem import TffsFileSystem
 from tffs.integrations.fsspec.namespace.listing import Info, stat_of
 from tffs.integrations.fsspec.options import refuse_s3_arguments
-from tffs.integrations.fsspec.s3 import buckets, extras
+from tffs.integrations.fsspec.s3 import buckets
 from tffs.integrations.fsspec.s3.info import LazyInfo, describe
 from tffs.integrations.fsspec.s3.versions import MARK, list_versions, locate_version, records_of
 from tffs.plugin import DIRECTORY, Condition, Stat

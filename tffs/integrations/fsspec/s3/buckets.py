@@ -1,11 +1,11 @@
 """Making buckets, and removing those that this process made."""
 
 from tffs.cache.names import Name
+from tffs.core import extras
 from tffs.core.runtime import log
 from tffs.core.store import Location
 from tffs.errors import UnsupportedError, path_error
 from tffs.integrations.fsspec.namespace import directories, made_folders
-from tffs.integrations.fsspec.s3 import extras
 
 _made: set[Name] = set()
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from tffs.core import extras
 from tffs.core.store import Locate, Location
 from tffs.integrations.fsspec.namespace.listing import Info
-from tffs.integrations.fsspec.s3 import extras
 from tffs.integrations.fsspec.s3.info import describe
 from tffs.plugin import DIRECTORY, Stat
 

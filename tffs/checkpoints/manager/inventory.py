@@ -1,0 +1,162 @@
+"""What a run's directory holds, for `tffs steps` and `tffs gc`: its steps, and what saves left."""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tffs.checkpoints.formats.native import step_manifest
+from tffs.checkpoints.formats.native.step_manifest import StepManifest
+from tffs.checkpoints.manager.step_files import StepFiles
+from tffs.core import Components, extras, tree
+from tffs.core.runtime import log
+from tffs.core.store import Location
+from tffs.errors import CorruptFileError
+
+_TEMPORARY = re.compile(r"\.tffs-[0-9a-f]{16}\.tmp")  # As a killed write leaves on a disk.
+_IN_RANKS_FOLDER = re.compile(rf"rank-[0-9]{{5,}}\.safetensors|{_TEMPORARY.pattern}")
+
+
+class StepSummary(NamedTuple):
+    step: int
+    size: int
+    mtime_ns: int
+    metrics: dict[str, float]
+    problem: str | None
+
+
+class Leftover(NamedTuple):
+    """A file, or with `upload_id` a multipart upload that was never ended."""
+
+    location: Location
+    size: int
+    upload_id: str | None = None
+
+
+@dataclass(slots=True)
+class _Save:
+    """All that one save has written. `active_ns` is when it last wrote."""
+
+    files: list[Leftover] = field(default_factory=list)
+    uploads: list[Leftover] = field(default_factory=list)
+    active_ns: int = 0
+
+
+class Inventory:
+    """One look at the directory. Only names that a CheckpointManager makes count."""
+
+    def __init__(self, core: Components, directory: Location) -> None:
+        self._core, self._directory = core, directory
+        self._files = StepFiles(core, directory)
+        self._saves: defaultdict[str, _Save] = defaultdict(_Save)  # By the name of the data file.
+        self._committed: dict[int, int] = {}  # When each step's manifest was written.
+        entries = tree.descendants(core.tasks, directory, "step-")
+        if directory.store.is_local:
+            entries += tree.children(directory, ".tffs-")
+        for name, stat in dict(entries).items():
+            if stat.is_dir:
+                continue
+            if match := step_manifest.NAME.fullmatch(name):
+                self._committed[int(match[1])] = stat.mtime_ns
+            elif owner := _save_of(name):
+                save = self._saves[owner]
+                save.files.append(Leftover(directory.child(name), stat.size))
+                save.active_ns = max(save.active_ns, stat.mtime_ns)
+
+    def steps(self) -> Iterator[StepSummary]:
+        if not self._committed:
+            self._directory.stat()  # A mistyped path must not pass for a run with no steps.
+        for step, manifest in self._read_manifests().items():
+            if isinstance(manifest, OSError):
+                yield StepSummary(step, 0, self._committed[step], {}, manifest.strerror)
+            else:
+                size = sum(file.size for file in self._saves[manifest.file].files)
+                problem = None if size else "Its data is missing"
+                yield StepSummary(step, size, self._committed[step], manifest.metrics, problem)
+
+    def leftovers(self, idle_since_ns: int) -> tuple[list[Leftover], list[Leftover]]:
+        """What no step needs: of saves that have written nothing since then, and of the others."""
+        self._add_uploads()
+        # Listed again, so that a save that has just ended counts.
+        self._committed |= {n: stat.mtime_ns for n, stat in self._files.look().steps.items()}
+        manifests = self._read_manifests()
+        needed = {each.file for each in manifests.values() if isinstance(each, StepManifest)}
+        dead: list[Leftover] = []
+        recent: list[Leftover] = []
+        for name, save in self._saves.items():
+            is_needed = name in needed or isinstance(manifests.get(_step_of(name)), OSError)
+            unneeded = save.uploads if is_needed else save.files + save.uploads
+            (dead if save.active_ns <= idle_since_ns else recent).extend(unneeded)
+        return sorted(dead, key=lambda each: each.location.path), recent
+
+    def remove(self, leftovers: list[Leftover]) -> None:
+        def abort(_: object, upload: Leftover) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                options = {"UploadId": upload.upload_id}
+                extras.call("delete", upload.location, "AbortMultipartUpload", **options)
+
+        self._core.tasks.run_all(abort, [each for each in leftovers if each.upload_id])
+        files = {each for each in leftovers if not each.upload_id}
+        tree.remove_files(self._core.tasks, self._directory, [each.location.path for each in files])
+        for name in (name for name, save in self._saves.items() if files.intersection(save.files)):
+            if self._directory.store.is_local and (folder := step_manifest.folder_of(name)):
+                with contextlib.suppress(OSError):  # It may hold a file of the user's.
+                    self._directory.store.remove_directory(self._directory.child(folder).path)
+            # A saver checks after its commit too, so at least one detects a save that has woken up.
+            if (step := _step_of(name)) >= 0 and self._files.data_in_use(step) == name:
+                self._files.remove_manifests([step])
+
+    def _read_manifests(self) -> dict[int, StepManifest | OSError]:
+        """A damaged manifest gives its error. One of a newer tffs may need any file, and raises."""
+
+        def read(step: int) -> StepManifest | OSError:
+            try:
+                return self._files.read_manifest(step)
+            except (FileNotFoundError, CorruptFileError) as error:
+                return error
+
+        steps = sorted(self._committed)
+        found = zip(steps, self._core.tasks.map(read, steps), strict=True)
+        return {step: each for step, each in found if not isinstance(each, FileNotFoundError)}
+
+    def _add_uploads(self) -> None:
+        if not hasattr(self._directory.store.plugin, "extras"):
+            return
+        bucket = self._directory.root()
+        prefix = self._directory.child("").path.removeprefix(bucket.path)
+        try:
+            # The whole bucket's, since MinIO takes a prefix for a whole name.
+            for page in extras.pages(bucket, "ListMultipartUploads", "UploadIdMarker"):
+                for upload in page.get("Uploads", ()):
+                    key = upload["Key"]
+                    if key.startswith(prefix) and (owner := _save_of(key.removeprefix(prefix))):
+                        with contextlib.suppress(FileNotFoundError):  # It has ended since.
+                            self._add_upload(self._saves[owner], bucket.child(key), upload)
+        except PermissionError as error:
+            log.warning("Unfinished uploads may stay, since they cannot be listed: %s", error)
+
+    def _add_upload(self, save: _Save, location: Location, upload: dict[str, Any]) -> None:
+        parts, page = [], {"IsTruncated": True, "NextPartNumberMarker": 0}
+        while page.get("IsTruncated"):
+            start = {"PartNumberMarker": page["NextPartNumberMarker"]}
+            page = extras.call("list", location, "ListParts", UploadId=upload["UploadId"], **start)
+            parts += page.get("Parts", ())
+        latest = max([upload["Initiated"], *(part["LastModified"] for part in parts)])
+        save.uploads.append(Leftover(location, sum(p["Size"] for p in parts), upload["UploadId"]))
+        save.active_ns = max(save.active_ns, int(latest.timestamp() * 1e9))
+
+
+def _save_of(name: str) -> str | None:
+    """The data file of the save that makes this name. A temporary file stands for itself."""
+    folder, slash, file = name.partition("/")
+    if slash:
+        is_ours = step_manifest.DATA_NAME.fullmatch(f"{folder}.json")
+        return f"{folder}.json" if is_ours and _IN_RANKS_FOLDER.fullmatch(file) else None
+    return name if step_manifest.DATA_NAME.fullmatch(name) or _TEMPORARY.fullmatch(name) else None
+
+
+def _step_of(save: str) -> int:
+    """-1 for a temporary file."""
+    return int(match[1]) if (match := step_manifest.DATA_NAME.fullmatch(save)) else -1
