@@ -3,8 +3,8 @@
     torchrun --nproc-per-node 4 examples/train_fsdp.py s3://my-bucket/run --die-at 6
     torchrun --nproc-per-node 3 examples/train_fsdp.py s3://my-bucket/run
 
-Each save and restore prints a digest of every weight and optimizer value. The second run ends with
-the command that exports the model for transformers. Needs torch and transformers.
+Each save and restore prints a digest of every weight and optimizer value. The second run ends by
+exporting the model for transformers. Needs torch and transformers.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import signal
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -61,19 +60,9 @@ def train(directory, die_at):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     checkpoints = tffs.CheckpointManager(f"{directory}/checkpoints", keep=2, group=dist.group.WORLD)
-
-    def current_state():
-        return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
-
-    try:
-        done, state = checkpoints.restore(into=current_state())
-    except FileNotFoundError:
-        done = 0
-        optimizer.state.clear()  # get_state_dict takes a step to create it.
-    else:
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
+    state = {"model": model, "optimizer": optimizer}
+    done = checkpoints.restore(into=state)[0] if checkpoints.steps() else 0
+    if done:
         report(f"Restored step {done} with digest {digest(model, optimizer)}")
 
     with checkpoints:
@@ -86,12 +75,11 @@ def train(directory, die_at):
             optimizer.param_groups[0]["lr"] *= 0.9
             if step % STEPS_PER_CHECKPOINT == 0:
                 report(f"Saving step {step} with digest {digest(model, optimizer)}")
-                checkpoints.save(step, current_state(), wait=False, progress=step == die_at and die)
+                checkpoints.save(step, state, wait=False, progress=step == die_at and die)
 
+    tffs.save_tensors(f"{directory}/export", model, group=dist.group.WORLD)
     if dist.get_rank() == 0:
         tffs.write_bytes(f"{directory}/export/config.json", CONFIG.to_json_string().encode())
-        options = "--include 'model.*' --strip-prefix model."
-        report(f"tffs convert {checkpoints.path(STEPS)} {directory}/export/ {options}")
 
 
 def main():

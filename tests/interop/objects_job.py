@@ -135,8 +135,7 @@ def import_and_export(url, world):
     tffs.load_checkpoint(f"{url}/base", into=model, cast=True, group=world, fs=fs)
     share = tffs.stat(f"{url}/base/model.safetensors").size / world.size()
     own = fs.metrics()["bytes_fetched"]
-    print("Fetched", own, "for a share of", share, flush=True)
-    assert share * 0.95 < own < share + (1 << 20)
+    assert share * 0.95 < own < share + (1 << 20), (own, share)
     assert model.lm_head.weight.dtype == torch.float32
     options = {"dtype": torch.bfloat16, "max_shard_size": "200KB", "group": world}
     tffs.save_tensors(f"{url}/export", model, **options)

@@ -7,7 +7,6 @@ import contextlib
 import datetime
 import multiprocessing
 import os
-import shlex
 import signal
 import sys
 
@@ -209,7 +208,6 @@ def run_example(url, folder):
     assert statuses == [0, 0, 0], statuses
     assert second[0] == first[1].replace("Saving", "Restored") and "step 4" in second[0], second
 
-    assert tffs.cli.main(shlex.split(second[-1])[1:]) == 0
     assert tffs.cli.main(["cp", "-r", f"{url}/export", f"{folder}/model"]) == 0
     model, found = LlamaForCausalLM.from_pretrained(f"{folder}/model", output_loading_info=True)
     assert not any(found.values()), found
