@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torchao.optim import AdamW8bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.quantization import Float8WeightOnlyConfig, quantize_
@@ -39,6 +40,29 @@ def test_objects_resume_at_another_size_and_a_model_is_imported_and_exported(buc
 def test_the_job_for_old_versions_passes_on_this_torch():
     command = [sys.executable, "-m", "tests.interop.any_torch_job"]
     subprocess.run(command, cwd=ROOT, check=True, timeout=500)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("save", [torch.save, lambda s, path: dcp.save(s, checkpoint_id=path)])
+def test_objects_take_what_torch_saved(tmp_path, save, steps):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=torch.rand(()))
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1])
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def states(objects):
+        return {name: each.state_dict() for name, each in objects.items()}
+
+    saved, into = build(), build()
+    for _ in range(steps):
+        saved["model"](torch.rand(2, 4)).sum().backward()
+        saved["optimizer"].step()
+        saved["scheduler"].step()
+    save(states(saved), tmp_path / "m")
+    tffs.load_checkpoint(tmp_path / "m", into=into)
+    assert_same(states(into), states(saved))
 
 
 def test_a_fresh_optimizer_takes_quantized_state(tmp_path):

@@ -15,11 +15,13 @@ def is_stateful(value: Any) -> bool:
 
 
 def is_module(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def is_optimizer(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].optim.Optimizer)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.optim.Optimizer)
 
 
 def state_of(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -37,7 +37,7 @@ class Gather:
         self.infos = {name: TensorInfo.of(t.dtype, t.shape) for name, t in self._tensors.items()}
         self.is_torch = ranks.decide(bool(group.metadata), any)
 
-    def fetch(self, names: Sequence[str]) -> Iterator[LiveTensor]:
+    def fetch(self, names: Sequence[str]) -> Iterable[LiveTensor]:
         """The tensors of this rank's file, inside `writing`."""
         return itertools.islice(self._arriving, len(names))
 
@@ -54,7 +54,8 @@ class Gather:
 
     def _exchange(self, files: Sequence[FileContents]) -> Iterator[LiveTensor]:
         """All ranks take the tensors in one order, so none waits for ever. The files take turns."""
-        turns, peers, rank = [], set(), self._ranks.rank
+        turns, rank = [], self._ranks.rank
+        peers: set[int] = set()
         for writer, file in enumerate(files):
             offset = 0
             for position, (name, info) in enumerate(file.infos.items()):
