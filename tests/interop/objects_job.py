@@ -162,8 +162,9 @@ if __name__ == "__main__":
     on_ranks(3, url, resume_runs, wrappers_change_no_name, import_and_export)
     assert tffs.cli.main(["cp", "-r", f"{url}/export", f"{folder}/export"]) == 0
     assert "lm_head.weight" not in tffs.load_tensors(f"{folder}/export")
+    CONFIG.save_pretrained(f"{folder}/export")
     loaded, found = LlamaForCausalLM.from_pretrained(
-        f"{folder}/export", config=CONFIG, dtype=torch.bfloat16, output_loading_info=True
+        f"{folder}/export", dtype=torch.bfloat16, output_loading_info=True
     )
     assert not any(found.values()), found
     assert_same(dict(loaded.state_dict()), dict(base.state_dict()))

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from argparse import Namespace
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any
@@ -59,7 +59,7 @@ def restore_classes(template: Any, state: Any, *, has_str_keys: bool = False) ->
                 parts |= {key: copy.deepcopy(like[key]) for key in empty}
             if isinstance(like, defaultdict):
                 return defaultdict(like.default_factory, parts)
-            return with_children(saved, parts)
+            return with_children(like if type(like) is Counter else saved, parts)
         return with_children(saved, parts) if pairs else saved
 
     return walk(state, visit, template)
