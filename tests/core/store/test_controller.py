@@ -59,8 +59,8 @@ def test_a_thin_link_is_kept_full_with_few_connections(size, seconds):
 def test_a_client_that_has_no_cpu_to_spare_stays_near_the_usual_limit(size, total):
     link = SimulatedLink(0.001, 1e9, total)
     client = link.join(size)
-    link.run(8)
-    assert all(64 <= limit <= 100 for limit in client.limits[1:]) and client.limits[4:]
+    link.run(12)
+    assert all(64 <= limit <= 100 for limit in client.limits[2:]) and client.limits[4:]
 
 
 @pytest.mark.parametrize("threads", [1, 20])
@@ -80,6 +80,17 @@ def test_stragglers_do_not_cut_the_limit():
     assert client.controller.limit >= before > 256
 
 
+def test_one_slow_round_does_not_cut_the_limit():
+    link = SimulatedLink(0.25, 9e6, 1e9)
+    client = link.join(32 * KIB)
+    link.run(1.5)
+    link.latency = 0.6
+    link.run(0.7)
+    link.latency = 0.25
+    link.run(2)
+    assert client.limits == sorted(client.limits) and len(set(client.limits)) < len(client.limits)
+
+
 @pytest.mark.parametrize("tolerated", [20, 200])
 def test_the_limit_stays_near_what_a_throttling_store_tolerates(tolerated):
     link = SimulatedLink(0.25, 90e6, 12.5e9, tolerated=tolerated)
@@ -94,7 +105,7 @@ def test_a_link_whose_connections_turn_slower_is_filled_again():
     link.join(32 * MIB)
     link.run(5)
     link.each = 30e6
-    link.run(40)
+    link.run(70)
     assert link.run(5)[0] > 0.9 * link.total
 
 

@@ -29,7 +29,7 @@ _QUICK_PACE = 0.25  # Up to here extra requests harm nothing, so the usual limit
 _SLOW_PACE = 1.0  # A first round that is slower suggests a thin link.
 _SLOWEST_PACE = 2.0  # Growth that gains nothing stays below this, far from any timeout.
 
-# The limit grows in leaps until a round shows this slowdown.
+# The limit grows in leaps until two rounds show this slowdown.
 _SLOWED = 1.25
 
 # A round with a greater share of refusals halves the limit. S3 refuses a few at any rate.
@@ -66,6 +66,7 @@ class Controller:
         self._best_paces: dict[_Kind, float] = {}
         self._settled: set[_Kind] = set()  # The kinds for which the limit has stopped leaping.
         self._steady_rounds = 0  # In a row, with the limit in use and settled.
+        self._is_slowed = False
 
     @property
     def for_one_transfer(self) -> int:
@@ -117,7 +118,11 @@ class Controller:
         best_paces[kind] = min(pace, best_paces.get(kind, pace))
         if used < limit / 4:  # The caller sets the pace of its requests, and the limit does not.
             return limit
-        if slowdown > _SLOWED or self._usual < limit == self._most:
+        was_slowed, self._is_slowed = self._is_slowed, slowdown > _SLOWED
+        if self._is_slowed and not was_slowed and pace < _SLOW_PACE:
+            self._steady_rounds = steady_rounds
+            return limit  # A wave of requests that all began together slows one round.
+        if self._is_slowed or self._usual < limit == self._most:
             self._settled.add(kind)
         if kind in self._settled:
             # This is what the link rewards, and a margin. The margin is relatively larger for a
