@@ -87,6 +87,19 @@ def test_files_that_do_not_belong_together_are_refused(folder_of, kind, names, c
 @pytest.mark.parametrize(
     ("names", "pattern"),
     [
+        (f"cache-{'a' * 16}.arrow data-00000-of-00001.arrow", "*.arrow"),
+        (f"cache-{'a' * 16}_00000_of_00002.arrow squad-train.arrow", "*"),
+        ("dataset_dict.json train/data-00000-of-00001.arrow", "*"),
+    ],
+)
+def test_what_hugging_face_keeps_beside_its_rows_is_refused(folder_of, names, pattern):
+    with pytest.raises(ValueError, match=f"{names.split()[0]}.*save_to_disk"):
+        IndexedDataset(f"{folder_of(names)}/{pattern}")
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
         ("a.txt b.jsonl", "*.{txt,jsonl}"),
         ("README a.txt", "{README,a.txt}"),
         ("a.jsonl b.JSONL.gz c.ndjson", "*"),

@@ -73,6 +73,13 @@ def test_worker_init_fn_runs_once_in_each_worker_and_its_error_is_raised(numbers
         list(Loader(numbers, worker_init_fn=lambda worker: 1 / worker, **options))
 
 
+def test_a_repeated_sample_that_fills_a_batch_is_made_in_a_worker_too():
+    opened = []
+    options = {"batch_size": 1, "num_workers": 2, "rank": 1, "world_size": 2}
+    loader = Loader(range(3), worker_init_fn=opened.append, transform=lambda _: opened, **options)
+    assert list(loader) == [[[0]], [[0]]]
+
+
 class OddError(Exception):
     def __init__(self, one, other):
         super().__init__(one + other)

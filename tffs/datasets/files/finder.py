@@ -178,6 +178,7 @@ class _Finder:
         if not are_samples:
             list(self._core.tasks.map(self._refuse_table, strays.table_logs(pattern, files)))
             strays.check_one_run(files)
+            strays.check_saved_rows(pattern, files)
         strays.check_one_kind(pattern, files, are_samples=are_samples)
         return files
 
@@ -221,6 +222,7 @@ def _require_file(path: str, stat: Stat | None) -> FileRow:
     if stat is None:
         raise path_error(FileNotFoundError, path)
     if stat.is_dir:
-        pattern = f"{path.removesuffix('/')}/*"
-        raise path_error(IsADirectoryError, path, f"Is a directory. For its files, use {pattern!r}")
+        own, every = (f"{path.removesuffix('/')}/{wildcard}" for wildcard in ("*", "**/*"))
+        cause = f"Is a directory. For its files, use {own!r}, or with its folders' too, {every!r}"
+        raise path_error(IsADirectoryError, path, cause)
     return path, stat.size, stat.version

@@ -33,6 +33,9 @@ _LEFT_BY_TOOLS = re.compile(r"(?<![^/])(_temporary|_tmp|_delta_log|__MACOSX|__py
 # Hugging Face adds a hash of the run after the count.
 _SHARD = re.compile(r"(.*?)(\d+)-of-(\d+)(-[0-9a-f]{16})?([^/]*)$")
 
+# Hugging Face's `map`, `filter` and `shuffle` leave their results beside the files that they read.
+_BESIDE_SAVED_ROWS = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow|dataset_dict\.json")
+
 
 def base_of(pattern: str) -> str:
     """The folder before the first wildcard, with its slash."""
@@ -103,6 +106,15 @@ def check_one_run(files: FileList) -> None:
             raise ValueError(
                 f"{min(other, path)!r} and {max(other, path)!r} are shards of different runs. "
                 f"Delete the older run, or name the count, as in *-of-{count}*"
+            )
+
+
+def check_saved_rows(pattern: str, files: FileList) -> None:
+    for path in files.paths:
+        if _BESIDE_SAVED_ROWS.fullmatch(base_name(path)):
+            raise ValueError(
+                f"{pattern!r} matches {path!r}, which Hugging Face keeps beside a dataset's rows. "
+                "Pass the folder that save_to_disk wrote, with no wildcard, or a list of paths"
             )
 
 

@@ -310,7 +310,7 @@ class Loader:
         for _ in range(_TRIES_FOR_STAND_IN):
             source = sources[int(draw() * len(sources))]
             samples = source.read([int(draw() * len(source))])
-            result = self._workers.make_here(self._maker, samples, (int(draw() * 2**53),))
+            result = self._workers.make_one(self._maker, samples, (int(draw() * 2**53),))
             if result.samples:
                 return [result.batch]
         raise result.damage[0]

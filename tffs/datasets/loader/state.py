@@ -13,6 +13,16 @@ _FORMAT, _VERSION = "tffs-loader", 2
 _FIELDS_OF_VERSION_1 = "dataset", "shuffle", "seed", "epoch", "stretches", "ended"
 _FINGERPRINT = 12  # The digits that a dataset's name begins with.
 
+_OTHER_DATASET = (
+    "The loader's state is of another dataset: the names, sizes or order of the files differ, or "
+    "the dataset's arguments, or the samples selected, as by a random_split with no seed. To start "
+    "an epoch afresh, call set_epoch instead. For a changed Mixture, pass allow_changes=True"
+)
+_FROM_VERSION_1 = (
+    ", once a Loader of the old one has loaded this older state and saved it. For .csv, .tsv or "
+    ".json files, which that tffs read as lines, pass lines=True"
+)
+
 
 class LoaderPosition(NamedTuple):
     """A loader replaces its position in one step, so a signal handler may take a state."""
@@ -97,13 +107,7 @@ def from_state(
         check_state_fields(state, "loader", _VERSION, [*_FIELDS_OF_VERSION_1, *fresh])
     is_same = state["dataset"] == digest(draws)
     if not is_same and (is_old or not allow_changes):
-        raise ValueError(
-            "The loader's state is of another dataset: the names, sizes or order of the files "
-            "differ, or the dataset's arguments. To start an epoch afresh, call set_epoch instead. "
-            "For a changed Mixture, pass allow_changes=True"
-            + is_old
-            * ", once a Loader of the old one has loaded this older state and saved it"
-        )
+        raise ValueError(_OTHER_DATASET + (_FROM_VERSION_1 if is_old else ""))
     check_same_settings(state, settings)
     try:
         phase, *earlier = (

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -38,15 +38,21 @@ class Workers:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": []}
 
-    def make_here(self, maker: BatchMaker, samples: list[RawSample], seed: Seed) -> BatchResult:
-        with generators_restored() if maker.runs_user_code else contextlib.nullcontext():
-            return _pinned(self._device(), maker.make(samples, seed))
+    def make_one(self, maker: BatchMaker, samples: list[RawSample], seed: Seed) -> BatchResult:
+        """A batch out of turn. It gets a worker of its own, since the user's code may need one."""
+        count = min(self.num_workers, 1)
+        alone = replace(self, num_workers=count, persistent_workers=False, _idle=[])
+        [result] = alone.make_all(maker, iter([samples]), seed, rank=0)
+        return result
 
     def make_all(
         self, maker: BatchMaker, batches: Iterator[list[RawSample]], seed: Seed, rank: int
     ) -> Generator[BatchResult, None, None]:
         if not (self.num_workers and maker.runs_user_code):
-            yield from (self.make_here(maker, samples, seed) for samples in batches)
+            for samples in batches:
+                with generators_restored() if maker.runs_user_code else contextlib.nullcontext():
+                    result = maker.make(samples, seed)
+                yield _pinned(self._device(), result)
             return
         pool, is_sound = self._pool(maker, (*seed, rank)), False
         try:
