@@ -137,7 +137,7 @@ def test_a_save_outlasts_a_restart_of_the_server_with_one_warning(make_fs, caplo
 FEW_DESCRIPTORS = """
 import hashlib, json, resource, sys, tffs
 resource.setrlimit(resource.RLIMIT_NOFILE, (12, 12))
-fs = tffs.FileSystem(options=json.loads(sys.argv[1]))
+fs = tffs.FileSystem(options=json.loads(sys.argv[1]), max_connections=64)  # Too many.
 print(hashlib.sha256(b"".join(fs.read_many(sys.argv[2:]))).hexdigest(), fs.metrics()["retries"])
 """
 
