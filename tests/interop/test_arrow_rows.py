@@ -67,6 +67,15 @@ def test_a_shuffled_epoch_fetches_each_batch_once_and_joins_small_ones(spy):
     assert len(spy.reads) <= 13 and sum(length for _, _, length in spy.reads) <= len(data)
 
 
+@pytest.mark.parametrize("new", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_a_second_epoch_comes_from_memory(spy, new):
+    path = spy.put("a.arrow", saved(pyarrow.Table.from_pylist(ROWS), new, 300))
+    loader = Loader(IndexedDataset(path), batch_size=100, shuffle=True)
+    list(loader)
+    spy.reads.clear()
+    assert len(list(loader)) == 25 and not spy.reads
+
+
 def test_a_split_decodes_each_row_group_of_parquet_once(spy, tmp_path):
     table = pyarrow.Table.from_pylist(ROWS)
     pyarrow.parquet.write_table(table, tmp_path / "a", row_group_size=500, compression="none")

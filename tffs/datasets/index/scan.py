@@ -47,7 +47,7 @@ class TextOptions(NamedTuple):
         return None if self.encoding is None or lines.is_narrow(self.encoding) else self.encoding
 
     def structure(self, name: str) -> str | None:
-        """ "csv", "tsv" or "json", unless the samples of a text file of this name are its lines."""
+        """Returns "csv", "tsv" or "json", or None if the samples of this text file are lines."""
         if self.delimiter:
             return "csv"
         named = _STRUCTURED.search(name.lower())
@@ -124,9 +124,8 @@ def _scan_stream(
     except NeedsWholeFile:
         sizes = map(_size_of, parse_whole(kind, again, name, wide))
         access, spans = "parsed", _packed(numpy.fromiter(sizes, numpy.int64))
-    return FileSummary(
-        kind, access, [len(spans)], columns, ["string"] * len(columns), layout
-    ), spans
+    types = ["string"] * len(columns)
+    return FileSummary(kind, access, [len(spans)], columns, types, layout), spans
 
 
 def _kind(head: bytes, name: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tffs.datasets.loader.state import LoaderPosition
 
-# More in a row are a loop that trains on `next(iter(loader))`, and needs new batches.
+# More looks in a row mean a loop that trains on `next(iter(loader))`, which needs new batches.
 _FREE_LOOKS = 3
 
 

@@ -118,7 +118,7 @@ class Cursors:
     ) -> Samples:
         """Arrow's rows. `layout` has the file's segments."""
         with self._files.open(file, tasks) as snapshot:
-            fetch, size = partial(read_range, snapshot), self._files.sizes[file]
+            fetch, size = partial(read_range, snapshot, bulk="samples"), self._files.sizes[file]
             schema = self._footer(file, lambda: bytes(fetch(0, arrow.Segment(*layout[0]).start)))
             own = arrow.Segment(*layout[segment])
             yield from arrow.read_rows(fetch, size, schema, own, columns, first)

@@ -111,7 +111,7 @@ class MapDataset:
 
 
 class Part(MapDataset):
-    """What `select`, `split`, a slice and `+` give. It reads through the datasets that it is of."""
+    """What `select`, `split`, a slice and `+` give. It reads through the original datasets."""
 
     def __init__(self, source: SampleSource) -> None:
         self._source = source

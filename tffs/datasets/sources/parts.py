@@ -7,7 +7,7 @@ import numpy
 import xxhash
 
 from tffs.core.runtime import TaskGroup
-from tffs.datasets.order.ranges import Integers
+from tffs.datasets.order.ranges import Integers, edges_of
 from tffs.datasets.sources.source import RawSample, Run, SampleSource
 
 
@@ -44,8 +44,8 @@ class PartSource(_DerivedSource):
     def __init__(self, members: list[SampleSource], pieces: _Pieces) -> None:
         self.members, self.pieces = members, pieces
         member, segment, start, stop = pieces
-        self._samples_before = _totals(stop - start)
-        self._bytes_before = _totals(self._member_bytes(member, start, stop))
+        self._samples_before = edges_of(stop - start)
+        self._bytes_before = edges_of(self._member_bytes(member, start, stop))
         is_first = numpy.ones(len(member), bool)
         is_first[1:] = (member[1:] != member[:-1]) | (segment[1:] != segment[:-1])
         is_first[1:] |= start[1:] < stop[:-1]
@@ -115,7 +115,7 @@ class ReorderedSource(_DerivedSource):
 
     def __init__(self, stored: PartSource, order: Integers) -> None:
         self.stored, self.order = stored, order
-        self._bytes_before = _totals(stored.bytes_between(order, order + 1))
+        self._bytes_before = edges_of(stored.bytes_between(order, order + 1))
         super().__init__([stored], [len(order)], [order], is_sequential=True)
 
     def bytes_between(self, starts: Integers, stops: Integers) -> Integers:
@@ -166,7 +166,7 @@ def concatenate(sources: Sequence[SampleSource]) -> SampleSource:
         return stored
     orders = [
         first + (each.order if isinstance(each, ReorderedSource) else numpy.arange(len(each)))
-        for each, first in zip(sources, _totals(list(map(len, sources))), strict=False)
+        for each, first in zip(sources, edges_of(list(map(len, sources))), strict=False)
     ]
     return ReorderedSource(stored, numpy.concatenate(orders))
 
@@ -182,7 +182,7 @@ def _pieces_of(source: SampleSource) -> tuple[list[SampleSource], _Pieces]:
 def _cut(source: SampleSource, starts: Integers, stops: Integers) -> PartSource:
     """These ranges, none of them empty, each cut where the source's own pieces end."""
     members, pieces = _pieces_of(source)
-    before = _totals(pieces.stop - pieces.start)
+    before = edges_of(pieces.stop - pieces.start)
     firsts = before.searchsorted(starts, "right") - 1
     counts = before.searchsorted(stops) - firsts
     piece = _counted_from(firsts, counts)
@@ -199,10 +199,5 @@ def _as_ranges(numbers: Integers) -> tuple[Integers, Integers]:
 
 def _counted_from(firsts: Integers, counts: Integers) -> Integers:
     """The numbers of all the ranges that have these starts and lengths."""
-    shifts: Integers = (firsts - _totals(counts)[:-1]).repeat(counts)
+    shifts: Integers = (firsts - edges_of(counts)[:-1]).repeat(counts)
     return shifts + numpy.arange(len(shifts))
-
-
-def _totals(counts: Any) -> Integers:
-    """The sum before each count, and then of all."""
-    return numpy.append(0, numpy.cumsum(counts, dtype=numpy.int64))

@@ -16,7 +16,7 @@ from tffs.datasets.sources.source import Draw, RawSample, Run, SampleSource
 # The limit for small runs. It keeps every connection busy, and the first batch prompt.
 _MOST_RUNS_AHEAD = 512
 
-# Windows take up to five eighths of the memory tier. But they need room for a slice and a half.
+# However small the memory tier is, windows need room for a slice and a half.
 _LEAST_MEMORY = WINDOW // SLICES * 3 // 2
 
 

@@ -11,7 +11,7 @@ import numpy
 from tffs.core import Components, components_of, filesystem_or_default
 from tffs.core.runtime import TaskGroup, new_memory
 from tffs.datasets.files.pinned import PinnedFiles
-from tffs.datasets.order.ranges import Integers
+from tffs.datasets.order.ranges import Integers, edges_of
 from tffs.datasets.order.windows import SampleSizes
 from tffs.errors import CorruptFileError, path_error
 from tffs.formats.errors import Damaged, DamagedAt
@@ -85,7 +85,7 @@ class SampleSource(ABC):
 
     def _set_segments(self, counts: Any, fingerprint: str, is_sequential: Any = False) -> None:
         self.fingerprint = fingerprint
-        self.bounds: Integers = numpy.append(0, numpy.cumsum(counts, dtype=numpy.int64))
+        self.bounds = edges_of(counts)
         self.is_sequential = numpy.broadcast_to(is_sequential, len(counts))
 
     def __len__(self) -> int:
