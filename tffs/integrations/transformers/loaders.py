@@ -143,6 +143,7 @@ class _Epochs(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = state.stateful_callbacks[_KEY] = self.loader.state_dict()
         state.epoch = saved["epoch"] + 1 - self.loader._batches_left() / len(self.loader)
+        control.should_epoch_stop |= saved["ended"]
 
     def _resume(self, starts_epoch_again: bool) -> int:
         """Returns the steps that have been taken."""

@@ -118,7 +118,7 @@ def _weights(url: str, names: list[str], options: dict[str, Any]) -> list[str]:
         return []
     variant = f".{options['variant']}" if options.get("variant") else ""
     formats = [("model", "safetensors"), ("pytorch_model", "bin")]
-    adapter = [n for n in ("adapter_model.safetensors", "adapter_model.bin") if n in names][:1]
+    adapter = [name for _, kind in formats if (name := f"adapter_model.{kind}") in names][:1]
     for stem, kind in formats[options.get("use_safetensors") is False :]:
         if (whole := f"{stem}{variant}.{kind}") in names:
             return [whole, *adapter]
