@@ -36,3 +36,10 @@ def test_a_model_is_admitted_at_once_and_other_bulk_reads_are_not():
     for bulk, fetched in {"model": 1500, "other": 2000}.items():
         accesses = accesses_of([old, *[Read(FILE, 0, 500, bulk)] * 2], 10)
         assert replay(accesses, 1000, "tffs").bytes_fetched == fetched
+
+
+def test_bytes_hit_however_later_reads_are_cut():
+    epochs = [(0, 250), (250, 750), (0, 130), (130, 540), (670, 330)]
+    reads = [Read(FILE, offset, length, "samples") for offset, length in epochs]
+    accesses = accesses_of([*reads, Read(FILE, 210, 1)], 100)
+    assert replay(accesses, 2000, "tffs").bytes_fetched == 1000

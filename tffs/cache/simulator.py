@@ -4,8 +4,10 @@ Read-ahead is left out, since it changes when a block comes, and not whether.
 """
 
 import heapq
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from tffs.cache.blocks import FileKey, hash_of
@@ -14,7 +16,7 @@ from tffs.cache.traces import Read
 
 
 class Access(NamedTuple):
-    """A use of one block, or of the part of one that a bulk read fetches."""
+    """A use of one block, or of a part of one that lies between the edges of bulk reads."""
 
     key: int
     size: int
@@ -26,20 +28,32 @@ class Outcome(NamedTuple):
     bytes_fetched: int
 
 
-def accesses_of(reads: Iterable[Read], block_size: int) -> list[Access]:
+def accesses_of(reads: Sequence[Read], block_size: int) -> list[Access]:
     """A read that goes on inside the block where the last one ended is no new use of it."""
     accesses = []
+    edges = _edges_of_bulk_reads(reads)
     ends: dict[tuple[int, FileKey], int] = {}
     for file, offset, length, bulk, process in reads:
-        first, end = offset // block_size, offset + length
+        first, end, cuts = offset // block_size, offset + length, edges.get(file, [])
         if not bulk and offset % block_size and ends.get((process, file)) == offset:
             first += 1
         ends[process, file] = 0 if bulk else end
         for start in range(first * block_size, end, block_size):
             stop = min(start + block_size, file.size)
-            part = (max(start, offset), min(stop, end)) if bulk else (start, stop)
-            accesses.append(Access(hash_of(file, part), part[1] - part[0], bulk == "model"))
+            low, high = (max(start, offset), min(stop, end)) if bulk else (start, stop)
+            inside = cuts[bisect_right(cuts, low) : bisect_left(cuts, high)]
+            for part in pairwise([low, *inside, high]):
+                accesses.append(Access(hash_of(file, part), part[1] - part[0], bulk == "model"))
     return accesses
+
+
+def _edges_of_bulk_reads(reads: Sequence[Read]) -> dict[FileKey, list[int]]:
+    """Every read is cut at all of these, so that a byte has one key however it is read."""
+    edges: defaultdict[FileKey, set[int]] = defaultdict(set)
+    for read in reads:
+        if read.bulk:
+            edges[read.file] |= {read.offset, read.offset + read.length}
+    return {file: sorted(offsets) for file, offsets in edges.items()}
 
 
 def replay(accesses: Sequence[Access], capacity: int, policy: str) -> Outcome:
