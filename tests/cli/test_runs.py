@@ -5,6 +5,7 @@ import os
 import time
 
 import numpy
+import pytest
 
 import tffs
 from tests.support.ranks import on_ranks, rows
@@ -46,6 +47,8 @@ def test_a_run_stands_for_its_latest_step_or_the_one_named(run):
         assert json.loads(run("verify", "run", "--json", *options).output)["checked"] == [name]
         run("convert", "run", "export/", *options)
         assert run("inspect", "export").lines[1].split()[0] == name
+    with pytest.raises(FileNotFoundError, match="CheckpointManager's steps"):
+        tffs.load_tensors("run")
     assert "No step 8" in run("verify", "run", "--step", 8, status=1).errors
 
 

@@ -129,5 +129,9 @@ def test_a_module_that_is_a_dataclass_is_not_taken_for_its_fields(tmp_path):
     class Net(torch.nn.Module):
         width: int
 
-    with pytest.raises(TypeError, match=r"Cannot save state\['net'\]"):
-        tffs.save_checkpoint(tmp_path / "m", {"net": Net(2)})
+        def __post_init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(self.width, 1, bias=False)
+
+    tffs.save_checkpoint(tmp_path / "m", {"net": Net(2)})
+    assert list(tffs.load_checkpoint(tmp_path / "m")["net"]) == ["layer.weight"]

@@ -89,7 +89,10 @@ def _choose_in_folder(files: OpenFiles, folder: Location) -> Location:
         saved_model = folder.child("variables/variables.index")
         if saved_model.find() is not None:
             return saved_model
-    choices = _checkpoint_names(names)
+    is_run = sum(bool(step_manifest.DATA_NAME.fullmatch(name)) for name in names) > 1
+    # Of several steps, the only one with a certain suffix may be an old one.
+    others = [name for name in names if not (is_run and step_manifest.DATA_NAME.fullmatch(name))]
+    choices = _checkpoint_names(others)
     for suffixes in (
         (".safetensors.index.json",),
         _INDEX_SUFFIXES,

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -82,8 +81,6 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if dataclasses.is_dataclass(type(value)):
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
-            return None  # Its weights are not among its fields.
         names = (field.name for field in dataclasses.fields(value))
         fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
         return fields | {k: v for k, v in other_attributes(value).items() if k not in fields}
