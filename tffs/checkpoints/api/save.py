@@ -75,6 +75,7 @@ def save_tensors(
         limit = _shard_limit(max_shard_size, ranks)
         metadata, dtype = _checked_metadata(metadata), checked_dtype(dtype)
         tensors = state_of(tensors) if is_stateful(tensors) else tensors
+        fetch: Fetch
         writing: Writing = contextlib.nullcontext
         if ranks.is_group:
             gather = Gather(core.tasks, ranks, _checked_shards(tensors))
