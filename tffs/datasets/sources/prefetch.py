@@ -28,11 +28,14 @@ def fetch_epoch(
 
     `tally` is given a FileSystem's count of bytes, and returns the one to count this epoch's in.
     """
-    share = sum(_stored_size(source) for source, _ in draws) // plan.world_size
+    sizes = [_stored_size(source) for source, _ in draws]
+    share = sum(sizes) // plan.world_size
     with contextlib.ExitStack() as stack:
         streams = []
         for draw, (source, _) in enumerate(draws):
             windows, ahead = plan.windows(draw, rank), plan.window_size(draw)
+            if not source.is_foreign and (shared := source.core.shared):
+                stack.enter_context(shared.reading_dataset(sizes[draw]))
             # A share that fits in the memory tier is fetched in the same pieces in every epoch.
             if not source.is_foreign and share > (tier := source.core.budget.blocks):
                 memory = ahead * min(max(tier * 5 // 8, _LEAST_MEMORY), 2 * WINDOW) // WINDOW
