@@ -103,15 +103,15 @@ def with_obstore_async(venue: Venue) -> Work:
     import asyncio
 
     store = clients.obstore_store(venue)
-    connections = asyncio.Semaphore(clients.tuned(venue, CONNECTIONS))
 
-    async def read(name: str) -> Any:
+    async def read(connections: asyncio.Semaphore, name: str) -> Any:
         async with connections:
             reply = await store.get_async(venue.key(name))
             return await reply.bytes_async()
 
     async def read_all() -> list[Any]:
-        return await asyncio.gather(*map(read, NAMES))
+        connections = asyncio.Semaphore(clients.tuned(venue, CONNECTIONS))  # One for each loop.
+        return await asyncio.gather(*(read(connections, name) for name in NAMES))
 
     return lambda: asyncio.run(read_all())
 
