@@ -47,7 +47,8 @@ def fit(spy, tmp_path):
     def run(sizes, checkpoint=None, model=None, *, kind=Checkpoints, samples=SAMPLES, **options):
         path = spy.put(f"{len(samples)}.txt", "\n".join(samples).encode())
         dataset = IndexedDataset(path, index_dir=tmp_path)
-        loaders = [Loader(dataset, batch_size=size, shuffle=True) for size in sizes]
+        loading = {"shuffle": True, "drop_last": options.pop("drop_last", False)}
+        loaders = [Loader(dataset, batch_size=size, **loading) for size in sizes]
         saving = {"save_top_k": -1, "enable_version_counter": False} | options.pop("saving", {})
         folder = tmp_path / options.pop("folder", "run")
         validation = [0] if options.pop("validates", False) else None
@@ -94,6 +95,18 @@ def test_it_resumes_at_any_batch_size(fit, saving, step, max_steps):
         assert epochs_of(resumed) == dict.fromkeys(range(3), SAMPLES)
         assert model.validated == [1, 2][step == 6 :]
         assert size != 2 or resumed == seen
+
+
+@pytest.mark.parametrize("checkpoint", ["run/step=2.ckpt", "after.ckpt"])
+@pytest.mark.parametrize("saving", [AT_VALIDATION, {}])
+def test_an_epoch_that_drop_last_leaves_no_batch_still_ends(fit, checkpoint, saving):
+    fit([2], None, Model(stop=2), validates=True, saving=EACH_STEP)
+    options = {"max_epochs": 2, "validates": True, "drop_last": True, "saving": saving}
+    seen = fit([3], checkpoint, model := Model(), folder="other", **options)
+    assert epochs_of(seen) == {1: SAMPLES}
+    assert model.validated == [0, 1]
+    assert fit([3], "other/step=2.ckpt", model := Model(), folder="third", **options) == seen
+    assert model.validated[-1] == 1 and model.validated.count(1) == 1
 
 
 @pytest.mark.parametrize("saving", [EACH_STEP, AT_VALIDATION, {}])

@@ -47,7 +47,8 @@ class DataPositions(pl.Callback):  # type: ignore[misc]
         super().on_train_batch_end(trainer, *others)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        # A loader also counts a batch whose step raised, and forgets a closed pass of one batch.
+        # A loader's own state may be off: it counts a batch whose step raised, and it takes a
+        # pass that ended after one batch for a look.
         loop, (count, trained) = checkpoint["loops"]["fit_loop"], self._trained
         if loop["epoch_loop.batch_progress"]["total"]["processed"] == count:
             states, own = _states_in(loop), iter(trained)
@@ -120,5 +121,20 @@ def _recount(trainer: Any, loaders: list[Loader]) -> None:
     batches = trainer.num_training_batches
     if uncycled := [loader for loader in loaders if len(loader) >= batches]:
         loader = min(uncycled, key=len)
-        count = trainer.fit_loop.epoch_loop.batch_progress.current
-        count.increment_by(min(len(loader) - loader._batches_left(), batches - 1) - count.ready)
+        count, left = trainer.fit_loop.epoch_loop.batch_progress.current, loader._batches_left()
+        count.increment_by(min(len(loader) - left, batches - 1) - count.ready)
+        if not left:
+            _end_epoch(trainer)
+
+
+def _end_epoch(trainer: Any) -> None:
+    """Does what follows an epoch's last batch, where `drop_last` and a larger batch leave none."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.reset()  # With the next line, this completes the restart, as a first batch would.
+    loop.on_iteration_done()
+    loop.batch_progress.is_last_batch = True
+    loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+    if loop._should_check_val_epoch():
+        trainer.validating, loop.val_loop.restarting = True, False
+        loop.val_loop.run()
+        trainer.training = True
