@@ -122,9 +122,15 @@ def test_weights_alone_are_not_the_latest(url):
 
 @pytest.mark.parametrize("checkpoint", [None, "last"])
 def test_a_run_is_not_started_afresh_by_mistake(url, checkpoint):
-    fit(1, Checkpoints(url, save_last=True))
+    fit(1, Checkpoints(url))
     with pytest.raises(FileExistsError, match=r"ckpt_path=run.latest\(\)"):
-        fit(2, Checkpoints(url, save_last=True), checkpoint=checkpoint)
+        fit(2, Checkpoints(url), checkpoint=checkpoint)
+
+
+def test_the_last_model_loads_by_name(url):
+    for epochs in (1, 2):
+        trainer = fit(epochs, Checkpoints(url, save_last=True), checkpoint="last")
+    assert trainer.test(Model(), [0], ckpt_path="last", verbose=False) == [{"weight": 2}]
 
 
 def test_version_1_of_the_record_is_read_and_a_later_one_refused(url):

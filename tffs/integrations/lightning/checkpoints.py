@@ -97,6 +97,10 @@ class Checkpoints(DataPositions, pl.callbacks.ModelCheckpoint):  # type: ignore[
     def file_exists(self, filepath: str, trainer: Any) -> bool:
         return bool(trainer.strategy.broadcast(trainer.is_global_zero and tffs.exists(filepath)))
 
+    def _find_last_checkpoints(self, trainer: Any) -> set[str]:
+        """For `ckpt_path="last"`. Lightning would look on the local disk, and load nothing."""
+        return {path} if self.save_last and (path := self.latest()) else set()
+
     @property
     def _folder(self) -> RunFolder:
         return RunFolder(self.dirpath, self.FILE_EXTENSION)
