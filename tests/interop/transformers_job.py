@@ -331,6 +331,8 @@ def on_one_machine():
             train("weights", save_only_model=True)
         with pytest.raises(FileNotFoundError, match="no-bucket"):
             trainer_for("lost", None, Checkpoints("s3://no-bucket/run"), save_strategy="no").train()
+        with pytest.raises(FileNotFoundError, match="checkpoint-N"):
+            from_pretrained(AutoModelForCausalLM, f"{BUCKET}/finished")
         with pytest.raises(ValueError, match="of its own"):
             trainer_for("same", None, Checkpoints("output/same")).train()
 

@@ -108,6 +108,9 @@ def _fetch(cls: Any, url: str, options: dict[str, Any]) -> str:
     else:
         return tffs.cached_path(url)
     wanted += filter(None, [options.get("gguf_file")])
+    if not any(tffs.isfile(f"{url}/{name}") for name in names if name in wanted):
+        cause = f"The folder has no file for {cls.__name__}. Pass one that save_pretrained wrote"
+        raise path_error(FileNotFoundError, url, f"{cause}, such as a run's checkpoint-N")
     include = [*map(glob.escape, wanted), *(f"{glob.escape(name)}/" for name in folders)]
     return tffs.cached_path(url, include=include)
 
