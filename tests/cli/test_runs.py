@@ -83,6 +83,20 @@ def test_gc_removes_only_our_files_that_no_step_needs_and_no_save_is_writing(run
     assert before - files_in(folder) == {*dead, f"step-11.{TOKEN}.tffs.ranks"}
 
 
+def test_gc_names_the_folder_of_a_killed_save_checkpoint_and_leaves_it(run):
+    on_ranks(2, lambda group: tffs.save_checkpoint("run/last", {"w": numpy.ones(2)}, group=group))
+    tffs.write_bytes(data := f"run/last.{TOKEN}.ranks/rank-00000.safetensors", b"x")
+    _, left = run("gc", "run", "--older-than", 0).lines
+    assert left.startswith(f"Left run/last.{TOKEN}.ranks,") and tffs.exists(data)
+
+
+@pytest.mark.parametrize("command", ["steps", "gc"])
+def test_a_path_that_is_no_directory_is_not_taken_for_an_empty_run(run, spy, command):
+    spy.put("file", b"x")
+    assert "No such" in run(command, f"{spy.url.rstrip('/')}/mistyped", status=1).errors
+    assert "Not a directory" in run(command, f"{spy.url.rstrip('/')}/file", status=1).errors
+
+
 def test_gc_leaves_a_run_of_a_newer_tffs_alone(run, tmp_path):
     tffs.write_bytes("run/step-2.tffs.json", b'{"version": 99}')
     tffs.write_bytes(data := f"run/step-1.{TOKEN}.tffs.safetensors", b"x")

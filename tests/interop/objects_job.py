@@ -109,6 +109,36 @@ def resume_runs(url, world):
             torch.testing.assert_close(train(into), trained)
 
 
+class Holder:
+    """An object whose state has the plain dicts of others."""
+
+    def __init__(self, parts):
+        self.parts = parts
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+def dicts_are_filled_or_refused(url, world):
+    manager = tffs.CheckpointManager(f"{url}/AdamW", group=world)
+    saved, _ = tffs.load_checkpoint(f"{url}/AdamW.expected")
+    with pytest.raises(ValueError, match=r"state\['optimizer'\].* the optimizer itself"):
+        manager.restore(1, into=Holder(state := build(OPTIMIZERS[0], 1)))
+    train(state)
+    for into in state, (plain := build(OPTIMIZERS[0], 1, lambda model: model)):
+        manager.restore(1, into=Holder(into))
+        assert_same(values(into), saved)
+    _, named = get_state_dict(state["model"], state["optimizer"])
+    prefixed = torch.nn.parallel.DistributedDataParallel(plain["model"]).state_dict()
+    for into in {"optimizer": named}, {"model": prefixed}:
+        with pytest.raises(KeyError, match="module or optimizer itself"):
+            manager.restore(1, into=into)
+
+
 def wrappers_change_no_name(url, world):
     def wrap(model):
         model[0] = torch.compile(model[0], backend="eager")
@@ -159,7 +189,8 @@ if __name__ == "__main__":
     (base := LlamaForCausalLM(CONFIG).bfloat16()).save_pretrained(f"{folder}/base")
     assert tffs.cli.main(["cp", "-r", f"{folder}/base", f"{url}/base"]) == 0
     on_ranks(2, url, save_runs)
-    on_ranks(3, url, resume_runs, wrappers_change_no_name, import_and_export)
+    cases = resume_runs, dicts_are_filled_or_refused, wrappers_change_no_name, import_and_export
+    on_ranks(3, url, *cases)
     assert tffs.cli.main(["cp", "-r", f"{url}/export", f"{folder}/export"]) == 0
     assert "lm_head.weight" not in tffs.load_tensors(f"{folder}/export")
     CONFIG.save_pretrained(f"{folder}/export")

@@ -73,7 +73,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(bucket, make_fs):
     assert len(fs.listdir(f"{bucket.url}/a")) == 4
 
 
-def test_gc_aborts_the_idle_uploads_of_its_run_alone(bucket, monkeypatch):
+def test_gc_aborts_the_idle_uploads_of_its_run_alone(bucket, monkeypatch, capsys):
     for name, value in bucket.server.environment.items():
         monkeypatch.setenv(name, value)
     data = "step-1.0123456789abcdef.tffs"
@@ -86,4 +86,5 @@ def test_gc_aborts_the_idle_uploads_of_its_run_alone(bucket, monkeypatch):
     for options in [], ["--older-than", "0", "--dry-run"], ["--older-than", "0"]:
         assert len(bucket.open_uploads()) == 4
         assert main(["gc", f"{bucket.url}/run", *options]) == 0
+        assert "Left 1 unfinished upload of other files" in capsys.readouterr().out
     assert {upload["Key"] for upload in bucket.open_uploads()} == set(others)

@@ -57,7 +57,7 @@ def steps(run: str, as_json: bool) -> None:
 @dry_run_option
 @store_options
 def gc(run: str, older_than: float, dry_run: bool) -> None:
-    """Remove what killed saves left in a run's directory, unfinished uploads included."""
+    """Remove what a CheckpointManager's killed saves left, unfinished uploads included."""
     idle_since_ns = time.time_ns() - int(older_than * 3600e9)
     inventory = _inventory(run)
     dead, recent = inventory.leftovers(idle_since_ns)
@@ -70,6 +70,14 @@ def gc(run: str, older_than: float, dry_run: bool) -> None:
     if recent:
         left = counted(len(recent), "file")
         print_lines([f"Left {left} of saves that may still be running. See --older-than"])
+    if inventory.other_uploads:
+        left = counted(inventory.other_uploads, "unfinished upload")
+        print_lines([f"Left {left} of other files. A lifecycle rule can remove those"])
+    print_lines(
+        f"Left {shown(folder.path)}, of a save_checkpoint. Remove it with `tffs rm -r`, unless "
+        "that save is running or a copy of its index uses it"
+        for folder in inventory.unused_folders()
+    )
 
 
 def _inventory(run: str) -> "Inventory":

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 from tffs.checkpoints.formats.native import step_manifest
 from tffs.checkpoints.formats.native.step_manifest import StepManifest
 from tffs.checkpoints.manager.step_files import StepFiles
+from tffs.checkpoints.save.rank_folders import folder_in_use
 from tffs.core import Components, extras, tree
 from tffs.core.runtime import log
 from tffs.core.store import Location
-from tffs.errors import CorruptFileError
+from tffs.errors import CorruptFileError, path_error
 
 _TEMPORARY = re.compile(r"\.tffs-[0-9a-f]{16}\.tmp")  # As a killed write leaves on a disk.
 _IN_RANKS_FOLDER = re.compile(rf"rank-[0-9]{{5,}}\.safetensors|{_TEMPORARY.pattern}")
+_CHECKPOINT_FOLDER = re.compile(r"(.+)\.[0-9a-f]{16}\.ranks")  # Of `save_checkpoint(group=)`.
 
 
 class StepSummary(NamedTuple):
@@ -52,6 +54,8 @@ class Inventory:
         self._files = StepFiles(core, directory)
         self._saves: defaultdict[str, _Save] = defaultdict(_Save)  # By the name of the data file.
         self._committed: dict[int, int] = {}  # When each step's manifest was written.
+        self.other_uploads = 0
+        """How many unfinished uploads `leftovers` saw that are not of the run's steps."""
         entries = tree.descendants(core.tasks, directory, "step-")
         if directory.store.is_local:
             entries += tree.children(directory, ".tffs-")
@@ -66,8 +70,7 @@ class Inventory:
                 save.active_ns = max(save.active_ns, stat.mtime_ns)
 
     def steps(self) -> Iterator[StepSummary]:
-        if not self._committed:
-            self._directory.stat()  # A mistyped path must not pass for a run with no steps.
+        self._refuse_mistyped_path()
         for step, manifest in self._read_manifests().items():
             if isinstance(manifest, OSError):
                 yield StepSummary(step, 0, self._committed[step], {}, manifest.strerror)
@@ -79,6 +82,7 @@ class Inventory:
     def leftovers(self, idle_since_ns: int) -> tuple[list[Leftover], list[Leftover]]:
         """What no step needs: of saves that have written nothing since then, and of the others."""
         self._add_uploads()
+        self._refuse_mistyped_path()
         # Listed again, so that a save that has just ended counts.
         self._committed |= {n: stat.mtime_ns for n, stat in self._files.look().steps.items()}
         manifests = self._read_manifests()
@@ -90,6 +94,20 @@ class Inventory:
             unneeded = save.uploads if is_needed else save.files + save.uploads
             (dead if save.active_ns <= idle_since_ns else recent).extend(unneeded)
         return sorted(dead, key=lambda each: each.location.path), recent
+
+    def unused_folders(self) -> list[Location]:
+        """Those of `save_checkpoint(group=)` that the index at their name does not use.
+
+        They are not leftovers. A moved index may need one, and a save that woke up to find its
+        folder gone would still replace the good checkpoint.
+        """
+        child = self._directory.child
+        return [
+            child(name)
+            for name, stat in sorted(tree.children(self._directory), key=lambda entry: entry[0])
+            if stat.is_dir and (match := _CHECKPOINT_FOLDER.fullmatch(name))
+            if folder_in_use(self._core, child(match[1])) != name
+        ]
 
     def remove(self, leftovers: list[Leftover]) -> None:
         def abort(_: object, upload: Leftover) -> None:
@@ -107,6 +125,12 @@ class Inventory:
             # A saver checks after its commit too, so at least one detects a save that has woken up.
             if (step := _step_of(name)) >= 0 and self._files.data_in_use(step) == name:
                 self._files.remove_manifests([step])
+
+    def _refuse_mistyped_path(self) -> None:
+        """It must not pass for an empty run. A run's first save may have left only an upload."""
+        is_empty = not (self._committed or self._saves or self.other_uploads)
+        if is_empty and not self._directory.stat().is_dir:
+            raise path_error(NotADirectoryError, self._directory.path)
 
     def _read_manifests(self) -> dict[int, StepManifest | OSError]:
         """A damaged manifest gives its error. One of a newer tffs may need any file, and raises."""
@@ -130,8 +154,11 @@ class Inventory:
             # The whole bucket's, since MinIO takes a prefix for a whole name.
             for page in extras.pages(bucket, "ListMultipartUploads", "UploadIdMarker"):
                 for upload in page.get("Uploads", ()):
-                    key = upload["Key"]
-                    if key.startswith(prefix) and (owner := _save_of(key.removeprefix(prefix))):
+                    if not (key := upload["Key"]).startswith(prefix):
+                        continue
+                    if not (owner := _save_of(key.removeprefix(prefix))):
+                        self.other_uploads += 1
+                    else:
                         with contextlib.suppress(FileNotFoundError):  # It has ended since.
                             self._add_upload(self._saves[owner], bucket.child(key), upload)
         except PermissionError as error:

@@ -16,6 +16,7 @@ from tffs.checkpoints.frameworks.destination import is_jax_array
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.messages import first_few
 from tffs.checkpoints.readers.checkpoint import Tree
+from tffs.checkpoints.readers.rank_files import RanksTensor
 from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import FillTarget
 from tffs.checkpoints.restore.selection import prefixes
@@ -38,6 +39,9 @@ _OWN = _OwnValue()
 
 # Stands for the saved value below a PerRank that another number of ranks saved.
 _OTHER_WORLD_SIZE = object()
+
+# Places that DDP, torch.compile and `get_state_dict` name otherwise than a saved object does.
+_RENAMED = re.compile(r"\b(module|_orig_mod)\.|\['state'\]")
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,15 @@ class Matching:
         self._by_memory: dict[Hashable, Entry] = {}
         self._unpaired: list[tuple[Keys, Any]] = []
         self._unsaved: list[tuple[Keys, Hashable]] = []
+        self._has_shards = False
+        self._fresh_optimizers: list[Keys] = []
         walk(into, self._visit, ((), tree.root))
+        if self._has_shards and self._fresh_optimizers:
+            raise ValueError(
+                f"Cannot restore {place(self._fresh_optimizers[0])} of {path!r}: the dict of a "
+                "fresh optimizer does not show how to shard its state. Put the optimizer itself "
+                "at that place of into="
+            )
         for keys, identity in self._unsaved:
             if identity not in self._by_memory:  # Hugging Face saves one name of a tied tensor.
                 self._saved_entry(keys, ABSENT)
@@ -130,6 +142,8 @@ class Matching:
             for key, part in parts.items():
                 saved_key = pairs.get(key, ABSENT)
                 node.visit_child(key, part, ((*keys, saved_key), stored.get(saved_key, missing)))
+            if id(like) in self._lenient and self._lacks_sharded_state(parts, stored):
+                self._fresh_optimizers.append(node.keys)
             # An optimizer makes its state as it steps, and takes new tensors.
             if _is_optimizer(saved) or id(like) in self._lenient:
                 del self._unpaired[unpaired:]
@@ -139,6 +153,15 @@ class Matching:
             self._match_leaf(node)
         if keys not in self.tensors:
             self.containers.add(keys)
+
+    def _lacks_sharded_state(self, own: Mapping[Any, Any], stored: Mapping[Any, Any]) -> bool:
+        """Whether it is an optimizer's dict that would get whole tensors for sharded ones."""
+        held, saved = children(own.get("state")), children(stored.get("state"))
+        groups = map(children, children(own.get("param_groups")).values())
+        keys = [key for group in groups for key in group.get("params", ())]
+        refs, _ = search([saved.get(key) for key in keys if key not in held], (TensorRef,))
+        entries = (self._tree.entries[ref.key] for ref in refs)
+        return any(isinstance(each, RanksTensor) and each.sharded.splits for each in entries)
 
     def _note_unpaired(self, keys: Keys, stored: Mapping[Any, Any], paired: set[Any]) -> None:
         """Note the saved children that `into` should have too.
@@ -168,6 +191,7 @@ class Matching:
             if hasattr(value, "state_dict"):
                 raise TypeError("it has no load_state_dict(). Pass its state_dict()")
             shard = shard_of(value) if self._ranks.is_group else None
+            self._has_shards |= shard is not None
             if (parts := wrapper_parts(value, shard)) is None:
                 is_filled = self._match_tensor(node.keys, shard or value, keys, saved)
             else:
@@ -249,9 +273,12 @@ class Matching:
                 "from the .values of the one that is returned"
             )
         has = "bytes" if type(saved) is TensorRef else f"a {type(saved).__name__}"
+        advice = "strict=False leaves it as it is"
+        if saved is ABSENT and _RENAMED.search(place(keys)):
+            advice = f"Put the module or optimizer itself in into=, not its dict. Or {advice}"
         raise KeyError(
             f"Cannot restore the tensor {place(keys)}: {self._path!r} has "
-            f"{'nothing' if saved is ABSENT else has} there. strict=False leaves it as it is"
+            f"{'nothing' if saved is ABSENT else has} there. {advice}"
         )
 
 
