@@ -29,7 +29,12 @@ class Extras:
         address = parse(path)
         key = {"Key": address.key} if address.key else {}
         with refusals_as_errors(path):
-            return self._client.call(operation, address, **key, **parameters).fields
+            try:
+                return self._client.call(operation, address, **key, **parameters).fields
+            except Refusal as refusal:
+                if refusal.code == "NoSuchUpload":
+                    raise path_error(FileNotFoundError, path, "The upload has ended") from None
+                raise
 
     def metadata(self, path: str) -> dict[str, str]:
         address = parse(path)

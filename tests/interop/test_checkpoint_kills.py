@@ -4,11 +4,13 @@ import multiprocessing
 import random
 import time
 
+import pytest
 import torch
 
 import tffs
 from tests.support.tensors import assert_same
 from tffs.cli import main
+from tffs.core import extras
 
 STEPS = 24
 
@@ -88,3 +90,25 @@ def test_gc_aborts_the_idle_uploads_of_its_run_alone(bucket, monkeypatch, capsys
         assert main(["gc", f"{bucket.url}/run", *options]) == 0
         assert "Left 1 unfinished upload of other files" in capsys.readouterr().out
     assert {upload["Key"] for upload in bucket.open_uploads()} == set(others)
+
+
+@pytest.mark.parametrize("moment", ["ListMultipartUploads", "ListParts", "AbortMultipartUpload"])
+def test_gc_goes_on_when_an_upload_ends_under_it(bucket, monkeypatch, capsys, moment):
+    for name, value in bucket.server.environment.items():
+        monkeypatch.setenv(name, value)
+    place = {"Bucket": bucket.name, "Key": "run/step-1.0123456789abcdef.tffs.safetensors"}
+    upload = place | {"UploadId": bucket.client.create_multipart_upload(**place)["UploadId"]}
+    tag = bucket.client.upload_part(**upload, PartNumber=1, Body=b"x")["ETag"]
+    call = extras.call
+
+    def end_first(kind, location, operation, **parameters):
+        if operation == moment:
+            parts = {"Parts": [{"PartNumber": 1, "ETag": tag}]}
+            bucket.client.complete_multipart_upload(**upload, MultipartUpload=parts)
+        return call(kind, location, operation, **parameters)
+
+    monkeypatch.setattr(extras, "call", end_first)
+    is_running = moment != "AbortMultipartUpload"
+    assert main(["gc", f"{bucket.url}/run", "--older-than", str(int(is_running))]) == 0
+    assert ("Left 1 file" in capsys.readouterr().out) == is_running
+    assert not bucket.open_uploads()

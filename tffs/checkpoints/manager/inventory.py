@@ -56,20 +56,9 @@ class Inventory:
         self._committed: dict[int, int] = {}  # When each step's manifest was written.
         self.other_uploads = 0
         """How many unfinished uploads `leftovers` saw that are not of the run's steps."""
-        entries = tree.descendants(core.tasks, directory, "step-")
-        if directory.store.is_local:
-            entries += tree.children(directory, ".tffs-")
-        for name, stat in dict(entries).items():
-            if stat.is_dir:
-                continue
-            if match := step_manifest.NAME.fullmatch(name):
-                self._committed[int(match[1])] = stat.mtime_ns
-            elif owner := _save_of(name):
-                save = self._saves[owner]
-                save.files.append(Leftover(directory.child(name), stat.size))
-                save.active_ns = max(save.active_ns, stat.mtime_ns)
 
     def steps(self) -> Iterator[StepSummary]:
+        self._add_files()
         self._refuse_mistyped_path()
         for step, manifest in self._read_manifests().items():
             if isinstance(manifest, OSError):
@@ -81,7 +70,8 @@ class Inventory:
 
     def leftovers(self, idle_since_ns: int) -> tuple[list[Leftover], list[Leftover]]:
         """What no step needs: of saves that have written nothing since then, and of the others."""
-        self._add_uploads()
+        self._add_uploads()  # First, so that one that ends meanwhile is seen as a file.
+        self._add_files()
         self._refuse_mistyped_path()
         # Listed again, so that a save that has just ended counts.
         self._committed |= {n: stat.mtime_ns for n, stat in self._files.look().steps.items()}
@@ -144,6 +134,21 @@ class Inventory:
         steps = sorted(self._committed)
         found = zip(steps, self._core.tasks.map(read, steps), strict=True)
         return {step: each for step, each in found if not isinstance(each, FileNotFoundError)}
+
+    def _add_files(self) -> None:
+        core, directory = self._core, self._directory
+        entries = tree.descendants(core.tasks, directory, "step-")
+        if directory.store.is_local:
+            entries += tree.children(directory, ".tffs-")
+        for name, stat in dict(entries).items():
+            if stat.is_dir:
+                continue
+            if match := step_manifest.NAME.fullmatch(name):
+                self._committed[int(match[1])] = stat.mtime_ns
+            elif owner := _save_of(name):
+                save = self._saves[owner]
+                save.files.append(Leftover(directory.child(name), stat.size))
+                save.active_ns = max(save.active_ns, stat.mtime_ns)
 
     def _add_uploads(self) -> None:
         if not hasattr(self._directory.store.plugin, "extras"):
