@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import httptools
 
 from tffs.plugin import current_attempt, raised_by_handler
+from tffs_s3.http import idle
 from tffs_s3.http.contention import GilContention
 from tffs_s3.http.headers import parse_size
 from tffs_s3.http.native import NativeSocket, NativeTLSSocket
@@ -51,6 +52,7 @@ class ConnectionPool:
         self.uses_tls = tls is not None
         self.contention = GilContention()
         self._closed = False
+        idle.register(self)
 
     @property
     def can_poll(self) -> bool:
@@ -82,11 +84,17 @@ class ConnectionPool:
         else:
             self._idle.append((connection, time.monotonic()))
 
+    def count_idle(self) -> int:
+        return len(self._idle)
+
+    def close_oldest_idle(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            self._idle.popleft()[0].close()
+
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(IndexError):  # Another thread may take the last one.
-            while True:
-                self._idle.pop()[0].close()
+        while self._idle:
+            self.close_oldest_idle()
 
     def __del__(self) -> None:
         while self._idle:

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from tffs.plugin import current_attempt, hold_forks, raised_by_handler
+from tffs_s3.http import idle
 
 # A lookup that takes longer than this is waiting for a name server, and holds no lock.
 _LOOKUP_HOLD_SECONDS = 0.25
@@ -67,6 +68,7 @@ def timeout_for_body(timeout: float, size: int) -> float:
 
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:
+    idle.make_room()
     addresses = _addresses(host, port, timeout)
     deadline = time.monotonic() + timeout
     while True:

@@ -15,7 +15,7 @@ from typing import Any
 from botocore import awsrequest
 
 from tffs.plugin import current_attempt
-from tffs_s3.http import sockets
+from tffs_s3.http import idle, sockets
 from tffs_s3.http.tls import GuardedContext
 
 
@@ -112,12 +112,33 @@ class _SecureConnection(awsrequest.AWSHTTPSConnection, _InterruptibleConnection)
         return _connect(self)
 
 
-class _PlainPool(awsrequest.AWSHTTPConnectionPool):  # type: ignore[misc]
+class _RegisteredPool:
+    pool: Any  # urllib3's queue of idle connections, with None for a free place. None once closed.
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        idle.register(self)
+
+    def count_idle(self) -> int:
+        return len(_still_open(queue)) if (queue := self.pool) else 0
+
+    def close_oldest_idle(self) -> None:
+        if queue := self.pool:
+            with queue.mutex:  # No other thread can take the connection meanwhile.
+                for connection in _still_open(queue)[:1]:
+                    connection.close()
+
+
+class _PlainPool(_RegisteredPool, awsrequest.AWSHTTPConnectionPool):  # type: ignore[misc]
     ConnectionCls = _PlainConnection
 
 
-class _SecurePool(awsrequest.AWSHTTPSConnectionPool):  # type: ignore[misc]
+class _SecurePool(_RegisteredPool, awsrequest.AWSHTTPSConnectionPool):  # type: ignore[misc]
     ConnectionCls = _SecureConnection
+
+
+def _still_open(queue: Any) -> list[Any]:
+    return [connection for connection in filter(None, list(queue.queue)) if connection.sock]
 
 
 def _connect(connection: Any) -> socket.socket:
