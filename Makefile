@@ -10,13 +10,16 @@ PARALLEL = -n 3 --dist worksteal
 OVERLAID = PYTHONPATH=$(CURDIR)/.venv-$@$${PYTHONPATH:+:$$PYTHONPATH} $(VENV)/bin/python
 S3_TESTS = tests/plugins/s3/operations/test_copies.py tests/plugins/s3/session/test_mock_aws.py
 
-.PHONY: demo test lint floors crt azurite interop old-torch gpu stress bench
+.PHONY: demo test slow lint floors crt azurite interop old-torch gpu stress bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py $(URL)
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest -q $(PARALLEL) $(ARGS)
+	$(VENV)/bin/pytest -q $(PARALLEL) -m 'not slow' $(ARGS)
+
+slow: $(VENV)/.installed
+	$(VENV)/bin/pytest -q $(PARALLEL) -m slow $(ARGS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

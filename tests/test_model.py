@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -304,5 +305,5 @@ class FileSystemModel(RuleBasedStateMachine):
             assert bytes_on_disk(self.directory) <= disk.usage().size <= disk.capacity
 
 
-TestFileSystemModel = FileSystemModel.TestCase
+TestFileSystemModel = pytest.mark.slow(FileSystemModel.TestCase)
 TestFileSystemModel.settings = settings(max_examples=100, stateful_step_count=40)

@@ -42,7 +42,7 @@ def on_new_machine(work, *arguments):
         tffs.configure()
         return work(*arguments)
 
-    machine = tempfile.mkdtemp(dir=sys.argv[1])
+    machine = tempfile.mkdtemp()  # Short, since torch makes a socket in it.
     try:
         return Child(run, seconds=500).result()
     finally:

@@ -12,12 +12,12 @@ from tests.support.examples import ROOT, guides
 
 
 @pytest.mark.timeout(600)  # It takes a minute of CPU, on cores that other tests share.
-def test_every_guide_does_what_it_says(tmp_path):
+def test_every_guide_does_what_it_says():
     with Minio() as minio:  # One of its own, to give back the 3 GB that this leaves in it.
         server = Server(minio.endpoint, minio.access_key, minio.secret_key)
         server.client.create_bucket(Bucket="my-bucket")
         ended = subprocess.run(
-            [sys.executable, "-m", "tests.interop.guides_job", tmp_path],
+            [sys.executable, "-m", "tests.interop.guides_job"],
             cwd=ROOT,
             env={**os.environ, **server.environment},
             capture_output=True,

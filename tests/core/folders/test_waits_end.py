@@ -72,6 +72,7 @@ def has_no_exclusive_lock(root):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["cached_path", "mmap", "clear", "read"])
 def test_after_ctrl_c_this_process_and_another_go_on(process, spy, job):
     fs = process()

@@ -56,6 +56,7 @@ def made_of(spy, parts):
     return Mixture(datasets, weights=[1] * len(parts)) if len(parts) > 1 else datasets[0]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     parts=st.lists(_files, min_size=1, max_size=2),

@@ -236,6 +236,7 @@ def test_a_program_that_dies_of_sigpipe_is_not_hedged(
     assert (fs.read_bytes(path), fs.metrics()["hedges"]) == (b"data", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_faults_and_forks_give_no_wrong_byte_while_hedges_fire_and_the_limit_moves(
     make_fs, bucket, transport, tls

@@ -320,6 +320,7 @@ def test_a_child_that_frees_its_copy_leaves_the_connection_to_its_parent(serve, 
     plugins[0].close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reuses", [True, False], ids=["pooled", "connecting"])
 def test_ctrl_c_at_any_line_leaves_the_next_read_right(serve, plugin_for, reuses):
     plugin = plugin_for(serve())
