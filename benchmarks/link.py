@@ -91,7 +91,7 @@ class Link:
             connection.makefile("rb") as reply,
         ):
             connection.sendall(json.dumps(message).encode() + b"\n")
-            return Traffic(*json.load(reply))
+            return Traffic(**json.load(reply))
 
 
 @contextlib.contextmanager

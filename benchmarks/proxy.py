@@ -180,10 +180,10 @@ class _Proxy:
                 if shape is not None:
                     self._shape, self._chance = shape, random.Random(shape["seed"])
                     for direction in (self._down, self._up):
-                        direction.bytes_per_second = shape["shared_bytes_per_second"]
-                client.sendall(
-                    json.dumps([self._requests, self._down.count, self._up.count]).encode()
-                )
+                        direction.bytes_per_second = shape.get("shared_bytes_per_second")
+                # A baseline's worker reads this too, so the names must stay.
+                moved = {"bytes_down": self._down.count, "bytes_up": self._up.count}
+                client.sendall(json.dumps({"requests": self._requests, **moved}).encode())
 
     def relay(self, client: socket.socket) -> None:
         address = (_HOST, self._upstream_port)
