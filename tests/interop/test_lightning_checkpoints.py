@@ -1,8 +1,5 @@
 """`Checkpoints` keeps a Lightning run on MinIO."""
 
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import lightning
@@ -13,9 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 import tffs
-from benchmarks.minio import Minio
-from tests.support.buckets import Server
 from tests.support.examples import ROOT
+from tests.support.jobs import run_on_own_minio
 from tffs.integrations.lightning import Checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -23,17 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.mark.timeout(600)
 def test_ranks_on_their_own_machines_resume_after_any_failure(tmp_path):
-    with Minio() as minio:
-        server = Server(minio.endpoint, minio.access_key, minio.secret_key)
-        server.client.create_bucket(Bucket="my-bucket")
-        ended = subprocess.run(
-            [sys.executable, "-m", "tests.interop.lightning_job", tmp_path],
-            cwd=ROOT,
-            env={**os.environ, **server.environment, "GLOO_SOCKET_IFNAME": "lo"},
-            capture_output=True,
-            text=True,
-        )
-    assert ended.returncode == 0, ended.stderr[-5000:]
+    run_on_own_minio("lightning_job", tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
 class Model(lightning.LightningModule):
