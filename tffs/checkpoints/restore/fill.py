@@ -35,8 +35,8 @@ class FillTarget:
     """If the entry has another dtype, what an error calls it."""
 
     @property
-    def saved_bytes(self) -> int:
-        return TensorInfo.of(self.entry.info.dtype, self.tensor.info.shape).nbytes
+    def as_saved(self) -> TensorInfo:
+        return TensorInfo.of(self.entry.info.dtype, self.tensor.info.shape)
 
     def own_bytes(self) -> Array | None:
         """Its memory, if the bytes of the file can go straight there."""
@@ -49,8 +49,7 @@ class FillTarget:
 
     def plan_staged(self, batch: ReadBatch) -> Array:
         """New memory that `batch` fills with the saved values, in their saved dtype."""
-        info = TensorInfo.of(self.entry.info.dtype, self.tensor.info.shape)
-        self.entry.plan_copy(batch, self.box, values := new_values(info))
+        self.entry.plan_copy(batch, self.box, values := new_values(self.as_saved))
         return values
 
     def store(self, values: Array) -> None:
@@ -77,7 +76,7 @@ def read_tensors(
     targets = {key: target for key, target in targets.items() if target.tensor.info.nbytes}
     saved_as = dict(new.values())
     total = sum(entry.info.nbytes for entry in saved_as) if progress else 0
-    total += sum(target.saved_bytes for target in targets.values()) if progress else 0
+    total += sum(target.as_saved.nbytes for target in targets.values()) if progress else 0
     made: dict[Entry, LiveTensor] = {}  # In a group, new tensors become targets, to be passed on.
     for key, (entry, _) in new.items() if ranks.size > 1 else ():
         info = entry.info
@@ -135,7 +134,7 @@ def _read(tasks: TaskGroup, targets: list[FillTarget], progress: Progress | None
         else:
             target.entry.plan_copy(direct, target.box, target.shaped(memory))
     direct.run()
-    groups = in_groups(staged, lambda target: target.saved_bytes, _GROUP_BYTES)
+    groups = in_groups(staged, lambda target: target.as_saved.nbytes, _GROUP_BYTES)
     for group in tasks.map(read_staged, groups, ahead=2):
         while group:
             FillTarget.store(*group.pop())
