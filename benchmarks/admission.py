@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tffs
-from tffs.cache.blocks import FileKey
 from tffs.cache.disk.entries import BLOCKS_PER_ENTRY
+from tffs.cache.names import FileKey
 from tffs.cache.simulator import accesses_of, replay
 from tffs.cache.traces import Read
 

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from tffs.cache.blocks import BlockCache, FileKey
+from tffs.cache.blocks import BlockCache
+from tffs.cache.names import FileKey
 from tffs.cache.served import Served
 from tffs.cache.stats import StatCache
 

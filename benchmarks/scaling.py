@@ -17,8 +17,8 @@ from benchmarks.samples import Sample
 from benchmarks.venue import Venue
 from benchmarks.worker import measure
 from tffs.cache.admission import Demand
-from tffs.cache.blocks import FileKey
 from tffs.cache.disk import DiskCache, Entries
+from tffs.cache.names import FileKey
 
 MIB = 2**20
 

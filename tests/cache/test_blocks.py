@@ -1,7 +1,9 @@
 import pytest
 
 from tests.support.invariants import check_memory_tier
-from tffs.cache.blocks import BlockCache, FileKey, PendingBlock
+from tffs.cache.blocks import BlockCache
+from tffs.cache.names import FileKey
+from tffs.cache.pending import PendingBlock
 from tffs.cache.served import Served
 
 SIZE = 16

@@ -11,7 +11,7 @@ import pytest
 from tests.support.filesystems import noise
 from tests.support.invariants import check_memory_tier
 from tests.support.waiting import until
-from tffs.cache import blocks, guarded
+from tffs.cache import guarded, pending
 from tffs.cache.stats import StatCache
 
 DATA = noise(100)
@@ -23,7 +23,7 @@ def striking_at(call_number, action):
     calls, struck = itertools.count(), []
 
     def profile(frame, event, argument):
-        in_a_cache = frame.f_code.co_filename.endswith(("blocks.py", "stats.py", "cached.py"))
+        in_a_cache = frame.f_code.co_filename.endswith(("blocks.py", "pending.py", "stats.py"))
         if in_a_cache and event in ("call", "c_return") and next(calls) == call_number:
             struck.append(True)
             action()
@@ -38,7 +38,7 @@ def striking_at(call_number, action):
 @pytest.fixture
 def crowded(make_fs, spy, monkeypatch):
     """A full cache, and reads that hit, promote, miss and evict in it."""
-    monkeypatch.setattr(blocks, "_ORPHAN_SECONDS", 0)
+    monkeypatch.setattr(pending, "_ORPHAN_SECONDS", 0)
     fs, path = make_fs(block_size=4, memory_cache_size=40), spy.put("f", DATA)
 
     def read():

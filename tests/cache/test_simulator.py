@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tffs.cache.blocks import FileKey
+from tffs.cache.names import FileKey
 from tffs.cache.simulator import accesses_of, replay
 from tffs.cache.traces import Read, load_trace
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tffs.cache.blocks import FileKey
+from tffs.cache.names import FileKey
 from tffs.cache.traces import Read, load_trace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -6,22 +6,19 @@ Invariants:
 - A block is charged from the moment it is claimed, so read-ahead in flight counts, and `used` never
   exceeds the capacity. Evicting a claimed block does not keep it from those who wait for it.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
-- Every field here and in `_Block` changes under the guard, which is never held while waiting. The
+- Every field here and in `Block` changes under the guard, which is never held while waiting. The
   exceptions are single atomic steps: a further hit on a block that was hit, and the setting and
   taking of `buffer`.
 """
 
 import contextlib
-import threading
-import time
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
 
 from tffs.cache.guarded import Guarded, Reentered, this_thread
-from tffs.cache.names import Directories, Name
-from tffs.cache.queues import Item, Queue, Queues
+from tffs.cache.names import Directories, FileKey, Name, Part, hash_of
+from tffs.cache.pending import Block, PendingBlock
+from tffs.cache.queues import Queue, Queues
 from tffs.cache.served import Served, Source
 
 # A file's bookkeeping, here and in the stat cache, takes up to this many bytes. It is charged once
@@ -34,95 +31,6 @@ _PIECE_BYTES = 512
 
 # As `read_up_to`: the block's miss is counted, so the read that it was fetched for is no hit.
 _JUST_MISSED = -1
-
-# A claim that has no fetcher after this long never will: its claimant was interrupted.
-_ORPHAN_SECONDS = 1.0
-
-
-class FileKey(NamedTuple):
-    """One version of one file."""
-
-    name: Name
-    version: str
-    size: int
-
-
-Part = int | tuple[int, int]
-"""A block's index, or the offset and length of a piece."""
-
-
-def hash_of(file: FileKey, part: Part) -> int:
-    """The same in every process, unlike the hash of a string, so that a replay is repeatable."""
-    text = file.name[1] + file.version
-    return hash((zlib.crc32(text.encode(errors="surrogatepass")), part))
-
-
-class Fetcher(Protocol):
-    """The work that will fill a pending block."""
-
-    def run(self) -> None:
-        """Do the work in this thread, unless another has started it."""
-
-    def is_running_elsewhere(self) -> bool: ...
-
-
-class _Block(Item):
-    __slots__ = ("buffer", "data", "file", "part", "pending", "read_up_to", "source")
-
-    def __init__(self, file: FileKey, part: Part, charge: int) -> None:
-        super().__init__(charge)
-        self.file = file
-        self.part = part
-        self.data: bytes | None = None
-        self.pending: PendingBlock | None = None
-        self.source: Source = "memory"  # What the first read of its bytes is credited to.
-        self.read_up_to = 0
-        self.buffer: Any = None
-
-
-class PendingBlock:
-    """A block on its way. Whoever claimed it sets `fetcher`, and then fills or fails it."""
-
-    __slots__ = ("_claimed_at", "_gate", "block", "data", "done", "error", "fetcher", "index")
-
-    def __init__(self, block: _Block, index: int) -> None:
-        self.block = block
-        self.index = index
-        self.fetcher: Fetcher | None = None
-        self.data: bytes | None = None
-        self.error: Exception | None = None
-        self.done = False
-        self._claimed_at = time.monotonic()
-        self._gate = threading.Lock()
-        self._gate.acquire()
-
-    def keep_buffer(self, buffer: object) -> None:
-        """Keep memory for the block while it is charged, so that an eviction frees it."""
-        if self.block.pending is self:
-            self.block.buffer = buffer
-
-    def take_buffer(self) -> Any:
-        buffer, self.block.buffer = self.block.buffer, None
-        return buffer
-
-    def wait(self) -> None:
-        """Return once the block has come or failed, or nobody is left to bring it."""
-        while not self.done:
-            fetcher = self.fetcher
-            if fetcher is not None:
-                fetcher.run()
-                if not fetcher.is_running_elsewhere():
-                    return
-            elif time.monotonic() - self._claimed_at > _ORPHAN_SECONDS:
-                return
-            if self._gate.acquire(timeout=0.25):
-                self._gate.release()
-
-    def _finish(self, data: bytes | None, error: Exception | None) -> None:
-        if not self.done:  # With no call before it is set, only one thread gets past.
-            self.data, self.error, self.done = data, error, True
-            self._gate.release()
-            self.fetcher = None
 
 
 Slots = list[bytes | PendingBlock]
@@ -191,7 +99,7 @@ class BlockCache(Guarded):
         try:
             return self._change(self._claim, file, indices, offset, end, served, insist)
         except Reentered:
-            unshared = [PendingBlock(_Block(file, index, 0), index) for index in indices]
+            unshared = [PendingBlock(Block(file, index, 0), index) for index in indices]
             return list(unshared), unshared
 
     def fill(self, pending: PendingBlock, data: bytes, source: Source) -> None:
@@ -199,14 +107,14 @@ class BlockCache(Guarded):
             pending.block.source = source
             self._change_soon(self._settle, pending, data)
         finally:
-            pending._finish(data, None)
+            pending.finish(data, None)
 
     def fail(self, pending: PendingBlock, error: Exception | None) -> None:
         """Give up a claim, unless it was filled. No `error` means that it was never tried."""
         try:
             self._change_soon(self._settle, pending, None)
         finally:
-            pending._finish(None, error)
+            pending.finish(None, error)
 
     def put(self, file: FileKey, index: int, data: bytes, *, is_read: bool = False) -> None:
         """Add a block that was fetched before its version was known, and so without a claim.
@@ -348,16 +256,16 @@ class BlockCache(Guarded):
         return is_admitted or self.used + charge <= self.capacity
 
     def _put_piece(self, file: FileKey, part: Part, data: bytes) -> None:
-        block = _Block(file, part, self.charge(file, part))
+        block = Block(file, part, self.charge(file, part))
         if self._find(file, part) is None and self._add(block, self._queues.main):
             block.read_up_to = len(data)
             self._set_data(block, data)
 
     def _reset(self) -> None:
-        self._files: dict[Name, dict[tuple[str, Part], _Block]] = {}
+        self._files: dict[Name, dict[tuple[str, Part], Block]] = {}
         self._directories = Directories()
-        self._queues: Queues[_Block] = Queues(self._budget)
-        self._added: OrderedDict[_Block, float] = OrderedDict()
+        self._queues: Queues[Block] = Queues(self._budget)
+        self._added: OrderedDict[Block, float] = OrderedDict()
         self._fit_loans()
 
     def _fit_loans(self) -> None:
@@ -369,20 +277,20 @@ class BlockCache(Guarded):
             self._remove(victim)
             self.evictions += 1
 
-    def _find(self, file: FileKey, part: Part) -> _Block | None:
+    def _find(self, file: FileKey, part: Part) -> Block | None:
         blocks = self._files.get(file.name)
         return None if blocks is None else blocks.get((file.version, part))
 
-    def _is_held(self, block: _Block) -> bool:
+    def _is_held(self, block: Block) -> bool:
         return self._find(block.file, block.part) is block
 
-    def _add_block(self, file: FileKey, index: int) -> _Block:
-        block, queues = _Block(file, index, self.charge(file, index)), self._queues
+    def _add_block(self, file: FileKey, index: int) -> Block:
+        block, queues = Block(file, index, self.charge(file, index)), self._queues
         is_admitted = queues.admits(hash_of(file, index), block.charge)
         self._add(block, queues.main if is_admitted else queues.arriving)
         return block
 
-    def _add(self, block: _Block, queue: Queue) -> bool:
+    def _add(self, block: Block, queue: Queue) -> bool:
         """Keep a block, if it can fit at all."""
         if block.charge > self.capacity:
             return False
@@ -395,12 +303,12 @@ class BlockCache(Guarded):
         self._queues.add(block, queue)
         return True
 
-    def _set_data(self, block: _Block, data: bytes) -> None:
+    def _set_data(self, block: Block, data: bytes) -> None:
         block.data, block.pending, block.buffer = data, None, None
         if self.max_age is not None:
             self._added[block] = self._clock()
 
-    def _touch(self, block: _Block, start: int, end: int) -> None:
+    def _touch(self, block: Block, start: int, end: int) -> None:
         if self._is_held(block):
             self.hits -= block.read_up_to == _JUST_MISSED
             block.was_hit |= start < block.read_up_to
@@ -409,7 +317,7 @@ class BlockCache(Guarded):
             block.last_use = self._queues.now
             self._leave_arriving(block)
 
-    def _leave_arriving(self, block: _Block) -> None:
+    def _leave_arriving(self, block: Block) -> None:
         if block.queue is self._queues.arriving and block.data and block.read_up_to > 0:
             self._queues.move(block, self._queues.window)
 
@@ -423,11 +331,11 @@ class BlockCache(Guarded):
             blocks = self._files[oldest.file.name].values()
             self._remove_all(block for block in blocks if block.data is not None)
 
-    def _remove_all(self, blocks: Iterable[_Block]) -> None:
+    def _remove_all(self, blocks: Iterable[Block]) -> None:
         for block in list(blocks):
             self._remove(block)
 
-    def _remove(self, block: _Block) -> None:
+    def _remove(self, block: Block) -> None:
         blocks = self._files[block.file.name]
         del blocks[block.file.version, block.part]
         if not blocks:
@@ -444,5 +352,5 @@ class BlockCache(Guarded):
         self.hits = self.misses = self.evictions = 0
 
 
-def _source_of(block: _Block, start: int) -> Source:
+def _source_of(block: Block, start: int) -> Source:
     return "memory" if block.was_hit or start < block.read_up_to else block.source

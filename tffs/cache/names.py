@@ -1,7 +1,28 @@
 """What the caches know a file by, and which directories have cached files."""
 
+import zlib
+from typing import NamedTuple
+
 Name = tuple[str, str]
 """(store, path)"""
+
+
+class FileKey(NamedTuple):
+    """One version of one file."""
+
+    name: Name
+    version: str
+    size: int
+
+
+Part = int | tuple[int, int]
+"""A block's index, or the offset and length of a piece."""
+
+
+def hash_of(file: FileKey, part: Part) -> int:
+    """The same in every process, unlike the hash of a string, so that a replay is repeatable."""
+    text = file.name[1] + file.version
+    return hash((zlib.crc32(text.encode(errors="surrogatepass")), part))
 
 
 class Directories:

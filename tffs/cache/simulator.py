@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tffs.cache.blocks import FileKey, hash_of
+from tffs.cache.names import FileKey, hash_of
 from tffs.cache.queues import Item, Queues
 from tffs.cache.traces import Read
 

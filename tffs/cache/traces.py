@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from tffs.cache.blocks import FileKey
+from tffs.cache.names import FileKey
 
 _VERSIONS = 1, 2
 

@@ -20,8 +20,8 @@ import tffs
 from tests.support.filesystems import noise
 from tests.support.invariants import bytes_on_disk, entry_files
 from tests.support.waiting import Child, until
-from tffs.cache.blocks import FileKey
 from tffs.cache.disk import Entries, heartbeats, tier
+from tffs.cache.names import FileKey
 from tffs.core.read import disk_tier
 
 BLOCK = 3900  # With its header, a block takes one page.

@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tffs.cache.blocks import FileKey
 from tffs.cache.disk import copy_files
 from tffs.cache.disk.entries import PAGE, round_to_pages
 from tffs.cache.disk.heartbeats import Heartbeat
@@ -26,6 +25,7 @@ from tffs.cache.disk.holds import Hold, lock_of_copy, share_or_raise
 from tffs.cache.disk.index import Index
 from tffs.cache.disk.locks import if_free
 from tffs.cache.disk.tier import DiskCache
+from tffs.cache.names import FileKey
 
 Result = TypeVar("Result")
 

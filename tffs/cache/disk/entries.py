@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from tffs.cache.blocks import FileKey
+from tffs.cache.names import FileKey
 
 _FORMAT_VERSION = 2
 

@@ -6,8 +6,7 @@ import json
 import os
 import zlib
 
-from tffs.cache.blocks import FileKey
-from tffs.cache.names import Name
+from tffs.cache.names import FileKey, Name
 
 # Files that fall into one slot displace each other, which bounds the table at 64 KiB.
 _SLOTS = 256

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 
 from tffs._interpreter.forks import abandon, hold_forks
 from tffs.cache.admission import Demand
-from tffs.cache.blocks import FileKey
 from tffs.cache.disk import roots
 from tffs.cache.disk.entries import Entries
 from tffs.cache.disk.heartbeats import Heartbeat
@@ -19,7 +18,7 @@ from tffs.cache.disk.locks import Lease, locks_for, with_lease
 from tffs.cache.disk.recent import RecentVersions
 from tffs.cache.guarded import Guarded, Reentered
 from tffs.cache.machine import make_private
-from tffs.cache.names import Name
+from tffs.cache.names import FileKey, Name
 
 Result = TypeVar("Result")
 

@@ -8,10 +8,10 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from tffs.cache.blocks import FileKey
 from tffs.cache.disk import DiskCache
 from tffs.cache.disk.copies import CopiedFile, Copy, discard
 from tffs.cache.disk.holds import Hold, release_given
+from tffs.cache.names import FileKey
 from tffs.core import tree
 from tffs.core.read import DiskTier, LowerTier, RemoteFile, planner, restart_on_change, streaming
 from tffs.core.runtime import Budget, TaskGroup

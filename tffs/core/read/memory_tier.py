@@ -10,8 +10,9 @@ from functools import partial
 from itertools import chain
 
 from tffs._interpreter.forks import repair_after_fork
-from tffs.cache.blocks import BlockCache, PendingBlock, Slots
+from tffs.cache.blocks import BlockCache, Slots
 from tffs.cache.names import Name
+from tffs.cache.pending import PendingBlock
 from tffs.cache.served import Source
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from tffs.cache.blocks import FileKey
-from tffs.cache.names import Name
+from tffs.cache.names import FileKey, Name
 from tffs.cache.stats import Ticket
 from tffs.core.read import planner
 from tffs.core.read.local import LocalSnapshot

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tffs.cache.blocks import FileKey
-from tffs.cache.names import Name
+from tffs.cache.names import FileKey, Name
 from tffs.cache.served import Source
 from tffs.core.read import planner
 from tffs.core.read.planner import Piece

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tffs._interpreter.forks import hold_forks
-from tffs.cache.blocks import FileKey
+from tffs.cache.names import FileKey
 from tffs.core.runtime.logs import log
 from tffs.errors import hide_secrets
 
