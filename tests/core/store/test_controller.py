@@ -121,6 +121,17 @@ def test_eight_ranks_share_a_link_fairly_even_if_they_start_apart(monkeypatch, a
         assert sum(speeds) > 0.95 * link.total and max(speeds) < spread * min(speeds)
 
 
+@pytest.mark.parametrize("apart", [2, 3.3])
+def test_ranks_whose_requests_take_seconds_still_reach_equal_shares(apart):
+    link = SimulatedLink(0.025, 90e6, 3e9, jitter=0.3)
+    for _ in range(8):
+        link.join(32 * MIB, most=128)
+        link.run(apart)
+    link.run(90)
+    speeds = link.run(60)
+    assert sum(speeds) > 0.95 * link.total and max(speeds) < 1.25 * min(speeds)
+
+
 @pytest.mark.parametrize(("far", "size"), [("s3://far/k", 100), ("s3://near/k", 512 * KIB)])
 def test_another_bucket_or_size_is_not_taken_for_a_slowdown(clock, far, size):
     controller = Controller(64, 64, clock)

@@ -37,7 +37,8 @@ _THROTTLED_SHARE = 0.02
 
 # On a simulated link of 100 Gb/s, measuring afresh this often costs 3% of the throughput.
 _REMEASURE_SECONDS = 30.0
-_REMEASURE_ROUNDS = 6  # It is left out until the limit has had time to recover.
+# The limit needs time to recover, so that period doubles until it is this many requests long.
+_RECOVERY_REQUESTS = 16
 
 _Kind = tuple[str, str, int]
 """Requests whose paces compare: the same bucket and operation, and about the same size."""
@@ -65,7 +66,7 @@ class Controller:
         self._round = _Round(self.clock())
         self._best_paces: dict[_Kind, float] = {}
         self._settled: set[_Kind] = set()  # The kinds for which the limit has stopped leaping.
-        self._steady_rounds = 0  # In a row, with the limit in use and settled.
+        self._remeasure_at = math.inf  # It is due only while the limit is in use and settled.
         self._is_slowed = False
 
     @property
@@ -81,8 +82,8 @@ class Controller:
         current, sent_at, now = self._round, request.sent_at, self.clock()
         if sent_at < current.started:  # It ran under an earlier limit.
             return False
-        if self._steady_rounds >= _REMEASURE_ROUNDS and sent_at < now - now % _REMEASURE_SECONDS:
-            self._steady_rounds, self._best_paces = 0, {}
+        if sent_at < self._remeasure_at <= now:
+            self._remeasure_at, self._best_paces = math.inf, {}
             self._round = _Round(now)
             self._move_to(self.limit / 2)
             return True
@@ -107,7 +108,7 @@ class Controller:
     def _next_limit(self, ended: _Round) -> float:
         limit, best_paces = self.limit, self._best_paces
         used = min(limit, 2 * ended.most_in_flight)  # One transfer takes half of the limit.
-        steady_rounds, self._steady_rounds = self._steady_rounds, 0
+        due, self._remeasure_at = self._remeasure_at, math.inf
         if ended.refusals > ended.requests * _THROTTLED_SHARE:
             return used / 2
         kind, pace, seconds = _typical(ended)
@@ -120,7 +121,7 @@ class Controller:
             return limit
         was_slowed, self._is_slowed = self._is_slowed, slowdown > _SLOWED
         if self._is_slowed and not was_slowed and pace < _SLOW_PACE:
-            self._steady_rounds = steady_rounds
+            self._remeasure_at = due
             return limit  # A wave of requests that all began together slows one round.
         if self._is_slowed or self._usual < limit == self._most:
             self._settled.add(kind)
@@ -128,13 +129,21 @@ class Controller:
             # This is what the link rewards, and a margin. The margin is relatively larger for a
             # low limit, so clients that share a link tend towards equal shares.
             wanted = (limit + 4 * math.sqrt(limit)) / slowdown
-            self._steady_rounds = steady_rounds + 1
+            self._remeasure_at = _next_remeasure(self.clock(), seconds)
         else:
             wanted = limit * _SLOWEST_PACE / pace
         # New connections cost CPU, which only long requests repay at once.
         highest = max(used * (1 + 4 * seconds), limit)
         lowest = min(limit * _QUICK_PACE / pace, limit * 2, self._usual)
         return max(min(wanted, highest), lowest)
+
+
+def _next_remeasure(now: float, request_seconds: float) -> float:
+    """Clients on one link see requests take about as long, so they choose the same time."""
+    period = _REMEASURE_SECONDS
+    while period < request_seconds * _RECOVERY_REQUESTS:
+        period *= 2
+    return now - now % period + period
 
 
 def _typical(ended: _Round) -> tuple[_Kind, float, float]:
