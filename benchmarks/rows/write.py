@@ -16,6 +16,7 @@ NAME = "written.bin"
 FILE_BYTES = 512 * 2**20
 PIECE_BYTES = 4 * 2**20
 THREADS = 32
+TFFS_PARTS = 24  # As many as it sends at once, until it finds the link wider.
 FILE_PEERS = ["s3fs", "smart_open", "pyarrow", "obstore", "s3torchconnector"]
 WHOLE_PEERS = ["s3fs-whole", "boto3-whole", "obstore-whole"]
 
@@ -149,3 +150,10 @@ def with_bare_threads(venue: Venue) -> Work:
     floor = Floor(venue, THREADS)
     data = memoryview(payload(venue))
     return lambda: floor.upload(NAME, data)
+
+
+@row.contender("floor")
+def with_bare_sockets(venue: Venue) -> Work:
+    from benchmarks.upload_floor import prepared_upload
+
+    return prepared_upload(venue, NAME, memoryview(payload(venue)), TFFS_PARTS)
