@@ -7,8 +7,8 @@ Invariants:
   exceeds the capacity. Evicting a claimed block does not keep it from those who wait for it.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
 - Every field here and in `Block` changes under the guard, which is never held while waiting. The
-  exceptions are single atomic steps: a further hit on a block that was hit, and the setting and
-  taking of `buffer`.
+  exceptions are single atomic steps: a further hit on a block that was hit, the filling of one that
+  has not been asked for yet, and the setting and taking of `buffer`.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
 from tffs.cache.guarded import Guarded, Reentered, this_thread
-from tffs.cache.names import Directories, FileKey, Name, Part, hash_of
+from tffs.cache.names import Directories, FileKey, Name, Part
 from tffs.cache.pending import Block, PendingBlock
 from tffs.cache.queues import Queue, Queues
 from tffs.cache.served import Served, Source
@@ -103,9 +103,14 @@ class BlockCache(Guarded):
             return list(unshared), unshared
 
     def fill(self, pending: PendingBlock, data: bytes, source: Source) -> None:
+        block = pending.block
         try:
-            pending.block.source = source
-            self._change_soon(self._settle, pending, data)
+            block.source = source
+            # Read-ahead stays in its queue. No call comes between this test and the change.
+            if block.pending is pending and not block.read_up_to and self.max_age is None:
+                block.data, block.pending, block.buffer = data, None, None
+            else:
+                self._change_soon(self._settle, pending, data)
         finally:
             pending.finish(data, None)
 
@@ -129,15 +134,17 @@ class BlockCache(Guarded):
         if sum(list(self._loans.values())) >= self._budget:  # What is left is for reading ahead.
             return
         part = offset, len(piece)
-        if not this_thread.is_changing and self._change(self._wants_piece, file, part):
-            self._change(self._put_piece, file, part, bytes(piece))
+        block = Block(file, part, self.charge(file, part))
+        if not this_thread.is_changing and self._change(self._wants_piece, block):
+            self._change(self._put_piece, block, bytes(piece))
 
     def peek(self, file: FileKey, indices: Iterable[int]) -> dict[int, bytes]:
         """Those of the blocks that are here now, by index, for a bulk read to use."""
         self.prune()
-        found = {}
-        for index in indices if self.holds(file.name) else ():
-            if (block := self._find(file, index)) and (data := block.data):
+        found, version = {}, file.version
+        blocks = self._files.get(file.name, {})
+        for index in indices if blocks else ():
+            if (block := blocks.get((version, index))) and (data := block.data):
                 found[index] = data
                 self._change_soon(self._touch, block, 0, len(data))
         return found
@@ -212,9 +219,9 @@ class BlockCache(Guarded):
             block = self._find(file, index)
             slot = None if block is None else block.pending or block.data
             if block is None or slot is None:
-                block = self._add_block(file, index)
+                block = Block(file, index, self.charge(file, index))
                 slot = PendingBlock(block, index)
-                if self._is_held(block):
+                if self._add_on_trial(block):
                     block.pending = slot
                 claimed.append(slot)
                 self.misses += served is not None
@@ -243,21 +250,19 @@ class BlockCache(Guarded):
 
     def _put(self, file: FileKey, index: int, data: bytes, read_up_to: int) -> None:
         self.misses += 1
-        if self._find(file, index) is None and self._is_held(block := self._add_block(file, index)):
+        block = Block(file, index, self.charge(file, index))
+        if self._find(file, index) is None and self._add_on_trial(block):
             block.read_up_to, block.source = read_up_to, "store"
             self._set_data(block, data)
             self._leave_arriving(block)
 
-    def _wants_piece(self, file: FileKey, part: Part) -> bool:
+    def _wants_piece(self, block: Block) -> bool:
         """A refused piece is not worth a copy that the window would soon drop."""
         self.misses += 1
-        charge = self.charge(file, part)
-        is_admitted = self._queues.admits(hash_of(file, part), charge)
-        return is_admitted or self.used + charge <= self.capacity
+        return self._queues.admits(block) or self.used + block.charge <= self.capacity
 
-    def _put_piece(self, file: FileKey, part: Part, data: bytes) -> None:
-        block = Block(file, part, self.charge(file, part))
-        if self._find(file, part) is None and self._add(block, self._queues.main):
+    def _put_piece(self, block: Block, data: bytes) -> None:
+        if self._find(block.file, block.part) is None and self._add(block, self._queues.main):
             block.read_up_to = len(data)
             self._set_data(block, data)
 
@@ -284,23 +289,23 @@ class BlockCache(Guarded):
     def _is_held(self, block: Block) -> bool:
         return self._find(block.file, block.part) is block
 
-    def _add_block(self, file: FileKey, index: int) -> Block:
-        block, queues = Block(file, index, self.charge(file, index)), self._queues
-        is_admitted = queues.admits(hash_of(file, index), block.charge)
-        self._add(block, queues.main if is_admitted else queues.arriving)
-        return block
+    def _add_on_trial(self, block: Block) -> bool:
+        queues = self._queues
+        return self._add(block, queues.main if queues.admits(block) else queues.arriving)
 
     def _add(self, block: Block, queue: Queue) -> bool:
         """Keep a block, if it can fit at all."""
-        if block.charge > self.capacity:
+        queues = self._queues
+        if block.charge > queues.capacity:
             return False
-        self._make_room(block.charge)
+        if queues.size + block.charge > queues.capacity:
+            self._make_room(block.charge)
         name = block.file.name
         if name not in self._files:
             self._files[name] = {}
             self._directories.add(name[1])
         self._files[name][block.file.version, block.part] = block
-        self._queues.add(block, queue)
+        queues.add(block, queue)
         return True
 
     def _set_data(self, block: Block, data: bytes) -> None:

@@ -4,7 +4,7 @@ import threading
 import time
 from typing import Any, Protocol
 
-from tffs.cache.names import FileKey, Part
+from tffs.cache.names import FileKey, Part, hash_of
 from tffs.cache.queues import Item
 from tffs.cache.served import Source
 
@@ -33,6 +33,9 @@ class Block(Item):
         self.source: Source = "memory"  # What the first read of its bytes is credited to.
         self.read_up_to = 0
         self.buffer: Any = None
+
+    def history_key(self) -> int:
+        return hash_of(self.file, self.part)
 
 
 class PendingBlock:

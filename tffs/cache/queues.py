@@ -30,6 +30,10 @@ class Item:
         self.last_use = 0
         self.was_hit = False
 
+    def history_key(self) -> int:
+        """A hash of what the item holds. Only a full cache asks for it."""
+        raise NotImplementedError
+
 
 class Queue:
     """`order` has the least recently used first. A hit may call its `move_to_end` with no lock."""
@@ -62,12 +66,12 @@ class Queues(Generic[Held]):
         """Leave this much of the budget to others, but keep the room that reads need."""
         self.capacity = max(self._full_capacity - size, self._most_arriving)
 
-    def admits(self, key: int, charge: int) -> bool:
-        """Note a miss of the data with this hash, and say whether it belongs in `main`."""
+    def admits(self, item: Held) -> bool:
+        """Note a miss of the item's data, and say whether it belongs in `main`."""
         self.now += 1
-        if has_room(self.size, charge, self.capacity) or not self.main.order:
+        if has_room(self.size, item.charge, self.capacity) or not self.main.order:
             return True
-        visits, oldest = self._visit(key), self.main.oldest()
+        visits, oldest = self._visit(item.history_key()), self.main.oldest()
         return displaces(visits, oldest.last_use, was_hit=oldest.was_hit)
 
     def victims(self, charge: int) -> Iterator[Held]:

@@ -70,6 +70,9 @@ class _Resident(Item):
         super().__init__(size)
         self.key = key
 
+    def history_key(self) -> int:
+        return self.key
+
 
 def _tffs(accesses: Sequence[Access], capacity: int) -> Iterator[bool]:
     queues: Queues[_Resident] = Queues(capacity)
@@ -80,11 +83,12 @@ def _tffs(accesses: Sequence[Access], capacity: int) -> Iterator[bool]:
             resident.was_hit = True
             queues.move(resident, resident.queue)
         elif size <= queues.capacity:
-            queue = queues.main if queues.admits(key, size) or is_model else queues.window
+            resident = _Resident(key, size)
+            queue = queues.main if queues.admits(resident) or is_model else queues.window
             for victim in queues.victims(size):
                 queues.remove(held.pop(victim.key))
-            held[key] = _Resident(key, size)
-            queues.add(held[key], queue)
+            held[key] = resident
+            queues.add(resident, queue)
 
 
 def _lru(accesses: Sequence[Access], capacity: int) -> Iterator[bool]:

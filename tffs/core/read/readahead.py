@@ -64,6 +64,7 @@ class ReadAhead:
         self._block_size = snapshot.blocks.block_size
         self._ceiling = math.inf
         self._fetched_to = 0
+        self._planned_at = self._plan_every = 0
         self.in_order = sys.maxsize if eager else 0  # Blocks read since the last seek.
         self.last = -1 if eager else -2  # The block read last. With -2, block 0 is not "next".
 
@@ -76,11 +77,11 @@ class ReadAhead:
             if self.in_order:
                 self.stop()
             return
-        if last > previous:
+        if last > previous and last + 1 >= self._planned_at + self._plan_every:
             self._top_up(last + 1)
 
     def stop(self) -> None:
-        self.in_order = self._fetched_to = 0
+        self.in_order = self._fetched_to = self._planned_at = self._plan_every = 0
         self._readers.leave(id(self))
         self._snapshot.stop_reading_ahead()
 
@@ -89,13 +90,16 @@ class ReadAhead:
         if following <= self._fetched_to and not snapshot.blocks.has(key, following - 1):
             self._ceiling = max((self._fetched_to - following) / 2, 1)
             self._fetched_to = following
-        self._ceiling += 0.125
+        self._ceiling += max(self._plan_every, 1) / 8
         requests = max(snapshot.file.requests_at_once(), _LEAST_REQUESTS)
         share = min(self._readers.share(id(self)), requests * max(_LARGEST_REQUEST, block_size))
         share //= block_size
         growth = min(max(requests // 4, _GROWTH), _MOST_GROWTH)
         window = int(min(self.in_order * growth, share, self._ceiling))
-        request = max(window // requests, min(window // 2, _SMALLEST_REQUEST // block_size), 1)
+        # A growing window will have doubled before these requests end.
+        request = min(2 * window, share, self._ceiling) // requests
+        request = int(max(request, min(window // 2, _SMALLEST_REQUEST // block_size), 1))
+        self._planned_at, self._plan_every = following, request // 4
         start = max(self._fetched_to, following)
         count = (following + window - start) // request * request
         if count > 0 and start * block_size < key.size:
