@@ -344,6 +344,8 @@ class Response:
             self._left = parse_size(headers["content-length"])
             if self._left is None:
                 raise ConnectionError("the reply's length is not a number")
+            if isinstance(connection, NativeSocket):
+                connection.expect_body(self._left, len(self._early))
 
     def _parse_head(self, head: bytes | bytearray) -> None:
         """httptools checks the syntax. Splitting the lines here costs less than its callbacks."""

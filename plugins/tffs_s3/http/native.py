@@ -100,6 +100,7 @@ class NativeSocket:
         self.inner = inner
         self.gettimeout, self.settimeout = inner.gettimeout, inner.settimeout
         self.send, self.fileno, self.close = inner.send, inner.fileno, inner.close
+        self._body_size = self._body_received = 0
         self._is_drained = False
         self._has_just_sent = False
         self._libc = _libc()
@@ -111,6 +112,9 @@ class NativeSocket:
         sent = self._send_now(data) if len(data) <= _SMALL else 0
         if sent < len(data):
             self.inner.sendall(data[sent:])  # This waits for space, or meets the error again.
+
+    def expect_body(self, size: int, received: int) -> None:
+        self._body_size, self._body_received = size, received
 
     def recv(self, size: int) -> bytes:
         buffer = memoryview(bytearray(size))
@@ -126,21 +130,35 @@ class NativeSocket:
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
         target = ctypes.byref(ctypes.c_char.from_buffer(buffer))  # This keeps the memory alive.
-        size, timeout = min(len(buffer), _LARGEST_READ), self.gettimeout() or 0
+        size = min(len(buffer), _LARGEST_READ)
+        is_empty = self._has_just_sent or self._is_drained
+        if is_empty or (count := self._receive_now(target, size)) is None:
+            count = self._wait_and_receive(target, size)
+        self._is_drained = count < size
+        self._body_received += count
+        return count
+
+    def _wait_and_receive(self, target: object, size: int) -> int:
+        timeout = self.gettimeout() or 0
         deadline = time.monotonic() + timeout
         if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
             self._has_just_sent = False
             self._poll(timeout)
-        elif size > self._least_batch and self._is_drained:
+        else:
             self._wait_for_batch(size, min(timeout, _BATCH_SECONDS))
         while (count := self._receive_now(target, size)) is None:
             if (left := deadline - time.monotonic()) <= 0 or not self._poll(left):
                 raise TimeoutError
-        self._is_drained = count < size
         return count
 
     def _wait_for_batch(self, size: int, seconds: float) -> None:
         """Without this, a network that is slower than the CPU wakes the reader for each packet."""
+        # A body's small reads share a sleep. It ends where the core's timed steps do, or one of
+        # those would seem late.
+        done = self._body_received
+        size = max(size, min(self._body_size - done, _LARGEST_BATCH - done % _LARGEST_BATCH))
+        if size <= self._least_batch:
+            return
         least = min(size, _LARGEST_BATCH) - _LARGEST_RECORD if _CAN_BATCH else 1
         self.inner.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least)
         try:
