@@ -9,6 +9,9 @@ HUGE_PAGE = 2 << 20
 # Below this size, a copy is quicker than finding a bytes object's address.
 _LEAST_IN_PLACE = 128 << 10
 
+# glibc goes on to keep twice as much freed memory as the largest block that it has seen freed.
+_LARGEST_GROWTH = 4 << 20
+
 _HEADER_BYTES = bytes.__basicsize__ - 1  # That size counts the NUL after the contents.
 
 # With no text to copy, this leaves the memory untouched. `bytes(size)` would fill it with zeros,
@@ -18,8 +21,18 @@ _allocate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_
 )
 
 
+def grow_heap(size: int) -> None:
+    """Have malloc get memory for many blocks in one system call, and not in one for each.
+
+    Such a call holds the GIL, and waits for the page faults of the threads that are receiving.
+    """
+    _allocate(None, min(size, _LARGEST_GROWTH))  # Freed at once, and never filled.
+
+
 class _Memory(ctypes.Array[ctypes.c_ubyte]):
     """Memory at an address, of any size: only a slice of it is ever used. Keeps `owner` alive."""
+
+    __slots__ = ("owner",)
 
     _type_ = ctypes.c_ubyte
     _length_ = sys.maxsize // 2

@@ -7,8 +7,8 @@ Invariants:
   exceeds the capacity. Evicting a claimed block does not keep it from those who wait for it.
 - With a `max_age`, `_added` orders the filled blocks least recently added first.
 - Every field here and in `Block` changes under the guard, which is never held while waiting. The
-  exceptions are single atomic steps: a further hit on a block that was hit, the filling of one that
-  has not been asked for yet, and the setting and taking of `buffer`.
+  exceptions are single atomic steps: noting a read of a block that is here, filling one that has
+  not been asked for yet, and the setting and taking of `buffer`.
 """
 
 import contextlib
@@ -72,12 +72,13 @@ class BlockCache(Guarded):
             if data is None:
                 return None
             source: Source = "memory"
-            if block.was_hit:
-                block.queue.order.move_to_end(block)
-                block.last_use = self._queues.now
-            else:
+            block.queue.order.move_to_end(block)
+            block.last_use = self._queues.now
+            if not block.was_hit:
                 source = _source_of(block, start)
-                self._change_soon(self._touch, block, start, end)
+                self._note_read(block, start, end)
+                if block.queue is self._queues.arriving:
+                    self._change_soon(self._leave_arriving, block)
         except KeyError:
             return None
         self.hits += 1
@@ -315,12 +316,15 @@ class BlockCache(Guarded):
 
     def _touch(self, block: Block, start: int, end: int) -> None:
         if self._is_held(block):
-            self.hits -= block.read_up_to == _JUST_MISSED
-            block.was_hit |= start < block.read_up_to
-            block.read_up_to = end
+            self._note_read(block, start, end)
             block.queue.order.move_to_end(block)
             block.last_use = self._queues.now
             self._leave_arriving(block)
+
+    def _note_read(self, block: Block, start: int, end: int) -> None:
+        self.hits -= block.read_up_to == _JUST_MISSED
+        block.was_hit |= start < block.read_up_to
+        block.read_up_to = end
 
     def _leave_arriving(self, block: Block) -> None:
         if block.queue is self._queues.arriving and block.data and block.read_up_to > 0:

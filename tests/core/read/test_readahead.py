@@ -39,7 +39,7 @@ def test_a_sequential_reader_gets_large_requests_in_parallel(make_fs, spy):
     received += b"".join(iter(lambda: file.read(BLOCK), b""))
     assert received == data and not waiting
     assert bytes_requested(spy) == len(data)
-    assert len(spy.reads) <= 40
+    assert len(spy.reads) <= 30
 
 
 def test_read_ahead_makes_no_more_requests_at_once_than_a_transfer_may(make_fs, spy):

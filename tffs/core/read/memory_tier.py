@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 
 from tffs._interpreter.forks import repair_after_fork
+from tffs._interpreter.new_bytes import grow_heap
 from tffs.cache.blocks import BlockCache, Slots
 from tffs.cache.names import Name
 from tffs.cache.pending import PendingBlock
@@ -214,6 +215,7 @@ class MemoryTier:
     def _start(self, file: RemoteFile, task: Task[None], run: list[PendingBlock]) -> None:
         # glibc gives each thread an arena, which grows to the most that it ever held. If the
         # pool's threads allocated the blocks, a long scan would take nearly twice the budget.
+        grow_heap(len(run) * file.block_size)
         for pending in tuple(run):
             pending.keep_buffer(file.new_block(pending.index))
         self._root.pool.start(task)
