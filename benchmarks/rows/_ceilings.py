@@ -6,7 +6,7 @@ cores that one process of tffs can match.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from benchmarks import gil
@@ -18,8 +18,8 @@ from benchmarks.venue import Venue
 _METER = "gil_meter.so"
 
 
-def ceiling_row(name: str, peer: str, *, cores: float) -> Row:
-    """The target is for the tls link."""
+def ceiling_row(name: str, peer: str, *, cores: float, floors: Sequence[str] = ()) -> Row:
+    """The target is for the tls link. `floors` are timed as tffs is."""
     work = load_row(name)
 
     def prepare(venue: Venue) -> None:
@@ -37,7 +37,7 @@ def ceiling_row(name: str, peer: str, *, cores: float) -> Row:
         targets=[],
         link_targets={"tls": [Faster(cores, [peer]), FAST_TLS_PAYS]},
         contenders={
-            "tffs": partial(contender, "tffs", gil.gil_seconds),
+            **{each: partial(contender, each, gil.gil_seconds) for each in ("tffs", *floors)},
             peer: partial(contender, peer, time.process_time),
         },
     )

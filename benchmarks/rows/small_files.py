@@ -138,3 +138,10 @@ def with_bare_threads(venue: Venue) -> Work:
     floor = Floor(venue, CONNECTIONS)
     ranges = [(floor.sign(name), 0, FILE_BYTES) for name in NAMES]
     return lambda: floor.receive(ranges)
+
+
+@row.contender("floor-polled")
+def with_bare_polling(venue: Venue) -> Work:
+    from benchmarks import polling_floor
+
+    return lambda: polling_floor.read_all(venue, names(venue), FILE_BYTES, CONNECTIONS)

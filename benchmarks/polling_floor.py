@@ -1,0 +1,77 @@
+"""The floor for small files: one thread that signs each GET, and polls open sockets for replies.
+
+It checks nothing, retries nothing, and keeps no cache or metrics.
+"""
+
+import os
+import select
+import socket
+import ssl
+import time
+from collections.abc import Sequence
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+from benchmarks.venue import Venue
+from tffs_s3.transport import signing
+
+
+def read_all(venue: Venue, names: Sequence[str], size: int, connections: int) -> list[bytes]:
+    """Each file must have `size` bytes."""
+    files, waiting = [b""] * len(names), list(enumerate(names))[::-1]
+    host, poller = urlsplit(venue.endpoint).netloc, select.poll()
+    keys = SimpleNamespace(
+        access_key=os.environ["AWS_ACCESS_KEY_ID"],
+        secret_key=os.environ["AWS_SECRET_ACCESS_KEY"],
+        token=os.environ.get("AWS_SESSION_TOKEN"),
+    )
+    sent: dict[int, tuple[socket.socket, int, bytearray]] = {}
+
+    def send_next(connection: socket.socket) -> None:
+        index, name = waiting.pop()
+        path, headers = f"/{venue.path(name)}", {"host": host}
+        signing.sign(
+            "GET",
+            path,
+            "",
+            headers,
+            payload_hash=signing.EMPTY_PAYLOAD,
+            credentials=keys,
+            region=venue.region,
+            now=time.time(),
+        )
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        connection.sendall(f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode())
+        sent[connection.fileno()] = connection, index, bytearray()
+
+    tls = ssl.create_default_context(cafile=venue.ca_file) if "https:" in venue.endpoint else None
+    for _ in names[:connections]:
+        poller.register(connection := _connect(venue.endpoint, tls), select.POLLIN)
+        send_next(connection)
+    while sent:
+        for descriptor, _ in poller.poll():
+            connection, index, data = sent[descriptor]
+            try:
+                while len(data) < size or len(data) < data.find(b"\r\n\r\n") + 4 + size:
+                    if not (more := connection.recv(1 << 16)):
+                        raise ConnectionError(f"The store closed the connection after {data!r:.99}")
+                    data += more
+            except (BlockingIOError, ssl.SSLWantReadError):
+                continue
+            files[index] = bytes(data[-size:])
+            if waiting:
+                send_next(connection)
+            else:
+                poller.unregister(descriptor)
+                sent.pop(descriptor)[0].close()
+    return files
+
+
+def _connect(endpoint: str, tls: ssl.SSLContext | None) -> socket.socket:
+    url = urlsplit(endpoint)
+    connection = socket.create_connection((url.hostname, url.port or (443 if tls else 80)))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if tls:
+        connection = tls.wrap_socket(connection, server_hostname=url.hostname)
+    connection.setblocking(False)
+    return connection
