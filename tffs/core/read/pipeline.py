@@ -5,6 +5,7 @@ sends the requests and polls for the replies. It never connects or retries: a fi
 anything unusual, a late reply included, is read in the pool like any other.
 """
 
+import math
 import select
 import time
 from collections import deque
@@ -36,6 +37,12 @@ _FAILURE_COST = 512 << 10
 _UNSUITED_COST = 64 << 10
 _MOST_CREDIT = 4 << 20
 
+# A TLS handshake takes the CPU time of a dozen small files, and a near store needs few connections.
+# So new ones are opened at once only as far as the quickest reply shows them to be needed, for a
+# thread that takes this long for a file. Others follow slowly, as other replies may be far slower.
+_SECONDS_PER_FILE = 0.00015
+_SECONDS_PER_CONNECTION = 0.05
+
 
 class _File:
     def __init__(self, path: str) -> None:
@@ -50,6 +57,7 @@ class _Sent(NamedTuple):
     task: Task[Any]
     location: Location
     ticket: Ticket
+    sent_at: float
 
 
 class Pipeline(Generic[Result]):
@@ -72,6 +80,8 @@ class Pipeline(Generic[Result]):
         self._locate = locate
         self._length = length
         self._credit = _MOST_CREDIT
+        self._started_at = 0.0
+        self._quickest = self._found_open = math.inf  # Until a reply, and until one is lacking.
         self._is_on = True
         self._is_running = self._is_closed = False
         self._waiting: deque[_File] = deque()
@@ -117,8 +127,13 @@ class Pipeline(Generic[Result]):
             self._pool.submit(self._run)
 
     def _can_start_another(self) -> bool:
-        has_room = len(self._under_way) < self._pool.max_threads
-        return has_room and bool(self._waiting) and not self._is_closed
+        count = len(self._under_way)
+        if count >= self._pool.max_threads or not self._waiting or self._is_closed:
+            return False
+        if count < self._found_open or not self._is_on:
+            return True
+        age = time.monotonic() - self._started_at
+        return count < min(age, self._quickest) / _SECONDS_PER_FILE + age / _SECONDS_PER_CONNECTION
 
     def _run(self) -> None:
         try:
@@ -163,12 +178,16 @@ class Pipeline(Generic[Result]):
             return False
         ticket, read = store.ticket(), store.send_read(path, self._length)
         if read is not None:
-            self._sent[read.descriptor] = _Sent(read, file, task, location, ticket)
+            self._sent[read.descriptor] = _Sent(
+                read, file, task, location, ticket, time.monotonic()
+            )
             self._poller.register(read.descriptor, select.POLLIN)
+        elif self._sent and not self._started_at:
+            self._found_open, self._started_at = len(self._under_way), time.monotonic()
         return read is not None
 
     def _receive(self, descriptor: int) -> None:
-        read, file, task, location, ticket = self._sent[descriptor]
+        read, file, task, location, ticket, sent_at = self._sent[descriptor]
         try:
             if (reply := read.receive()) is None:
                 return
@@ -177,6 +196,7 @@ class Pipeline(Generic[Result]):
                 raise
             self._give_up(descriptor)
             return
+        self._quickest = min(self._quickest, time.monotonic() - sent_at)
         file.fetched = self._snapshots.adopt(location, *reply, ticket)
         self._earn(_BREAK_EVEN - len(reply[1]))
         self._end(descriptor)
