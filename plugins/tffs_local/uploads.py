@@ -9,7 +9,7 @@ import time
 from stat import S_IMODE, S_ISREG
 
 from tffs.plugin import Condition, Stat, Upload, path_error
-from tffs_local.files import describe, errors_name, make_parents
+from tffs_local.files import describe, errors_name, make_parents, real_file_path
 from tffs_local.publishing import publish
 
 _OWN_DESCRIPTORS = "/proc/self/fd"
@@ -52,7 +52,7 @@ class DirectUpload(Upload):
 
 
 class AtomicUpload(DirectUpload):
-    """Writes a temporary file beside the target, syncs it, and renames it into place.
+    """Writes a temporary file beside the target, syncs it, and links or renames it into place.
 
     The file keeps its mode, owner and ACL. Other hard links keep the old content, and a
     bind-mounted file cannot be replaced. Without O_TMPFILE, a killed writer leaves `.tffs-*.tmp`.
@@ -66,13 +66,12 @@ class AtomicUpload(DirectUpload):
         self._condition = condition
         self._existing = existing
         self._mode = mode
-        self._target = os.path.realpath(path)  # Replace what a link leads to, not the link.
+        self._target = real_file_path(path)  # Replace what a link leads to, not the link.
         self._directory = os.path.dirname(self._target)
-        self._temporary = os.path.join(self._directory, f".tffs-{os.urandom(8).hex()}.tmp")
         if (descriptor := _open_unnamed(self._directory, mode)) is None:
             make_parents(self._target)  # Not first: each system call hands the GIL over.
             descriptor = _open_unnamed(self._directory, mode)
-        self._named = False
+        self._temporary = ""  # Until the file has such a name.
         super().__init__(path, self._open_named() if descriptor is None else descriptor)
 
     def part_size(self, index: int) -> int:
@@ -81,11 +80,15 @@ class AtomicUpload(DirectUpload):
     def commit(self) -> Stat:
         with errors_name(self._path):
             stat = self._finish()
-            if not self._named and not self._give_name():
-                self._copy_to_named()
-                stat = self._finish()
-            self._close()
-            publish(self._temporary, self._target, self._condition)
+            # A link never replaces a file, so it meets the condition of a write that found none.
+            if not self._temporary and self._existing is None and self._link(self._target):
+                self._close()
+            else:
+                if not self._temporary and not self._link(self._new_name()):
+                    self._copy_to_named()
+                    stat = self._finish()
+                self._close()
+                publish(self._temporary, self._target, self._condition)
         with contextlib.suppress(OSError):  # The file is published, so this is no failure.
             directory = os.open(self._directory, os.O_RDONLY)
             try:
@@ -98,13 +101,16 @@ class AtomicUpload(DirectUpload):
         try:
             self._close()
         finally:
-            if self._named:
+            if self._temporary:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self._temporary)
 
+    def _new_name(self) -> str:
+        self._temporary = os.path.join(self._directory, f".tffs-{os.urandom(8).hex()}.tmp")
+        return self._temporary
+
     def _open_named(self) -> int:
-        self._named = True
-        return os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode)
+        return os.open(self._new_name(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode)
 
     def _finish(self) -> Stat:
         if self._existing is not None:
@@ -116,12 +122,11 @@ class AtomicUpload(DirectUpload):
         _sync(self._descriptor)
         return describe(os.fstat(self._descriptor))
 
-    def _give_name(self) -> bool:
-        self._named = True
+    def _link(self, name: str) -> bool:
         try:
             # Naming a directory descriptor makes Python use the call that follows the link.
             source = f"{_OWN_DESCRIPTORS}/{self._descriptor}"
-            os.link(source, self._temporary, src_dir_fd=self._descriptor)
+            os.link(source, name, src_dir_fd=self._descriptor)
         except OSError:
             return False
         return True

@@ -192,3 +192,19 @@ def test_a_move_to_another_device_copies_with_the_permissions(fs, monkeypatch, t
     for name, mode in (("secret", 0o600), ("script", 0o750)):
         path = tmp_path / "new" / name
         assert (mode_of(path), path.read_bytes()) == (mode, noise(2500, mode))
+
+
+def test_a_new_file_replaces_one_that_appeared_while_it_was_written(fs, tmp_path):
+    with fs.open("f", "wb") as file:
+        file.write(b"mine")
+        (tmp_path / "f").write_bytes(b"theirs")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("f", b"mine")]
+
+
+def test_a_write_stays_in_the_folder_that_a_link_led_to_when_it_began(fs, tmp_path):
+    (tmp_path / "one").mkdir(), (tmp_path / "two").mkdir()
+    os.symlink("one", "latest")
+    with fs.open("latest/f", "wb") as file:
+        file.write(b"data")
+        os.unlink("latest"), os.symlink("two", "latest")
+    assert (os.listdir("one"), os.listdir("two")) == (["f"], [])

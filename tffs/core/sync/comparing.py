@@ -24,6 +24,7 @@ from tffs.plugin import FileChecksum, Stat
 
 _MIB = 1 << 20
 _SECOND = 10**9
+_HASHED_BYTES = 256 << 10
 
 
 class File(NamedTuple):
@@ -65,9 +66,21 @@ def describe(location: Location, stat: Stat, *, follow_link: bool = True) -> Fil
         stat = replace(stat, version="")
     digest = ""
     if S_ISREG(status.st_mode) and machine.filesystem_type(status.st_dev) == "tmpfs":
-        with contextlib.suppress(OSError), open(location.path, "rb", buffering=0) as file:
-            digest = "/" + hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        with contextlib.suppress(OSError):
+            digest = "/" + _digest(location.path, status.st_size)
     return File(location, stat, status.st_ctime_ns, digest)
+
+
+def _digest(path: str, size: int) -> str:
+    """In few system calls, as each hands the GIL over. A file that grows gets a new ctime."""
+    hasher, descriptor = xxhash.xxh3_128(), os.open(path, os.O_RDONLY)
+    try:
+        while size > 0 and (data := os.read(descriptor, min(size, _HASHED_BYTES))):
+            hasher.update(data)
+            size -= len(data)
+    finally:
+        os.close(descriptor)
+    return hasher.hexdigest()
 
 
 def expose_mapped_writes(file: File) -> None:
