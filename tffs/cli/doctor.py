@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import os
-import shutil
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -125,15 +123,16 @@ def _disk_tier() -> str:
     if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
         raise PermissionError(f"Cannot write to {existing}")
     used = core.disk.usage().size if existing == directory and os.listdir(directory) else 0
-    free = shutil.disk_usage(existing).free
+    disk = os.statvfs(existing)
+    free = disk.f_bavail * disk.f_frsize
     capacity = core.settings.disk_cache_size or default_disk_size(free, used)
     sizes = f"{format_size(used)} of {format_size(capacity)} used, {format_size(free)} free"
     return f"{directory}, {sizes} on its disk"
 
 
 def _latency(location: Location) -> str:
-    times = [_seconds(location.stat) for _ in range(_LATENCY_TRIES)]
-    median, worst = statistics.median(times) * 1000, max(times) * 1000
+    times = sorted(_seconds(location.stat) for _ in range(_LATENCY_TRIES))
+    median, worst = times[len(times) // 2] * 1000, times[-1] * 1000
     return f"{median:.1f} ms for a stat (median of {len(times)}; the slowest took {worst:.1f} ms)"
 
 

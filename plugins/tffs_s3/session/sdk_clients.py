@@ -29,6 +29,13 @@ class Intercepted(Exception):
     """Carries a request that botocore was about to send."""
 
 
+class _EveryService(list[str]):
+    """botocore lists its 400 services twice, only to check a name. That takes 25 ms."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
 class _GuardedSession(botocore.session.Session):  # type: ignore[misc]
     """Makes the clients that fetch credentials, from STS or SSO, as safe to fork as S3's.
 
@@ -48,7 +55,9 @@ def new_botocore_session(options: S3Options) -> _GuardedSession:
     _follow_truststore()
     core = _GuardedSession(profile=options.profile_name)
     if not _loaders:
-        _loaders.append(core.get_component("data_loader"))
+        loader = core.get_component("data_loader")
+        loader.list_available_services = lambda type_name: _EveryService()
+        _loaders.append(loader)
     core.register_component("data_loader", _loaders[0])
     # The AWS CLI reads this variable, and botocore only AWS_DEFAULT_REGION.
     if region := options.region_name or os.environ.get("AWS_REGION"):
