@@ -1,9 +1,11 @@
 """The checksums that go with a request's body, and the one that an ETag may be."""
 
 import base64
+import functools
 import hashlib
 import re
 from collections.abc import Sequence
+from types import ModuleType
 
 from tffs.plugin import FileChecksum, Stat, hold_forks
 
@@ -20,13 +22,18 @@ _USUAL_PART_SIZES = [size * _MIB for size in (8, 5, 16, 50, 128)]
 
 
 def crc32c_header(pieces: Sequence[memoryview]) -> str:
-    with hold_forks():
-        from crc32c import crc32c  # Slow to import, and only multipart uploads need it.
-
-    checksum = 0
+    crc32c, checksum = _crc32c_module().crc32c, 0
     for piece in pieces:
         checksum = crc32c(piece, checksum, len(piece) >= _RELEASE_GIL_FROM)
     return base64.b64encode(checksum.to_bytes(4, "big")).decode()
+
+
+@functools.cache
+def _crc32c_module() -> ModuleType:
+    with hold_forks():
+        import crc32c  # Slow to import, and only multipart uploads need it.
+
+    return crc32c
 
 
 def md5_header(pieces: Sequence[bytes | memoryview]) -> str:
