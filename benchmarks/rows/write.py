@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import crc32c  # noqa: F401 (tffs imports it for its first large write, and imports are not timed)
+
 from benchmarks import clients, fixtures
 from benchmarks.floor import PART_BYTES, Floor, split
 from benchmarks.link import THIN_BYTES
@@ -30,9 +32,9 @@ def payload(venue: Venue) -> bytes:
     return (venue.scratch / NAME).read_bytes()
 
 
-def write_pieces(venue: Venue, open_file: Callable[[], Any]) -> Work:
+def write_pieces(venue: Venue, open_file: Callable[[], Any], kind: type = bytes) -> Work:
     with (venue.scratch / NAME).open("rb") as source:
-        pieces = list(iter(lambda: source.read(PIECE_BYTES), b""))
+        pieces = list(map(kind, iter(lambda: source.read(PIECE_BYTES), b"")))
 
     def work() -> None:
         with open_file() as file:
@@ -76,6 +78,13 @@ row = Row(
 def with_tffs(venue: Venue) -> Work:
     filesystem = clients.tffs_filesystem(venue)
     return write_pieces(venue, lambda: filesystem.open(venue.url(NAME), "wb"))
+
+
+@row.contender("tffs-views")
+def with_tffs_views(venue: Venue) -> Work:
+    """As `torch.save` writes. Unlike `bytes`, a view may change, and so has to be copied."""
+    filesystem = clients.tffs_filesystem(venue)
+    return write_pieces(venue, lambda: filesystem.open(venue.url(NAME), "wb"), memoryview)
 
 
 @row.contender("s3fs")

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from typing import Any
 
+from tffs._interpreter.copies import copy_into
 from tffs._interpreter.forks import repair_after_fork
 from tffs.core.runtime import Task, new_memory
 
@@ -28,7 +29,7 @@ class Part:
         if self._likely_to_fill and not self.size and not borrow:
             self._buffer = _spare_memory(self.capacity)
         if self._buffer is not None:
-            self._buffer[self.size : self.size + len(data)] = data
+            copy_into(self._buffer[self.size : self.size + len(data)], data)
         elif borrow:
             self._pieces.append(data)
             self.lasting += lasting * len(data)
