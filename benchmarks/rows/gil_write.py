@@ -2,4 +2,4 @@
 
 from benchmarks.rows._ceilings import ceiling_row
 
-row = ceiling_row("write", "obstore", cores=12)
+row = ceiling_row("write", "obstore", cores=12, floors=["floor", "tffs-views"])
