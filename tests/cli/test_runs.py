@@ -8,7 +8,9 @@ import numpy
 import pytest
 
 import tffs
+from tests.support.deltas import save_steps, weights
 from tests.support.ranks import on_ranks, rows
+from tests.support.tensors import assert_same
 
 TOKEN = "0123456789abcdef"
 
@@ -50,6 +52,18 @@ def test_a_run_stands_for_its_latest_step_or_the_one_named(run):
     with pytest.raises(FileNotFoundError, match="CheckpointManager's steps"):
         tffs.load_tensors("run")
     assert "No step 8" in run("verify", "run", "--step", 8, status=1).errors
+
+
+def test_the_commands_take_a_delta_and_see_that_its_base_is_missing(run, tmp_path):
+    manager = tffs.CheckpointManager("run", deltas=5, keep=1)
+    state = save_steps(manager, weights(rows=10), range(3))[2]
+    assert b"big" in run("inspect", "run").output
+    assert len(json.loads(run("verify", "run", "--json").output)["checked"]) == len(state)
+    run("gc", "run", "--older-than", 0)
+    run("convert", "run", "export/")
+    assert_same(tffs.load_tensors("export"), state)
+    next(tmp_path.glob("run/step-0.*")).unlink()
+    assert b"Its data is missing" in run("steps", "run").output
 
 
 def test_gc_removes_only_our_files_that_no_step_needs_and_no_save_is_writing(run, tmp_path):

@@ -88,6 +88,28 @@ def fsdp_trains_while_it_saves(path, device, world):
     assert_equal(train(*second), expected)
 
 
+def a_follower_is_patched_in_every_layout(path, device, world):
+    mesh = init_device_mesh(device.type, (world.size(),))
+
+    def build():
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Linear(300, 170, device=device), mesh=mesh)
+        return {**weights(device), "gaps": torch.ones(99, 99, device=device).T, "model": model}
+
+    state, live = build(), build()
+    with tffs.CheckpointManager(path, deltas=5, keep=1, group=world) as manager:
+        for step in range(3):
+            for tensor in state["large"], state["gaps"], state["model"].weight.detach().to_local():
+                tensor[step::7, ::9] += 1
+            state["conjugate"][0] += 1j
+            manager.save(step, state, wait=step == 1)
+        manager.restore(2, into=live, since=0)
+        assert "delta" in manager.path(2)
+    for each in state, live:
+        each["model"] = each["model"].weight.full_tensor()
+    assert_equal(live, state)
+
+
 def a_loader_pins_its_batches_and_leaves_the_devices_generator(path, device, world):
     expected = torch.manual_seed(0) and torch.rand(3, device=device)
     torch.manual_seed(0)
@@ -109,6 +131,7 @@ def run(kind, rank, size, folder):
         a_group_loads_straight_to_its_devices,
         a_save_has_the_work_queued_before_it_and_none_after,
         fsdp_trains_while_it_saves,
+        a_follower_is_patched_in_every_layout,
         a_loader_pins_its_batches_and_leaves_the_devices_generator,
     ):
         case(f"{folder}/{case.__name__}", device, dist.group.WORLD)

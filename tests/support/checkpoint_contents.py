@@ -69,3 +69,10 @@ def stored_state():
 
 def differing_state(rank):
     return {"same": MATRIX, "mean": MATRIX + rank // 2, "seen": rank, "rest": MATRIX[0, rank:]}
+
+
+def changing_state(step):
+    """In the fixtures of deltas. From each step to the next, one tensor is of each kind."""
+    sparse = numpy.zeros((40, 30), ml_dtypes.bfloat16)
+    sparse.reshape(-1)[: 100 * step : 50] = 1.5
+    return {"frozen": MATRIX, "sparse": sparse, "dense": MATRIX[0] + step, "step": step}

@@ -28,10 +28,13 @@ def _lz4() -> Any:
     return importlib.import_module("lz4.frame").LZ4FrameDecompressor()
 
 
+def import_zstd() -> Any:
+    name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    return importlib.import_module(name)
+
+
 def _zstd() -> Any:
-    zstd = importlib.import_module(
-        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    )
+    zstd = import_zstd()
     # Without this, what `zstd --long=31` wrote is refused.
     return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
 

@@ -304,7 +304,7 @@ def test_a_second_saving_process_is_an_error_and_breaks_no_step(objects, monkeyp
 
     def save_elsewhere(manager):
         with monkeypatch.context() as patch:
-            patch.setattr(step_saver, "_unfinished", set())
+            patch.setattr(step_saver, "_unfinished", {})
             save(pickle.loads(pickle.dumps(manager)), step)
         ran.append(manager)
 

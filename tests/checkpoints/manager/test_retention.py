@@ -13,7 +13,7 @@ import pytest
 import tffs
 from tests.support.object_store import objects
 from tests.support.tensors import FIXTURES, assert_same
-from tffs.checkpoints.manager import manager as manager_module
+from tffs.checkpoints.manager import following
 from tffs.core.store import RetryPolicy
 from tffs.plugin import path_error, transient
 
@@ -189,7 +189,7 @@ def test_follow_yields_each_step_once_and_ends_after_a_quiet_time(tmp_path, monk
             events.pop(moment)()
 
     clock = SimpleNamespace(monotonic=lambda: now[0], sleep=sleep)
-    monkeypatch.setattr(manager_module, "time", clock)
+    monkeypatch.setattr(following, "time", clock)
     seen = []
     for step in tffs.CheckpointManager(tmp_path / "run").follow(timeout=60):
         seen.append(step)

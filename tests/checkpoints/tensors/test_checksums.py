@@ -1,19 +1,16 @@
 import io
-import itertools
 import shutil
 import zipfile
 
 import numpy
 import pytest
 import safetensors.numpy
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tffs
 from tests.support.checkpoint_builders import tensor, torch_file
 from tests.support.checkpoint_contents import MATRIX, stored_state
 from tests.support.tensors import FIXTURES, assert_corrupt, assert_same, fetched, random_array
-from tffs.checkpoints.formats.native import checksums
+from tffs.checkpoints.frameworks import live_tensor
 from tffs.checkpoints.tensors import checked_region
 
 BIG = random_array("f4", (1024, 1000))
@@ -80,12 +77,12 @@ def test_a_slice_fetches_only_its_chunks_and_ignores_damage_elsewhere(spy, tmp_p
     assert len(spy.reads) <= 2 and fetched(spy) < 1.12 * BIG[300:600].nbytes
 
 
-@given(st.lists(st.integers(0, 40_000), max_size=5))
-def test_sums_do_not_depend_on_how_the_bytes_arrive(cuts):
-    data = memoryview(BIG.tobytes()[:40_000])
-    edges = [0, *sorted(cuts), len(data)]
-    pieces = [data[start:end] for start, end in itertools.pairwise(edges)]
-    assert checksums.sums_of(pieces, len(data)) == checksums.sums_of([data], len(data))
+@pytest.mark.parametrize("piece", [4000, 700_000, 1 << 20, 3 << 20])
+def test_sums_do_not_depend_on_how_the_bytes_arrive(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(live_tensor, "_COPY_BYTES", piece)
+    tffs.save_checkpoint(tmp_path / "in pieces", numpy.asfortranarray(BIG))
+    tffs.save_checkpoint(tmp_path / "at once", BIG)
+    assert (tmp_path / "in pieces").read_bytes() == (tmp_path / "at once").read_bytes()
 
 
 @pytest.mark.parametrize("offset", [60, 3_000_000], ids=["header", "tensor"])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from enum import Enum, auto
 
+from tffs.checkpoints.formats.native.delta import MAGIC as DELTA_MAGIC
 from tffs.checkpoints.formats.native.rank_index import FILE_KEY
 from tffs.checkpoints.formats.native.rank_index import MAGIC as RANK_INDEX_MAGIC
 from tffs.checkpoints.formats.safetensors import MAX_HEADER
@@ -49,6 +50,7 @@ class Format(Enum):
     SAFETENSORS = auto()
     SHARD_INDEX = auto()
     RANK_INDEX = auto()
+    DELTA = auto()
     ZIP = auto()
     TORCH_LEGACY = auto()
     NPY = auto()
@@ -69,6 +71,8 @@ def detect(read: Read, size: int, *, otherwise: Format | None = None) -> Format:
         return Format.ZIP
     if head.startswith(RANK_INDEX_MAGIC):
         return Format.RANK_INDEX
+    if head.startswith(DELTA_MAGIC):
+        return Format.DELTA
     if head.startswith(b"\x93NUMPY"):
         return Format.NPY
     if _is_torch_legacy(head):

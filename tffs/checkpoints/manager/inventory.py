@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import StepManifest
-from tffs.checkpoints.manager.step_files import StepFiles
+from tffs.checkpoints.formats.native.step_manifest import StepManifest, names_delta, step_of
+from tffs.checkpoints.manager.step_files import Needs, StepFiles
 from tffs.checkpoints.save.rank_folders import folder_in_use
 from tffs.core import Components, extras, tree
 from tffs.core.runtime import log
@@ -17,7 +17,7 @@ from tffs.core.store import Location
 from tffs.errors import CorruptFileError, path_error
 
 _TEMPORARY = re.compile(r"\.tffs-[0-9a-f]{16}\.tmp")  # As a killed write leaves on a disk.
-_IN_RANKS_FOLDER = re.compile(rf"rank-[0-9]{{5,}}\.safetensors|{_TEMPORARY.pattern}")
+_IN_RANKS_FOLDER = re.compile(rf"rank-[0-9]{{5,}}\.(safetensors|delta)|{_TEMPORARY.pattern}")
 _CHECKPOINT_FOLDER = re.compile(r"(.+)\.[0-9a-f]{16}\.ranks")  # Of `save_checkpoint(group=)`.
 
 
@@ -65,7 +65,8 @@ class Inventory:
                 yield StepSummary(step, 0, self._committed[step], {}, manifest.strerror)
             else:
                 size = sum(file.size for file in self._saves[manifest.file].files)
-                problem = None if size else "Its data is missing"
+                is_whole = size and all(self._saves[name].files for name in manifest.needs)
+                problem = None if is_whole else "Its data is missing"
                 yield StepSummary(step, size, self._committed[step], manifest.metrics, problem)
 
     def leftovers(self, idle_since_ns: int) -> tuple[list[Leftover], list[Leftover]]:
@@ -74,15 +75,24 @@ class Inventory:
         self._add_files()
         self._refuse_mistyped_path()
         # Listed again, so that a save that has just ended counts.
-        self._committed |= {n: stat.mtime_ns for n, stat in self._files.look().steps.items()}
+        listing = self._files.look()
+        self._committed |= {step: stat.mtime_ns for step, stat in listing.steps.items()}
         manifests = self._read_manifests()
-        needed = {each.file for each in manifests.values() if isinstance(each, StepManifest)}
+        sound = {step: each for step, each in manifests.items() if isinstance(each, StepManifest)}
+        idle = {name for name, save in self._saves.items() if save.active_ns <= idle_since_ns}
+        # A step that has just been pruned gave way to a newer one, which may be a delta of it.
+        unknown = (self._committed.keys() - manifests.keys()) | listing.deltas_under_way(but=idle)
+        unknown.update(
+            n for n in manifests.keys() - sound if any(map(names_delta, listing.data[n]))
+        )
+        needs, in_use = Needs(sound.values(), unknown), {each.file for each in sound.values()}
         dead: list[Leftover] = []
         recent: list[Leftover] = []
         for name, save in self._saves.items():
-            is_needed = name in needed or isinstance(manifests.get(_step_of(name)), OSError)
+            is_unreadable = isinstance(manifests.get(step_of(name)), OSError)
+            is_needed = name in in_use or name in needs or is_unreadable
             unneeded = save.uploads if is_needed else save.files + save.uploads
-            (dead if save.active_ns <= idle_since_ns else recent).extend(unneeded)
+            (dead if name in idle else recent).extend(unneeded)
         return sorted(dead, key=lambda each: each.location.path), recent
 
     def unused_folders(self) -> list[Location]:
@@ -113,7 +123,7 @@ class Inventory:
                 with contextlib.suppress(OSError):  # It may hold a file of the user's.
                     self._directory.store.remove_directory(self._directory.child(folder).path)
             # A saver checks after its commit too, so at least one detects a save that has woken up.
-            if (step := _step_of(name)) >= 0 and self._files.data_in_use(step) == name:
+            if (step := step_of(name)) >= 0 and self._files.data_in_use(step) == name:
                 self._files.remove_manifests([step])
 
     def _refuse_mistyped_path(self) -> None:
@@ -187,8 +197,3 @@ def _save_of(name: str) -> str | None:
         is_ours = step_manifest.DATA_NAME.fullmatch(f"{folder}.json")
         return f"{folder}.json" if is_ours and _IN_RANKS_FOLDER.fullmatch(file) else None
     return name if step_manifest.DATA_NAME.fullmatch(name) or _TEMPORARY.fullmatch(name) else None
-
-
-def _step_of(save: str) -> int:
-    """-1 for a temporary file."""
-    return int(match[1]) if (match := step_manifest.DATA_NAME.fullmatch(save)) else -1

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -14,6 +13,8 @@ from tffs.checkpoints.formats.native import step_manifest
 from tffs.checkpoints.formats.native.step_manifest import StepManifest
 from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.manager.background import BackgroundSave
+from tffs.checkpoints.manager.delta_saver import DeltaSaver
+from tffs.checkpoints.manager.following import follow_steps
 from tffs.checkpoints.manager.retention import Retention, whole_number
 from tffs.checkpoints.manager.step_files import StepFiles
 from tffs.checkpoints.manager.step_saver import StepSaver
@@ -29,8 +30,8 @@ from tffs.core.runtime import log
 from tffs.core.store import Location, PathLike
 from tffs.errors import CorruptFileError, FileChangedError, path_error
 
-# `follow` sleeps for a tenth of the time that it has waited so far, within these seconds.
-_SHORTEST_POLL, _LONGEST_POLL = 0.1, 5.0
+# A load opens this many files at worst, and a manifest names them.
+_MOST_DELTAS = 1000
 
 
 class CheckpointManager:
@@ -47,6 +48,8 @@ class CheckpointManager:
         keep_best: Keep this many steps with the best value of the metric named `monitor`. Of
             equals the earliest is best, and NaN never is. Until a step has a value, none is pruned.
         mode: Whether the best is the "min" or the "max".
+        deltas: So many steps in a row may store only what changed since the step before. For that,
+            a copy of the state stays on the host until the `with` block ends.
         group: A torch.distributed group. All of its ranks then call `save`, `wait` and `restore`,
             and any one of them may call the rest. Such a manager does not pickle, and a signal
             handler may not save during its `wait=True` save.
@@ -61,10 +64,14 @@ class CheckpointManager:
         keep_best: int | None = None,
         monitor: str | None = None,
         mode: str = "min",
+        deltas: int = 0,
         group: Any = None,
         fs: FileSystem | None = None,
     ) -> None:
         self._retention = Retention(keep, keep_every, keep_best, monitor, mode)
+        self._deltas = whole_number(deltas, "deltas", 0)
+        if self._deltas > _MOST_DELTAS:
+            raise ValueError(f"deltas must be at most {_MOST_DELTAS}, not {deltas}")
         self._ranks = ranks_of(group, own=True)
         self._host_memory = HostMemory()
         self._fs = filesystem_or_default(fs)
@@ -77,6 +84,7 @@ class CheckpointManager:
         self._in_flight: BackgroundSave | None = None
         self._files = StepFiles(self._core, self._directory)
         self._saver = StepSaver(self._core, self._files, self._retention, self._ranks)
+        self._delta_saver = DeltaSaver(self._core.tasks, self._saver, self._ranks, self._deltas)
 
     def save(
         self,
@@ -129,6 +137,7 @@ class CheckpointManager:
         *,
         keys: Iterable[str] | None = None,
         into: Any = None,
+        since: int | None = None,
         strict: bool = True,
         cast: bool = False,
         differing: str = "error",
@@ -143,32 +152,42 @@ class CheckpointManager:
         FileChangedError if a saver keeps pruning steps before they can be read, or prunes the one
         that `into` was being filled from.
 
+        `since` is the step that `into` holds. Only what it lacks is then fetched, and all of that
+        before anything is changed. The result is right even if it holds something else.
+
         With `skip_damaged`, a damaged step gets a warning, and the one before it is tried. If none
         is sound, that is a CorruptFileError. The next save unlists the skipped steps above it.
         """
         self._await_save()
         ranks, path = self._ranks, self._directory.path
         which = "the newest step" if step is None else f"step {step}"
-        with ranks.call(f"restoring {which} of {path!r}{', or a sound one' * bool(skip_damaged)}"):
+        how = ", or a sound one" * bool(skip_damaged) + ", with since=" * (since is not None)
+        with ranks.call(f"restoring {which} of {path!r}{how}"):
+            held = None if since is None else whole_number(since, "since", 0)
+            if held is not None and into is None:
+                raise ValueError("since= needs into=, the state that holds that step")
             wanted = None if step is None else whole_number(step, "step", 0)
             options = IntoOptions(checked_keys(keys), strict, cast)
             destination, copies = Destination(framework, device), CopyChooser(differing, ranks)
             begun: list[Location] = []
+            # A step that is named is tried with no listing, whose cost grows with the run.
+            unlisted = [] if wanted is None or skip_damaged else [[wanted]]
 
             def read(location: Location) -> Any:
                 begun.append(location)
                 return restore_state(
-                    self._core, ranks, location, into, options, destination, progress, copies
+                    self._core, ranks, location, into, options, destination, progress, copies, held
                 )
 
             def attempt() -> tuple[int, Any]:
-                steps = ranks.from_first(self.steps)
+                steps = unlisted.pop() if unlisted else ranks.from_first(self.steps)
                 if not steps or (wanted is not None and wanted not in steps):
                     raise self._not_saved(wanted)
                 for chosen in (n for n in reversed(steps) if wanted is None or n <= wanted):
                     try:
                         return chosen, self._read_step(chosen, read)
                     except CorruptFileError as error:
+                        self._delta_saver.clear()  # The next step must not be made from it.
                         if not skip_damaged:
                             raise
                         self._saver.damaged.add(chosen)
@@ -178,7 +197,7 @@ class CheckpointManager:
             try:
                 return restart_on_change(attempt)
             except FileNotFoundError as error:
-                if into is None or not begun:
+                if into is None or held is not None or not begun:
                     raise
                 # A caller would take "no such step" to mean that its tensors are untouched.
                 cause = "The step was pruned while it was being read, so into= is partly filled"
@@ -218,15 +237,17 @@ class CheckpointManager:
         listing = self._files.look()
         self._saver.delete([later for later in listing.steps if later > step], listing)
 
-    def follow(self, *, timeout: float | None = None) -> Iterator[int]:
+    def follow(self, *, latest: bool = False, timeout: float | None = None) -> Iterator[int]:
         """Yield the steps that exist, lowest first, and then each one that is saved or replaced.
 
-        Polls every 0.1 to 5 s, and skips a step that is pruned before its turn. Ends once it has
+        Polls every 0.1 to 5 s, and skips a step that is pruned before its turn. With `latest`,
+        yields only the highest step each time, and polls at least every 0.25 s. Ends once it has
         waited `timeout` seconds for the next (None: never).
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more, not {timeout}")
-        return self._follow(math.inf if timeout is None else timeout)
+        timeout = math.inf if timeout is None else timeout
+        return follow_steps(self._files, latest=latest, timeout=timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -236,36 +257,18 @@ class CheckpointManager:
             self.wait()
         finally:
             self._host_memory.clear()
+            self._delta_saver.clear()
 
     def __reduce__(self) -> Any:
         if self._ranks.is_group:
             raise TypeError("A CheckpointManager cannot be pickled if it has a group")
-        options = {**vars(self._retention), "fs": self._fs}
+        options = {**vars(self._retention), "deltas": self._deltas, "fs": self._fs}
         return partial(CheckpointManager, self._directory.path, **options), ()
 
     def _await_save(self) -> None:
         """Wait for the save in flight. Its failure is left for `wait` or the next save to raise."""
         if (save := self._in_flight) is not None:
             save.wait()
-
-    def _follow(self, timeout: float) -> Iterator[int]:
-        given: dict[int, str] = {}  # The version of each yielded step's manifest.
-        since = time.monotonic()
-        while True:
-            steps = self._files.look().steps
-            if new := sorted(n for n, stat in steps.items() if given.get(n) != stat.version):
-                for step in new:
-                    # A step may be pruned or replaced while the caller works on those before it.
-                    is_first = step == new[0]
-                    stat = steps[step] if is_first else self._files.manifest(step).find(fresh=True)
-                    if stat is not None:
-                        given[step] = stat.version
-                        yield step
-                since = time.monotonic()
-            elif (waited := time.monotonic() - since) < timeout:
-                time.sleep(min(max(waited / 10, _SHORTEST_POLL), _LONGEST_POLL, timeout - waited))
-            else:
-                return
 
     def _read_step(self, step: int, read: Callable[[Location], Any]) -> Any:
         name, files = None, self._files
@@ -299,7 +302,8 @@ class CheckpointManager:
             with self._ranks.resumed(f"writing {description}"):
                 # Here, so that training waits for no other rank's copy.
                 merged = self._ranks.decide(metrics, lambda each: dict(ChainMap(*each)))
-                self._saver.save(step, file, group, merged, progress)
+                saver = self._delta_saver if self._deltas else self._saver
+                saver.save(step, file, group, merged, progress)
             if memory is not None:
                 self._host_memory.give_back(memory)
 

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import StepManifest
+from tffs.checkpoints.formats.native.step_manifest import StepManifest, names_delta
 from tffs.checkpoints.manager.retention import Metrics
 from tffs.checkpoints.save.rank_folders import remove_rank_files
 from tffs.checkpoints.save.upload import write_small_file
@@ -14,7 +14,7 @@ from tffs.core import Components, tree
 from tffs.core.read import read_bytes
 from tffs.core.store import Location
 from tffs.errors import CorruptFileError, UnsupportedError, path_error
-from tffs.formats.errors import errors_with_path
+from tffs.formats.errors import Damaged, errors_with_path
 from tffs.plugin import Stat
 
 _UNREADABLE = FileNotFoundError, PermissionError, CorruptFileError, UnsupportedError
@@ -27,10 +27,28 @@ class StepListing(NamedTuple):
     """The data files of each step, committed or not. A ranks' folder counts as its index."""
     missing: set[str]
     """Rank indexes whose folder exists but whose file does not."""
+    has_hint: bool = False
 
     @classmethod
     def empty(cls) -> "StepListing":
         return cls({}, defaultdict(set), set())
+
+    def deltas_under_way(self, but: Collection[str]) -> set[int]:
+        """The steps of the deltas that have no manifest, and that a saver may yet commit."""
+        top = max(self.steps, default=-1)
+        above = {step: names.difference(but) for step, names in self.data.items() if step > top}
+        return {step for step, names in above.items() if any(map(names_delta, names))}
+
+
+class Needs:
+    """The data files that deltas need. One of a step in `unknown` may need any up to its own."""
+
+    def __init__(self, manifests: Iterable[StepManifest], unknown: Iterable[int]) -> None:
+        self._names = {name for manifest in manifests for name in manifest.needs}
+        self._unknown = max(unknown, default=-1)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names or 0 <= step_manifest.step_of(name) <= self._unknown
 
 
 class StepFiles:
@@ -40,7 +58,8 @@ class StepFiles:
         self.directory = directory.with_few_tries() if for_pruning else directory
         self._unreadable = (OSError,) if for_pruning else _UNREADABLE
         self._core = core
-        self._manifests: dict[int, StepManifest] = {}  # As `all_metrics` last read them.
+        self._hint = self.directory.child(step_manifest.HINT_NAME)
+        self._manifests: dict[int, StepManifest] = {}  # As `manifests` last read them.
 
     def look(self) -> StepListing:
         """Like `list`, for a directory that may not exist yet, or that another is saving to."""
@@ -54,7 +73,7 @@ class StepFiles:
         return listing
 
     def list(self) -> StepListing:
-        steps, data, files = {}, defaultdict(set), set()
+        steps, data, files, has_hint = {}, defaultdict(set), set(), False
         for name, stat in tree.children(self.directory, "step-"):
             if stat.is_dir:
                 if match := step_manifest.DATA_NAME.fullmatch(f"{name}.json"):
@@ -64,7 +83,9 @@ class StepFiles:
             elif match := step_manifest.DATA_NAME.fullmatch(name):
                 data[int(match[1])].add(name)
                 files.add(name)
-        return StepListing(steps, data, set().union(*data.values()) - files)
+            elif name == step_manifest.HINT_NAME:
+                has_hint = True
+        return StepListing(steps, data, set().union(*data.values()) - files, has_hint)
 
     def check_store_exists(self, error: FileNotFoundError) -> None:
         """A mistyped bucket must not pass for a run that has yet to start."""
@@ -101,16 +122,34 @@ class StepFiles:
         return manifest.file if (manifest := self._try_manifest(step)) else ""
 
     def all_metrics(self, listing: StepListing) -> Metrics:
-        """A manifest is read again only if its step's data has changed."""
+        return {n: each.metrics for n, each in self.manifests(listing, listing.steps).items()}
 
-        def read(step: int) -> StepManifest | None:
-            known = self._manifests.get(step)
-            is_current = known and listing.data.get(step) == {known.file}
-            return known if is_current else self._try_manifest(step)
+    def manifests(self, listing: StepListing, steps: Collection[int]) -> Mapping[int, StepManifest]:
+        """Those that can be read. One is read again only if its step's data has changed."""
+        known = {n: m for n, m in self._manifests.items() if listing.data.get(n) == {m.file}}
+        missing = [step for step in steps if step not in known]
+        found = zip(missing, self._core.tasks.map(self._try_manifest, missing), strict=True)
+        self._manifests = known = known | {step: each for step, each in found if each}
+        return {step: known[step] for step in steps if step in known}
 
-        found = zip(listing.steps, self._core.tasks.map(read, listing.steps), strict=True)
-        self._manifests = manifests = {step: manifest for step, manifest in found if manifest}
-        return {step: manifest.metrics for step, manifest in manifests.items()}
+    def needs(self, listing: StepListing, kept: Iterable[int], under_way: Iterable[int]) -> Needs:
+        deltas = {step for step in kept if any(map(names_delta, listing.data.get(step, ())))}
+        manifests = self.manifests(listing, deltas)
+        return Needs(manifests.values(), deltas.difference(manifests).union(under_way))
+
+    def write_hint(self, steps: Iterable[int]) -> None:
+        write_small_file(self._core.uploads, self._hint, step_manifest.build_hint(steps))
+
+    def read_hint(self) -> Collection[int]:
+        """Empty if there is none that can be read."""
+        self._hint.invalidate()
+        with contextlib.suppress(FileNotFoundError, PermissionError, Damaged):
+            data = read_bytes(self._core.snapshots, self._hint, 0, step_manifest.MAX_SIZE)
+            return step_manifest.parse_hint(data)
+        return ()
+
+    def remove_hint(self) -> None:
+        self._remove([self._hint])
 
     def remove_manifests(self, steps: Iterable[int]) -> None:
         self._remove(map(self.manifest, steps))

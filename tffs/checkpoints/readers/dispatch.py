@@ -12,6 +12,7 @@ from tffs.checkpoints.formats.detection import (
 )
 from tffs.checkpoints.readers.checkpoint import Checkpoint
 from tffs.checkpoints.readers.dcp import open_dcp
+from tffs.checkpoints.readers.delta import open_delta
 from tffs.checkpoints.readers.files import OpenFiles, header_reader
 from tffs.checkpoints.readers.finding import find_file, find_latest
 from tffs.checkpoints.readers.numpy import open_npy, open_npz
@@ -47,6 +48,10 @@ def open_checkpoint(
             return open_dcp(files, location, file, names, open_file)
         if kind is Format.RANK_INDEX:
             return open_ranks(files, location, file, read)
+        if kind is Format.DELTA:
+            checkpoint = open_delta(files, location, file, read)
+            refuse_rank_part(base_name(file.path), checkpoint.metadata)
+            return checkpoint
         if kind is Format.SHARD_INDEX:
             return open_sharded(files, location, file, read, names, open_file)
         return _open_single(files, float4, file, read, kind)

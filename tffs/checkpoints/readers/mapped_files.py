@@ -10,6 +10,7 @@ from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.tensors.batch import ReadBatch, in_groups, view_of
 from tffs.checkpoints.tensors.checked_region import CheckedRegion
 from tffs.checkpoints.tensors.entries import Entry, StoredTensor, read_entries
+from tffs.checkpoints.tensors.patched_file import PatchedRegion
 from tffs.checkpoints.tensors.strided import view_in
 from tffs.checkpoints.tensors.zip_regions import SplitStorage
 from tffs.core import Components
@@ -116,4 +117,5 @@ class MappedFiles(OpenFiles):
 
 
 def _can_be_mapped(entry: StoredTensor) -> bool:
-    return entry.region.is_seekable and not entry.layout.swapped and entry.layout.nbytes > 0
+    is_as_stored = entry.region.is_seekable and not isinstance(entry.region, PatchedRegion)
+    return is_as_stored and not entry.layout.swapped and entry.layout.nbytes > 0

@@ -8,6 +8,7 @@ from tffs.checkpoints.formats.native import rank_index
 from tffs.checkpoints.formats.sharding import shards_near
 from tffs.checkpoints.locations import named_by
 from tffs.checkpoints.readers.checkpoint import Checkpoint
+from tffs.checkpoints.readers.delta import open_delta
 from tffs.checkpoints.readers.files import OpenFiles, header_reader, read_whole
 from tffs.checkpoints.readers.safetensors import open_safetensors, with_saved_state
 from tffs.checkpoints.tensors.batch import ReadBatch, in_groups
@@ -66,7 +67,7 @@ def open_ranks(files: OpenFiles, location: Location, file: Snapshot, read: Read)
 
     @cache
     def open_rank(rank: int) -> Checkpoint:
-        name = rank_index.file_name(index.folder, rank)
+        name = rank_index.file_name(index.folder, rank, index.is_delta)
         try:
             own = files.open_named(named_by(location, name), file.path)
         except CorruptFileError as error:
@@ -74,7 +75,10 @@ def open_ranks(files: OpenFiles, location: Location, file: Snapshot, read: Read)
                 raise path_error(FileChangedError, file.path, "It has been replaced") from error
             raise
         with errors_with_path(own.path):
-            checkpoint = open_safetensors(own, header_reader(own), float4=False)
+            if index.is_delta:
+                checkpoint = open_delta(files, location, own, header_reader(own))
+            else:
+                checkpoint = open_safetensors(own, header_reader(own), float4=False)
             if checkpoint.metadata.get(rank_index.FILE_KEY) != name:
                 raise Damaged(f"This is not the file that rank {rank} saved here")
         return checkpoint

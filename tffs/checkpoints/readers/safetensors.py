@@ -16,7 +16,13 @@ from tffs.core.read import Snapshot
 from tffs.formats.arrays import Layout, Read, Undecodable
 from tffs.formats.errors import Damaged, Refused, errors_with_path
 
-_SAVED_ORDER = checksums.HEADER_KEY, state_json.METADATA_KEY, "format", checksums.CHUNKS_KEY
+_SAVED_ORDER = (
+    checksums.HEADER_KEY,
+    state_json.METADATA_KEY,
+    "format",
+    checksums.CHUNKS_KEY,
+    checksums.DIGESTS_KEY,
+)
 
 
 def open_safetensors(file: Snapshot, read: Read, *, float4: bool) -> Checkpoint:
@@ -65,8 +71,7 @@ def _checked_sums(
     """Take the checksums out of the metadata. If either key is damaged, the other shows it."""
     whole = dict(metadata)
     seal = metadata.pop(checksums.HEADER_KEY, None)
-    listed = metadata.pop(checksums.CHUNKS_KEY, None)
-    if seal is None and listed is None:
+    if seal is None and checksums.CHUNKS_KEY not in metadata:
         return {}
     length = read(0, 8)
     header = length + read(8, int.from_bytes(length, "little"))
@@ -75,7 +80,7 @@ def _checked_sums(
             "The header fails its checksum. If another tool changed the file, it must leave "
             f"{checksums.HEADER_KEY!r} and {checksums.CHUNKS_KEY!r} out of the metadata"
         )
-    return checksums.parse(listed or "", {name: value.nbytes for name, value in tensors.items()})
+    return checksums.take(metadata, {name: value.nbytes for name, value in tensors.items()})
 
 
 def _is_reordered(

@@ -52,9 +52,12 @@ class FillTarget:
         self.entry.plan_copy(batch, self.box, values := new_values(self.as_saved))
         return values
 
-    def store(self, values: Array) -> None:
+    def check_cast(self, values: Array) -> None:
         if self.cast_name:
             check_cast(values, dtype_named(self.tensor.info.dtype), self.cast_name)
+
+    def store(self, values: Array) -> None:
+        self.check_cast(values)
         framework = "torch" if self.tensor.is_torch else "numpy"
         [value] = Destination(framework, None).deliver([(values, framework)])
         self.tensor.value[...] = value

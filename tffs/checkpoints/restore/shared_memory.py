@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import xxhash
@@ -15,10 +15,12 @@ from tffs.checkpoints.tensors.batch import ReadBatch, allocate, view_of
 from tffs.core.runtime import TaskGroup
 from tffs.formats.arrays import dtype_named
 
+Key = TypeVar("Key")
+
 
 def check_shared_memory(tasks: TaskGroup, targets: Mapping[Keys, FillTarget], path: str) -> None:
     """Tries the fill on scratch memory. Tied weights that a format stores twice pass."""
-    for group in _overlapping(targets):
+    for group in overlapping_targets(targets):
         start = min(extent.start for extent in group.values())
         scratch = allocate(max(extent.stop for extent in group.values()) - start)
         written: list[tuple[Any, int]] = []
@@ -42,14 +44,14 @@ def check_shared_memory(tasks: TaskGroup, targets: Mapping[Keys, FillTarget], pa
             )
 
 
-def _overlapping(targets: Mapping[Keys, FillTarget]) -> Iterator[dict[Keys, Extent]]:
-    by_space: defaultdict[Hashable, list[tuple[Keys, Extent]]] = defaultdict(list)
+def overlapping_targets(targets: Mapping[Key, FillTarget]) -> Iterator[dict[Key, Extent]]:
+    by_space: defaultdict[Hashable, list[tuple[Key, Extent]]] = defaultdict(list)
     for keys, target in targets.items():
         if target.tensor.info.nbytes:
             extent = target.tensor.extent
             by_space[extent.space].append((keys, extent))
     for neighbours in by_space.values():
-        groups: list[dict[Keys, Extent]] = []
+        groups: list[dict[Key, Extent]] = []
         end = 0
         for keys, extent in sorted(neighbours, key=lambda each: each[1].start):
             if not groups or extent.start >= end:

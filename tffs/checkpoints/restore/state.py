@@ -1,7 +1,7 @@
 """One restore, from a path to the state. All is checked before any tensor is read or changed."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tffs.checkpoints.distributed.ranks import Ranks
@@ -10,6 +10,7 @@ from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree, check_readable
 from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
+from tffs.checkpoints.restore.changes import update_tensors
 from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import read_tensors
 from tffs.checkpoints.restore.matching import IntoOptions, Matching
@@ -36,7 +37,9 @@ def restore_state(
     destination: Destination,
     progress: ProgressOption,
     copies: CopyChooser,
+    since: int | None = None,
 ) -> Any:
+    read = read_tensors if since is None else partial(update_tensors, since)
     names, fills = options.names, into is not None or ranks.is_group
 
     def load_opened(checkpoint: Checkpoint, files: OpenFiles) -> tuple[Any, Objects]:
@@ -62,7 +65,7 @@ def restore_state(
         if any(entry.problem for entry, _ in new.values()):
             for named in name_tensors(tree.root):
                 check_readable(path, {name: tree.entries[ref.key] for name, ref in named.items()})
-        loaded = read_tensors(files.tasks, path, ranks, targets, new, destination, progress)
+        loaded = read(files.tasks, path, ranks, targets, new, destination, progress)
         return substitute(root, on_path, _replacers(tree, loaded, ranks)), objects
 
     # Loading from a guess is safe only if nothing shows until the guess is confirmed.

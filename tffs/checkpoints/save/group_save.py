@@ -31,13 +31,17 @@ class GroupSave:
     token: str
     plan: SavePlan | None
     metadata: dict[str, str]
+    is_delta: bool = False
+
+    def file_name(self, folder: str, rank: int) -> str:
+        return rank_index.file_name(folder, rank, self.is_delta)
 
     def write(
         self, core: Components, file: StateFile, folder: Location, progress: Progress | None
     ) -> None:
         """Returns once every rank's file is in the store."""
         ranks = self.ranks
-        name = rank_index.file_name(base_name(folder.path), ranks.rank)
+        name = self.file_name(base_name(folder.path), ranks.rank)
         file = replace(file, metadata={rank_index.FILE_KEY: name})
         with ranks.together():
             # A rank waits out an outage only for a store that is known to exist.
@@ -45,16 +49,16 @@ class GroupSave:
                 folder.store.mark_answered(folder.path)
             file.write(core, sibling(folder, name), progress)
             if folder.store.is_local:
-                names = map(
-                    partial(rank_index.file_name, base_name(folder.path)), range(ranks.size)
-                )
+                names = map(partial(self.file_name, base_name(folder.path)), range(ranks.size))
                 ranks.from_first(lambda: check_shared(folder, names))
 
     def write_index(self, core: Components, location: Location, folder: Location) -> None:
         assert self.plan is not None
         metadata = {state_json.METADATA_KEY: self.plan.state, **self.metadata}
         name, plan, size = base_name(folder.path), self.plan, self.ranks.size
-        index = rank_index.RankIndex(name, size, plan.tensors, metadata, plan.ranks_differ)
+        index = rank_index.RankIndex(
+            name, size, plan.tensors, metadata, plan.ranks_differ, self.is_delta
+        )
         write_small_file(core.uploads, location, rank_index.build(index))
 
     def replace_file(

@@ -4,16 +4,15 @@ import json
 import secrets
 from typing import Any
 
-import xxhash
-
 from tffs.checkpoints.distributed.merge import RankTensorInfo
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.distributed.save_plan import RankState, SavePlan, SavePlanner
 from tffs.checkpoints.formats.native import state_json
 from tffs.checkpoints.formats.sharding import Splits
+from tffs.checkpoints.frameworks.live_sums import take_sums
 from tffs.checkpoints.save.collect import CollectedState
 from tffs.checkpoints.save.group_save import GroupSave
-from tffs.checkpoints.save.state_file import StateFile, take_sums
+from tffs.checkpoints.save.state_file import StateFile
 from tffs.checkpoints.state.walk import Keys, plain_key
 from tffs.core.runtime import TaskGroup
 
@@ -43,7 +42,7 @@ def prepare_save(tasks: TaskGroup, ranks: Ranks, state: Any) -> tuple[GroupSave 
     token, compared, writes = ranks.scatter(_rank_state(collected, state), merge)
     sums = take_sums(tasks, {name: collected.tensors[name] for name in compared})
     if writes is None:
-        digests = {name: xxhash.xxh3_64_intdigest(each.sums) for name, each in sums.items()}
+        digests = {name: int(each.digest, 16) for name, each in sums.items()}
         writes = ranks.scatter(digests, plan)
     names = [n for n, tensor in collected.tensors.items() if n in writes and tensor.info.nbytes]
     tensors = {writes[name]: collected.tensors[name] for name in names}

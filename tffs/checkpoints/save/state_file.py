@@ -9,16 +9,14 @@ from functools import partial
 from typing import Self
 
 from tffs.checkpoints.formats.native import checksums
+from tffs.checkpoints.frameworks.live_sums import take_sums
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.save.upload import FileContents, contents_of, write_file
 from tffs.checkpoints.tensors.batch import allocate
 from tffs.core import Components
-from tffs.core.runtime import Progress, Task, TaskGroup, memory_per_rank
+from tffs.core.runtime import Progress, Task, memory_per_rank
 from tffs.core.store import Location
 from tffs.formats.arrays import Array
-
-# A few cores use up the memory's bandwidth. More threads wait together for a busy interpreter.
-_CHECKSUMS_AT_ONCE = 12
 
 _CACHE_LINE = 64
 
@@ -61,6 +59,7 @@ class StateFile:
     is_copy: bool = False
     sums: Mapping[str, checksums.ChunkSums] = field(default_factory=dict)
     """The checksums that have been taken already, to compare the ranks' tensors."""
+    has_digests: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -85,16 +84,18 @@ class StateFile:
         if self.is_copy:
             write(self._contents(sums), progress)
             return
+        in_place = {name: each for name, each in self.tensors.items() if each.has_lasting_chunks}
+        others = {name: each for name, each in self.tensors.items() if name not in in_place}
         with tasks.child() as group:
-            again = Task(partial(_sums_in_place, group, self.tensors))  # While the store publishes.
+            again = Task(partial(take_sums, group, in_place))  # While the store publishes.
             contents = replace(self._contents(sums), on_sent=partial(tasks.pool.start, again))
             try:
                 write(contents, progress)
             except OSError:  # S3 refuses bytes that change while they are being sent.
-                if _other_sums(self.tensors) | again.result() == sums:
+                if take_sums(group, others) | again.result() == sums:
                     raise
             else:
-                if _other_sums(self.tensors) | again.result() == sums:
+                if take_sums(group, others) | again.result() == sums:
                     return
         self.copied(HostMemory())[0].write(core, location, None)
 
@@ -108,36 +109,8 @@ class StateFile:
         metadata = {
             checksums.HEADER_KEY: checksums.UNSEALED,
             **self.metadata,
-            checksums.CHUNKS_KEY: checksums.encode({name: sums[name] for name in tensors}),
+            **checksums.encode({n: sums[n] for n in tensors}, with_digests=self.has_digests),
         }
         infos = {name: tensor.info for name, tensor in tensors.items()}
         contents = contents_of(infos, metadata, lambda names: map(tensors.__getitem__, names))
         return replace(contents, header=checksums.seal(contents.header))
-
-
-def take_sums(
-    tasks: TaskGroup, tensors: Mapping[str, LiveTensor]
-) -> dict[str, checksums.ChunkSums]:
-    return _sums_in_place(tasks, tensors) | _other_sums(tensors)
-
-
-def _sums_in_place(
-    tasks: TaskGroup, tensors: Mapping[str, LiveTensor]
-) -> dict[str, checksums.ChunkSums]:
-    sums: dict[str, checksums.ChunkSums] = {}
-
-    def add_sums(tasks: TaskGroup, name: str) -> None:
-        sums[name] = _sums_of(tensors[name])
-
-    names = [name for name, tensor in tensors.items() if tensor.has_lasting_chunks]
-    tasks.run_all(add_sums, names, at_once=_CHECKSUMS_AT_ONCE)
-    return sums
-
-
-def _other_sums(tensors: Mapping[str, LiveTensor]) -> dict[str, checksums.ChunkSums]:
-    """Those of tensors that need a copy. It is made in this thread, on its CUDA stream."""
-    return {name: _sums_of(each) for name, each in tensors.items() if not each.has_lasting_chunks}
-
-
-def _sums_of(tensor: LiveTensor) -> checksums.ChunkSums:
-    return checksums.sums_of(tensor.chunks(), tensor.info.nbytes)

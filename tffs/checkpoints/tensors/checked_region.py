@@ -19,13 +19,13 @@ _SCRATCH_BYTES = 32 << 20
 class CheckedRegion(Region):
     def __init__(self, file: Snapshot, name: str, layout: Layout, sums: ChunkSums) -> None:
         super().__init__(file, layout.offset)
-        self._name = name
+        self.name = name
         self._size = layout.nbytes
-        self._sums = sums
+        self.sums = sums
         self.checked_whole = layout.nbytes, None
 
     def request(self, pieces: list[Piece], batch: ReadBatch) -> None:
-        chunk = self._sums.chunk
+        chunk = self.sums.chunk
         shares: defaultdict[int, list[Piece]] = defaultdict(list)  # By their chunk's offset.
         for offset, view in pieces:
             end = offset + len(view)
@@ -67,17 +67,19 @@ class CheckedRegion(Region):
                 view[:] = data[offset : offset + len(view)]
 
     def _check(self, batch: ReadBatch, start: int, data: memoryview) -> None:
-        if bad := self._sums.mismatches(start, data):  # A cache may be at fault, or the network.
+        if bad := self.sums.mismatches(start, data):  # A cache may be at fault, or the network.
             for offset, view in bad:
                 self.file.discard(self.start + offset, len(view))
             self._read(batch, bad)
-            for offset, _ in self._sums.mismatches(start, data):
-                where = f"in the chunk from byte {self.start + offset} of the file"
-                cause = f"Tensor {self._name!r:.200} fails its checksum, {where}"
+            for offset, _ in self.sums.mismatches(start, data):
+                cause = f"Tensor {self.name!r:.200} fails its checksum, {self._where(offset)}"
                 raise path_error(CorruptFileError, self.file.path, cause)
 
+    def _where(self, offset: int) -> str:
+        return f"in the chunk from byte {self.start + offset} of the file"
+
     def _new_chunk(self, start: int) -> memoryview:
-        return view_of(allocate(min(self._sums.chunk, self._size - start)))
+        return view_of(allocate(min(self.sums.chunk, self._size - start)))
 
     def _read(self, batch: ReadBatch, pieces: list[Piece]) -> None:
         if pieces:

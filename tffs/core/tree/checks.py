@@ -18,6 +18,7 @@ _FULL_MARKER = "The folder marker holds bytes, which cannot be copied"
 
 # The index of a checkpoint of many ranks, by the names that such files have, and by its start.
 _CHECKPOINT_NAME = re.compile(r"last|latest|ckpt|checkpoint|\.pth?$|\.ranks\.json$", re.IGNORECASE)
+_DELTA_NAME = re.compile(r"step-\d+\.[0-9a-f]{16}\.tffs\.delta(\.ranks\.json)?")
 _RANK_INDEX = re.compile(rb'{"tffs\.checksum":"\w+","version":\d+,"folder":("(?:[^"\\]|\\.)*")')
 
 
@@ -151,14 +152,22 @@ def _name_resolver() -> Callable[[Location], Name]:
     return name_of
 
 
-def refuse_lone_rank_index(source: Location, target: Location, head: Callable[[], bytes]) -> None:
-    """Raise for a copy of an index of ranks that would not load, or only until a step is pruned.
+def refuse_lone_checkpoint_part(
+    source: Location, target: Location, head: Callable[[], bytes]
+) -> None:
+    """Raise for a copy of a delta or an index of ranks that would not load, or not for long.
 
-    A copy under the same name is taken for a part of copying the folder too. One in the same
+    A copy under the same name is taken for a part of copying the folder too. An index in the same
     directory is safe, as `save_checkpoint` looks for it. Neither costs a request here.
     """
     (above, _, name), (new_above, _, new_name) = (p.path.rpartition("/") for p in (source, target))
     is_beside = source.store is target.store and above == new_above
+    if name != new_name and _DELTA_NAME.fullmatch(name):
+        cause = (
+            "The file holds only what changed since earlier steps. Copy the run's directory, or "
+            "save_checkpoint() what load_checkpoint() gives for this path"
+        )
+        raise pair_error(cause, source, target)
     if name == new_name or not _CHECKPOINT_NAME.search(name):
         return
     if (not is_beside or name.endswith(".ranks.json")) and (match := _RANK_INDEX.match(head())):

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import xxhash
@@ -12,9 +12,10 @@ from tffs.formats.errors import Damaged
 
 HEADER_KEY = "tffs.checksum"
 CHUNKS_KEY = "tffs.chunks"
+DIGESTS_KEY = "tffs.digests"
 UNSEALED = "0" * 16
 
-_SUM_BYTES = 4
+_HASH_BYTES, _SUM_BYTES = 8, 4
 
 # A slice is widened to whole chunks, so a tensor has at least this many if it is not small.
 _LEAST_CHUNKS = 32
@@ -26,6 +27,8 @@ class ChunkSums(NamedTuple):
 
     chunk: int
     sums: bytes
+    digest: str = ""
+    """Long enough to tell that two tensors are equal. Only a run with deltas stores it."""
 
     def mismatches(self, start: int, data: memoryview) -> list[tuple[int, memoryview]]:
         """The offset and bytes of each bad chunk, of the whole ones from the offset `start` on."""
@@ -37,35 +40,32 @@ class ChunkSums(NamedTuple):
         return bad
 
 
-def sums_of(pieces: Iterable[memoryview], nbytes: int) -> ChunkSums:
-    """`pieces` are a tensor's `nbytes` bytes, cut anywhere."""
-    chunk = min(1 << max(nbytes // _LEAST_CHUNKS, _SMALLEST_CHUNK).bit_length() - 1, _LARGEST_CHUNK)
-    sums, begun = bytearray(), bytearray()
-    for piece in pieces:
-        if begun:
-            rest = chunk - len(begun)
-            begun += piece[:rest]
-            piece = piece[rest:]
-            if len(begun) < chunk:
-                continue
-            sums += _sum(begun)
-        end = len(piece) - len(piece) % chunk
-        for start in range(0, end, chunk):
-            sums += _sum(piece[start : start + chunk])
-        begun = bytearray(piece[end:])
-    return ChunkSums(chunk, bytes(sums + _sum(begun) if begun else sums))
+def hash_chunks(data: memoryview, nbytes: int) -> bytes:
+    """The full hashes of some whole chunks of a tensor that has `nbytes`."""
+    size = _chunk_size(nbytes)
+    return b"".join(xxhash.xxh3_64_digest(data[at : at + size]) for at in range(0, len(data), size))
 
 
-def encode(sums: Mapping[str, ChunkSums]) -> str:
-    listed = {
-        name: (chunk, base64.b64encode(data).decode()) for name, (chunk, data) in sums.items()
-    }
-    return json.dumps(listed, separators=(",", ":"))
+def sums_of(hashes: bytes, nbytes: int) -> ChunkSums:
+    """From the hashes of all its chunks."""
+    ends = range(_HASH_BYTES, len(hashes) + 1, _HASH_BYTES)
+    sums = b"".join(hashes[end - _SUM_BYTES : end] for end in ends)
+    return ChunkSums(_chunk_size(nbytes), sums, xxhash.xxh3_128_hexdigest(hashes))
 
 
-def parse(text: str, sizes: Mapping[str, int]) -> dict[str, ChunkSums]:
-    """The sums of each tensor in `sizes`."""
-    listed, found = parse_object(text, "The list of checksums"), {}
+def encode(sums: Mapping[str, ChunkSums], *, with_digests: bool) -> dict[str, str]:
+    """The metadata that holds them."""
+    chunks = {name: (s.chunk, base64.b64encode(s.sums).decode()) for name, s in sums.items()}
+    metadata = {CHUNKS_KEY: json.dumps(chunks, separators=(",", ":"))}
+    if with_digests:
+        metadata[DIGESTS_KEY] = " ".join(each.digest for each in sums.values())
+    return metadata
+
+
+def take(metadata: dict[str, str], sizes: Mapping[str, int]) -> dict[str, ChunkSums]:
+    """Take the sums of each tensor in `sizes` out of the metadata."""
+    listed, found = parse_object(metadata.pop(CHUNKS_KEY, ""), "The list of checksums"), {}
+    digests = dict(zip(listed, metadata.pop(DIGESTS_KEY, "").split(), strict=False))
     for name, size in sizes.items():
         try:
             chunk, encoded = listed[name]
@@ -75,7 +75,7 @@ def parse(text: str, sizes: Mapping[str, int]) -> dict[str, ChunkSums]:
             is_valid = False
         if not is_valid or len(data) != -(-size // chunk) * _SUM_BYTES:
             raise Damaged(f"The checksums of tensor {name!r:.200} are missing or do not fit it")
-        found[name] = ChunkSums(chunk, data)
+        found[name] = ChunkSums(chunk, data, digests.get(name, ""))
     return found
 
 
@@ -94,9 +94,13 @@ def check_seal(header: bytes, checksum: object, what: str) -> None:
         raise Damaged(f"{what} fails its checksum")
 
 
+def _chunk_size(nbytes: int) -> int:
+    return min(1 << max(nbytes // _LEAST_CHUNKS, _SMALLEST_CHUNK).bit_length() - 1, _LARGEST_CHUNK)
+
+
 def _field(checksum: str) -> bytes:
     return f'"{HEADER_KEY}":{json.dumps(checksum)}'.encode()
 
 
-def _sum(data: memoryview | bytearray) -> bytes:
+def _sum(data: memoryview) -> bytes:
     return xxhash.xxh3_64_digest(data)[-_SUM_BYTES:]

@@ -13,7 +13,7 @@ from tffs.checkpoints.formats.strict_json import parse_object
 from tffs.formats.arrays import Shape, are_counts, checked_shape
 from tffs.formats.errors import Damaged, Refused
 
-VERSION = 2
+VERSION = 3
 MAX_SIZE = shard_index.MAX_SIZE
 MAGIC = f'{{"{checksums.HEADER_KEY}":'.encode()
 FILE_KEY = "tffs.file"
@@ -49,11 +49,13 @@ class RankIndex(NamedTuple):
     tensors: dict[str, ShardedTensor]
     metadata: dict[str, str]
     ranks_differ: bool = False
-    """Whether any value differs between ranks. Only then is version 2 written."""
+    """Whether any value differs between ranks. That takes version 2."""
+    is_delta: bool = False
+    """Whether the ranks' files are deltas. That takes version 3."""
 
 
-def file_name(folder: str, rank: int) -> str:
-    return f"{folder}/rank-{rank:05d}.safetensors"
+def file_name(folder: str, rank: int, is_delta: bool) -> str:
+    return f"{folder}/rank-{rank:05d}.{'delta' if is_delta else 'safetensors'}"
 
 
 def build(index: RankIndex) -> bytes:
@@ -72,7 +74,7 @@ def build(index: RankIndex) -> bytes:
     positions = [[own and position(own) for own in copies] for copies in copy_lists]
     document = {
         checksums.HEADER_KEY: checksums.UNSEALED,
-        "version": VERSION if index.ranks_differ else 1,
+        "version": 3 if index.is_delta else 2 if index.ranks_differ else 1,
         "folder": index.folder,
         "world_size": index.world_size,
         "tensors": tensors,
@@ -101,7 +103,7 @@ def parse(data: bytes) -> RankIndex:
         raise Refused(f"The index is in format version {version}, which needs a newer tffs")
     match document:
         case {
-            "version": 1 | 2,
+            "version": 1 | 2 | 3,
             "folder": str(folder),
             "world_size": int(size),
             "tensors": dict(tensors),
@@ -113,9 +115,10 @@ def parse(data: bytes) -> RankIndex:
             and all(isinstance(ranks, list) and are_counts(ranks) for ranks in lists)
         ):
             writers = list(map(tuple, lists))
-            copies = _copies(document.get("copies"), writers, size) if version == 2 else []
+            differ = version == 2 or "copies" in document
+            copies = _copies(document.get("copies"), writers, size) if differ else []
             parsed = {name: _sharded(name, each, writers, copies) for name, each in tensors.items()}
-            return RankIndex(folder, size, parsed, metadata, ranks_differ=version == 2)
+            return RankIndex(folder, size, parsed, metadata, differ, is_delta=version == 3)
     raise Damaged("The index does not describe the files of ranks")
 
 

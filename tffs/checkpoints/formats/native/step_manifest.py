@@ -3,27 +3,46 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tffs.checkpoints.formats.strict_json import parse_object
+from tffs.formats.arrays import are_counts
 from tffs.formats.errors import Damaged, Refused
 
-VERSION = 2
+VERSION = 3
 MAX_SIZE = 1 << 20
 NAME = re.compile(r"step-(0|[1-9][0-9]*)\.tffs\.json")
-DATA_NAME = re.compile(r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.(safetensors|ranks\.json)")
+HINT_NAME = "step-newest.tffs.json"
+DATA_NAME = re.compile(
+    r"step-(0|[1-9][0-9]*)\.[0-9a-f]{16}\.tffs\.(safetensors|delta|(?:delta\.)?ranks\.json)"
+)
 
 
 @dataclass(frozen=True, slots=True)
 class StepManifest:
     file: str
     metrics: dict[str, float]
+    needs: tuple[str, ...] = ()
+    """The data files of earlier steps that a delta is made from. That takes version 3."""
 
 
-def data_name(step: int, token: str, *, by_ranks: bool) -> str:
-    return f"step-{step}.{token}.tffs.{'ranks.json' if by_ranks else 'safetensors'}"
+def data_name(step: int, token: str, *, by_ranks: bool, is_delta: bool) -> str:
+    kind = (
+        "delta." * is_delta + "ranks.json" if by_ranks else "delta" if is_delta else "safetensors"
+    )
+    return f"step-{step}.{token}.tffs.{kind}"
+
+
+def names_delta(name: str) -> bool:
+    return ".tffs.delta" in name
+
+
+def step_of(name: object) -> int:
+    """-1 if it is not the name of a data file."""
+    match = DATA_NAME.fullmatch(name) if isinstance(name, str) else None
+    return int(match[1]) if match else -1
 
 
 def folder_of(name: str) -> str | None:
@@ -51,7 +70,9 @@ def build(step: int, manifest: StepManifest) -> bytes:
         name: repr(value) if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in manifest.metrics.items()
     }
-    document = {"version": VERSION, "step": step, "file": manifest.file, "metrics": metrics}
+    document = {"version": 2, "step": step, "file": manifest.file, "metrics": metrics}
+    if manifest.needs:
+        document |= {"version": 3, "needs": manifest.needs}
     return f"{json.dumps(document)}\n".encode()
 
 
@@ -60,13 +81,26 @@ def parse(data: bytes, step: int) -> StepManifest:
     version, name = document.get("version"), document.get("file")
     if type(version) is int and version > VERSION:
         raise Refused(f"The manifest is in format version {version}, which needs a newer tffs")
-    match = DATA_NAME.fullmatch(name) if isinstance(name, str) else None
-    if version not in (1, VERSION) or match is None or int(match[1]) != step:
+    if version not in (1, 2, 3) or not isinstance(name, str) or step_of(name) != step:
         raise Damaged(f"The manifest does not name a data file of step {step}")
     metrics = document.get("metrics", {})
     if not isinstance(metrics, dict):
         raise Damaged("The manifest's metrics are not a JSON object")
-    return StepManifest(match[0], {name: _number(value) for name, value in metrics.items()})
+    needs = document.get("needs") if names_delta(name) else []
+    if not isinstance(needs, list) or not all(0 <= step_of(each) < step for each in needs):
+        raise Damaged("The manifest does not list the earlier files that its delta needs")
+    return StepManifest(name, {key: _number(value) for key, value in metrics.items()}, tuple(needs))
+
+
+def build_hint(steps: Iterable[int]) -> bytes:
+    return f"{json.dumps({'version': 1, 'steps': sorted(steps)})}\n".encode()
+
+
+def parse_hint(data: bytes) -> list[int]:
+    match parse_object(data, "The hint"):
+        case {"version": 1, "steps": list(steps)} if are_counts(steps):
+            return steps
+    return []
 
 
 def _number(value: Any) -> float:
