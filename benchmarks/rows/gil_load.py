@@ -2,4 +2,4 @@
 
 from benchmarks.rows._ceilings import ceiling_row
 
-row = ceiling_row("load", "obstore", cores=16)
+row = ceiling_row("load", "obstore", cores=16, floors=["floor"])

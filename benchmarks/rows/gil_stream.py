@@ -2,4 +2,4 @@
 
 from benchmarks.rows._ceilings import ceiling_row
 
-row = ceiling_row("stream", "s3torchconnector", cores=8)
+row = ceiling_row("stream", "s3torchconnector", cores=8, floors=["floor-sockets"])

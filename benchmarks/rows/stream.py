@@ -96,3 +96,16 @@ def with_bare_threads(venue: Venue) -> Work:
         return SimpleNamespace(read=lambda size: next(pieces, b""), close=pieces.close)
 
     return scan(open_file, PIECE_BYTES)
+
+
+@row.contender("floor-sockets")
+def with_bare_sockets(venue: Venue) -> Work:
+    from benchmarks.stream_floor import prepared_stream
+
+    stream = prepared_stream(venue, GPT2, PIECE_BYTES)
+
+    def open_file() -> SimpleNamespace:
+        pieces = stream()
+        return SimpleNamespace(read=lambda size: next(pieces, b""), close=pieces.close)
+
+    return scan(open_file, PIECE_BYTES)
