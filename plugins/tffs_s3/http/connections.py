@@ -255,7 +255,7 @@ class Response:
             _shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
 
-    def _recv_arrived(self) -> bytes | None:
+    def _recv_arrived(self) -> bytes | memoryview | None:
         if isinstance(self._connection, NativeSocket):
             return self._connection.recv_arrived()
         try:

@@ -21,6 +21,7 @@ import select
 import socket
 import ssl
 import sys
+import threading
 import time
 import weakref
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_ssize_t, c_uint64, c_ulong, c_void_p
@@ -28,7 +29,6 @@ from typing import Any, NamedTuple
 
 # A call that moves this much or less takes microseconds, and so keeps the GIL.
 _SMALL = 64 << 10
-_Scratch = ctypes.c_char * _SMALL
 
 _LARGEST_READ = 1 << 30  # libssl takes the size as an `int`.
 
@@ -91,6 +91,15 @@ class _CLibrary(NamedTuple):
         return self.keeping_gil if size <= _SMALL else self.releasing_gil
 
 
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.memory = ctypes.create_string_buffer(_SMALL)
+        self.view = memoryview(self.memory)
+
+
+_scratch = _Scratch()
+
+
 class NativeSocket:
     """Stands in for a connected socket that has a timeout. One thread uses it at a time."""
 
@@ -120,12 +129,11 @@ class NativeSocket:
         buffer = memoryview(bytearray(size))
         return buffer[: self.recv_into(buffer)].tobytes()
 
-    def recv_arrived(self) -> bytes | None:
-        """Like `recv`, but None in place of a wait."""
+    def recv_arrived(self) -> memoryview | None:
+        """Like `recv`, but None in place of a wait. This thread's next call reuses the memory."""
         self._has_just_sent = False
-        scratch = _Scratch()
-        count = self._receive_now(scratch, _SMALL)
-        return None if count is None else memoryview(scratch)[:count].tobytes()
+        count = self._receive_now(_scratch.memory, _SMALL)
+        return None if count is None else _scratch.view[:count]
 
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""

@@ -50,9 +50,9 @@ def warm(make_fs, bucket, monkeypatch):
     """Makes a FileSystem that has as many idle connections as it may use at once."""
     monkeypatch.setattr(connections, "_LONGEST_IDLE_SECONDS", 3600)
 
-    def make(proxy, retry=PATIENT, count=CONNECTIONS, fast_tls=True, **settings):
+    def make(proxy, retry=PATIENT, count=CONNECTIONS, fast_tls=True, most=None, **settings):
         options = proxy.options(fast_tls=fast_tls)
-        fs = make_fs(options=options, retry=retry, max_connections=count, **settings)
+        fs = make_fs(options=options, retry=retry, max_connections=most or count, **settings)
         store, path = components_of(fs).locate(bucket.put("warm", b"w"))
         for download in [store.plugin.read(path, 0, 1, None) for _ in range(count)]:
             download.readinto(memoryview(bytearray(1)))
@@ -76,6 +76,28 @@ def test_small_files_take_one_request_each_on_the_open_connections(
     assert list(fs.read_many(paths)) == contents
     assert piped[:CONNECTIONS] == paths[:CONNECTIONS]
     assert (len(proxy.requests), proxy.connections) == (12, 0)
+
+
+def test_a_store_that_answers_at_once_gets_few_new_connections(
+    warm, plain_proxy, bucket, monkeypatch
+):
+    paths, contents = put_files(bucket, 12)
+    fs = warm(plain_proxy, count=2, most=12)
+    monkeypatch.setattr(pipeline, "time", SimpleNamespace(monotonic=lambda: 1.0))
+    assert list(fs.read_many(paths)) == contents
+    assert plain_proxy.connections <= 3
+
+
+def test_a_store_that_is_slow_to_answer_gets_every_connection(warm, plain_proxy, bucket):
+    paths, contents = put_files(bucket, 8)
+    fs, together = warm(plain_proxy, count=2, most=8), threading.Barrier(8, timeout=30)
+
+    def wait_for_all(exchange):
+        together.wait()
+        faults.none(exchange)
+
+    plain_proxy.script(wait_for_all, times=8)
+    assert list(fs.read_many(paths)) == contents and not together.broken
 
 
 def test_the_caches_and_metrics_are_as_after_single_reads(warm, plain_proxy, bucket, piped):

@@ -38,8 +38,8 @@ _UNSUITED_COST = 64 << 10
 _MOST_CREDIT = 4 << 20
 
 # A TLS handshake takes the CPU time of a dozen small files, and a near store needs few connections.
-# So new ones are opened at once only as far as the quickest reply shows them to be needed, for a
-# thread that takes this long for a file. Others follow slowly, as other replies may be far slower.
+# So only as many are opened at once as the files that this thread can handle, at best, in the time
+# of the quickest reply. More follow slowly, because other replies may take far longer.
 _SECONDS_PER_FILE = 0.00015
 _SECONDS_PER_CONNECTION = 0.05
 
@@ -80,8 +80,9 @@ class Pipeline(Generic[Result]):
         self._locate = locate
         self._length = length
         self._credit = _MOST_CREDIT
-        self._started_at = 0.0
-        self._quickest = self._found_open = math.inf  # Until a reply, and until one is lacking.
+        self._quickest = math.inf  # The seconds that the quickest reply took.
+        self._open = math.inf  # How many connections there were when they first ran out,
+        self._ran_out_at = 0.0  # and when that was.
         self._is_on = True
         self._is_running = self._is_closed = False
         self._waiting: deque[_File] = deque()
@@ -130,9 +131,9 @@ class Pipeline(Generic[Result]):
         count = len(self._under_way)
         if count >= self._pool.max_threads or not self._waiting or self._is_closed:
             return False
-        if count < self._found_open or not self._is_on:
+        if count < self._open or not self._is_on:
             return True
-        age = time.monotonic() - self._started_at
+        age = time.monotonic() - self._ran_out_at
         return count < min(age, self._quickest) / _SECONDS_PER_FILE + age / _SECONDS_PER_CONNECTION
 
     def _run(self) -> None:
@@ -182,8 +183,8 @@ class Pipeline(Generic[Result]):
                 read, file, task, location, ticket, time.monotonic()
             )
             self._poller.register(read.descriptor, select.POLLIN)
-        elif self._sent and not self._started_at:
-            self._found_open, self._started_at = len(self._under_way), time.monotonic()
+        elif self._sent and self._open == math.inf:
+            self._open, self._ran_out_at = len(self._under_way), time.monotonic()
         return read is not None
 
     def _receive(self, descriptor: int) -> None:
