@@ -113,6 +113,37 @@ def test_tensors_that_overlap_are_patched_once(tmp_path):
     assert_same(live, flat)
 
 
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_tied_tensor_that_was_saved_twice_is_patched_or_refused(spy, make_fs, size):
+    def save(group):
+        state, manager = weights(rows=100), tffs.CheckpointManager(spy.url, deltas=2, group=group)
+        for step in range(3):
+            yield (embed := train(state, step)["big"])
+            untied = {"embed": embed, "head": -embed if step == 2 else embed.copy()}
+            manager.save(step, {k: rows(v, group) if group else v for k, v in untied.items()})
+
+    saved = on_ranks(size, lambda group: list(save(group)))[0] if size else list(save(None))
+    live = dict.fromkeys(["embed", "head"], saved[0])
+    manager = tffs.CheckpointManager(spy.url, fs=make_fs())
+    spy.reads.clear()
+    manager.restore(1, into=live, since=0)
+    assert not bytes_of_data(spy, 0)
+    with pytest.raises(ValueError, match="they share memory"):
+        manager.restore(2, into=live, since=1)
+    assert_same(live["head"], saved[1])
+
+
+def test_the_other_name_of_a_tied_tensor_is_not_fetched(spy, make_fs):
+    state, saver = weights(rows=100), tffs.CheckpointManager(spy.url, deltas=1)
+    state["head"] = state["big"]
+    saved = save_steps(saver, state, range(2))
+    del saved[0]["head"]
+    spy.reads.clear()
+    _, got = tffs.CheckpointManager(spy.url, fs=make_fs()).restore(1, into=saved[0], since=0)
+    assert_same(got, saved[1])
+    assert not bytes_of_data(spy, 0) and not numpy.shares_memory(got["head"], got["big"])
+
+
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_followers_that_hold_whole_shards_of_the_savers_fetch_only_patches(spy, make_fs, size):
     def save(group):

@@ -4,6 +4,7 @@
 not come out with the saved digest is fetched whole.
 """
 
+import sys
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.restore.fill import FillTarget, read_tensors
 from tffs.checkpoints.restore.shared_memory import overlapping_targets
+from tffs.checkpoints.state.walk import Keys
 from tffs.checkpoints.tensors.batch import ReadBatch, allocate, view_of
 from tffs.checkpoints.tensors.checked_region import CheckedRegion
 from tffs.checkpoints.tensors.chunked import ChunkedTensor, DeferredChunk
@@ -64,7 +66,11 @@ def update_tensors(
     sums = take_sums(tasks, {key: parts[key].tensor for key in changes}, patched)
     sound = {key for key, change in changes.items() if sums[key].digest == change.digest}
     staged = {key: _on_host(part) for key, part in parts.items() if key not in sound}
-    loaded = read_tensors(tasks, path, ranks, staged, new, destination, progress)
+    # A tied tensor's name that `into=` lacks gets a copy of the one that it has.
+    held = {t.entry: t.tensor for t in targets.values() if t.tensor.info == t.entry.info}
+    to_copy = {entry: kind for entry, kind in new.values() if entry in held}
+    to_fetch = {key: (entry, kind) for key, (entry, kind) in new.items() if entry not in held}
+    loaded = read_tensors(tasks, path, ranks, staged, to_fetch, destination, progress)
     for key, copy in staged.items():
         parts[key].check_cast(copy.tensor.value)
     ranks.wait_for_all()
@@ -82,7 +88,29 @@ def update_tensors(
             changes[key].patches.apply(0, memory)
             part.store(values)
     batch.run()
+    for entry, kind in to_copy.items():
+        values = held[entry].snapshot(allocate(entry.info.nbytes)).value
+        [loaded[entry]] = destination.deliver([(values, kind)])
     return loaded
+
+
+def without_twins(tasks: TaskGroup, targets: Mapping[Keys, FillTarget]) -> dict[Keys, FillTarget]:
+    """Keeps only one name of a tied tensor whose names were saved apart, with equal digests.
+
+    Casting a `state_dict()` unties it. To compare the two copies' bytes would fetch both whole.
+    """
+    kept, seen = dict(targets), set()
+    for key in (key for group in overlapping_targets(targets) for key in group):
+        target = targets[key]
+        shards = {part.box: shard for part, shard in _by_shard(target)}
+        whole: dict[Hashable, Entry] = {box: each for box, each in shards.items() if each}
+        changes = _fetch_changes(tasks, whole, since=sys.maxsize)  # No patches, only digests.
+        digests = frozenset((box, change.digest) for box, change in changes.items())
+        twin = target.tensor.identity, target.entry.info, digests
+        if twin in seen and len(digests) == len(shards):
+            del kept[key]
+        seen.add(twin)
+    return kept
 
 
 def _by_shard(target: FillTarget) -> Iterator[tuple[FillTarget, Entry | None]]:

@@ -10,7 +10,7 @@ from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.readers.checkpoint import Checkpoint, Tree, check_readable
 from tffs.checkpoints.readers.files import Access, OpenFiles
 from tffs.checkpoints.readers.opening import use_checkpoint
-from tffs.checkpoints.restore.changes import update_tensors
+from tffs.checkpoints.restore.changes import update_tensors, without_twins
 from tffs.checkpoints.restore.differing import CopyChooser
 from tffs.checkpoints.restore.fill import read_tensors
 from tffs.checkpoints.restore.matching import IntoOptions, Matching
@@ -56,7 +56,9 @@ def restore_state(
             )
             root = _with_user_objects(tree, objects.template, matching, ranks, copies)
             targets = matching.targets
-            check_shared_memory(files.tasks, matching.by_place, path)
+            places = matching.by_place
+            places = places if since is None else without_twins(files.tasks, places)
+            check_shared_memory(files.tasks, places, path)
         found, on_path = search(root, (TensorRef, TensorWithAttributes, PerRank, StoredNamedTuple))
         refs = [each for each in found if type(each) is TensorRef]
         if fills:  # A rank also loads the values of a PerRank that it fills, to pass them on.
