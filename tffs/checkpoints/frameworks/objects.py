@@ -1,9 +1,10 @@
 """Objects that give and take their own state, such as modules, optimizers and loaders."""
 
+import contextlib
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tffs.checkpoints.frameworks.torch_internals import COMPILED_MODULE
@@ -22,6 +23,14 @@ def is_module(value: Any) -> bool:
 def is_optimizer(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.optim.Optimizer)
+
+
+def changing(values: Iterable[Any]) -> contextlib.AbstractContextManager[object]:
+    """torch changes a tensor that was made under `inference_mode` only under that mode."""
+    torch = sys.modules.get("torch")
+    if torch and any(isinstance(each, torch.Tensor) and each.is_inference() for each in values):
+        return torch.inference_mode()
+    return contextlib.nullcontext()
 
 
 def state_of(value: Any) -> Any:

@@ -11,6 +11,7 @@ from tffs.checkpoints.distributed.read_plan import ReadRequest, plan_reads
 from tffs.checkpoints.formats.safetensors import CODES
 from tffs.checkpoints.frameworks.destination import Destination
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
+from tffs.checkpoints.frameworks.objects import changing
 from tffs.checkpoints.progress import ProgressOption, reporting
 from tffs.checkpoints.tensors.batch import ReadBatch, allocate, in_groups, view_of
 from tffs.checkpoints.tensors.casts import check_cast
@@ -60,7 +61,8 @@ class FillTarget:
         self.check_cast(values)
         framework = "torch" if self.tensor.is_torch else "numpy"
         [value] = Destination(framework, None).deliver([(values, framework)])
-        self.tensor.value[...] = value
+        with changing([self.tensor.value]):
+            self.tensor.value[...] = value
 
 
 def read_tensors(

@@ -152,6 +152,7 @@ def _module_state(module: Any, own: Any, saved: Mapping[Any, Any]) -> tuple[Any,
     def load(restored: Mapping[str, Any]) -> None:
         # What was not restored keeps its own value. So a tied weight needs only one saved name.
         values = {name: restored.get(names[name], part) for name, part in own.items()}
-        module.load_state_dict(with_children(own, values))
+        with objects.changing(own.values()):
+            module.load_state_dict(with_children(own, values))
 
     return {names[name]: part for name, part in own.items()}, load
