@@ -119,6 +119,14 @@ def test_a_run_goes_on_below_the_damaged_steps_that_it_skipped(tmp_path):
     assert len(os.listdir(tmp_path)) == 4
 
 
+def test_a_step_whose_data_is_gone_can_be_saved_again(tmp_path):
+    os.remove(saved(tmp_path, [1, 2]).path(2))
+    manager = tffs.CheckpointManager(tmp_path)
+    assert manager.restore(skip_damaged=True) == (1, 1)
+    manager.save(2, "again")
+    assert manager.restore() == (2, "again")
+
+
 @pytest.mark.parametrize("rules", [{}, {"keep_best": 1, "monitor": "loss"}])
 def test_a_manifest_that_always_fails_holds_up_no_save_and_no_pruning(spy, make_fs, clock, rules):
     def fail(operation, path):

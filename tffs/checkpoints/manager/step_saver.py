@@ -55,10 +55,10 @@ class StepSaver:
         needs: Sequence[str] = (),
         base: str = "",
     ) -> str:
-        """Returns the name of the data file. Only rank 0 learns if it is "", and not saved.
+        """Returns the name of the data file, or on rank 0 "" for a delta that was not saved.
 
-        That happens to a delta if a file that it `needs` has gone, or the step of the data file
-        `base` has, whose manifest keeps them from being deleted.
+        A delta is not saved if a file that it `needs` has gone, or if `base`, the data file of the
+        step before, is not listed any more. That step's manifest is what protects those files.
         """
         token = group.token if group else secrets.token_hex(8)
         name = step_manifest.data_name(step, token, by_ranks=bool(group), is_delta=bool(needs))
@@ -160,7 +160,7 @@ class StepSaver:
             child = self._files.directory.child
             group.write_index(self._core, child(name), child(name.removesuffix(".json")))
         replaced = {self._old_files.data_in_use(step)} - {""}
-        if step in listing.steps and replaced - self._seen:
+        if step in listing.steps and (replaced & stored) - self._seen:
             raise self._second_saver(f"Step {step} has been saved already")
         if len(listing.data) > _FEW_STEPS:
             # Before the commit, so that the newest step is in it whenever this process dies.
