@@ -49,7 +49,8 @@ class DeltaSaver:
         metrics: dict[str, float],
         progress: ProgressOption,
     ) -> None:
-        # It is taken, so that neither a signal handler's save nor one after a failure builds on it.
+        # The chain is put back only on success. A save that interrupts this one, from a signal
+        # handler, or that follows its failure, is then whole.
         chain, self._chain = self._chain, None
         if chain is None or chain.process != os.getpid():
             chain = _Chain()

@@ -86,7 +86,7 @@ class PatchedFile(Snapshot):
     def plan_patches(
         self, batch: ReadBatch, name: str, blocks: Collection[int], after: int = -1
     ) -> TensorPatches:
-        """Those of the steps above `after`. None, if the tensor was stored whole since."""
+        """The patches of the steps above `after`. Empty if the tensor was stored whole since."""
         tensor, (whole, *later) = self.tensors[name], self._history(name)
         wanted = [] if 0 <= after < whole.step else [each for each in later if each.step > after]
         found = TensorPatches(tensor.nbytes, dtype_named(tensor.dtype).itemsize, [])
