@@ -1,6 +1,7 @@
 """Copies bytes between buffers while other threads run."""
 
 import ctypes
+from typing import cast
 
 # Beside a thread that is running Python, getting the GIL back takes 5 ms. So a shorter copy, which
 # takes about a millisecond even into new pages, keeps it.
@@ -24,11 +25,11 @@ def copy_into(target: memoryview, source: memoryview) -> None:
         )
 
 
-def _address(view: memoryview) -> int | None:
+def _address(view: memoryview) -> int:
     """ctypes itself gives only that of writable memory."""
     buffer = _Buffer()
     try:
         _get_buffer(view, buffer, 0)
-        return buffer[0]
+        return cast(int, buffer[0])
     finally:
         _release_buffer(buffer)  # It does nothing to one that is still all zeros.
