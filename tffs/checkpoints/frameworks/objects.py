@@ -25,7 +25,7 @@ def is_optimizer(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.optim.Optimizer)
 
 
-def changing(values: Iterable[Any]) -> contextlib.AbstractContextManager[object]:
+def changing(values: Iterable[Any]) -> Any:
     """torch changes a tensor that was made under `inference_mode` only under that mode."""
     torch = sys.modules.get("torch")
     if torch and any(isinstance(each, torch.Tensor) and each.is_inference() for each in values):
