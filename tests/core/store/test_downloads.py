@@ -69,7 +69,7 @@ def test_pieces_with_and_without_gaps_are_right_when_a_step_is_cut(make_fs, spy)
     assert fs.metrics()["retries"]
 
 
-def test_small_buffers_share_a_step_and_steps_grow(make_fs, spy, monkeypatch):
+def test_small_buffers_share_a_step_and_only_the_first_is_short(make_fs, spy, monkeypatch):
     core, steps, guard = make_fs()._core, [], TaskGroup.guard
     store, path = core.locate(spy.put("f", DATA))
     whole = memoryview(bytearray(len(DATA)))
@@ -81,4 +81,4 @@ def test_small_buffers_share_a_step_and_steps_grow(make_fs, spy, monkeypatch):
     monkeypatch.setattr(TaskGroup, "guard", guard_and_note)
     with store.read(core.tasks, path, 0, len(DATA), None) as stream:
         stream.fill_all(whole[start : start + 100_000] for start in range(0, len(DATA), 100_000))
-    assert (steps, whole.obj == DATA) == ([1, 2, 4, 8, 12], True)
+    assert (steps, whole.obj == DATA) == ([1, 5, 9, 12], True)

@@ -69,10 +69,10 @@ def copy_from_blocks(
     """Fill what `blocks` has of the pieces. Returns the rest, and how many bytes were filled."""
     if not blocks:
         return pieces, 0
-    missing, copied = [], 0
+    missing, copied, highest = [], 0, max(blocks)
     for offset, view in pieces:
         end, filled = offset + len(view), offset
-        for index in range(offset // block_size, (end - 1) // block_size + 1):
+        for index in range(offset // block_size, min((end - 1) // block_size, highest) + 1):
             if index in blocks:
                 base = index * block_size
                 start, stop = max(base, offset), min(base + block_size, end)

@@ -17,9 +17,9 @@ _PROGRESS_BYTES = 64 << 10
 _SKIP_BYTES = 256 << 10
 
 # A body is received in steps, so that its speed can be judged. Each step costs time with the GIL,
-# so they grow with what the connection has brought.
+# so only the first, which finds a slow connection, is short.
 _FIRST_STEP_BYTES = 1 << 20
-_LARGEST_STEP_BYTES = 4 << 20
+_STEP_BYTES = 4 << 20
 
 
 class RangeStream:
@@ -79,7 +79,8 @@ class RangeStream:
         end = self.position + sum(map(len, left))
         while left:
             download = self._download or self._open()
-            size = min(max(self.position - self._opened_at, _FIRST_STEP_BYTES), _LARGEST_STEP_BYTES)
+            is_new = self.position - self._opened_at < _FIRST_STEP_BYTES
+            size = _FIRST_STEP_BYTES if is_new else _STEP_BYTES
             try:
                 self._step(download, left, min(size, end - self.position), on_bytes)
             except OSError as error:
