@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from tffs.checkpoints.manager.step_files import StepFiles
 
 # A follower sleeps for a tenth of the time that it has waited so far, within these seconds.
-_SHORTEST_POLL, _LONGEST_POLL, _LONGEST_POLL_FOR_LATEST = 0.1, 5.0, 0.25
+_SLEEPS, _SLEEPS_FOR_LATEST = (0.1, 5.0), (0.02, 0.25)
 
 
 def follow_steps(files: StepFiles, *, latest: bool, timeout: float) -> Iterator[int]:
     poll = _NewestStep(files).poll if latest else _EveryStep(files).poll
-    longest, since = _LONGEST_POLL_FOR_LATEST if latest else _LONGEST_POLL, time.monotonic()
+    shortest, longest = _SLEEPS_FOR_LATEST if latest else _SLEEPS
+    since = time.monotonic()
     while True:
         is_quiet = True
         for step in poll():
@@ -20,7 +21,7 @@ def follow_steps(files: StepFiles, *, latest: bool, timeout: float) -> Iterator[
         if is_quiet:
             if (waited := time.monotonic() - since) >= timeout:
                 return
-            time.sleep(min(max(waited / 10, _SHORTEST_POLL), longest, timeout - waited))
+            time.sleep(min(max(waited / 10, shortest), longest, timeout - waited))
 
 
 class _EveryStep:
