@@ -62,6 +62,10 @@ def test_the_commands_take_a_delta_and_see_that_its_base_is_missing(run, tmp_pat
     run("gc", "run", "--older-than", 0)
     run("convert", "run", "export/")
     assert_same(tffs.load_tensors("export"), state)
+    for command in "cp", "mv":
+        assert "only what changed" in run(command, manager.path(2), "backup/", status=1).errors
+    run("cp", "-r", "run", "copy")
+    run("cp", manager.path(2), "copy/")
     next(tmp_path.glob("run/step-0.*")).unlink()
     assert b"Its data is missing" in run("steps", "run").output
 

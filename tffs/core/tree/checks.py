@@ -1,5 +1,6 @@
 """What a copy, move or sync refuses before it changes anything."""
 
+import contextlib
 import errno
 import functools
 import json
@@ -16,9 +17,10 @@ from tffs.plugin import Stat, as_directory
 # A key that ends in "/" counts as a directory, so no copy would have the bytes in it.
 _FULL_MARKER = "The folder marker holds bytes, which cannot be copied"
 
+_DELTA_NAME = re.compile(r"step-\d+\.[0-9a-f]{16}\.tffs\.delta(\.ranks\.json)?")
+
 # The index of a checkpoint of many ranks, by the names that such files have, and by its start.
 _CHECKPOINT_NAME = re.compile(r"last|latest|ckpt|checkpoint|\.pth?$|\.ranks\.json$", re.IGNORECASE)
-_DELTA_NAME = re.compile(r"step-\d+\.[0-9a-f]{16}\.tffs\.delta(\.ranks\.json)?")
 _RANK_INDEX = re.compile(rb'{"tffs\.checksum":"\w+","version":\d+,"folder":("(?:[^"\\]|\\.)*")')
 
 
@@ -152,22 +154,31 @@ def _name_resolver() -> Callable[[Location], Name]:
     return name_of
 
 
-def refuse_lone_checkpoint_part(
+def refuse_lone_delta(source: Location, target: Location) -> None:
+    """Raise for a copy of just a delta, unless it joins a copy of its run under its own name."""
+    if not _DELTA_NAME.fullmatch(name := source.path.rpartition("/")[2]):
+        return
+    if target.path.endswith(f"/{name}") and (folder := target.parent()):
+        with contextlib.suppress(FileNotFoundError):
+            if any(other != name for other, _ in listing.children(folder, "step-")):
+                return
+    cause = (
+        "The file holds only what changed since earlier steps. Copy the run's directory, or "
+        "save_checkpoint() what load_checkpoint() gives for this path"
+    )
+    raise pair_error(cause, source, target)
+
+
+def refuse_lone_rank_index(
     source: Location, target: Location, head: Callable[[], bytes]
 ) -> None:
-    """Raise for a copy of a delta or an index of ranks that would not load, or not for long.
+    """Raise for a copy of an index of ranks that would not load, or only until a step is pruned.
 
-    A copy under the same name is taken for a part of copying the folder too. An index in the same
+    A copy under the same name is taken for a part of copying the folder too. One in the same
     directory is safe, as `save_checkpoint` looks for it. Neither costs a request here.
     """
     (above, _, name), (new_above, _, new_name) = (p.path.rpartition("/") for p in (source, target))
     is_beside = source.store is target.store and above == new_above
-    if name != new_name and _DELTA_NAME.fullmatch(name):
-        cause = (
-            "The file holds only what changed since earlier steps. Copy the run's directory, or "
-            "save_checkpoint() what load_checkpoint() gives for this path"
-        )
-        raise pair_error(cause, source, target)
     if name == new_name or not _CHECKPOINT_NAME.search(name):
         return
     if (not is_beside or name.endswith(".ranks.json")) and (match := _RANK_INDEX.match(head())):

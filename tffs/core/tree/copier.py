@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tffs.core.read import Snapshot, Snapshots, restart_on_change
 from tffs.core.runtime import Budget, Progress, TaskGroup, new_memory, no_progress
 from tffs.core.store import Location
-from tffs.core.tree.checks import refuse_lone_checkpoint_part, refuse_special_file
+from tffs.core.tree.checks import refuse_lone_rank_index, refuse_special_file
 from tffs.core.tree.plan import FileTransfer
 from tffs.core.write import Uploads, UploadSession, needs_new_upload
 from tffs.errors import FileChangedError, UnsupportedError, is_about
@@ -51,7 +51,7 @@ class Copier:
 
         def attempt() -> tuple[Stat, Stat]:
             refuse_special_file(source, stat)
-            refuse_lone_checkpoint_part(source, target, head)
+            refuse_lone_rank_index(source, target, head)
             written = self._copy_in_store(tasks, transfer, stat, progress)
             if written is None:
                 with self._snapshots.pin(source, stat=stat) as snapshot:

@@ -44,6 +44,8 @@ def run_plan(
             If it swallows an error, the other transfers go on, but `delete_last` is not deleted.
         copy_file: Replaces `Copier.copy_file`, and returns the stat of what it read.
     """
+    if len(plan.transfers) == 1:
+        checks.refuse_lone_delta(plan.transfers[0].source, plan.transfers[0].target)
     unwatched = contextlib.nullcontext(progress)
     copied: dict[Location, Stat] = {}
     unfinished: set[Location] = set()
@@ -121,6 +123,7 @@ def copy(
     stat = source.stat(fresh=True)
     if not checks.check_target(source, stat, target, overwrite=overwrite, merge=merge):
         return
+    checks.refuse_lone_delta(source, target)
     if stat.is_dir:
         _copy_tree(tasks, copier, source, target, progress, merge=overwrite and merge)
     else:
@@ -149,6 +152,7 @@ def rename(
     stat = source.stat(fresh=True)
     if not checks.check_target(source, stat, target, overwrite=overwrite):
         return
+    checks.refuse_lone_delta(source, target)
     if _rename_in_one_step(source, target, condition):
         return
     if stat.is_dir:
