@@ -1,16 +1,11 @@
 """Small pieces of the operating system that reading and writing share."""
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterator
 from stat import S_ISDIR, S_ISREG
 
 from tffs.plugin import Stat, path_error
-
-_realpath = ctypes.CDLL(None).realpath
-_realpath.restype = ctypes.c_void_p
-_LONGEST_PATH = 4096
 
 
 def describe(status: os.stat_result) -> Stat:
@@ -32,16 +27,6 @@ def errors_name(path: str) -> Iterator[None]:
         if error.errno is None or (error.filename == path and error.filename2 is None):
             raise
         raise type(error)(error.errno, error.strerror, path) from None
-
-
-def real_file_path(path: str) -> str:
-    """`os.path.realpath`, which hands the GIL over at each name. libc needs that only once."""
-    directory, name = os.path.split(path)
-    found = ctypes.create_string_buffer(_LONGEST_PATH)
-    # libc cannot follow a path that does not exist yet.
-    if os.path.islink(path) or not _realpath(os.fsencode(directory or "."), found):
-        return os.path.realpath(path)
-    return os.path.join(os.fsdecode(found.value), name)
 
 
 def make_parents(path: str) -> None:

@@ -9,7 +9,7 @@ import time
 from stat import S_IMODE, S_ISREG
 
 from tffs.plugin import Condition, Stat, Upload, path_error
-from tffs_local.files import describe, errors_name, make_parents, real_file_path
+from tffs_local.files import describe, errors_name, make_parents
 from tffs_local.publishing import publish
 
 _OWN_DESCRIPTORS = "/proc/self/fd"
@@ -66,7 +66,7 @@ class AtomicUpload(DirectUpload):
         self._condition = condition
         self._existing = existing
         self._mode = mode
-        self._target = real_file_path(path)  # Replace what a link leads to, not the link.
+        self._target = os.path.realpath(path)  # Replace what a link leads to, not the link.
         self._directory = os.path.dirname(self._target)
         if (descriptor := _open_unnamed(self._directory, mode)) is None:
             make_parents(self._target)  # Not first: each system call hands the GIL over.
