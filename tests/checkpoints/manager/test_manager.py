@@ -370,7 +370,7 @@ def test_many_steps_are_pruned_in_two_batches(objects):
     objects.log.clear()
     tffs.CheckpointManager(objects.url, keep=1).save(50, None)
     assert len(objects.names()) == 2
-    assert objects.counts() == {"delete_many": 2, "read": 51, "list": 2, "put": 2}
+    assert objects.counts() == {"delete_many": 2, "read": 50, "list": 2, "put": 2}
 
 
 def test_a_relative_directory_survives_chdir_and_pickling(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """One parallel pass over live tensors that takes their checksums, and may work on each block."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -11,14 +12,18 @@ from tffs.core.runtime import TaskGroup
 Key = TypeVar("Key")
 
 # A few cores use up the memory's bandwidth. More threads wait together for a busy interpreter.
-_TASKS_AT_ONCE = 12
+_HASHING_THREADS = 12
+
+# Work on a block takes many short calls, which threads beyond the cores only slow down.
+WORKING_THREADS = min(os.cpu_count() or 1, _HASHING_THREADS)
+
 _TASK_BYTES = 8 * BLOCK
 
 
 def take_sums(
     tasks: TaskGroup,
     tensors: Mapping[Key, LiveTensor],
-    visit: Callable[[Key, int, memoryview], memoryview] = lambda key, offset, block: block,
+    visit: Callable[[Key, int, memoryview], memoryview] | None = None,
 ) -> dict[Key, checksums.ChunkSums]:
     """Of what `visit` gives for each block, which is summed while the processor's cache has it."""
     hashes: dict[Key, dict[int, bytes]] = {key: {} for key in tensors}
@@ -26,7 +31,8 @@ def take_sums(
     def add(key: Key, offset: int, pieces: Iterable[memoryview]) -> None:
         nbytes = tensors[key].info.nbytes
         for block in _blocks(pieces, nbytes - offset):
-            hashes[key][offset] = checksums.hash_chunks(visit(key, offset, block), nbytes)
+            data = block if visit is None else visit(key, offset, block)
+            hashes[key][offset] = checksums.hash_chunks(data, nbytes)
             offset += len(block)
 
     runs = [
@@ -35,7 +41,8 @@ def take_sums(
         for memory in (tensor.chunks() if tensor.has_lasting_chunks else ())
         for start in range(0, len(memory), _TASK_BYTES)
     ]
-    tasks.run_all(lambda _, run: add(*run), runs, at_once=_TASKS_AT_ONCE)
+    at_once = _HASHING_THREADS if visit is None else WORKING_THREADS
+    tasks.run_all(lambda _, run: add(*run), runs, at_once=at_once)
     for key, tensor in tensors.items():
         if not tensor.has_lasting_chunks:  # Its copy is made in this thread, on its CUDA stream.
             add(key, 0, tensor.chunks())

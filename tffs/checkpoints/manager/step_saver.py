@@ -159,7 +159,8 @@ class StepSaver:
         if group is not None:
             child = self._files.directory.child
             group.write_index(self._core, child(name), child(name.removesuffix(".json")))
-        replaced = {self._old_files.data_in_use(step)} - {""}
+        may_exist = step in listing.steps or not listing.steps  # It may not be allowed to list.
+        replaced = {self._old_files.data_in_use(step)} - {""} if may_exist else set()
         if step in listing.steps and (replaced & stored) - self._seen:
             raise self._second_saver(f"Step {step} has been saved already")
         if len(listing.data) > _FEW_STEPS:

@@ -5,7 +5,7 @@ not come out with the saved digest is fetched whole.
 """
 
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import numpy
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.formats.native.patches import BLOCK
 from tffs.checkpoints.frameworks.destination import Destination
-from tffs.checkpoints.frameworks.live_sums import take_sums
+from tffs.checkpoints.frameworks.live_sums import WORKING_THREADS, take_sums
 from tffs.checkpoints.frameworks.live_tensor import LiveTensor
 from tffs.checkpoints.progress import ProgressOption
 from tffs.checkpoints.restore.fill import FillTarget, read_tensors
@@ -74,20 +74,20 @@ def update_tensors(
     for key, copy in staged.items():
         parts[key].check_cast(copy.tensor.value)
     ranks.wait_for_all()
-    batch = ReadBatch(tasks)
+    writes: list[Callable[[], object]] = []
     for key, part in parts.items():
         memory = None if part.cast_name else part.own_bytes()
         if key in staged and memory is not None:
-            batch.follow_ups.append(partial(staged[key].tensor.snapshot, memory))
+            writes.append(partial(staged[key].tensor.snapshot, memory))
         elif key in staged:
             part.store(staged[key].tensor.value)
         elif memory is not None:
-            batch.follow_ups += changes[key].patches.tasks_for(0, memory)
+            writes += changes[key].patches.tasks_for(0, memory)
         elif changes[key].patches.by_file:
             values = part.tensor.snapshot(memory := allocate(part.tensor.info.nbytes)).value
             changes[key].patches.apply(0, memory)
             part.store(values)
-    batch.run()
+    tasks.run_all(lambda _, write: write(), writes, at_once=WORKING_THREADS)
     for entry, kind in to_copy.items():
         values = held[entry].snapshot(allocate(entry.info.nbytes)).value
         [loaded[entry]] = destination.deliver([(values, kind)])

@@ -169,9 +169,7 @@ def refuse_lone_delta(source: Location, target: Location) -> None:
     raise pair_error(cause, source, target)
 
 
-def refuse_lone_rank_index(
-    source: Location, target: Location, head: Callable[[], bytes]
-) -> None:
+def refuse_lone_rank_index(source: Location, target: Location, head: Callable[[], bytes]) -> None:
     """Raise for a copy of an index of ranks that would not load, or only until a step is pruned.
 
     A copy under the same name is taken for a part of copying the folder too. One in the same
