@@ -47,7 +47,7 @@ def test_a_disk_tier_that_does_not_fit_costs_one_warning(bucket, tmp_path):
     path = bucket.put("f", noise(8 << 20))
     code = f"""
 import random
-fs = tffs.FileSystem(disk_cache_dir=".", memory_cache_size=0)
+fs = tffs.FileSystem(disk_cache_dir=".", disk_cache_size="1GiB", memory_cache_size=0)
 for _ in range(3):
     assert fs.read_bytes({path!r}) == random.Random(0).randbytes(8 << 20)
 """

@@ -77,6 +77,17 @@ def exercise_rank_index(data):
     exercise(checksums.seal(start + data[len(start) :]), "m", RANK_FILES)
 
 
+DELTAS = {file.name: file.read_bytes() for file in sorted(FIXTURES.glob("tffs-deltas-v1/*.*.*.*"))}
+_, DELTA = DELTAS.popitem()
+
+
+def exercise_delta(data):
+    """Takes a delta from its header on, and gives that the right length and checksum."""
+    start, (text, end, stored) = b'{"tffs.checksum":"0000000000000000"', data.partition(b'"}}')
+    header = checksums.seal(start + text[len(start) :] + end)
+    exercise(DELTA[:8] + len(header).to_bytes(8, "little") + header + stored, "m", DELTAS)
+
+
 def exercise_pickle(data):
     """Most mutations fail to parse, and building a zip around each would take most of the time."""
     unpickler = TorchUnpickler()
@@ -103,6 +114,7 @@ TARGETS = {
     "state": (exercise_tree, [TREE]),
     "manifest": (exercise_manifest, [read("tffs-v1/step-7.tffs.json")]),
     "rank_index": (exercise_rank_index, [RANK_INDEX]),
+    "delta": (exercise_delta, [DELTA[16:]]),
     "shard_index": (exercise, [read("sharded-bin/pytorch_model.bin.index.json")]),
     "pickle": (
         exercise_pickle,
