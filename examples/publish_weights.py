@@ -31,7 +31,7 @@ def digest(model):
     return result.hexdigest()[:16]
 
 
-def follow(name, directory, has_weights, digests):
+def follow(name, directory, has_weights, results):
     model, held, updates = make_model().bfloat16(), 0, 0
     manager = tffs.CheckpointManager(directory)
     for step in manager.follow(latest=True):
@@ -41,8 +41,7 @@ def follow(name, directory, has_weights, digests):
             has_weights.set()
         if held == STEPS:
             break
-    print(f"{name} has digest {digest(model)}, after {updates} updates", flush=True)
-    digests.put(digest(model))
+    results.put((name, digest(model), updates))
 
 
 def main():
@@ -50,11 +49,11 @@ def main():
     parser.add_argument("directory", help="a URL or a path")
     directory = parser.parse_args().directory
     context = multiprocessing.get_context("spawn")
-    digests = context.SimpleQueue()
+    results = context.SimpleQueue()
 
     def start(name):
         has_weights = context.Event()
-        arguments = name, directory, has_weights, digests
+        arguments = name, directory, has_weights, results
         (process := context.Process(target=follow, args=arguments, daemon=True)).start()
         while not has_weights.wait(1) and process.is_alive():
             pass
@@ -77,11 +76,15 @@ def main():
             elif step == 50:
                 followers += [start("The late follower"), start("The restarted follower")]
     size = tffs.stat(manager.path(STEPS)).size / sum(each.nbytes for each in published.parameters())
-    print(f"The trainer has digest {digest(published)}. Its last step took {size:.1%}", flush=True)
+    print(f"The trainer has digest {digest(published)}. Its last step took {size:.1%}")
     for follower in followers:
         follower.join()
-    if any(each.exitcode or digests.get() != digest(published) for each in followers):
-        sys.exit("A follower does not have the trainer's weights")
+        if follower.exitcode:
+            sys.exit("A follower failed")
+        name, found, updates = results.get()
+        print(f"{name} has digest {found}, after {updates} updates")
+        if found != digest(published):
+            sys.exit("Those are not the trainer's weights")
 
 
 if __name__ == "__main__":
