@@ -8,6 +8,7 @@ import pytest
 
 import tffs
 from tests.support.object_store import objects
+from tests.support.tensors import FIXTURES
 from tffs.checkpoints.formats.native import step_manifest
 from tffs.checkpoints.manager import following, step_saver
 
@@ -91,3 +92,7 @@ def test_a_saver_that_writes_no_hint_is_noticed_too(objects, clock, monkeypatch)
     monkeypatch.setattr(step_saver.StepFiles, "write_hint", lambda self, steps: None)
     clock.events = {1: lambda: saver.save(150, None)}
     assert list(tffs.CheckpointManager(objects.url).follow(latest=True, timeout=30)) == [109, 150]
+
+
+def test_version_1_of_the_hint_still_reads():
+    assert step_manifest.parse_hint((FIXTURES / "hint-v1.json").read_bytes()) == [1100, 1200]
