@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import StepManifest, names_delta, step_of
+from tffs.checkpoints.formats.native.step_manifest import StepManifest, step_of
 from tffs.checkpoints.manager.step_files import Needs, StepFiles
 from tffs.checkpoints.save.rank_folders import folder_in_use
 from tffs.core import Components, extras, tree
@@ -82,9 +82,7 @@ class Inventory:
         idle = {name for name, save in self._saves.items() if save.active_ns <= idle_since_ns}
         # A step that has just been pruned gave way to a newer one, which may be a delta of it.
         unknown = (self._committed.keys() - manifests.keys()) | listing.deltas_under_way(but=idle)
-        unknown.update(
-            n for n in manifests.keys() - sound if any(map(names_delta, listing.data[n]))
-        )
+        unknown |= listing.deltas_among(manifests.keys() - sound)
         needs, in_use = Needs(sound.values(), unknown), {each.file for each in sound.values()}
         dead: list[Leftover] = []
         recent: list[Leftover] = []

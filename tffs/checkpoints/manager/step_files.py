@@ -33,11 +33,15 @@ class StepListing(NamedTuple):
     def empty(cls) -> "StepListing":
         return cls({}, defaultdict(set), set())
 
+    def deltas_among(self, steps: Iterable[int], but: Collection[str] = ()) -> set[int]:
+        """Those of the steps that have a delta's data file, other than the ones in `but`."""
+        names = ((step, name) for step in steps for name in self.data.get(step, ()))
+        return {step for step, name in names if names_delta(name) and name not in but}
+
     def deltas_under_way(self, but: Collection[str]) -> set[int]:
         """The steps of the deltas that have no manifest, and that a saver may yet commit."""
         top = max(self.steps, default=-1)
-        above = {step: names.difference(but) for step, names in self.data.items() if step > top}
-        return {step for step, names in above.items() if any(map(names_delta, names))}
+        return self.deltas_among((step for step in self.data if step > top), but)
 
 
 class Needs:
@@ -133,7 +137,7 @@ class StepFiles:
         return {step: known[step] for step in steps if step in known}
 
     def needs(self, listing: StepListing, kept: Iterable[int], under_way: Iterable[int]) -> Needs:
-        deltas = {step for step in kept if any(map(names_delta, listing.data.get(step, ())))}
+        deltas = listing.deltas_among(kept)
         manifests = self.manifests(listing, deltas)
         return Needs(manifests.values(), deltas.difference(manifests).union(under_way))
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from tffs.checkpoints.distributed.ranks import Ranks
 from tffs.checkpoints.formats.native import step_manifest
-from tffs.checkpoints.formats.native.step_manifest import StepManifest, names_delta, step_of
+from tffs.checkpoints.formats.native.step_manifest import StepManifest, step_of
 from tffs.checkpoints.manager.retention import Retention
 from tffs.checkpoints.manager.step_files import StepFiles, StepListing
 from tffs.checkpoints.progress import ProgressOption, reporting
@@ -106,7 +106,7 @@ class StepSaver:
     def delete(self, steps: Collection[int], listing: StepListing) -> None:
         files = self._files
         names = {name for step in steps for name in listing.data[step]}
-        deltas = [step for step in steps if any(map(names_delta, listing.data[step]))]
+        deltas = listing.deltas_among(steps)
         needed = {name for each in files.manifests(listing, deltas).values() for name in each.needs}
         if listing.has_hint and steps:
             files.remove_hint()
