@@ -132,6 +132,17 @@ def test_ranks_whose_requests_take_seconds_still_reach_equal_shares(apart):
     assert sum(speeds) > 0.95 * link.total and max(speeds) < 1.25 * min(speeds)
 
 
+@pytest.mark.parametrize("apart", [0.7, 2, 11])
+@pytest.mark.parametrize(("total", "size"), [(3e9, 32 * MIB), (1.25e9, 8 * MIB)])
+def test_machines_that_come_to_a_full_link_do_not_starve_those_that_were_there(total, size, apart):
+    link = SimulatedLink(0.025, 90e6, total, jitter=0.3)
+    for _ in range(8):
+        link.join(size)
+        link.run(apart)
+    for _ in range(4):
+        assert min(link.run(60)) > total / 8 / 7
+
+
 @pytest.mark.parametrize(("far", "size"), [("s3://far/k", 100), ("s3://near/k", 512 * KIB)])
 def test_another_bucket_or_size_is_not_taken_for_a_slowdown(clock, far, size):
     controller = Controller(64, 64, clock)

@@ -25,8 +25,8 @@ _SAMPLES = 256
 # A request's pace is its seconds for each unit of work: one unit for the round trip, and one for
 # as many bytes as a connection to S3 moves in that time.
 _UNIT_BYTES = 2 << 20
-_QUICK_PACE = 0.25  # Up to here extra requests harm nothing, so the usual limit is not cut.
-_SLOW_PACE = 1.0  # A first round that is slower suggests a thin link.
+_QUICK_PACE = 0.25  # Up to here, the usual limit is not cut for small requests.
+_SLOW_PACE = 1.0  # Nor up to here for large ones. A slower first round suggests a thin link.
 _SLOWEST_PACE = 2.0  # Growth that gains nothing stays below this, far from any timeout.
 
 # The limit grows in leaps until two rounds show this slowdown.
@@ -42,6 +42,8 @@ _RECOVERY_REQUESTS = 16
 
 _Kind = tuple[str, str, int]
 """Requests whose paces compare: the same bucket and operation, and about the same size."""
+
+_SMALL_CLASS, _LARGE_CLASS = 6, 10  # Sizes are told apart in powers of 4, from 4 KiB to 1 MiB.
 
 
 class _Round:
@@ -134,7 +136,9 @@ class Controller:
             wanted = limit * _SLOWEST_PACE / pace
         # New connections cost CPU, which only long requests repay at once.
         highest = max(used * (1 + 4 * seconds), limit)
-        lowest = min(limit * _QUICK_PACE / pace, limit * 2, self._usual)
+        # Every client of a link sees this pace, so none can push another far below its share.
+        harmless = _SLOW_PACE if kind[2] == _LARGE_CLASS else _QUICK_PACE
+        lowest = min(self._usual * harmless / pace, limit * 2, self._usual)
         return max(min(wanted, highest), lowest)
 
 
@@ -150,7 +154,7 @@ def _typical(ended: _Round) -> tuple[_Kind, float, float]:
     """A round's commonest kind of request, and the median pace and seconds of those."""
     by_kind: dict[_Kind, list[tuple[float, float]]] = {}
     for bucket, operation, size, seconds in ended.samples.copy():
-        size_class = min(max((size.bit_length() - 1) // 2, 6), 10)  # Powers of 4, up to 1 MiB.
+        size_class = min(max((size.bit_length() - 1) // 2, _SMALL_CLASS), _LARGE_CLASS)
         kind = bucket, operation, size_class
         by_kind.setdefault(kind, []).append((seconds / (1 + size / _UNIT_BYTES), seconds))
     kind = max(by_kind, key=lambda each: len(by_kind[each]))
