@@ -30,16 +30,15 @@ def read_all(venue: Venue, names: Sequence[str], size: int, connections: int) ->
     def send_next(connection: socket.socket) -> None:
         index, name = waiting.pop()
         path, headers = f"/{venue.path(name)}", {"host": host}
-        signing.sign(
+        headers["authorization"] = signing.Signer(
             "GET",
-            path,
             "",
             headers,
             payload_hash=signing.EMPTY_PAYLOAD,
             credentials=keys,
             region=venue.region,
             now=time.time(),
-        )
+        ).authorization(path)
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         connection.sendall(f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode())
         sent[connection.fileno()] = connection, index, bytearray()

@@ -93,7 +93,7 @@ class S3Plugin(Plugin):
         address = parse(path)
         if not address.could_be_file or address.version_id:
             return None
-        response = self._client.send_get(address, Key=address.key, Range=f"bytes=0-{length - 1}")
+        response = self._client.send_get(address, Range=f"bytes=0-{length - 1}")
         return None if response is None else SentGet(response, path, length)
 
     def write(self, path: str, condition: Condition, size: int | None) -> Upload:

@@ -20,15 +20,17 @@ _NUMBERS = sorted(_signal.valid_signals())
 _SIGACTION_BYTES = 256  # More than the structure takes on any system.
 
 
-@contextlib.contextmanager
-def hold_signals() -> Iterator[None]:
+def hold_signals() -> contextlib.AbstractContextManager[None]:
     """Run the handlers of the signals that come during this block once it has ended.
 
     Python's own handler for Ctrl-C only raises, so it still runs at once.
     """
-    if threading.get_ident() != threading.main_thread().ident:  # Handlers run only there.
-        yield
-        return
+    is_main = threading.get_ident() == threading.main_thread().ident  # Handlers run only there.
+    return _holding() if is_main else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _holding() -> Iterator[None]:
     arrived: dict[int, Callable[[], object]] = {}
     is_holding = True
 

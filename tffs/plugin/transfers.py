@@ -33,6 +33,10 @@ class Download:
         """
         return self._body.readinto(buffer)
 
+    def read_pieces(self, pieces: Sequence[memoryview], most: int) -> int:
+        """Like `readinto`, for up to `most` bytes. An override may go on into later pieces."""
+        return self.readinto(pieces[0][:most])
+
     def interrupt(self) -> None:
         """Make a `readinto` that is blocked in another thread return or raise soon.
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import re
 import ssl
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import httptools
 
@@ -29,7 +30,12 @@ _LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
 _SMALL_READ = 64 << 10
 
-# A head is read with the GIL held, so little of the body should come with it.
+# A larger exchange lets go of the GIL many times in any case, so its heads need not keep it.
+_BULK = 2 << 20
+
+_END_OF_HEAD = re.compile(b"\r\n\r\n")  # A memoryview has no `find`.
+
+# A head may be read with the GIL held, so little of the body should come with it.
 _HEAD_READ = 4 << 10
 
 # A slow body is handed over this often, so that the core can tell it from a stalled one.
@@ -59,19 +65,22 @@ class ConnectionPool:
         return not self.contention.is_contended
 
     def exchange(
-        self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects_body: bool
+        self, head: bytes, body: Sequence[memoryview], timeout: float, *, expects: int | None
     ) -> "Response":
-        """Send a request, and return once the reply's headers are in."""
+        """Send a request, and return once the reply's headers are in.
+
+        `expects` is how many bytes are asked for, 0 if unknown, or None if the reply has no body.
+        """
         connection = self._take_idle()
         if connection is not None:
             response = Response(self, connection)
             try:
-                return response.start(head, body, timeout, expects_body)
+                return response.start(head, body, timeout, expects)
             except (ConnectionError, ssl.SSLError) as error:
                 if response.has_begun or raised_by_handler(error):
                     raise
                 # The store closed it while it was idle, which is no failure of the request.
-        return Response(self, self._connect(timeout)).start(head, body, timeout, expects_body)
+        return Response(self, self._connect(timeout)).start(head, body, timeout, expects)
 
     def send_on_idle(self, head: bytes, timeout: float) -> "Response | None":
         """Send a request whose reply will be polled for. None if no connection is ready."""
@@ -144,7 +153,7 @@ class Response:
     status: int
     headers: dict[str, str]
     _stalls: StallDetector
-    _arrived: bytearray
+    _arrived: list[bytes]
 
     def __init__(self, pool: ConnectionPool, connection: Connection) -> None:
         self._pool = pool
@@ -159,16 +168,22 @@ class Response:
         self.has_begun = False
 
     def start(
-        self, head: bytes, body: Sequence[memoryview], timeout: float, expects_body: bool
+        self, head: bytes, body: Sequence[memoryview], timeout: float, expects: int | None
     ) -> "Response":
         self._stalls = StallDetector(timeout)
+        size = sum(map(len, body))
         if body:
-            timeout = timeout_for_body(timeout, sum(map(len, body)))
+            timeout = timeout_for_body(timeout, size)
+        native = self._connection if isinstance(self._connection, NativeSocket) else None
+        if native:
+            native.releases_gil = (expects or size) > _BULK
         try:
             current_attempt().on_interrupt(self.interrupt)
             sent_whole = self._send(head, body, timeout)
-            self._receive_head(expects_body)
+            self._receive_head(expects is not None)
             self._reusable &= sent_whole
+            if native:
+                native.releases_gil = False
         except BaseException:
             self._reusable = False
             self.close()
@@ -177,7 +192,7 @@ class Response:
 
     def send_only(self, head: bytes, timeout: float) -> "Response":
         """In place of `start`, for a reply that `poll` takes."""
-        self._arrived, self._stalls = bytearray(), StallDetector(timeout)
+        self._arrived, self._stalls = [], StallDetector(timeout)
         try:
             if isinstance(self._connection, NativeSocket):
                 self._send(head, (), timeout)
@@ -190,16 +205,22 @@ class Response:
 
     def poll(self, most: int) -> bytes | None:
         """The body once it is all here, if it states a length of at most `most`. Never waits."""
-        data, before = self._arrived, len(self._arrived)
+        count = 1  # TLS hides a part of a record, so any wake-up counts as some progress.
         while (more := self._recv_arrived()) is not None:
             if not more:
                 raise ConnectionError("the store closed the connection")
-            data += more
-            if self._is_whole(most):
-                self._left = 0
-                return bytes(data)
-        # TLS hides a part of a record.
-        self._stalls.note(max(len(data) - before, 1), most + _LARGEST_HEAD)
+            count += len(more)
+            if self._left is None:
+                more = self._take_head(more, most)
+            self._arrived.append(bytes(more))
+            if self._left is not None:
+                self._left -= len(more)
+                if self._left < 0 or self.status < 200:
+                    self._reusable = False
+                    raise ConnectionError("a second reply follows the first")
+                if not self._left:
+                    return b"".join(self._arrived)
+        self._stalls.note(count, most + _LARGEST_HEAD)
         return None
 
     def fileno(self) -> int:
@@ -220,6 +241,18 @@ class Response:
             count = self._receive(buffer, 0) if buffer else 0
         if left is not None:
             self._left = left - count
+        return count
+
+    def read_arrived(self, pieces: Iterable[memoryview], most: int) -> int:
+        """Fill the pieces with up to `most` bytes, if that needs no wait. 0 is not the end."""
+        connection = self._connection
+        if self._early or self._failure or not self._left:
+            return 0
+        if not isinstance(connection, NativeTLSSocket):
+            return 0
+        count = connection.recv_pieces(pieces, min(most, self._left))
+        self._left -= count
+        self._stalls.note(count, count)
         return count
 
     def allow_keepalive_blanks(self) -> None:
@@ -255,30 +288,28 @@ class Response:
             _shut_down(self._connection)  # A forked child's copy would keep it open.
             self._connection.close()
 
-    def _recv_arrived(self) -> bytes | memoryview | None:
+    def _recv_arrived(self) -> memoryview | None:
         if isinstance(self._connection, NativeSocket):
             return self._connection.recv_arrived()
         try:
-            return self._pool.contention.watch(self._connection.recv, _SMALL_READ)
+            return memoryview(self._pool.contention.watch(self._connection.recv, _SMALL_READ))
         except ssl.SSLWantReadError:
             return None
 
-    def _is_whole(self, most: int) -> bool:
-        """Takes the head off what has arrived, and says whether the rest is the whole body."""
-        data = self._arrived
-        if self._left is None:
-            if (end := data.find(b"\r\n\r\n") + 4) < 4 and len(data) <= _LARGEST_HEAD:
-                return False
-            self._parse_head(data[:end])
-            del data[:end]
-            length = parse_size(self.headers.get("content-length", ""))
-            if length is None or length > most or "transfer-encoding" in self.headers:
-                raise ConnectionError("the reply's length is missing or too great")
-            self._left = length
-        if len(data) > self._left or self.status < 200:
-            self._reusable = False
-            raise ConnectionError("a second reply follows the first")
-        return len(data) == self._left
+    def _take_head(self, more: memoryview, most: int) -> memoryview:
+        """Returns what follows the head, or all that has arrived if the head has not ended."""
+        data = memoryview(self._arrived.pop() + more) if self._arrived else more
+        found = _END_OF_HEAD.search(data)
+        if found is None:
+            if len(data) > _LARGEST_HEAD:
+                raise ConnectionError("the reply's headers are too long")
+            return data
+        self._parse_head(bytes(data[: found.end()]))
+        length = parse_size(self.headers.get("content-length", ""))
+        if length is None or length > most or "transfer-encoding" in self.headers:
+            raise ConnectionError("the reply's length is missing or too great")
+        self._left = length
+        return data[found.end() :]
 
     def _receive(self, buffer: memoryview, done: int) -> int:
         """Fill the rest of `buffer`, or stop early if that is slow."""
@@ -347,7 +378,7 @@ class Response:
             if isinstance(connection, NativeSocket):
                 connection.expect_body(self._left, len(self._early))
 
-    def _parse_head(self, head: bytes | bytearray) -> None:
+    def _parse_head(self, head: bytes) -> None:
         """httptools checks the syntax. Splitting the lines here costs less than its callbacks."""
         parser = httptools.HttpResponseParser(None)
         _feed(parser, head)
@@ -380,7 +411,7 @@ def _shut_down(connection: Connection) -> None:
     shut_down(connection.inner if isinstance(connection, NativeSocket) else connection)
 
 
-def _feed(parser: httptools.HttpResponseParser, data: bytes | bytearray) -> None:
+def _feed(parser: httptools.HttpResponseParser, data: bytes) -> None:
     try:
         parser.feed_data(data)
     except httptools.HttpParserCallbackError as error:

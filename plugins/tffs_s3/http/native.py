@@ -24,7 +24,19 @@ import sys
 import threading
 import time
 import weakref
-from ctypes import c_char_p, c_int, c_long, c_size_t, c_ssize_t, c_uint64, c_ulong, c_void_p
+from collections.abc import Iterable
+from ctypes import (
+    byref,
+    c_char,
+    c_char_p,
+    c_int,
+    c_long,
+    c_size_t,
+    c_ssize_t,
+    c_uint64,
+    c_ulong,
+    c_void_p,
+)
 from typing import Any, NamedTuple
 
 # A call that moves this much or less takes microseconds, and so keeps the GIL.
@@ -82,19 +94,15 @@ with contextlib.suppress(OSError):
 
 
 class _CLibrary(NamedTuple):
-    """One C library, loaded once to keep the GIL during calls and once to release it."""
+    """One C library, loaded twice. Its index is whether calls release the GIL."""
 
     keeping_gil: ctypes.CDLL
     releasing_gil: ctypes.CDLL
 
-    def for_size(self, size: int) -> ctypes.CDLL:
-        return self.keeping_gil if size <= _SMALL else self.releasing_gil
-
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.memory = ctypes.create_string_buffer(_SMALL)
-        self.view = memoryview(self.memory)
+        self.view = memoryview(bytearray(_SMALL))
 
 
 _scratch = _Scratch()
@@ -112,7 +120,8 @@ class NativeSocket:
         self._body_size = self._body_received = 0
         self._is_drained = False
         self._has_just_sent = False
-        self._libc = _libc()
+        self._library = _libc()
+        self.releases_gil = False  # Even for a small transfer.
         self._poller = select.poll()
         self._poller.register(inner, select.POLLIN)
 
@@ -132,29 +141,28 @@ class NativeSocket:
     def recv_arrived(self) -> memoryview | None:
         """Like `recv`, but None in place of a wait. This thread's next call reuses the memory."""
         self._has_just_sent = False
-        count = self._receive_now(_scratch.memory, _SMALL)
+        count = self._receive_now(_scratch.view)
         return None if count is None else _scratch.view[:count]
 
     def recv_into(self, buffer: memoryview) -> int:
         """Returns what has arrived, up to the buffer's size, or 0 at the end of the stream."""
-        target = ctypes.byref(ctypes.c_char.from_buffer(buffer))  # This keeps the memory alive.
-        size = min(len(buffer), _LARGEST_READ)
+        buffer = buffer[:_LARGEST_READ]
         is_empty = self._has_just_sent or self._is_drained
-        if is_empty or (count := self._receive_now(target, size)) is None:
-            count = self._wait_and_receive(target, size)
-        self._is_drained = count < size
+        if is_empty or (count := self._receive_now(buffer)) is None:
+            count = self._wait_and_receive(buffer)
+        self._is_drained = count < len(buffer)
         self._body_received += count
         return count
 
-    def _wait_and_receive(self, target: object, size: int) -> int:
+    def _wait_and_receive(self, buffer: memoryview) -> int:
         timeout = self.gettimeout() or 0
         deadline = time.monotonic() + timeout
         if self._has_just_sent:  # The reply cannot be here yet, so trying first would be wasted.
             self._has_just_sent = False
             self._poll(timeout)
         else:
-            self._wait_for_batch(size, min(timeout, _BATCH_SECONDS))
-        while (count := self._receive_now(target, size)) is None:
+            self._wait_for_batch(len(buffer), min(timeout, _BATCH_SECONDS))
+        while (count := self._receive_now(buffer)) is None:
             if (left := deadline - time.monotonic()) <= 0 or not self._poll(left):
                 raise TimeoutError
         return count
@@ -185,11 +193,14 @@ class NativeSocket:
 
     def _send_now(self, data: bytes) -> int:
         """How much was sent without waiting. An error counts as nothing sent."""
-        return max(int(self._libc.keeping_gil.send(self._descriptor(), data, len(data), 0)), 0)
+        library = self._library[self.releases_gil]
+        return max(int(library.send(self._descriptor(), data, len(data), 0)), 0)
 
-    def _receive_now(self, target: object, size: int) -> int | None:
+    def _receive_now(self, buffer: memoryview) -> int | None:
         """None if nothing has arrived."""
-        count: int = self._libc.for_size(size).recv(self._descriptor(), target, size, 0)
+        target, size = byref(c_char.from_buffer(buffer)), len(buffer)
+        library = self._library[self.releases_gil or size > _SMALL]
+        count: int = library.recv(self._descriptor(), target, size, 0)
         if count >= 0:
             return count
         if (number := ctypes.get_errno()) in (errno.EAGAIN, errno.EINTR):
@@ -210,10 +221,10 @@ class NativeTLSSocket(NativeSocket):
     def __init__(self, inner: ssl.SSLSocket) -> None:
         super().__init__(inner)
         self._failure: tuple[Any, ...] | None = None
-        self._libssl = _libssl()
+        self._library = _libssl()
         # `inner` drops this object when it is closed, perhaps while libssl is still reading.
         self._owner = getattr(inner, "_sslobj", None)
-        lib = self._libssl.keeping_gil
+        lib = self._library.keeping_gil
         self._ssl = _ssl_pointer(lib, self._owner, inner.context)
         self._bio = lib.BIO_new(lib.BIO_f_buffer())
         free = weakref.finalize(self, lib.BIO_free_all, self._bio)
@@ -242,27 +253,46 @@ class NativeTLSSocket(NativeSocket):
 
     def _send_now(self, data: bytes) -> int:
         self._descriptor()  # libssl keeps the number, which after a close may be another file's.
-        lib = self._libssl.keeping_gil
+        count = 0
         try:
-            return max(int(lib.SSL_write(self._ssl, data, len(data))), 0)
+            count = self._library[self.releases_gil].SSL_write(self._ssl, data, len(data))
         finally:
-            lib.ERR_clear_error()
+            if count <= 0:
+                self._library.keeping_gil.ERR_clear_error()
+        return max(count, 0)
 
-    def _receive_now(self, target: object, size: int) -> int | None:
+    def recv_pieces(self, pieces: Iterable[memoryview], most: int) -> int:
+        """Fill the pieces with up to `most` of the bytes that have arrived, with little Python."""
+        if self._is_drained:
+            return 0
+        count = self._decrypt(pieces, most) or 0
+        self._is_drained = count < most
+        self._body_received += count
+        return count
+
+    def _receive_now(self, buffer: memoryview) -> int | None:
+        return self._decrypt((buffer,), len(buffer))
+
+    def _decrypt(self, pieces: Iterable[memoryview], most: int) -> int | None:
         self._descriptor()
         if self._failure is None:
-            lib, releasing_gil = self._libssl
+            lib, left, has_ended = self._library.keeping_gil, most, True
             lib.ERR_clear_error()
-            count = 0
             try:
-                ctypes.set_errno(0)
-                count = (lib if size <= _SMALL else releasing_gil).BIO_read(self._bio, target, size)
-                has_ended = count < size and self._check_end(ctypes.get_errno())
+                for piece in pieces:
+                    size = min(len(piece), left)
+                    read = self._library[self.releases_gil or size > _SMALL].BIO_read
+                    ctypes.set_errno(0)
+                    count = max(read(self._bio, byref(c_char.from_buffer(piece)), size), 0)
+                    left -= count
+                    if count < size or not left:
+                        break
+                has_ended = left > 0 and self._check_end(ctypes.get_errno())
             finally:
-                if count < size:
+                if has_ended:
                     lib.ERR_clear_error()  # `ssl` and `hashlib` share this thread's error queue.
-            if count > 0:  # These bytes are authentic. A failure after them is the next call's.
-                return int(count)
+            if left < most:  # These bytes are authentic. A failure after them is the next call's.
+                return most - left
             if self._failure is None:
                 return 0 if has_ended else None
         kind, *arguments = self._failure
@@ -270,7 +300,7 @@ class NativeTLSSocket(NativeSocket):
 
     def _check_end(self, number: int) -> bool:
         """After a short read, whether the stream has ended. Records a failure in `_failure`."""
-        lib = self._libssl.keeping_gil
+        lib = self._library.keeping_gil
         state = lib.SSL_get_error(self._ssl, -1)
         if state == ssl.SSL_ERROR_WANT_READ:
             return False

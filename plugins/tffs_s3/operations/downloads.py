@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from tffs.errors import FileChangedError, UnsupportedError
@@ -161,6 +162,17 @@ class _RangeDownload(Download):
             raise network_error(error, self._url) from error
         self._left -= count
         return count
+
+    def read_pieces(self, pieces: Sequence[memoryview], most: int) -> int:
+        count = super().read_pieces(pieces, most)
+        if count < len(pieces[0]) or not (most := min(most - count, self._left)):
+            return count
+        try:
+            more = self._reply_body.read_arrived(islice(pieces, 1, None), most)
+        except OSError as error:
+            raise network_error(error, self._url) from error
+        self._left -= more
+        return count + more
 
     def interrupt(self) -> None:
         self._reply_body.interrupt()

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from tffs.errors import FileChangedError, UnsupportedError
@@ -38,6 +38,8 @@ class Body(Protocol):
     """A reply's body. Its methods raise plain OSErrors, which name no path."""
 
     def readinto(self, buffer: memoryview, /) -> int: ...
+
+    def read_arrived(self, pieces: Iterable[memoryview], most: int) -> int: ...
 
     def interrupt(self) -> None: ...
 

@@ -90,7 +90,7 @@ class Session:
         route = self._route(address, region)
         if not isinstance(route, lean.Route) or not route.connections.can_poll:
             raise path_error(UnsupportedError, address.url)
-        return lean.send_get(route, credentials, parameters, current_attempt().timeout)
+        return lean.send_get(route, credentials, address.key, parameters, current_attempt().timeout)
 
     def describe(self, region: str | None, address: Address) -> dict[str, str]:
         url = address.url

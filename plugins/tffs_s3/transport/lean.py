@@ -7,8 +7,8 @@ another parameter sets the same one.
 
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tffs.plugin import current_attempt
@@ -69,7 +69,11 @@ _HEADER_NAMES = {
 }
 
 
-@dataclass(frozen=True)
+Heads = Callable[[str], bytes]
+"""Gives the head of one kind of request for any key."""
+
+
+@dataclass
 class Route:
     """Where boto3 would send a bucket's requests, and how it would sign them."""
 
@@ -77,6 +81,7 @@ class Route:
     host: str
     root: str  # The path up to the key, ending in a slash.
     region: str
+    last_polled: tuple[object, Heads] | None = field(default=None, repr=False)
 
 
 def call(
@@ -92,9 +97,10 @@ def call(
     if method == "POST":
         upload = parameters.get("MultipartUpload")
         body = [memoryview(documents.list_of_parts(upload["Parts"]) if upload else b"")]
-    head = _request_head(route, credentials, operation, parameters, body)
+    head = _heads(route, credentials, operation, parameters, body)(parameters.get("Key", ""))
     try:
-        response = route.connections.exchange(head, body, timeout, expects_body=method != "HEAD")
+        expects = None if method == "HEAD" else _length_of(parameters.get("Range"))
+        response = route.connections.exchange(head, body, timeout, expects=expects)
         request_id = response.headers.get("x-amz-request-id", "")
         current_attempt().note_reply(operation, response.status, request_id)
         if method == "POST":
@@ -117,21 +123,30 @@ def call(
 def send_get(
     route: Route,
     credentials: signing.Credentials | None,
+    key: str,
     parameters: Mapping[str, Any],
     timeout: float,
 ) -> Response | None:
     """Send a GetObject without waiting for its reply, if a connection is ready."""
-    head = _request_head(route, credentials, "GetObject", parameters, ())
-    return route.connections.send_on_idle(head, timeout)
+    # The requests of one second differ only in their keys, so most of their head is made once.
+    kind, last = (int(time.time()), credentials, parameters), route.last_polled
+    if last is None or last[0] != kind:
+        last = route.last_polled = kind, _heads(route, credentials, "GetObject", parameters, ())
+    return route.connections.send_on_idle(last[1](key), timeout)
 
 
-def _request_head(
+def _length_of(span: str | None) -> int:
+    first, _, last = (span or "").removeprefix("bytes=").partition("-")
+    return int(last) - int(first) + 1 if first and last else 0
+
+
+def _heads(
     route: Route,
     credentials: signing.Credentials | None,
     operation: str,
     parameters: Mapping[str, Any],
     body: Sequence[memoryview],
-) -> bytes:
+) -> Heads:
     headers = {"host": route.host}
     query: dict[str, object] = {}
     for name, value in parameters.items():
@@ -145,11 +160,10 @@ def _request_head(
             headers[_HEADER_NAMES[name]] = value
     if operation == "CreateMultipartUpload":
         query["uploads"] = ""
+    root = route.root
     if operation == "ListObjectsV2":
         query |= {"list-type": 2, "encoding-type": "url"}
-        path = route.root.removesuffix("/") or "/"
-    else:
-        path = route.root + signing.encode_path(parameters["Key"])
+        root = root.removesuffix("/") or "/"
     method, query_text = METHODS[operation], signing.encode_query(query) if query else ""
     if not body:
         payload_hash = signing.EMPTY_PAYLOAD
@@ -160,10 +174,10 @@ def _request_head(
         for piece in body:
             digest.update(piece)
         payload_hash = digest.hexdigest()
+    signer = None
     if credentials is not None:
-        signing.sign(
+        signer = signing.Signer(
             method,
-            path,
             query_text,
             headers,
             payload_hash=payload_hash,
@@ -175,6 +189,12 @@ def _request_head(
         headers["x-amz-content-sha256"] = payload_hash
     if body:
         headers["content-length"] = str(sum(map(len, body)))
-    target = f"{path}?{query_text}" if query_text else path
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    return f"{method} {target} HTTP/1.1\r\n{_COMMON_HEADERS}{lines}\r\n".encode()
+    after_path = f"{query_text and '?'}{query_text} HTTP/1.1\r\n{_COMMON_HEADERS}{lines}"
+
+    def head(key: str) -> bytes:
+        path = root + signing.encode_path(key)
+        signature = f"authorization: {signer.authorization(path)}\r\n" if signer else ""
+        return f"{method} {path}{after_path}{signature}\r\n".encode()
+
+    return head

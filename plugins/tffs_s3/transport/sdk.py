@@ -4,7 +4,7 @@ import contextlib
 import http.client
 import io
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import urllib3.exceptions
@@ -112,6 +112,9 @@ class _StreamBody:
             raise _socket_error(error) from error
         buffer[: len(data)] = data
         return len(data)
+
+    def read_arrived(self, pieces: Iterable[memoryview], most: int) -> int:
+        return 0
 
     def interrupt(self) -> None:
         # urllib3's own `shutdown` turns TLS off, so a later read would return ciphertext.

@@ -31,35 +31,42 @@ def encode_query(parameters: Mapping[str, object]) -> str:
     )
 
 
-def sign(
-    method: str,
-    path: str,
-    query: str,
-    headers: dict[str, str],
-    *,
-    payload_hash: str,
-    credentials: Credentials,
-    region: str,
-    now: float,
-) -> None:
-    """Add the headers that sign a request. `headers` has lower-case names, and includes host."""
-    timestamp = _timestamp(int(now))
-    headers["x-amz-date"] = timestamp
-    headers["x-amz-content-sha256"] = payload_hash
-    if credentials.token:
-        headers["x-amz-security-token"] = credentials.token
-    names = sorted(headers)
-    lines = "".join([f"{name}:{' '.join(headers[name].split())}\n" for name in names])
-    signed = ";".join(names)
-    request = f"{method}\n{path}\n{query}\n{lines}\n{signed}\n{payload_hash}"
-    scope = f"{timestamp[:8]}/{region}/s3/aws4_request"
-    digest = hashlib.sha256(request.encode()).hexdigest()
-    mac = _keyed_mac(credentials.secret_key, scope).copy()
-    mac.update(f"AWS4-HMAC-SHA256\n{timestamp}\n{scope}\n{digest}".encode())
-    headers["authorization"] = (
-        f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
-        f"SignedHeaders={signed}, Signature={mac.hexdigest()}"
-    )
+class Signer:
+    """Signs requests that differ only in their path."""
+
+    def __init__(
+        self,
+        method: str,
+        query: str,
+        headers: dict[str, str],
+        *,
+        payload_hash: str,
+        credentials: Credentials,
+        region: str,
+        now: float,
+    ) -> None:
+        """Adds what is signed to `headers`, which has lower-case names, and includes host."""
+        timestamp = _timestamp(int(now))
+        headers["x-amz-date"] = timestamp
+        headers["x-amz-content-sha256"] = payload_hash
+        if credentials.token:
+            headers["x-amz-security-token"] = credentials.token
+        names = sorted(headers)
+        lines = "".join([f"{name}:{' '.join(headers[name].split())}\n" for name in names])
+        signed, scope = ";".join(names), f"{timestamp[:8]}/{region}/s3/aws4_request"
+        self._method = method
+        self._after_path = f"{query}\n{lines}\n{signed}\n{payload_hash}"
+        self._before_digest = f"AWS4-HMAC-SHA256\n{timestamp}\n{scope}\n"
+        self._mac = _keyed_mac(credentials.secret_key, scope)
+        self._before_signature = (
+            f"AWS4-HMAC-SHA256 Credential={credentials.access_key}/{scope}, "
+            f"SignedHeaders={signed}, Signature="
+        )
+
+    def authorization(self, path: str) -> str:
+        request, mac = f"{self._method}\n{path}\n{self._after_path}", self._mac.copy()
+        mac.update((self._before_digest + hashlib.sha256(request.encode()).hexdigest()).encode())
+        return self._before_signature + mac.hexdigest()
 
 
 @functools.lru_cache(maxsize=2)

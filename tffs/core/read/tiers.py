@@ -27,7 +27,7 @@ Allocate = Callable[[int], NewBytes]
 """Gives the memory to receive the block with this index into."""
 
 # Blocks are received and delivered this much at a time, which holds the GIL less than one by one.
-_DELIVERY_BYTES = 1 << 20
+_DELIVERY_BYTES = 4 << 20
 
 
 class RemoteFile(NamedTuple):

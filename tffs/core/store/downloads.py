@@ -119,17 +119,18 @@ class RangeStream:
     ) -> None:
         """Fill up to `size` bytes of the buffers, and take those off. A short read ends this."""
         while size:
-            buffer = buffers[0][:size]
-            if not (count := download.readinto(buffer)):
+            if not (count := download.read_pieces(buffers, size)):
                 cause = "The store's reply ended early"
                 raise transient(path_error(ConnectionError, self._request.path, cause))
-            if rest := buffers.popleft()[count:]:
-                buffers.appendleft(rest)
             self.position += count
             self._requests.metrics.bytes_fetched += count
+            size = 0 if count < len(buffers[0]) else size - count
+            while count > 0:
+                count -= len(last := buffers.popleft())
+            if count:
+                buffers.appendleft(last[count:])
             if on_bytes is not None:
                 on_bytes()
-            size = size - count if count == len(buffer) else 0
 
     def _abandon(self) -> None:
         """Called by the watchdog. The receiving thread wakes, and asks for the rest itself."""

@@ -25,7 +25,7 @@ def test_small_reads_of_a_slow_body_share_a_sleep(monkeypatch, size, awaited):
     with ours, store:
         store.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\nab" % size)
         response = connections.Response(None, native.NativeSocket(ours))
-        response.start(b"GET", (), 30, expects_body=True)
+        response.start(b"GET", (), 30, expects=size)
         store.sendall(b"cd")
         buffer = memoryview(bytearray(4))
         assert response.readinto(buffer) == 4 and buffer == b"abcd"

@@ -18,7 +18,8 @@ def assert_signed_as_by_botocore(operation, parameters, token, now, target):
     keys = Credentials("access", "se/cr+et", token)
     body = parameters.get("Body", ())
     with mock.patch.object(lean.time, "time", lambda: now):
-        head = lean._request_head(ROUTE, keys, operation, parameters, body).decode()
+        heads = lean._heads(ROUTE, keys, operation, parameters, body)
+    head = heads(parameters.get("Key", "")).decode()
     first, *lines = head.removesuffix("\r\n\r\n").split("\r\n")
     sent = dict(line.split(": ", 1) for line in lines)
     method = lean.METHODS[operation]
