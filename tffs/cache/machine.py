@@ -50,7 +50,12 @@ def filesystem_type(device: int) -> str:
 
 def is_on_network(path: str) -> bool:
     """Whether other machines may use this path too, with locks that this one cannot see."""
+    return bool(_NETWORK_TYPES.fullmatch(filesystem_type_at(path)))
+
+
+def filesystem_type_at(path: str) -> str:
+    """Like `filesystem_type`, for a path that need not exist yet."""
     for place in Path(path), *Path(path).parents:
         with contextlib.suppress(OSError):
-            return bool(_NETWORK_TYPES.fullmatch(filesystem_type(place.stat().st_dev)))
-    return False
+            return filesystem_type(place.stat().st_dev)
+    return ""

@@ -104,14 +104,8 @@ class StatCache(Guarded, Generic[Key, Value]):
 
     def store(self, items: Iterable[tuple[Key, Value]], ticket: Ticket) -> None:
         """Keep a request's results, unless anything was invalidated since its ticket."""
-
-        def store(items: list[tuple[Key, Value]]) -> None:
-            if ticket.invalidations == self._invalidations:
-                for key, value in items:
-                    self._store(key, value, ticket.started)
-
         if self._ttl:
-            self._change_soon(store, list(items))
+            self._change_soon(self._store_all, list(items), ticket)
 
     def invalidate(self, key: Key) -> None:
         """Forget `key` and any computation of it."""
@@ -174,6 +168,11 @@ class StatCache(Guarded, Generic[Key, Value]):
                 computation.value = value
         if computation.ended is not None:
             computation.ended.set()
+
+    def _store_all(self, items: list[tuple[Key, Value]], ticket: Ticket) -> None:
+        if ticket.invalidations == self._invalidations:
+            for key, value in items:
+                self._store(key, value, ticket.started)
 
     def _store(self, key: Key, value: Value, started: float) -> bool:
         entry = self._entries.get(key)

@@ -265,7 +265,7 @@ class _Command:
                 send(tasks, copier, source, target, overwrite=self._overwrite, progress=progress)
 
     def _copy_file(self, tasks: TaskGroup, transfer: tree.FileTransfer, progress: Progress) -> Stat:
-        source, stat, target, condition, _ = transfer
+        source, stat, target, condition, *_ = transfer
         if _is_stream(source, stat):
             with self._fs.open(source.path, "rb") as stream:
                 _store(self._fs, tasks, stream, target, condition.must_be_absent, progress)

@@ -6,6 +6,7 @@ from tffs.core.read.local import LocalSnapshot, NotRegularFile
 from tffs.core.read.many import read_many
 from tffs.core.read.memory_tier import MemoryTier
 from tffs.core.read.pinning import Snapshots, restart_on_change
+from tffs.core.read.pipeline import Fetched, Pipeline
 from tffs.core.read.planner import Piece
 from tffs.core.read.prefetching import Prefetcher
 from tffs.core.read.ranges import read_bytes, read_into, read_ranges

@@ -61,7 +61,7 @@ def read_many(
 
     length = -(-small // budget.block_size) * budget.block_size
     with (
-        Pipeline(read_if_small, snapshots, tasks.pool, locate, length) as pipeline,
+        Pipeline(read_if_small, snapshots, snapshots.adopt, tasks.pool, locate, length) as pipeline,
         LookAhead(
             tasks,
             pipeline.submit,

@@ -14,7 +14,7 @@ from tffs.core.read.remote import RemoteSnapshot
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.read.tiers import RemoteFile
 from tffs.core.runtime import Budget, TaskGroup, Trace, log
-from tffs.core.store import Location
+from tffs.core.store import Location, Store
 from tffs.errors import FileChangedError, path_error
 from tffs.plugin import Stat
 
@@ -93,30 +93,36 @@ class Snapshots:
         key = FileKey(name, stat.version, stat.size)
         return self._remote(location, key, stat, first_blocks, tasks)
 
-    def needs_one_request(self, location: Location, length: int) -> bool:
+    def needs_one_request(self, store: Store, name: Name, length: int) -> bool:
         """False if a cache may have bytes of the file, or it was last seen empty or longer."""
-        name = location.name
-        seen = location.store.last_stat(name)
+        seen = store.last_stat(name)
         return (seen is None or 0 < seen.size <= length) and not self._memory.may_hold(name)
 
     def adopt(
-        self, location: Location, stat: Stat, start: bytes, ticket: Ticket
+        self, location: Location, name: Name, stat: Stat, start: bytes, ticket: Ticket
     ) -> Snapshot | bytes:
         """Like `pin`, for a file whose stat and first whole blocks have been fetched already.
 
         A file of one block is read at once, which spares it a snapshot.
         """
         self._memory.start_pruning()
-        key, size = FileKey(location.name, stat.version, stat.size), self._budget.block_size
-        location.store.keep_stat(key.name, stat, ticket)
+        key, size = FileKey(name, stat.version, stat.size), self._budget.block_size
+        location.store.keep_stat(name, stat, ticket)
         if 0 < stat.size <= size and self._trace is None:
             self._memory.blocks.put(key, 0, start, is_read=True)
             self._tasks.served.credit("store", stat.size)
             return start
-        blocks = {at // size: start[at : at + size] for at in range(0, len(start), size)}
+        blocks = _blocks_of(start, size)
         for index, block in blocks.items():
             self._memory.blocks.put(key, index, block)
         return self._remote(location, key, stat, blocks, self._tasks)
+
+    def adopt_uncached(
+        self, location: Location, name: Name, stat: Stat, start: bytes, ticket: Ticket
+    ) -> Snapshot:
+        """Like `adopt`, for a bulk read."""
+        key, size = FileKey(name, stat.version, stat.size), self._budget.block_size
+        return self._remote(location, key, stat, _blocks_of(start, size), self._tasks)
 
     def read(
         self,
@@ -191,3 +197,7 @@ class Snapshots:
                 blocks[index] = stream.read(min(size, stat.size - index * size))
                 self._memory.blocks.put(key, index, blocks[index])
         return stat, blocks
+
+
+def _blocks_of(start: bytes, size: int) -> dict[int, bytes]:
+    return {at // size: start[at : at + size] for at in range(0, len(start), size)}

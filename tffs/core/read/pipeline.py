@@ -10,17 +10,20 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from tffs._interpreter.forks import repair_after_fork
 from tffs._interpreter.signals import raised_by_handler
+from tffs.cache.names import Name
 from tffs.cache.stats import Ticket
 from tffs.core.read.pinning import Snapshots
 from tffs.core.read.snapshot import Snapshot
 from tffs.core.runtime import Pool, Task
 from tffs.core.store import Locate, Location, PathLike, PolledRead
 from tffs.errors import UnsupportedError
+from tffs.plugin import Stat
 
 Result = TypeVar("Result")
 
@@ -29,6 +32,13 @@ Fetched = bytes | Snapshot | None
 
 # New files and late replies do not end a poll, so this is how soon they are noticed.
 _POLL_SECONDS = 0.004
+
+# Each step is done for this many replies in a row, while its code is still in the CPU's caches.
+# More would leave their connections idle for too long.
+_BATCH = 8
+
+# Where a reply takes this long, a pause that lets a batch gather saves a tenth of the CPU time.
+_FAR_SECONDS, _GATHER_SECONDS = 0.02, 0.001
 
 # Threads do better with large or cached files, and a failure wastes a request. Each reply earns
 # `_BREAK_EVEN` less its size, and once the credit is spent, the remaining files go to the pool.
@@ -51,11 +61,13 @@ class _File:
         self.fetched: Fetched = None
 
 
-class _Sent(NamedTuple):
+@dataclass(slots=True)
+class _Sent:
     read: PolledRead
     file: _File
     task: Task[Any]
     location: Location
+    name: Name
     ticket: Ticket
     sent_at: float
 
@@ -70,12 +82,14 @@ class Pipeline(Generic[Result]):
         self,
         work: Callable[[PathLike, Fetched], Result],
         snapshots: Snapshots,
+        adopt: Callable[[Location, Name, Stat, bytes, Ticket], Fetched],
         pool: Pool,
         locate: Locate,
         length: int,
     ) -> None:
         self._work = work
         self._snapshots = snapshots
+        self._adopt = adopt
         self._pool = pool
         self._locate = locate
         self._length = length
@@ -123,7 +137,7 @@ class Pipeline(Generic[Result]):
 
     def _wake(self) -> None:
         # No call comes between testing the flag and setting it, so only one thread gets past.
-        if self._can_start_another() and not self._is_running:
+        if not self._is_running and self._can_start_another() and not self._is_running:
             self._is_running = True
             self._pool.submit(self._run)
 
@@ -145,10 +159,12 @@ class Pipeline(Generic[Result]):
                 if (now := time.monotonic()) > checked_at + _POLL_SECONDS:
                     checked_at = now
                     self._give_up_late(now, ready)
-                for descriptor in ready:
-                    self._receive(descriptor)
-                    self._send_waiting()  # At once, so that the connection does not stand idle.
-                self._send_waiting()
+                descriptors = list(ready)
+                for start in range(0, len(descriptors) or 1, _BATCH):
+                    self._receive(descriptors[start : start + _BATCH])
+                    self._send_waiting()
+                if len(ready) < _BATCH < len(self._waiting) and self._quickest > _FAR_SECONDS:
+                    time.sleep(_GATHER_SECONDS)
         finally:
             for descriptor in list(self._sent):
                 self._give_up(descriptor)
@@ -174,34 +190,38 @@ class Pipeline(Generic[Result]):
 
     def _send(self, file: _File, task: Task[Any]) -> bool:
         store, path = location = self._locate(file.path)
-        if not self._snapshots.needs_one_request(location, self._length):
+        name = store.name_of(path)
+        if not self._snapshots.needs_one_request(store, name, self._length):
             self._earn(-_UNSUITED_COST)
             return False
         ticket, read = store.ticket(), store.send_read(path, self._length)
         if read is not None:
             self._sent[read.descriptor] = _Sent(
-                read, file, task, location, ticket, time.monotonic()
+                read, file, task, location, name, ticket, time.monotonic()
             )
             self._poller.register(read.descriptor, select.POLLIN)
         elif self._sent and self._open == math.inf:
             self._open, self._ran_out_at = len(self._under_way), time.monotonic()
         return read is not None
 
-    def _receive(self, descriptor: int) -> None:
-        read, file, task, location, ticket, sent_at = self._sent[descriptor]
-        try:
-            if (reply := read.receive()) is None:
-                return
-        except OSError as error:
-            if raised_by_handler(error):
-                raise
-            self._give_up(descriptor)
-            return
-        self._quickest = min(self._quickest, time.monotonic() - sent_at)
-        file.fetched = self._snapshots.adopt(location, *reply, ticket)
-        self._earn(_BREAK_EVEN - len(reply[1]))
-        self._end(descriptor)
-        task.run()
+    def _receive(self, descriptors: list[int]) -> None:
+        arrived: list[tuple[_Sent, Stat, bytes]] = []
+        for descriptor in descriptors:
+            sent = self._sent[descriptor]
+            try:
+                if reply := sent.read.receive():
+                    arrived.append((sent, *reply))
+            except OSError as error:
+                if raised_by_handler(error):
+                    raise
+                self._give_up(descriptor)
+        now = time.monotonic()
+        for sent, stat, data in arrived:
+            self._quickest = min(self._quickest, now - sent.sent_at)
+            self._earn(_BREAK_EVEN - len(data))
+            sent.file.fetched = self._adopt(sent.location, sent.name, stat, data, sent.ticket)
+        for sent, _, _ in arrived:
+            self._end(sent.read.descriptor).task.run()
 
     def _give_up_late(self, now: float, ready: dict[int, int]) -> None:
         for descriptor, sent in list(self._sent.items()):

@@ -1,16 +1,19 @@
 """Copies the bytes of one file, inside a store or between two, within the memory budget."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from tffs.cache import machine
 from tffs.core.read import Snapshot, Snapshots, restart_on_change
 from tffs.core.runtime import Budget, Progress, TaskGroup, new_memory, no_progress
 from tffs.core.store import Location
 from tffs.core.tree.checks import refuse_lone_rank_index, refuse_special_file
 from tffs.core.tree.plan import FileTransfer
+from tffs.core.tree.small_downloads import fetched_batches, is_small_download
 from tffs.core.write import Uploads, UploadSession, needs_new_upload
 from tffs.errors import FileChangedError, UnsupportedError, is_about
 from tffs.plugin import Condition, Stat
@@ -41,7 +44,7 @@ class Copier:
 
         Returns the stats of what was read and what was written.
         """
-        source, stat, target, condition, _ = transfer
+        source, stat, target, condition, _, fetched = transfer
         if source.store is target.store:
             condition = replace(condition, inherits_from=source.path)
 
@@ -52,21 +55,26 @@ class Copier:
         def attempt() -> tuple[Stat, Stat]:
             refuse_special_file(source, stat)
             refuse_lone_rank_index(source, target, head)
+            if isinstance(fetched, OSError):
+                raise copy.copy(fetched) from fetched.__cause__  # The original would make a cycle.
             written = self._copy_in_store(tasks, transfer, stat, progress)
-            if written is None:
-                with self._snapshots.pin(source, stat=stat) as snapshot:
-                    session = self._uploads.start(
-                        target, condition, stat.size, tasks=tasks, progress=progress
-                    )
-                    self._add_contents(tasks, snapshot, session)
-                    written = session.commit()
-            return stat, written
+            if written is not None:
+                return stat, written
+            start = partial(
+                self._uploads.start, target, condition, stat.size, tasks=tasks, progress=progress
+            )
+            if fetched is not None:
+                return stat, start().commit(fetched)
+            with self._snapshots.pin(source, stat=stat) as snapshot:
+                session = start()
+                self._add_contents(tasks, snapshot, session)
+                return stat, session.commit()
 
         def look_again(error: OSError) -> bool:
-            nonlocal stat
+            nonlocal stat, fetched
             if not isinstance(error, FileChangedError) or not is_about(error, source.path):
                 return needs_new_upload(error)
-            stat = source.stat(fresh=True)
+            stat, fetched = source.stat(fresh=True), None
             return True
 
         return restart_on_change(attempt, look_again)
@@ -114,6 +122,23 @@ class Copier:
             return restart_on_change(copy_old_bytes)
         except FileNotFoundError:
             return self._uploads.start(location, Condition(True, attributes=attributes)), 0
+
+    def run_copies(
+        self,
+        tasks: TaskGroup,
+        copy_one: Callable[[TaskGroup, FileTransfer], object],
+        transfers: Sequence[FileTransfer],
+    ) -> None:
+        """Like `run_by_size`, but small downloads come with their bytes."""
+        if len(small := list(filter(is_small_download, transfers))) > 1:
+            transfers = [each for each in transfers if not is_small_download(each)]
+            # Threads overlap the waits for a disk, and in memory they only contend for the GIL.
+            is_in_memory = machine.filesystem_type_at(small[0].target.path) == "tmpfs"
+            batches = fetched_batches(tasks, self._snapshots, self._budget, small)
+            with contextlib.closing(batches):
+                for batch in batches:
+                    tasks.run_all(copy_one, batch, at_once=1 if is_in_memory else None)
+        self.run_by_size(tasks, copy_one, ((each, each.stat.size) for each in transfers))
 
     def run_by_size(
         self,
@@ -166,7 +191,7 @@ class Copier:
         self, tasks: TaskGroup, transfer: FileTransfer, stat: Stat, progress: Progress
     ) -> Stat | None:
         """Have the store make the copy. Returns None if the bytes must pass through here."""
-        source, _, target, condition, _ = transfer
+        source, _, target, condition, *_ = transfer
 
         def run_and_report(step: Callable[[], None], share: int) -> None:
             step()

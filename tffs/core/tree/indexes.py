@@ -79,7 +79,7 @@ def must_withdraw(index: FileTransfer, covered: Iterable[FileTransfer]) -> bool:
 
 
 def _may_replace(transfer: FileTransfer) -> bool:
-    source, _, target, condition, _ = transfer
+    source, _, target, condition, *_ = transfer
     if condition.must_be_absent or condition.version or checks.is_same(source, target):
         return False
     try:

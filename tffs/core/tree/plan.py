@@ -18,6 +18,7 @@ class FileTransfer(NamedTuple):
     target: Location
     condition: Condition = Condition()
     stage: int = 0  # It starts once every transfer of a lower stage has ended.
+    fetched: memoryview | OSError | None = None  # What came of reading that version ahead.
 
 
 @dataclass(frozen=True)

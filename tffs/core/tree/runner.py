@@ -49,12 +49,12 @@ def run_plan(
     unwatched = contextlib.nullcontext(progress)
     copied: dict[Location, Stat] = {}
     unfinished: set[Location] = set()
-    succeeded: list[FileTransfer] = []
+    succeeded: list[Location] = []
     emptied: list[Location] = []
     deleted: list[Location] = []
 
     def run_one(group: TaskGroup, transfer: FileTransfer) -> None:
-        source, stat, target, condition, _ = transfer
+        source, stat, target, condition, *_ = transfer
         unfinished.add(target)
         with watch(transfer) if watch else unwatched as report:
             if transfer.stage and indexes.describes_any(transfer, unfinished.copy()):
@@ -74,7 +74,7 @@ def run_plan(
             else:
                 copied[source], _ = copier.copy_file(group, transfer, report)
             unfinished.discard(target)
-            succeeded.append(transfer)
+            succeeded.append(target)
 
     def delete(places: list[Location]) -> None:
         if places:
@@ -92,12 +92,15 @@ def run_plan(
     for transfer in transfers:
         # Links move first, while what they lead to is still there.
         is_early = plan.move and is_link(transfer.source)
-        stages[not is_early, transfer.stage].append((transfer, transfer.stat.size))
+        stages[not is_early, transfer.stage].append(transfer)
     if not plan.is_deferred:
         tasks.run_all(withdraw, [files[index] for index in covered])
     delete([place for place, _ in plan.delete_first])
     for stage in sorted(stages):
-        copier.run_by_size(tasks, run_one, stages[stage])
+        if plan.move or plan.is_deferred:  # These do not read through `fetched`.
+            copier.run_by_size(tasks, run_one, ((each, each.stat.size) for each in stages[stage]))
+        else:
+            copier.run_copies(tasks, run_one, stages[stage])
     _remove_emptied(tasks, emptied)
     if len(succeeded) == len(plan.transfers):
         delete([place for place, stat in plan.delete_last if not _is_rewritten(place, stat)])

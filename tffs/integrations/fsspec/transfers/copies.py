@@ -74,7 +74,7 @@ def _copy_file(
     transfer: tree.FileTransfer,
     progress: Progress,
 ) -> Stat:
-    source, stat, target, condition, _ = transfer
+    source, stat, target, condition, *_ = transfer
     if transaction is not None:
         with open_in_transaction(core, target, condition, transaction) as file:
             copy_to_file(core, tasks, source, file, progress)
