@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -254,6 +255,25 @@ def test_a_slow_reply_that_keeps_coming_is_waited_for(
     plain_proxy.script(in_steps)
     assert list(fs.read_many(paths)) == contents
     assert now[0] > 2 * PATIENT.first_timeout and len(plain_proxy.requests) == 1
+
+
+def test_a_head_that_comes_in_pieces_is_put_together(warm, proxy, bucket, piped):
+    def split_in_the_blank_line(exchange):
+        response = exchange.forward()
+        head = exchange.head_of(response)
+        for piece in head[:9], head[9:-2], head[-2:] + response.body[:1], response.body[1:]:
+            seen = len(polls)
+            exchange.write(piece)
+            until(lambda seen=seen: len(polls) > seen)
+
+    paths, contents = put_files(bucket, 1)
+    fs, polls, poll = warm(proxy), [], connections.Response.poll
+    proxy.script(split_in_the_blank_line)
+    with mock.patch.object(
+        connections.Response, "poll", lambda *given: (poll(*given), polls.append(1))[0]
+    ):
+        assert list(fs.read_many(paths)) == contents
+    assert (piped, len(proxy.requests)) == (paths, 1)
 
 
 def test_connections_closed_while_idle_are_replaced(warm, proxy, bucket, piped):

@@ -249,6 +249,28 @@ def test_reads_of_any_size_give_the_right_bytes_on_one_connection(serve, plugin_
     assert len(store.names) == 1
 
 
+def read_in_pieces(plugin, size, received):
+    """Returns the most bytes that one call brought."""
+    memory, most = memoryview(bytearray(len(DATA) + 10)), 0
+    with start_reading(plugin) as download:
+        while True:
+            pieces = [memory[at : at + size] for at in range(len(received), len(memory), size)]
+            if not (count := download.read_pieces(pieces, 200_001)):
+                return most
+            received += memory[len(received) : len(received) + count]
+            assert not any(memory[len(received) :][:10])
+            most = max(most, count)
+
+
+@pytest.mark.parametrize("size", [3000, 70_000])
+def test_one_call_fills_the_pieces_whose_bytes_have_arrived(serve, plugin_for, fast_tls, size):
+    plugin, most = plugin_for(store := serve()), 0
+    for _ in range(20):
+        most = max(most, read_in_pieces(plugin, size, received := bytearray()))
+        assert received == DATA
+    assert (most > size) == fast_tls and most <= 200_001 and len(store.names) == 1
+
+
 def flip(at):
     return lambda wire: wire[:at] + bytes([wire[at] ^ 1]) + wire[at:][1:]
 
@@ -265,6 +287,15 @@ def test_a_corrupt_record_is_an_error_after_only_right_bytes(serve, plugin_for, 
     assert 0 <= at % len(DATA) - len(received) < 20_000
     store.damage = None
     assert read(plugin) == DATA
+
+
+@pytest.mark.parametrize("at", [20_000, 100_000, 300_000, -1])
+def test_a_corrupt_record_among_pieces_is_an_error_after_only_right_bytes(serve, plugin_for, at):
+    store, received = serve(), bytearray()
+    store.damage, store.stalls = flip(at), True
+    with raises_naming(ConnectionError, PATH, "bad record mac|record layer failure"):
+        read_in_pieces(plugin_for(store), 3000, received)
+    assert DATA.startswith(received) and len(received) < at % len(DATA)
 
 
 @pytest.mark.parametrize("at", [3, 20_000, 300_000, -1])

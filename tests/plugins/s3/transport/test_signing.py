@@ -53,3 +53,19 @@ def test_a_listing_is_signed_as_by_botocore(prefix, token):
     parameters = {"Prefix": prefix, "ContinuationToken": token}
     target = f"/bucket?{percent_encode_sequence(query)}"
     assert_signed_as_by_botocore("ListObjectsV2", parameters, None, 10**9, target)
+
+
+def test_a_polled_request_is_signed_anew_for_another_second_key_or_range():
+    route = lean.Route(mock.Mock(send_on_idle=lambda head, timeout: head), "h", "/b/", "eu-west-1")
+    one, other = (Credentials("access", secret).get_frozen_credentials() for secret in "ab")
+    for now, keys, span, key in [
+        (1.0, one, "bytes=0-1", "a"),
+        (1.5, one, "bytes=0-1", "b c"),
+        (2.0, one, "bytes=0-1", "a"),
+        (2.0, other, "bytes=0-1", "a"),
+        (2.0, other, "bytes=0-2", "a"),
+        (2.0, None, "bytes=0-2", "a"),
+    ]:
+        with mock.patch.object(lean.time, "time", return_value=now):
+            fresh = lean._heads(route, keys, "GetObject", {"Range": span}, ())(key)
+            assert lean.send_get(route, keys, key, {"Range": span}, 1) == fresh
