@@ -21,15 +21,16 @@ def split(size: int, part_bytes: int = PART_BYTES) -> list[tuple[int, int]]:
 
 
 class Floor:
-    def __init__(self, venue: Venue, threads: int) -> None:
-        self.client = clients.boto3_client(venue)
+    def __init__(self, venue: Venue, threads: int, client: Any = None) -> None:
+        self.client = client or clients.boto3_client(venue)
         self._venue = venue
         self._address = urlsplit(venue.endpoint)
         is_tls = self._address.scheme == "https"
         self._tls = ssl.create_default_context(cafile=venue.ca_file) if is_tls else None
         self._pool = ThreadPoolExecutor(threads)
         self._per_thread = threading.local()
-        self.receive([(self.sign(clients.WARM_UP), 0, 1)])
+        if client is None:
+            self.receive([(self.sign(clients.WARM_UP), 0, 1)])
 
     def sign(self, name: str, operation: str = "get_object", **parameters: Any) -> str:
         parameters |= {"Bucket": self._venue.bucket, "Key": self._venue.key(name)}

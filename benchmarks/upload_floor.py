@@ -1,6 +1,6 @@
 """The floor for a write: threads that each checksum parts and send them on a bare socket.
 
-The upload is begun and all its URLs are signed before the timer. Nothing is retried or watched.
+The upload is begun before the timer. Nothing is retried or watched.
 """
 
 import base64
@@ -9,14 +9,15 @@ import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from urllib.parse import urlsplit
 
 from crc32c import crc32c
 
 from benchmarks.floor import Floor, split
+from benchmarks.polling_floor import signed_head
 from benchmarks.row import Work
 from benchmarks.venue import Venue
+from tffs_s3.transport.signing import encode_query
 
 _PART = "<Part><PartNumber>{}</PartNumber><ETag>{}</ETag><ChecksumCRC32C>{}</ChecksumCRC32C></Part>"
 
@@ -28,12 +29,7 @@ def prepared_upload(venue: Venue, name: str, data: memoryview, threads: int) -> 
         Bucket=venue.bucket, Key=venue.key(name), ChecksumAlgorithm="CRC32C"
     )["UploadId"]
     bodies = [data[offset : offset + length] for offset, length in split(len(data))]
-    numbers, sign = range(1, len(bodies) + 1), partial(floor.sign, name, UploadId=upload)
-    urls = [
-        sign("upload_part", PartNumber=number, ChecksumCRC32C=_checksum(body))
-        for number, body in zip(numbers, bodies, strict=True)
-    ]
-    completion, own = sign("complete_multipart_upload"), threading.local()
+    own = threading.local()
 
     def connect() -> None:
         own.connection = socket.create_connection((address.hostname, address.port or 443))
@@ -43,25 +39,26 @@ def prepared_upload(venue: Venue, name: str, data: memoryview, threads: int) -> 
 
     pool = ThreadPoolExecutor(threads, initializer=connect)
 
-    def ask(line: str, headers: str, body: bytes | memoryview) -> str:
+    def ask(method: str, body: bytes | memoryview, headers: dict[str, str], **query: int) -> str:
         connection: socket.socket = own.connection
-        headers += f"host: {address.netloc}\r\ncontent-length: {len(body)}\r\n"
-        connection.sendall(f"{line} HTTP/1.1\r\n{headers}\r\n".encode())
+        headers |= {"host": address.netloc, "content-length": str(len(body))}
+        query_text = encode_query({"uploadId": upload, **query})
+        connection.sendall(signed_head(venue, method, name, query_text, headers))
         connection.sendall(body)
         reply = connection.recv(1 << 14).decode()
         if not reply.startswith("HTTP/1.1 200"):
             raise OSError(f"The store answered {reply!r}")
         return reply
 
-    def send_part(number: int, url: str, body: memoryview) -> str:
+    def send_part(number: int, body: memoryview) -> str:
         checksum = _checksum(body)
-        reply = ask(f"PUT {url}", f"x-amz-checksum-crc32c: {checksum}\r\n", body)
+        reply = ask("PUT", body, {"x-amz-checksum-crc32c": checksum}, partNumber=number)
         return _PART.format(number, re.findall(r"(?i)\netag: (\S+)", reply)[0], checksum)
 
     def work() -> None:
-        listed = "".join(pool.map(send_part, numbers, urls, bodies))
+        listed = "".join(pool.map(send_part, range(1, len(bodies) + 1), bodies))
         document = f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>"
-        pool.submit(ask, f"POST {completion}", "", document.encode()).result()
+        pool.submit(ask, "POST", document.encode(), {}).result()
 
     return work
 

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -89,7 +90,17 @@ def copying_row(title: str, prepare: Callable[[Venue], None]) -> Row:
         for program in ("tffs", *PEERS):
             row.contender(program + suffix)(_copying(program, is_upload=bool(suffix)))
     row.contender("tffs-start")(_starting)
+    row.contender("floor")(_downloading)
     return row
+
+
+def _downloading(venue: Venue) -> Work:
+    files = list((venue.scratch / ORIGINAL).iterdir())
+    names = [f"{ORIGINAL}/{file.name}" for file in files]
+    job = venue, names, files[0].stat().st_size, venue.scratch / COPY, clients.CONNECTIONS
+    line = [sys.executable, "-m", "benchmarks.sync_floor"]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    return lambda: subprocess.run(line, input=pickle.dumps(job), check=True)
 
 
 def _starting(venue: Venue) -> Work:

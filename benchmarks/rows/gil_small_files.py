@@ -2,4 +2,4 @@
 
 from benchmarks.rows._ceilings import ceiling_row
 
-row = ceiling_row("small_files", "obstore", cores=3, floors=["floor-polled"])
+row = ceiling_row("small_files", "obstore", cores=3, floors=["floor-polled", "floor-polled-gil"])

@@ -145,3 +145,10 @@ def with_bare_polling(venue: Venue) -> Work:
     from benchmarks import polling_floor
 
     return lambda: polling_floor.read_all(venue, names(venue), FILE_BYTES, CONNECTIONS)
+
+
+@row.contender("floor-polled-gil")
+def with_bare_polling_under_the_gil(venue: Venue) -> Work:
+    from benchmarks.polling_floor import read_all
+
+    return lambda: read_all(venue, names(venue), FILE_BYTES, CONNECTIONS, keeps_gil=True)
