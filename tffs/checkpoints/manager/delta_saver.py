@@ -59,7 +59,7 @@ class DeltaSaver:
         whole, delta = chain.baseline.update(self._tasks, step, file, compare=may_differ)
         base = chain.files[last] if may_differ else ""
         offer = _Offer(base, delta.earlier_steps, delta.nbytes, whole.nbytes)
-        name, ranks = "", self._ranks
+        name, ranks = None, self._ranks
         if needs := [chain.files[each] for each in ranks.decide(offer, _earlier_steps)]:
             group = group and replace(group, is_delta=True)
             name = self._saver.save(step, delta, group, metrics, progress, needs, base)
@@ -69,6 +69,7 @@ class DeltaSaver:
             group = group and replace(group, is_delta=False)
             name = self._saver.save(step, whole, group, metrics, progress)
             chain.files.clear()
+            assert name is not None  # A whole step needs no other file.
         chain.files[step] = name
         folder = step_manifest.folder_of(name)
         own = group.file_name(folder, ranks.rank) if group and folder else name

@@ -54,8 +54,8 @@ class StepSaver:
         progress: ProgressOption,
         needs: Sequence[str] = (),
         base: str = "",
-    ) -> str:
-        """Returns the name of the data file, or on rank 0 "" for a delta that was not saved.
+    ) -> str | None:
+        """Returns the name of the data file, or on rank 0 None for a delta that was not saved.
 
         A delta is not saved if a file that it `needs` has gone, or if `base`, the data file of the
         step before, is not listed any more. That step's manifest is what protects those files.
@@ -90,7 +90,7 @@ class StepSaver:
             if not (has_base and stored.issuperset(needs)):
                 with cleaning_up():
                     self._old_files.remove_data([name])
-                return ""
+                return None
             self._files.write_manifest(step, StepManifest(name, metrics, tuple(needs)))
         finally:
             _unfinished.pop(name, None)
