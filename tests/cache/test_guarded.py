@@ -126,3 +126,23 @@ def test_an_invalidation_holds_though_its_wait_is_interrupted(monkeypatch):
         patch.setattr(cache, "_entrants", 1)
         cache.invalidate("key")
     assert cache.lookup_or_compute("key", lambda: "new") == "new"
+
+
+@pytest.mark.parametrize("knows_stat", [False, True])
+def test_a_handler_may_wait_for_threads_that_read_what_it_interrupted(
+    make_fs, spy, monkeypatch, knows_stat
+):
+    monkeypatch.setattr(guarded, "MAIN_THREAD_SECONDS", 0)
+    fs, path, results = make_fs(), spy.put("f", b"data"), []
+    if knows_stat:
+        fs.stat(path)
+
+    def handler(operation, _):
+        spy.before = lambda *request: None
+        other = threading.Thread(target=lambda: results.append(fs.read_bytes(path)), daemon=True)
+        other.start()
+        other.join(20)
+        results.append("handled")
+
+    spy.before = handler
+    assert fs.read_bytes(path) == b"data" and results == [b"data", "handled"]

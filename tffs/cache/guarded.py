@@ -22,6 +22,10 @@ Arguments = TypeVarTuple("Arguments")
 # About as long as it takes to wake another thread.
 _PAUSE_SECONDS = 0.0002
 
+# A signal handler may have interrupted the main thread, and be waiting for the very thread that
+# waits for its work. So others do that work themselves after this long.
+MAIN_THREAD_SECONDS = 5.0
+
 
 class Reentered(Exception):
     """This thread is in the middle of a change already. The caller must do without the cache."""

@@ -4,6 +4,7 @@ import threading
 import time
 from typing import Any, Protocol
 
+from tffs.cache import guarded
 from tffs.cache.names import FileKey, Part, hash_of
 from tffs.cache.queues import Item
 from tffs.cache.served import Source
@@ -18,7 +19,8 @@ class Fetcher(Protocol):
     def run(self) -> None:
         """Do the work in this thread, unless another has started it."""
 
-    def is_running_elsewhere(self) -> bool: ...
+    def runner(self) -> int | None:
+        """The thread that is doing the work now."""
 
 
 class Block(Item):
@@ -66,12 +68,14 @@ class PendingBlock:
     def wait(self) -> None:
         """Return once the block has come or failed, or nobody is left to bring it."""
         while not self.done:
-            fetcher = self.fetcher
+            fetcher, age = self.fetcher, time.monotonic() - self._claimed_at
             if fetcher is not None:
                 fetcher.run()
-                if not fetcher.is_running_elsewhere():
+                if (runner := fetcher.runner()) in (None, threading.get_ident()):
                     return
-            elif time.monotonic() - self._claimed_at > _ORPHAN_SECONDS:
+                if runner == threading.main_thread().ident and age > guarded.MAIN_THREAD_SECONDS:
+                    return
+            elif age > _ORPHAN_SECONDS:
                 return
             if self._gate.acquire(timeout=0.25):
                 self._gate.release()

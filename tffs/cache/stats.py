@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterable
 from threading import get_ident
 from typing import Generic, NamedTuple, TypeVar
 
+from tffs.cache import guarded
 from tffs.cache.guarded import Guarded, this_thread
 from tffs.cache.names import Directories
 
@@ -78,7 +79,8 @@ class StatCache(Guarded, Generic[Key, Value]):
             return wait(compute)
         value, computation, ended = self._change(self._look_up, key, self._clock())
         if computation is not None and ended is not None:
-            wait(ended.wait, _LONGEST_WAIT_SECONDS)
+            is_main = computation.thread == threading.main_thread().ident
+            wait(ended.wait, guarded.MAIN_THREAD_SECONDS if is_main else _LONGEST_WAIT_SECONDS)
             value = computation.value
             if value is None:
                 # All waiters try at once, so a dead store costs each of them two waits at most.

@@ -73,9 +73,10 @@ class Task(Generic[Result]):
     def release(self) -> None:
         del self._owner[None]
 
-    def is_running_elsewhere(self) -> bool:
+    def runner(self) -> int | None:
+        """The thread that is doing the work now."""
         owner = self._owner.get(None)
-        return owner is not None and not self.done and owner != [threading.get_ident()]
+        return None if owner is None or self.done else owner[0]
 
     def wait(self, timeout: float = 1.0) -> bool:
         """Wait for a task that has started. Returns whether it is done."""
