@@ -57,7 +57,7 @@ def fetched_batches(
             tasks,
             lambda each: pipeline.submit(each.source.path),
             transfers,
-            partial(budget.widened, budget.copy_ahead),
+            partial(budget.widened, budget.copy_ahead // 4),
             cost=lambda each: max(each.stat.size, _LEAST_COST),
         ) as results,
     ):
