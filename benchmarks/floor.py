@@ -2,6 +2,7 @@
 
 import http.client
 import mmap
+import os
 import ssl
 import threading
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,17 @@ class Floor:
             unused = unused[length:]
         return self._pool.map(self._receive_one, ranges, stretches)
 
+    def save(self, url: str, ranges: Sequence[tuple[int, int]], descriptor: int) -> None:
+        """Writes each (offset, length) to a file, through a small buffer."""
+
+        def save_one(offset: int, length: int) -> None:
+            reply = self._get(url, offset, length)
+            buffer = memoryview(bytearray(256 << 10))
+            while count := reply.readinto(buffer):
+                offset += os.pwrite(descriptor, buffer[:count], offset)
+
+        list(self._pool.map(save_one, *zip(*ranges, strict=True)))
+
     def upload(self, name: str, data: memoryview) -> None:
         """A multipart upload. Its URLs cannot be signed before it has begun."""
         bodies = [data[offset : offset + length] for offset, length in split(len(data))]
@@ -72,10 +84,11 @@ class Floor:
         return list(self._pool.map(self._send_one, urls, bodies))
 
     def _receive_one(self, wanted: tuple[str, int, int], stretch: memoryview) -> memoryview:
-        url, offset, length = wanted
-        reply = self._request("GET", url, None, {"Range": f"bytes={offset}-{offset + length - 1}"})
-        reply.readinto(stretch)
+        self._get(*wanted).readinto(stretch)
         return stretch
+
+    def _get(self, url: str, offset: int, length: int) -> http.client.HTTPResponse:
+        return self._request("GET", url, None, {"Range": f"bytes={offset}-{offset + length - 1}"})
 
     def _send_one(self, url: str, body: memoryview) -> str:
         reply = self._request("PUT", url, body, {})

@@ -4,7 +4,6 @@ It is told the files' names and size, so it lists nothing. It does not flush, ch
 """
 
 import gc
-import mmap
 import os
 import pickle
 import sys
@@ -28,14 +27,12 @@ def download(venue: Venue, names: list[str], size: int, target: Path, connection
         for name, data in zip(names, files, strict=True):
             (target / os.path.basename(name)).write_bytes(data)
         return
-    from benchmarks.floor import Floor, split
+    from benchmarks.floor import PART_BYTES, Floor, split
 
     floor = Floor(venue, connections // 2, client)
     for name in names:
-        with (target / os.path.basename(name)).open("w+b") as file:
-            file.truncate(size)
-            url, memory = floor.sign(name), mmap.mmap(file.fileno(), size)
-            floor.receive([(url, *part) for part in split(size)], memoryview(memory))
+        with (target / os.path.basename(name)).open("wb") as file:
+            floor.save(floor.sign(name), split(size, 2 * PART_BYTES), file.fileno())
 
 
 if __name__ == "__main__":

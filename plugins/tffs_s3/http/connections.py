@@ -30,7 +30,7 @@ _LARGEST_HEAD = 256 << 10
 _LARGEST_DOCUMENT = 64 << 20
 _SMALL_READ = 64 << 10
 
-# A larger exchange lets go of the GIL many times in any case, so its heads need not keep it.
+# A larger download lets go of the GIL many times in any case, so its heads need not keep it.
 _BULK = 2 << 20
 
 _END_OF_HEAD = re.compile(b"\r\n\r\n")  # A memoryview has no `find`.
@@ -171,12 +171,11 @@ class Response:
         self, head: bytes, body: Sequence[memoryview], timeout: float, expects: int | None
     ) -> "Response":
         self._stalls = StallDetector(timeout)
-        size = sum(map(len, body))
         if body:
-            timeout = timeout_for_body(timeout, size)
+            timeout = timeout_for_body(timeout, sum(map(len, body)))
         native = self._connection if isinstance(self._connection, NativeSocket) else None
         if native:
-            native.releases_gil = (expects or size) > _BULK
+            native.releases_gil = (expects or 0) > _BULK
         try:
             current_attempt().on_interrupt(self.interrupt)
             sent_whole = self._send(head, body, timeout)
