@@ -3,7 +3,7 @@
 Each name is loaded on first use, so that importing tffs costs a program next to nothing.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointManager",
