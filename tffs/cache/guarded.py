@@ -23,7 +23,7 @@ Arguments = TypeVarTuple("Arguments")
 _PAUSE_SECONDS = 0.0002
 
 # A signal handler may have interrupted the main thread, and be waiting for the very thread that
-# waits for its work. So others do that work themselves after this long.
+# waits for its work. So others wait only this long for the main thread.
 MAIN_THREAD_SECONDS = 5.0
 
 

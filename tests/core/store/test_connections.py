@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.filesystems import noise
 from tests.support.waiting import Child, until
-from tffs.core.store import connections
+from tffs.cache import guarded
 from tffs.core.store.connections import ConnectionLimit
 from tffs.plugin import Download
 
@@ -83,7 +83,7 @@ def test_a_higher_limit_admits_those_who_wait_and_a_lower_one_admits_nobody():
 
 
 def test_a_main_thread_that_never_leaves_holds_up_nobody_for_good(monkeypatch):
-    monkeypatch.setattr(connections, "_MAIN_THREAD_SECONDS", 0.01)
+    monkeypatch.setattr(guarded, "MAIN_THREAD_SECONDS", 0.01)
     limit = ConnectionLimit(1)
     limit._queue[threading.main_thread().ident] = None
     with ThreadPoolExecutor(1) as other:

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import faults
 from tests.support.filesystems import noise
+from tests.support.local_copies import contents
 from tests.support.wire import PATIENT, plain_proxy, proxy, raises_naming
 from tffs.cache import machine
 from tffs.core import components_of, tree
@@ -31,10 +32,6 @@ def folder(bucket):
     for name, data in FILES.items():
         bucket.put(f"d/{name}", data)
     return f"{bucket.url}/d"
-
-
-def contents(directory):
-    return {file.name: file.read_bytes() for file in directory.iterdir()}
 
 
 @pytest.mark.parametrize("settings", [{}, {"block_size": 16 << 10}, {"memory_cache_size": 0}])

@@ -136,7 +136,8 @@ class Pipeline(Generic[Result]):
             self._wake()
 
     def _wake(self) -> None:
-        # No call comes between testing the flag and setting it, so only one thread gets past.
+        # The flag's first test only saves a call. No call comes between its second test and
+        # setting it, so only one thread gets past.
         if not self._is_running and self._can_start_another() and not self._is_running:
             self._is_running = True
             self._pool.submit(self._run)

@@ -3,10 +3,7 @@
 import threading
 
 from tffs._interpreter.forks import repair_after_fork
-
-# A signal handler, or Ctrl-C at a bad moment, can keep the main thread from leaving the queue.
-# Whoever has waited this long takes it out, which at worst allows one connection too many.
-_MAIN_THREAD_SECONDS = 5.0
+from tffs.cache import guarded
 
 
 class ConnectionLimit:
@@ -42,7 +39,9 @@ class ConnectionLimit:
             self._waiting[me] = turn  # Before the check, so that no wake-up is missed.
             if me not in list(self._queue)[self._limit :]:
                 break
-            if not turn.acquire(timeout=_MAIN_THREAD_SECONDS):
+            if not turn.acquire(timeout=guarded.MAIN_THREAD_SECONDS):
+                # A signal handler, or Ctrl-C at a bad moment, can keep the main thread from
+                # leaving the queue. Taking it out at worst allows one connection too many.
                 self._remove(threading.main_thread().ident or 0)
         self._waiting.pop(me, None)
 
